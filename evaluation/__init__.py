@@ -1,0 +1,1 @@
+"""Judge the uncertainty in inference data from any sampler."""

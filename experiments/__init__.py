@@ -1,0 +1,1 @@
+"""Data sets, the papers' studies and the ``pp-bounded`` command."""

@@ -1,0 +1,31 @@
+"""Inference data of either ArviZ generation, built from and taken apart into xarray datasets."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import arviz
+import numpy as np
+import xarray as xr
+
+InferenceData: TypeAlias = Any
+"""``arviz.InferenceData`` under ArviZ 0.x and ``xarray.DataTree`` under 1.x."""
+
+
+def assemble(groups: Mapping[str, xr.Dataset]) -> InferenceData:
+    """Wrap datasets in the container that the installed ArviZ reads."""
+    if arviz.__version__.startswith("0."):
+        container: Any = arviz.InferenceData
+        return container(**groups)
+    return xr.DataTree.from_dict(dict(groups))
+
+
+def groups_of(idata: InferenceData) -> dict[str, xr.Dataset]:
+    """The inverse of :func:`assemble`."""
+    if isinstance(idata, xr.DataTree):
+        return {name: node.to_dataset() for name, node in idata.children.items()}
+    return {name: idata[name] for name in idata.groups()}
+
+
+def with_weights(dataset: xr.Dataset, mode: np.ndarray, weight: np.ndarray) -> xr.Dataset:
+    """Label each chain with its mode and its share of the mixture."""
+    return dataset.assign_coords(mode=("chain", mode), weight=("chain", weight))

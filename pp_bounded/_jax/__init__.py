@@ -1,0 +1,1 @@
+"""The JAX back end: loops, autodiff and the NumPyro adapter."""
