@@ -1,0 +1,175 @@
+"""How well a score tells strange inputs from ordinary ones, and how to act on it.
+
+A higher score always means stranger, and the strange inputs are the positive class.
+scikit-learn is imported on use: it takes longer than the rest of this package together.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ._draws import as_numbers, check_share, groups_of
+from ._uncertainty import entropy
+
+
+def read_scores(scores: Any, what: str) -> np.ndarray:
+    """One score per input. A classifier's inference data is scored by its total entropy."""
+    if groups_of(scores) is not None:
+        scores = entropy(scores)["total"]
+    if isinstance(scores, xr.Dataset | xr.DataTree):
+        raise TypeError(f"{what} holds {list(scores.data_vars)}; pass one of them as the score.")
+    values = as_numbers(scores, what)
+    if values.ndim > 1:
+        raise ValueError(
+            f"{what} must hold one score per input, but has shape {values.shape}. "
+            "Reduce it first, for example with entropy(probs).total."
+        )
+    return np.atleast_1d(values).astype(float)
+
+
+def pooled(inside: Any, outside: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each input is strange, and its score."""
+    ordinary, strange = read_scores(inside, "inside"), read_scores(outside, "outside")
+    scores = np.concatenate([ordinary, strange])
+    return np.arange(len(scores)) >= len(ordinary), scores
+
+
+def ood_auc(inside: Any, outside: Any) -> float:
+    """The chance that an outside input scores higher than an inside one; ties count half.
+
+    A score that ranks the wrong way round gives less than 0.5, and is not flipped.
+
+    >>> ood_auc([0.1, 0.4], [0.3, 0.9])
+    0.75
+    """
+    from sklearn.metrics import roc_auc_score
+
+    return float(roc_auc_score(*pooled(inside, outside)))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure and the ends of its bootstrap interval."""
+
+    value: float
+    lower: float
+    upper: float
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        return f"{self.value:.4f} [{self.lower:.4f}, {self.upper:.4f}]"
+
+
+@dataclass(frozen=True)
+class OODReport:
+    """The result of :func:`ood_report`; the intervals have confidence `prob`."""
+
+    auc: Estimate
+    aupr: Estimate
+    fpr_at_95_tpr: Estimate
+    prob: float
+
+
+def ood_report(
+    inside: Any, outside: Any, prob: float = 0.95, *, seed: int, num_resamples: int = 1000
+) -> OODReport:
+    """AUC, AUPR and the false-positive rate at 95% true positives, with bootstrap intervals.
+
+    The two sets are resampled apart, so their sizes, on which AUPR depends, stay fixed.
+
+    >>> ood_report([0.1, 0.2, 0.4], [0.3, 0.9], seed=0, num_resamples=50).auc.value
+    0.8333333333333333
+    """
+    check_share(prob)
+    if num_resamples * (1 - prob) < 2 - 1e-9:
+        raise ValueError(f"prob={prob} needs num_resamples of at least {2 / (1 - prob):.0f}.")
+    strange, scores = pooled(inside, outside)
+    rng = np.random.default_rng(seed)
+    sets = np.flatnonzero(~strange), np.flatnonzero(strange)
+    resampled = [
+        _figures(strange, scores[np.concatenate([rng.choice(rows, len(rows)) for rows in sets])])
+        for _ in range(num_resamples)
+    ]
+    ends = np.quantile(resampled, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
+    auc, aupr, fpr = (
+        Estimate(*row) for row in np.vstack([_figures(strange, scores), ends]).T.tolist()
+    )
+    return OODReport(auc, aupr, fpr, prob)
+
+
+def _figures(strange: np.ndarray, scores: np.ndarray) -> tuple[float, float, float]:
+    from sklearn.metrics import auc, roc_curve
+
+    fpr, tpr, _ = roc_curve(strange, scores, drop_intermediate=False)
+    # Average precision from the same curve, which saves a second sort in each resample.
+    hits, false_alarms = tpr[1:] * strange.sum(), fpr[1:] * (~strange).sum()
+    aupr = np.diff(tpr) @ (hits / (hits + false_alarms))
+    return auc(fpr, tpr), aupr, fpr[np.searchsorted(tpr, 0.95)]
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """The result of :func:`ood_threshold`."""
+
+    value: float
+    false_alarm: float
+
+    def flags(self, scores: Any) -> Any:
+        """Whether each score lies above the threshold. Labels are kept."""
+        if groups_of(scores) is not None:
+            scores = entropy(scores)["total"]
+        flagged = read_scores(scores, "scores").reshape(np.shape(scores)) > self.value
+        return scores.copy(data=flagged) if isinstance(scores, xr.DataArray) else flagged
+
+
+def ood_threshold(inside: Any, false_alarm: float = 0.05) -> Threshold:
+    """The score above which to call an input strange, from ordinary validation data alone.
+
+    It is the split-conformal quantile: a new input like those `inside` is flagged with
+    probability at most `false_alarm`, on average over validation sets of any size.
+
+    >>> ood_threshold(range(99), false_alarm=0.05).flags([94, 95]).tolist()
+    [False, True]
+    """
+    check_share(false_alarm, "false_alarm")
+    scores = np.sort(read_scores(inside, "inside"))
+    from_top = int(false_alarm * (len(scores) + 1) + 1e-9)
+    if from_top < 1:
+        raise ValueError(
+            f"false_alarm={false_alarm} needs at least {np.ceil(1 / false_alarm - 1):.0f} "
+            f"validation scores, but got {len(scores)}. Supply more, or allow more false alarms."
+        )
+    return Threshold(float(scores[-min(from_top, len(scores))]), false_alarm)
+
+
+def risk_coverage(scores: Any, loss: Any) -> xr.Dataset:
+    """The mean loss (`risk`) on the share of inputs (`coverage`) that score at most `threshold`.
+
+    `area` is the risk averaged over coverage. Inputs with tied scores enter together.
+
+    Args:
+        scores: one per input; the highest are given up first.
+        loss: one per input, such as `predicted != y`.
+
+    >>> risk_coverage([0.1, 0.2, 0.3, 0.9], [0, 0, 0, 1]).risk.values.tolist()
+    [0.0, 0.0, 0.0, 0.25]
+    """
+    values, losses = read_scores(scores, "scores"), as_numbers(loss, "loss")
+    if losses.shape != values.shape:
+        raise ValueError(
+            f"loss has shape {losses.shape} but scores {values.shape}; supply one loss per score."
+        )
+    threshold, rank, count = np.unique(values, return_inverse=True, return_counts=True)
+    risk = np.bincount(rank, losses).cumsum() / count.cumsum()
+    return xr.Dataset(
+        {
+            "risk": ("coverage", risk),
+            "threshold": ("coverage", threshold),
+            "area": np.average(risk, weights=count),
+        },
+        coords={"coverage": count.cumsum() / len(values)},
+    )
