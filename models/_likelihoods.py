@@ -1,0 +1,183 @@
+"""From a net's output to the distribution of the targets."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+from numpyro.primitives import Messenger
+
+from ._checks import is_known
+from ._priors import check_positive
+
+Likelihood: TypeAlias = str | Callable[..., dist.Distribution]
+Noise: TypeAlias = float | dist.Distribution | None
+
+_CATEGORICAL = (dist.CategoricalLogits, dist.CategoricalProbs)
+_BERNOULLI = (dist.BernoulliLogits, dist.BernoulliProbs)
+
+
+def _categorical(output: jax.Array) -> dist.Distribution:
+    if output.ndim < 2 or output.shape[-1] < 2:
+        raise ValueError(
+            "The categorical likelihood needs a logit for each of two or more classes, but the "
+            "net has one output. Choose likelihood='bernoulli' or likelihood='gaussian'."
+        )
+    return dist.CategoricalLogits(output, validate_args=False)
+
+
+def _bernoulli(output: jax.Array) -> dist.Distribution:
+    return dist.BernoulliLogits(_without_unit_axis(output), validate_args=False)
+
+
+def _gaussian(output: jax.Array, sigma: Any) -> dist.Distribution:
+    return dist.Normal(_without_unit_axis(output), sigma, validate_args=False)
+
+
+def _without_unit_axis(output: jax.Array) -> jax.Array:
+    return output[:, 0] if output.shape[1:] == (1,) else output
+
+
+_NAMED: dict[str, Callable[..., dist.Distribution]] = {
+    "categorical": _categorical,
+    "bernoulli": _bernoulli,
+    "gaussian": _gaussian,
+}
+
+
+def checked_noise(likelihood: Likelihood, noise: Noise) -> Noise:
+    """Check the pair, and give a Gaussian without ``noise`` its default prior."""
+    if isinstance(likelihood, dist.Distribution) or not (
+        callable(likelihood) or (isinstance(likelihood, str) and likelihood in _NAMED)
+    ):
+        raise ValueError(
+            f"likelihood must be one of {list(_NAMED)} or a function from the net's output to a "
+            f"NumPyro distribution, not {likelihood!r}."
+        )
+    if noise is None:
+        return dist.LogNormal(0.0, 1.0) if likelihood == "gaussian" else None
+    if likelihood in ("categorical", "bernoulli"):
+        raise ValueError(
+            f"The {likelihood} likelihood has no noise. Drop it, or choose likelihood='gaussian'."
+        )
+    if not isinstance(noise, dist.Distribution):
+        check_positive(noise, "noise, unless it is a NumPyro distribution,")
+        return float(noise)
+    lowest = getattr(noise.support, "lower_bound", -1)
+    if noise.is_discrete or np.any(np.asarray(lowest) < 0):
+        raise ValueError(
+            "noise is the prior of an sd, so it must be continuous and positive, such as "
+            f"HalfNormal(1.0); {type(noise).__name__} is not."
+        )
+    return noise.to_event()
+
+
+def initial_noise(prior: dist.Distribution) -> jax.Array:
+    """The prior's mean or, where a heavy tail leaves it none, the unconstrained origin."""
+    origin = dist.biject_to(prior.support)(jnp.zeros(prior.shape()))
+    try:
+        return jnp.where(jnp.isfinite(prior.mean), prior.mean, origin)
+    except NotImplementedError:
+        return origin
+
+
+class _NoSites(Messenger):
+    def process_message(self, msg: Any) -> None:
+        if msg["type"] in ("sample", "param"):
+            raise ValueError(
+                f"The likelihood declares the site {msg['name']!r}, but it may only return a "
+                "distribution. Learn a scale with noise=<its prior>, and anything else as an "
+                "output of the net."
+            )
+
+
+def distribution(likelihood: Likelihood, output: jax.Array, sigma: Any) -> dist.Distribution:
+    """The targets' distribution, whose first batch axis runs over the inputs."""
+    build = _NAMED[likelihood] if isinstance(likelihood, str) else likelihood
+    with _NoSites():
+        result = build(output) if sigma is None else build(output, sigma)
+    if not isinstance(result, dist.Distribution):
+        raise TypeError(
+            f"The likelihood must return a NumPyro distribution, not {type(result).__name__}."
+        )
+    if result.batch_shape[:1] != output.shape[:1]:
+        raise ValueError(
+            f"The likelihood's batch shape is {result.batch_shape}, but it must start with the "
+            f"number of inputs, {len(output)}. Keep the first axis of the net's output."
+        )
+    return result
+
+
+def checked_targets(targets: dist.Distribution, y: Any) -> Any:
+    """All of ``y``, checked against the distribution of one batch of it, and ready for that."""
+    expected = (len(y), *targets.shape()[1:])
+    if y.shape != expected:
+        if y.shape == (*expected, 1):
+            remedy = "It would broadcast in silence: pass y[..., 0]."
+        elif expected == (*y.shape, 1):
+            remedy = "It would broadcast in silence: build the likelihood from output[..., 0]."
+        elif isinstance(targets, _CATEGORICAL):
+            remedy = "Give class numbers; for one-hot rows, y.argmax(-1)."
+        else:
+            remedy = "Give the net one output for each column of y."
+        raise ValueError(f"y has shape {y.shape}, but the likelihood expects {expected}. {remedy}")
+
+    if isinstance(targets, _CATEGORICAL + _BERNOULLI):
+        if is_known(y):
+            count = targets.probs.shape[-1] if isinstance(targets, _CATEGORICAL) else 2
+            _check_labels(np.asarray(y), count)
+        return y if jnp.issubdtype(y.dtype, jnp.integer) else y.astype(np.int32)
+    if is_known(y) and targets.support is not constraints.real:
+        _check_support(targets, np.asarray(y))
+    return y
+
+
+def _check_labels(labels: np.ndarray, count: int) -> None:
+    wrong = (labels < 0) | (labels >= count) | (labels % 1 != 0)
+    if wrong.any():
+        where = tuple(np.argwhere(wrong)[0])
+        raise ValueError(
+            f"y has the label {labels[where]} in row {where[0]}, but the net's {count} classes are "
+            f"numbered 0 to {count - 1}. Renumber the labels or change the net's outputs; for "
+            "regression choose likelihood='gaussian'."
+        )
+
+
+def _check_support(targets: dist.Distribution, y: np.ndarray) -> None:
+    # A support that depends on the net's output says nothing about the data alone.
+    if any(not is_known(bound) or np.ndim(bound) for bound in jax.tree.leaves(targets.support)):
+        return
+    with jax.ensure_compile_time_eval():
+        inside = np.asarray(targets.support(y))
+    if not inside.all():
+        row = np.argwhere(~inside)[0, 0]
+        raise ValueError(
+            f"y is {y[row]} in row {row}, outside the likelihood's support, {targets.support}. "
+            "Mend the data or choose another likelihood."
+        )
+
+
+def summarize(targets: dist.Distribution) -> dict[str, jax.Array]:
+    """The variables of the ``predictions`` group: ``probs``, or ``mu`` and ``sigma``."""
+    while isinstance(targets, dist.Independent):
+        targets = targets.base_dist
+    if isinstance(targets, _CATEGORICAL):
+        return {"probs": jnp.asarray(targets.probs)}
+    if isinstance(targets, _BERNOULLI):
+        # 1 − p would round a small probability of class 0 to nothing.
+        logits = jnp.asarray(targets.logits)
+        return {"probs": jax.nn.sigmoid(jnp.stack([-logits, logits], axis=-1))}
+    try:
+        mean, variance = targets.mean, targets.variance
+    except NotImplementedError:
+        raise ValueError(
+            f"{type(targets).__name__} has no mean and variance to report. Draw from it with "
+            "numpyro.infer.Predictive instead."
+        ) from None
+    return {
+        "mu": jnp.broadcast_to(mean, targets.shape()),
+        "sigma": jnp.broadcast_to(jnp.sqrt(variance), targets.shape()),
+    }
