@@ -1,0 +1,206 @@
+"""MNIST and Fashion-MNIST, from a folder or from their public homes."""
+
+import gzip
+import hashlib
+import os
+import tempfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_FOLDER_VARIABLE = "PP_BOUNDED_DATA"
+_TIMEOUT_SECONDS = 30
+# Above the largest file, so that a wrong one cannot fill the memory as it is decompressed.
+_MAX_BYTES = 2**26
+
+
+class LabeledImages(NamedTuple):
+    """Images ``x``, float32 in [0, 1] of shape (n, height, width, 1), and int32 classes ``y``."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+    def __repr__(self) -> str:
+        return (
+            f"LabeledImages(x=<{self.x.dtype} {self.x.shape}>, y=<{self.y.dtype} {self.y.shape}>)"
+        )
+
+
+class _Source(NamedTuple):
+    folder: str
+    torchvision_folder: str
+    mirrors: tuple[str, ...]
+    # Copies are gzipped in different ways, so these are SHA-256 of the decompressed bytes.
+    checksums: Mapping[str, str]
+
+
+_MNIST = _Source(
+    "mnist",
+    "MNIST/raw",
+    (
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",
+    ),
+    {
+        "train-images-idx3-ubyte": (
+            "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db"
+        ),
+        "train-labels-idx1-ubyte": (
+            "65a50cbbf4e906d70832878ad85ccda5333a97f0f4c3dd2ef09a8a9eef7101c5"
+        ),
+        "t10k-images-idx3-ubyte": (
+            "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7"
+        ),
+        "t10k-labels-idx1-ubyte": (
+            "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2"
+        ),
+    },
+)
+_FASHION_MNIST = _Source(
+    "fashion-mnist",
+    "FashionMNIST/raw",
+    ("https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",),
+    {
+        "t10k-images-idx3-ubyte": (
+            "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b"
+        ),
+        "t10k-labels-idx1-ubyte": (
+            "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34"
+        ),
+    },
+)
+_PREFIXES = {"train": "train", "test": "t10k"}
+
+
+def load_mnist(
+    split: str = "train", *, data_dir: str | os.PathLike[str] | None = None
+) -> LabeledImages:
+    """MNIST's handwritten digits (LeCun, Cortes and Burges, from NIST's data; CC BY-SA 3.0).
+
+    Args:
+        split: ``"train"`` (60,000 images) or ``"test"`` (10,000).
+        data_dir: A folder with the IDX files under ``mnist/``; by default ``$PP_BOUNDED_DATA``.
+            Without either, the files are downloaded once into the user's cache.
+    """
+    return _load(_MNIST, split, data_dir)
+
+
+def load_fashion_mnist(
+    split: str = "test", *, data_dir: str | os.PathLike[str] | None = None
+) -> LabeledImages:
+    """Fashion-MNIST's 10,000 test images (Xiao, Rasul and Vollgraf, Zalando SE; MIT).
+
+    Args:
+        split: Only ``"test"`` is offered.
+        data_dir: A folder with the IDX files under ``fashion-mnist/``; by default
+            ``$PP_BOUNDED_DATA``. Without either, they are downloaded once into the user's cache.
+    """
+    return _load(_FASHION_MNIST, split, data_dir)
+
+
+def _load(source: _Source, split: str, data_dir: str | os.PathLike[str] | None) -> LabeledImages:
+    offered = [k for k, v in _PREFIXES.items() if f"{v}-images-idx3-ubyte" in source.checksums]
+    if split not in offered:
+        raise ValueError(
+            f"split must be {' or '.join(map(repr, offered))} for {source.folder}, not {split!r}. "
+            "A folder goes in data_dir=."
+        )
+    if data_dir is None:
+        data_dir = os.environ.get(_FOLDER_VARIABLE) or None
+    arrays = []
+    for name in (f"{_PREFIXES[split]}-images-idx3-ubyte", f"{_PREFIXES[split]}-labels-idx1-ubyte"):
+        path = _cached(source, name) if data_dir is None else _find(source, name, Path(data_dir))
+        try:
+            arrays.append(_parse(_verified(path, source.checksums[name])))
+        except _WrongFile as fault:
+            remedy = "Delete it to download it again" if data_dir is None else "Replace it"
+            raise ValueError(
+                f"{path} {fault}. {remedy}; the original is {source.mirrors[0]}{name}.gz"
+            ) from None
+    images, labels = arrays
+    return LabeledImages(
+        np.divide(images[..., None], 255, dtype=np.float32), labels.astype("int32")
+    )
+
+
+def _find(source: _Source, name: str, root: Path) -> Path:
+    root = root.expanduser()
+    for folder in (root / source.folder, root / source.torchvision_folder, root):
+        for spelling in (name, name.replace("-idx", ".idx")):
+            for path in (folder / spelling, folder / f"{spelling}.gz"):
+                if path.is_file():
+                    return path
+    raise FileNotFoundError(
+        f"There is no {name} or {name}.gz in {root / source.folder}. Put it there, from "
+        f"{source.mirrors[0]}, or set neither data_dir nor {_FOLDER_VARIABLE} to download it."
+    )
+
+
+def _cached(source: _Source, name: str) -> Path:
+    pooch = _pooch()
+    path = Path(pooch.os_cache("pp_bounded")) / source.folder / f"{name}.gz"
+    if path.is_file():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    failures = []
+    for mirror in source.mirrors:
+        url = f"{mirror}{name}.gz"
+        # Only a verified file enters the cache, and in one move, so no reader sees a part.
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            download = Path(scratch) / path.name
+            try:
+                pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)(url, str(download), None)
+                _verified(download, source.checksums[name])
+            except _WrongFile as fault:
+                failures.append(f"{url} {fault}")
+            except OSError as error:
+                failures.append(f"{url}: {error}")
+            else:
+                return download.replace(path)
+    raise OSError(
+        f"Could not download {name}. Try again, or put it under {source.folder}/ in a folder and "
+        f"name that folder in data_dir or {_FOLDER_VARIABLE}.\n" + "\n".join(failures)
+    )
+
+
+def _pooch() -> Any:
+    try:
+        import pooch
+    except ImportError as error:
+        raise ImportError(
+            "Downloading data needs pooch: pip install pooch, or install pp-bounded with its "
+            f"[studies] extra. Or name a folder with the files in data_dir or {_FOLDER_VARIABLE}."
+        ) from error
+    return pooch
+
+
+class _WrongFile(Exception):
+    """What is wrong with a file, as the rest of a sentence that starts with its name."""
+
+
+def _verified(path: Path, checksum: str) -> bytes:
+    # Browsers and proxies decompress without renaming, so the content decides, not the suffix.
+    with path.open("rb") as file:
+        compressed = file.read(2) == b"\x1f\x8b"
+    try:
+        with gzip.open(path) if compressed else path.open("rb") as stream:
+            content = stream.read(_MAX_BYTES)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise _WrongFile(f"is cut off or damaged ({error})") from None
+    found = hashlib.sha256(content).hexdigest()
+    if found != checksum:
+        raise _WrongFile(
+            f"is cut off or is another file: its {len(content):,} decompressed bytes have the "
+            f"SHA-256 {found}, not {checksum}"
+        )
+    return content
+
+
+def _parse(content: bytes) -> np.ndarray:
+    """An IDX file of bytes: a magic number that ends in the rank, the shape, then the values."""
+    rank = content[3]
+    shape = np.frombuffer(content, ">u4", count=rank, offset=4)
+    return np.frombuffer(content, np.uint8, offset=4 + 4 * rank).reshape(shape)
