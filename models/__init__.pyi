@@ -4,5 +4,7 @@ from ._model import as_model as as_model
 from ._nets import CNN as CNN
 from ._nets import MLP as MLP
 from ._nets import ResNet18 as ResNet18
+from ._prediction import predict as predict
 from ._priors import ConflictingPrior as ConflictingPrior
 from ._priors import GaussianPrior as GaussianPrior
+from ._training import train as train

@@ -1,0 +1,251 @@
+"""MAP training with optax, on the log density that the samplers see."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from numpyro import handlers
+from numpyro.distributions import biject_to
+from numpyro.infer.util import potential_energy
+from tqdm.auto import tqdm
+
+from ._checks import check_count, check_key, checked_data
+from ._likelihoods import initial_noise
+from ._model import NOISE_SITE, PLATE, Mode, NetModel, check_model
+from ._network import Arrays
+from ._priors import check_positive
+
+_BATCH_SIZE = 64
+_LEARNING_RATE = 5e-3
+_STEPS = 2500
+_WARMUP_SHARE = 0.05
+_STEPS_PER_CALL = 25
+_BATCHES_FOR_STATISTICS = 100
+
+
+def train(
+    model: NetModel,
+    x: Any,
+    y: Any,
+    *,
+    key: jax.Array,
+    start: Mode | Arrays | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    progress_bar: bool = True,
+) -> Mode:
+    """Find a mode of the model's posterior by stochastic gradient descent.
+
+    The loss is the sampler's potential energy over the number of rows, so the prior is the only
+    regulariser and dropout stays off. While every layer is trained, an NNX module's BatchNorm uses
+    each batch's statistics, and their averages at the final weights go into the mode.
+
+    Args:
+        model: From :func:`as_model`. Calls with the same model, shapes and ``optimizer`` object
+            share one compiled program.
+        x: The inputs, one in each row.
+        y: Their targets.
+        key: Draws the initial weights and the order of the rows.
+        start: A mode, or its weights, to go on from; unsampled layers then stay as they are. By
+            default all layers start afresh and are trained, the unsampled ones without a prior.
+        epochs: Passes over the data. By default, enough for 2,500 steps.
+        batch_size: By default the model's, or else 64.
+        learning_rate: Adam's peak rate, by default 0.005. It rises over the first twentieth of
+            the steps, and falls to zero along a cosine.
+        optimizer: An optax optimiser, in place of Adam and its schedule.
+        progress_bar: Whether to show one.
+
+    Raises:
+        FloatingPointError: If training diverges.
+
+    Example:
+        >>> from pp_bounded.models import MLP, as_model
+        >>> key, x = jax.random.key(0), np.linspace(-1, 1, 50)
+        >>> model = as_model(MLP([1, 1], key=key), likelihood="gaussian", noise=0.01)
+        >>> mode = train(model, x, 2 * x, key=key, progress_bar=False)
+        >>> round(mode.weights["output.kernel"].item(), 2)
+        2.0
+    """
+    check_model(model)
+    check_key(key)
+    if y is None:
+        raise ValueError("Training needs the targets y.")
+    x, y = checked_data(x, y)
+    if batch_size is None:
+        batch_size = model.batch_size or _BATCH_SIZE
+    check_count(batch_size, "batch_size")
+    batch_size = min(batch_size, len(x))
+    if epochs is None:
+        epochs = math.ceil(_STEPS * batch_size / len(x))
+    check_count(epochs, "epochs")
+    rate = _checked_rate(learning_rate, optimizer)
+    x, y = jnp.asarray(x), jnp.asarray(y)
+    # The values of y are hidden from the compiled steps, so the model sees them once here.
+    jax.eval_shape(lambda: handlers.seed(model, key)(x, y))
+
+    start_key, order_key = jax.random.split(key)
+    trained, fixed = _starting_point(model, start_key, start)
+    normalize = model._network.normalize is not None and set(model._network.sites) <= set(trained)
+    num_steps = math.ceil(epochs * len(x) / batch_size)
+    batches = _batches(order_key, len(x), batch_size)
+    compiled = model._jit(_advance, static_argnames=("optimizer", "normalize"))
+
+    def advance(state: Any, rows: np.ndarray) -> tuple[Any, float]:
+        # The number of steps is a value, not a shape, so that a short last call compiles nothing.
+        padded = np.resize(rows, (_STEPS_PER_CALL, batch_size))
+        arguments = (state, fixed, x, y, padded, len(rows), rate, num_steps)
+        state, loss = compiled(*arguments, optimizer=optimizer, normalize=normalize)
+        return state, float(loss)
+
+    state = (trained, (optimizer or _adam(rate, num_steps)).init(trained))
+    probe = next(_batches(order_key, len(x), batch_size))[None]
+    first_loss = advance(state, probe)[1]
+    if not math.isfinite(first_loss):
+        raise FloatingPointError(
+            f"The loss is {first_loss} before the first step. Standardise x and y, and check that "
+            "the likelihood gets valid parameters from any output of the net."
+        )
+    with tqdm(total=num_steps, desc="train", unit="step", disable=not progress_bar) as bar:
+        for done in range(0, num_steps, _STEPS_PER_CALL):
+            count = min(_STEPS_PER_CALL, num_steps - done)
+            state, loss = advance(state, np.stack(list(itertools.islice(batches, count))))
+            if not math.isfinite(loss):
+                raise _diverged(first_loss, loss, done + count)
+            bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
+            bar.update(count)
+    # Adam's steps are bounded, so its divergence stays finite. The same batch shows it.
+    last_loss = advance(state, probe)[1]
+    if not last_loss <= first_loss + 10 * max(1.0, abs(first_loss)):
+        raise _diverged(first_loss, last_loss, num_steps)
+
+    values = fixed | state[0]
+    if normalize:
+        count = min(_BATCHES_FOR_STATISTICS, math.ceil(len(x) / batch_size))
+        rows = np.stack(list(itertools.islice(batches, count)))
+        values |= model._jit(_average_statistics)(values, x, rows)
+    if model._learns_noise:
+        values[NOISE_SITE] = _noise_transform(model)(values[NOISE_SITE])
+    return Mode(*({name: values[name] for name in part} for part in model.mode))
+
+
+def _checked_rate(learning_rate: float | None, optimizer: Any) -> float:
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"optimizer must be like optax.sgd(1e-3), not {optimizer!r}.")
+    if learning_rate is None:
+        return _LEARNING_RATE
+    if optimizer is not None:
+        raise ValueError(
+            "Give learning_rate or optimizer, not both: an optimizer has its own rate."
+        )
+    check_positive(learning_rate, "learning_rate")
+    return float(learning_rate)
+
+
+def _diverged(first_loss: float, loss: float, step: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"Training diverged: the loss went from {first_loss:.4g} to {loss:.4g} by step {step}. "
+        "Lower the learning rate, or standardise x and y."
+    )
+
+
+def _noise_transform(model: NetModel) -> Any:
+    prior: Any = model.noise
+    return biject_to(prior.support)
+
+
+def _starting_point(
+    model: NetModel, key: jax.Array, start: Mode | Arrays | None
+) -> tuple[Arrays, Arrays]:
+    """What is trained, in the unconstrained space, and what is not."""
+    if start is None:
+        trained = model._jit(_initial_weights)(key, model._values)
+        fixed = {name: value for name, value in model.frozen.items() if name not in trained}
+    else:
+        trained, fixed = model._checked_mode(start, "start")
+    if model._learns_noise:
+        trained[NOISE_SITE] = _noise_transform(model).inv(trained[NOISE_SITE])
+    return trained, fixed
+
+
+def _initial_weights(model: NetModel, key: jax.Array, present: Arrays) -> Arrays:
+    weights = model._network.initial_weights(key, present)
+    prior: Any = model.noise
+    return weights | ({NOISE_SITE: initial_noise(prior)} if model._learns_noise else {})
+
+
+def _batches(key: jax.Array, num_rows: int, batch_size: int) -> Iterator[np.ndarray]:
+    """Shuffled epochs end to end, so that every batch is full and no row is dropped."""
+    generator = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
+    rows = np.empty(0, np.int32)
+    while True:
+        if len(rows) < batch_size:
+            rows = np.concatenate([rows, generator.permutation(num_rows)], dtype=np.int32)
+        yield rows[:batch_size]
+        rows = rows[batch_size:]
+
+
+def _adam(rate: Any, num_steps: Any) -> optax.GradientTransformation:
+    """Unlike optax's schedules this takes traced settings, so a new rate compiles nothing."""
+
+    def schedule(step: Any) -> jax.Array:
+        warmup = jnp.minimum(1.0, (step + 1) / (_WARMUP_SHARE * num_steps))
+        return rate * warmup * (1 + jnp.cos(jnp.pi * step / num_steps)) / 2
+
+    return optax.adam(schedule)
+
+
+def _loss(
+    model: NetModel, normalize: bool, fixed: Arrays, x: Any, y: Any, rows: Any, trained: Arrays
+) -> jax.Array:
+    def network(arrays: Arrays, inputs: Any) -> jax.Array:
+        if normalize:
+            return model._network.with_batch_statistics(arrays, inputs)[0]
+        return model._network(arrays, inputs)
+
+    sampled = {name: trained[name] for name in model.weights}
+    frozen = {name: (fixed | trained)[name] for name in model.frozen}
+    run = handlers.substitute(model._run, data={PLATE: rows} if len(rows) < len(x) else {})
+    return potential_energy(run, (network, frozen, x, y, len(rows)), {}, sampled) / len(x)
+
+
+def _advance(
+    model: NetModel,
+    state: Any,
+    fixed: Arrays,
+    x: jax.Array,
+    y: jax.Array,
+    rows: jax.Array,
+    count: int,
+    rate: float,
+    num_steps: int,
+    *,
+    optimizer: optax.GradientTransformation | None,
+    normalize: bool,
+) -> tuple[Any, jax.Array]:
+    """Take ``count`` steps, and give their mean loss."""
+    update = optax.with_extra_args_support(optimizer or _adam(rate, num_steps)).update
+
+    def step(i: jax.Array, carry: Any) -> Any:
+        (trained, moments), total = carry
+        loss_fn = partial(_loss, model, normalize, fixed, x, y, rows[i])
+        loss, grad = jax.value_and_grad(loss_fn)(trained)
+        # The extra arguments are those of optax's line searches.
+        updates, moments = update(grad, moments, trained, value=loss, grad=grad, value_fn=loss_fn)
+        return (optax.apply_updates(trained, updates), moments), total + loss
+
+    state, total = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(())))
+    return state, total / count
+
+
+def _average_statistics(model: NetModel, values: Arrays, x: jax.Array, rows: jax.Array) -> Arrays:
+    """Unlike running averages, these owe nothing to earlier weights, however short the run."""
+    statistics = jax.lax.map(lambda r: model._network.with_batch_statistics(values, x[r])[1], rows)
+    return {name: value.mean(axis=0) for name, value in statistics.items()}
