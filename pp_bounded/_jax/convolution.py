@@ -142,7 +142,41 @@ def _convolve(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
 def _pool(combine: Callable[..., Any], fill: float, x: jax.Array, **params: Any) -> jax.Array:
     x = _padded(x, fill, params["padding"], params["base_dilation"])
     layout = (params[key] for key in ("window_dimensions", "window_strides", "window_dilation"))
-    return functools.reduce(combine, _shifts(x, *layout))
+    window, strides, dilation = layout
+    if window == strides and set(dilation) == {1}:
+        x = x[tuple(slice(n - n % k) for n, k in zip(x.shape, window, strict=True))]
+        return _tile_max(x, window)
+    return functools.reduce(combine, _shifts(x, window, strides, dilation))
+
+
+def _tiles(x, window):
+    return x.reshape([m for n, k in zip(x.shape, window, strict=True) for m in (n // k, k)])
+
+
+def _members(tiles, window):
+    return [
+        tiles[tuple(s for i in position for s in (slice(None), slice(i, i + 1)))]
+        for position in itertools.product(*map(range, window))
+    ]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _tile_max(x, window):
+    return functools.reduce(jnp.maximum, _members(_tiles(x, window), window)).squeeze(
+        range(1, 2 * x.ndim, 2)
+    )
+
+
+@_tile_max.defjvp
+def _tile_max_jvp(window, primals, tangents):
+    (x,), (dx,) = primals, tangents
+    axes = tuple(range(1, 2 * x.ndim, 2))
+    top = _tile_max(x, window)
+    first = jnp.zeros(jnp.expand_dims(top, axes).shape, jnp.int8)
+    for i, m in reversed(list(enumerate(_members(_tiles(x, window), window)))):
+        first = jnp.where(m == jnp.expand_dims(top, axes), i, first)
+    chosen = first == _tiles(jnp.arange(math.prod(window), dtype=jnp.int8).reshape(window), window)
+    return top, jnp.where(chosen, _tiles(dx, window), 0).sum(axes)
 
 
 # A tie gives the whole gradient to the first of its values, as reduce_window does.

@@ -1,0 +1,43 @@
+"""The outcomes of the mode search and the curvature estimate, and which of them are errors."""
+
+import enum
+
+from pp_bounded._options import Options
+
+FULL_HESSIAN = 1000
+"""Up to this many parameters, second derivatives are exact and ``"auto"`` takes all of them."""
+
+DENSE_METRIC = 300
+"""Up to this many parameters, a full Hessian makes the default metric dense."""
+
+
+class Search(enum.IntEnum):
+    GIVEN = 0
+    CONVERGED = 1
+    UNFINISHED = 2
+    NO_MODE = 3
+
+
+class Curvature(enum.IntEnum):
+    USABLE = 0
+    INDEFINITE = 1
+    SINGULAR = 2
+
+
+def check_fit(options: Options, search: int, curvature: int, sites: str) -> None:
+    """Raise if the region depends on something that failed. ``sites`` names the culprits."""
+    if not options.bounded:
+        return
+    if search == Search.NO_MODE:
+        raise ValueError(
+            f"The density has no finite mode to centre the region on: it keeps rising along "
+            f"{sites}. That is usual for a centred hierarchical model or an improper posterior. "
+            'Pass radius=float("inf") to sample without a wall, reparameterise, add a prior, or '
+            "give center and radius. If the mode is only very narrow, use numpyro.enable_x64()."
+        )
+    if curvature == Curvature.SINGULAR and options.region_needs_curvature:
+        raise ValueError(
+            f"The curvature at the centre is singular along {sites}, so the region has no size. "
+            'Add a prior there, give the scales as curvature, give radius with region="ball", or '
+            'pass radius=float("inf"). If it is only ill-conditioned, use numpyro.enable_x64().'
+        )

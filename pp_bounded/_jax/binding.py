@@ -1,0 +1,84 @@
+"""A model or potential bound to its data, with the compiled functions that a kernel reuses."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pp_bounded._jax import sites
+from pp_bounded._jax.arguments import Arguments
+from pp_bounded._jax.density import Density, Target, num_sums
+from pp_bounded._jax.layout import Layout
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    IndexError,
+    TypeError,
+    AttributeError,
+)
+
+
+class Binder:
+    """Remembers a model's structure and compiled code for each shape of data, never the data."""
+
+    def __init__(self) -> None:
+        self._structures: dict[Hashable, sites.Structure | None] = {}
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Binder, ()
+
+    def jit(self, name: Hashable, function: Callable[..., Any], **options: Any) -> Any:
+        """``function`` compiled, or the one that was first given under this name."""
+        if name not in self._compiled:
+            self._compiled[name] = jax.jit(function, **options)
+        return self._compiled[name]
+
+    def _inspect(
+        self, model: sites.Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[Arguments, sites.Structure]:
+        arguments = Arguments.of(args, kwargs)
+        key = (arguments.signature, jnp.result_type(float))
+        if key not in self._structures:
+            try:
+                self._structures[key] = sites.inspect(model, arguments)
+            except _NEEDS_VALUES:
+                self._structures[key] = None
+        if structure := self._structures[key]:
+            return arguments, structure
+        # The model computes on its data with NumPy or Python, as it may under NUTS, so the data
+        # has to be a constant. If the model is simply wrong, this raises its error.
+        arguments = Arguments.of(args, kwargs, traceable=False)
+        key = (arguments.signature, jnp.result_type(float))
+        structure = self._structures.get(key) or sites.inspect(model, arguments)
+        self._structures[key] = structure
+        return arguments, structure
+
+    def model(
+        self,
+        model: sites.Model,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        temperature: float,
+    ) -> Density:
+        arguments, structure = self._inspect(model, args, kwargs)
+        shapes = tuple(site.free_shape for site in structure.latent.values())
+        tree = jax.tree.structure(dict.fromkeys(structure.latent, 0))
+        layout = Layout(tree, shapes, jnp.result_type(float))
+        return Density(
+            arguments, Target(model, structure, layout, temperature, num_sums(structure))
+        )
+
+
+def potential(function: Callable[..., Any], layout: Layout, temperature: float) -> Density:
+    return Density(Arguments.of((), {}), Target(function, None, layout, temperature, 1))
+
+
+def with_sums(density: Density, count: int) -> Density:
+    """The density with as many partial sums as a state holds that was made on other data."""
+    return replace(density, target=replace(density.target, num_sums=count))

@@ -1,0 +1,42 @@
+"""What NumPyro's ``MCMC`` knows about a run and does not tell its kernel.
+
+A kernel is told neither the thinning nor the number of draws. It needs them to count gradients
+between kept draws, to refuse a run that cannot fit in memory, and to speak up when a run ends. So
+it looks for the ``MCMC`` object among its callers. All use of that object's private attributes is
+in this module.
+"""
+
+import inspect
+from typing import Any, NamedTuple
+
+from numpyro.infer import MCMC
+
+
+class Run(NamedTuple):
+    """A run's number of transitions and thinning, the draws that it stores, and sites left out."""
+
+    length: int = 0
+    thinning: int = 1
+    stored: int = 0
+    dropped: tuple[str, ...] = ()
+
+
+def current_run() -> Run:
+    """The run that is calling; under any other driver, one without end that keeps every draw."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "run" and isinstance(mcmc := frame.f_locals.get("self"), MCMC):
+            stored = mcmc.num_chains * (mcmc.num_samples // mcmc.thinning)
+            return Run(
+                mcmc._collection_params["upper"],
+                mcmc.thinning,
+                stored if mcmc.postprocess_fn is None else 0,
+                tuple(f.removeprefix("~z.") for f in frame.f_locals["extra_fields"]),
+            )
+        frame = frame.f_back
+    return Run()
+
+
+def arguments_of(mcmc: MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The model arguments of the last run."""
+    return mcmc._args, mcmc._kwargs

@@ -1,0 +1,92 @@
+"""The map between a pytree of parameters and one flat vector, and checks of users' pytrees."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Leaves in JAX's order, which for a dict is NumPyro's: sorted by name."""
+
+    tree: Any
+    shapes: tuple[tuple[int, ...], ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, values: Any, chain_axes: int = 0) -> "Layout":
+        leaves, tree = jax.tree.flatten(values)
+        shapes = tuple(jnp.shape(leaf)[chain_axes:] for leaf in leaves)
+        return cls(tree, shapes, jnp.result_type(float, *leaves))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """A name for each leaf, as ArviZ gives them."""
+        numbered = jax.tree.unflatten(self.tree, range(len(self.shapes)))
+        if hasattr(numbered, "_asdict"):
+            numbered = numbered._asdict()
+        if not isinstance(numbered, dict):
+            return tuple(f"Param:{i}" for i in range(len(self.shapes)))
+        paths = sorted(jax.tree.leaves_with_path(numbered), key=lambda pair: pair[1])
+        return tuple(jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths)
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        ends = np.cumsum([0, *map(math.prod, self.shapes)]).tolist()
+        return dict(zip(self.names, map(slice, ends, ends[1:]), strict=False))
+
+    def flatten(self, values: Any) -> jax.Array:
+        leaves = self.tree.flatten_up_to(values)
+        return jnp.concatenate([jnp.ravel(jnp.asarray(leaf, self.dtype)) for leaf in leaves])
+
+    def split(self, vector: Any) -> dict[str, Any]:
+        """Name → part of ``vector``, which may have leading axes."""
+        return {
+            name: vector[..., part].reshape(vector.shape[:-1] + shape)
+            for (name, part), shape in zip(self.slices.items(), self.shapes, strict=True)
+        }
+
+    def unflatten(self, vector: Any) -> Any:
+        return jax.tree.unflatten(self.tree, list(self.split(vector).values()))
+
+
+def as_array(argument: str, value: Any) -> Any:
+    """``value`` as an array of real numbers, or an error that names the argument."""
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
+        raise TypeError(f"{argument} must hold real numbers, not values of type {array.dtype}.")
+    return array
+
+
+def check_sites(
+    argument: str, values: Any, shapes: Mapping[str, tuple[int, ...]], hint: str
+) -> dict[str, Any]:
+    """``values`` as site → array, if it has exactly these names and shapes."""
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{argument} must be a dict with the latent sites {list(shapes)}.")
+    check_names(argument, values, shapes)
+    if missing := [name for name in shapes if name not in values]:
+        raise ValueError(f"{argument} lacks the latent sites {missing}. Give a value for each.")
+    arrays = {name: as_array(f"{argument}[{name!r}]", values[name]) for name in shapes}
+    for name, array in arrays.items():
+        if array.shape != shapes[name]:
+            raise ValueError(
+                f"{argument}[{name!r}] has shape {array.shape}, but {shapes[name]} is needed. {hint}"
+            )
+    return arrays
+
+
+def check_names(argument: str, names: Any, known: Any) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"{argument} names {unknown}, which are not latent sites. Choose from {list(known)}."
+        )

@@ -1,0 +1,121 @@
+"""What a model says about draws: densities and simulated data, in blocks of bounded memory."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.primitives import Messenger
+from tqdm.auto import tqdm
+
+from pp_bounded._jax import sites
+from pp_bounded._jax.convolution import loop_safe
+from pp_bounded._jax.density import Density
+from pp_bounded._memory import check_fits
+
+_BLOCK_BYTES = 2**25
+
+PerDraw = Callable[[Density, Any], sites.Values]
+
+
+class _Unobserved(Messenger):
+    """Draw the observed sites anew, in the shape of their observations."""
+
+    def process_message(self, msg: Any) -> None:
+        if msg["type"] == "sample" and msg["is_observed"] and not sites.is_factor(msg):
+            shape = jnp.broadcast_shapes(jnp.shape(msg["value"]), msg["fn"].shape())
+            msg["fn"] = msg["fn"].expand(shape[: len(shape) - msg["fn"].event_dim])
+            msg["value"], msg["is_observed"] = None, False
+
+
+def _observed(density: Density, model: sites.Model, key: jax.Array | None) -> sites.Values:
+    """The observed sites' log densities or, with a ``key``, new values for them."""
+    structure, plate = density.target.structure, density.plate
+    assert structure is not None
+    axes: dict[str, int] = {}
+
+    @loop_safe
+    def on_rows(number: Any) -> sites.Values:
+        run = sites.Repeatable(model, density.chunk(number).indices if plate else None)
+        if key is not None:
+            run = handlers.seed(_Unobserved(run), jax.random.fold_in(key, number))
+        trace, found = sites.run(run, density.arguments), {}
+        for name in structure.observed:
+            site = trace[name]
+            found[name] = sites.log_prob(site) if key is None else site["value"]
+            for frame in site["cond_indep_stack"]:
+                if plate and frame.name == plate.name:
+                    axes[name] = frame.dim - (0 if key is None else site["fn"].event_dim)
+        return found
+
+    if plate is None:
+        return on_rows(0)
+    chunks = jax.lax.map(on_rows, jnp.arange(density.num_chunks))
+
+    def joined(name: str) -> jax.Array:
+        rows = jnp.moveaxis(chunks[name], axes[name], 1)
+        return jnp.moveaxis(rows.reshape(-1, *rows.shape[2:])[: plate.size], 0, axes[name])
+
+    return {name: joined(name) if name in axes else chunks[name][0] for name in chunks}
+
+
+def _at(density: Density, values: sites.Values) -> sites.Model:
+    return handlers.substitute(density.target.function, values)
+
+
+def log_likelihood(density: Density, values: sites.Values) -> sites.Values:
+    return _observed(density, _at(density, values), None)
+
+
+def predictive(density: Density, draw: tuple[sites.Values, jax.Array]) -> sites.Values:
+    values, key = draw
+    return _observed(density, _at(density, values), key)
+
+
+def log_prior(density: Density, values: sites.Values) -> sites.Values:
+    trace = sites.run(sites.Repeatable(_at(density, values)), density.arguments)
+    return {name: sites.log_prob(trace[name]) for name in values}
+
+
+def prior(density: Density, key: jax.Array) -> sites.Values:
+    model = handlers.seed(sites.Repeatable(density.target.function), key)
+    try:
+        trace = sites.run(model, density.arguments)
+    except NotImplementedError as error:
+        raise ValueError(
+            "An improper prior cannot be drawn from. Make it proper, or leave prior_predictive out."
+        ) from error
+    return {name: site["value"] for name, site in trace.items() if sites.is_latent(site)}
+
+
+def observations(density: Density) -> sites.Values:
+    trace = sites.run(sites.filled(density.target.function, jax.random.key(0)), density.arguments)
+    assert density.target.structure is not None
+    return {name: trace[name]["value"] for name in density.target.structure.observed}
+
+
+def over_draws(
+    function: PerDraw, density: Density, draws: Any, shape: tuple[int, int], name: str
+) -> Mapping[str, np.ndarray]:
+    """Apply ``function`` to each of ``draws``, whose leaves have the leading axes ``shape``."""
+    count = math.prod(shape)
+    draws = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[2:]), draws)
+    first = jax.tree.map(lambda leaf: leaf[0], draws)
+    outputs = jax.eval_shape(function, density, first)
+
+    def size(tree: Any) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    check_fits(count * size(outputs), f"The {name} of {count:,} draws", "Thin the draws first.")
+    results = {n: np.empty((count, *leaf.shape), leaf.dtype) for n, leaf in outputs.items()}
+    block = min(count, max(1, _BLOCK_BYTES // (size(first) + size(outputs))))
+    compiled = jax.jit(lambda density, part: jax.lax.map(lambda d: function(density, d), part))
+    for begin in tqdm(range(0, count, block), desc=name, delay=5, leave=False):
+        # The last block overlaps the one before, so that all have the same shape.
+        part = slice(min(begin, count - block), min(begin + block, count))
+        for site, values in compiled(density, jax.tree.map(lambda a, p=part: a[p], draws)).items():
+            results[site][part] = values
+    return {site: values.reshape(shape + values.shape[1:]) for site, values in results.items()}

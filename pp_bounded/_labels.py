@@ -1,0 +1,71 @@
+"""Arrays by site, as xarray datasets with ArviZ's names for their dimensions."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+DRAWS = ("chain", "draw")
+
+
+def storable(name: str) -> str:
+    """A "/" would start a new group in netCDF and in a DataTree."""
+    return name.replace("/", ".")
+
+
+@dataclass
+class Labels:
+    """The user's ``coords`` and ``dims``, over the names that the model's plates suggest."""
+
+    coords: Mapping[str, Any] = field(default_factory=dict)
+    dims: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    plates: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
+    _seen: set[str] = field(default_factory=set)
+
+    def _axes(self, name: str, ndim: int, *, prefix: bool) -> list[str]:
+        given = self.dims.get(name, self.dims.get(storable(name)))
+        if given is not None and (isinstance(given, str) or (len(given) > ndim and not prefix)):
+            raise ValueError(
+                f"dims[{name!r}] must be a list of at most {ndim} names, without chain and draw, "
+                f"not {given!r}."
+            )
+        taken = {*self.plates, *DRAWS}
+        plates = [None if plate in taken else plate for plate in self.plates.get(name, ())]
+        names = [*(plates if given is None else given), *[None] * ndim][:ndim]
+        return [storable(axis or f"{name}_dim_{i}") for i, axis in enumerate(names)]
+
+    def dataset(
+        self, values: Mapping[str, Any], lead: Sequence[str], *, space: str = "model"
+    ) -> xr.Dataset:
+        """Label arrays whose first axes are ``lead``.
+
+        In the ``"density"`` space a site has lost its event axes. In the ``"free"`` one its axes
+        may have other lengths, so they get names of their own.
+        """
+        variables = {}
+        for name, value in values.items():
+            array = np.asarray(value)
+            ndim = array.ndim - len(lead)
+            if space == "free":
+                axes = [f"{storable(name)}_free_{i}" for i in range(ndim)]
+            else:
+                axes = self._axes(name, ndim, prefix=space == "density")
+            if storable(name) in variables or name in DRAWS:
+                raise ValueError(f"The site name {name!r} clashes with another. Rename the site.")
+            variables[storable(name)] = ([*lead, *axes], array)
+            self._seen.update((name, storable(name), *axes))
+        dataset = xr.Dataset(variables)
+        coords = {}
+        for axis, size in dataset.sizes.items():
+            labels = coords[axis] = np.asarray(self.coords.get(str(axis), np.arange(size)))
+            if labels.shape != (size,):
+                raise ValueError(f"coords[{axis!r}] has shape {labels.shape}; give {size} labels.")
+        return dataset.assign_coords(coords)
+
+    def warn_of_unused(self) -> None:
+        for argument, names in (("dims", self.dims), ("coords", self.coords)):
+            if unused := [name for name in names if name not in self._seen]:
+                warnings.warn(f"{argument} names {unused}, which nothing uses.", stacklevel=4)

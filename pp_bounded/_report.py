@@ -1,0 +1,67 @@
+"""The groups of inference data that describe a bounded run, for every back end."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pp_bounded import _wall
+from pp_bounded._labels import DRAWS, Labels, storable
+from pp_bounded._options import Options
+from pp_bounded._tally import Tally
+
+_ARVIZ_NAMES = {
+    "accept_prob": "acceptance_rate",
+    "num_steps": "n_steps",
+    "adapt_state.step_size": "step_size",
+}
+
+
+def sample_stats(fields: Mapping[str, Any]) -> xr.Dataset:
+    """A run's extra fields under ArviZ's names."""
+    arrays = {name: value for name, value in fields.items() if hasattr(value, "shape")}
+    stats = {_ARVIZ_NAMES.get(name, name): np.asarray(value) for name, value in arrays.items()}
+    if "potential_energy" in stats:
+        stats["lp"] = -stats.pop("potential_energy")
+    return Labels().dataset(stats, DRAWS)
+
+
+def region_group(
+    options: Options, tally: Tally, pressure: Mapping[str, Any], **by_chain: Any
+) -> xr.Dataset:
+    """Each chain's region and how the chain fared in it. All arrays have a leading chain axis."""
+    near_wall, contact = tally.mean("near_wall"), tally.mean("contact")
+    by_chain |= {
+        "binds": _wall.binds(near_wall, contact),
+        "near_wall": near_wall,
+        "contact": contact,
+        "acceptance": tally.mean("acceptance"),
+        "divergences": np.rint(tally.mean("diverging") * tally.count).astype(np.int32),
+        "travel": np.sqrt(tally.mean("squared_distance")),
+        "path": np.sqrt(tally.mean("squared_jump") * tally.count),
+    }
+    group = Labels().dataset(by_chain, ("chain",))
+    if pressure:
+        sites = {"site": [storable(name) for name in pressure]}
+        values = np.stack(list(pressure.values()), axis=-1)
+        group["pressure"] = xr.DataArray(values, dims=("chain", "site"), coords=sites)
+    return group.assign_attrs(options.describe())
+
+
+def pressing_sites(region: xr.Dataset) -> tuple[str, ...]:
+    if "pressure" not in region:
+        return ()
+    totals = region["pressure"].sum("chain")
+    return _wall.pressing_sites(
+        dict(zip(map(str, totals["site"].values), totals.values, strict=True))
+    )
+
+
+def warn_of_wall(region: xr.Dataset) -> None:
+    if region["stale"].any():
+        warnings.warn(_wall.STALE_REGION, _wall.WallWarning, stacklevel=3)
+    if region.attrs["default_wall"] and region["binds"].any():
+        text = _wall.notice(float(region["near_wall"].mean()), pressing_sites(region))
+        warnings.warn(text, _wall.WallWarning, stacklevel=3)
