@@ -1,6 +1,62 @@
-"""Judge the uncertainty in inference data from any sampler."""
+"""Judge the uncertainty in inference data from any sampler.
 
+Functions take inference data of either ArviZ generation, xarray objects, or plain arrays laid out
+(chain, draw, ...), and honour the `weight` coordinate of a mixture's chains.
+"""
+
+from ._conflict import ConflictCheck, prior_conflict
+from ._convergence import convergence
+from ._credal_bounds import credal_decision, credal_expectation
+from ._credal_entropy import credal_entropy
+from ._credal_labels import credal_label_set
+from ._credal_set import CredalSet
+from ._divergence import divergence, divergence_conflict
+from ._gaussian import Gaussian
+from ._hdr import hdr, ihdr, label_set
+from ._layers import layer_summary
+from ._metrics import classification_metrics, regression_metrics, reliability
 from ._ood import ood_auc, ood_report, ood_threshold, risk_coverage
+from ._plot_conflict import plot_bands, plot_conflict, plot_ihdr, plot_layer_variance
+from ._plot_uncertainty import plot_entropy, plot_radial_profile, plot_reliability, plot_roc
+from ._regions import HDR, LabelSet
+from ._typicality import radial_profile, typicality
 from ._uncertainty import entropy, variance
 
-__all__ = ["entropy", "ood_auc", "ood_report", "ood_threshold", "risk_coverage", "variance"]
+__all__ = [
+    "HDR",
+    "ConflictCheck",
+    "CredalSet",
+    "Gaussian",
+    "LabelSet",
+    "classification_metrics",
+    "convergence",
+    "credal_decision",
+    "credal_entropy",
+    "credal_expectation",
+    "credal_label_set",
+    "divergence",
+    "divergence_conflict",
+    "entropy",
+    "hdr",
+    "ihdr",
+    "label_set",
+    "layer_summary",
+    "ood_auc",
+    "ood_report",
+    "ood_threshold",
+    "plot_bands",
+    "plot_conflict",
+    "plot_entropy",
+    "plot_ihdr",
+    "plot_layer_variance",
+    "plot_radial_profile",
+    "plot_reliability",
+    "plot_roc",
+    "prior_conflict",
+    "radial_profile",
+    "regression_metrics",
+    "reliability",
+    "risk_coverage",
+    "typicality",
+    "variance",
+]

@@ -81,8 +81,8 @@ def ood_report(
 
     The two sets are resampled apart, so their sizes, on which AUPR depends, stay fixed.
 
-    >>> ood_report([0.1, 0.2, 0.4], [0.3, 0.9], seed=0, num_resamples=50).auc.value
-    0.8333333333333333
+    >>> ood_report([0.1, 0.4], [0.3, 0.9], seed=0, num_resamples=200).auc
+    0.7500 [0.0000, 1.0000]
     """
     check_share(prob)
     if num_resamples * (1 - prob) < 2 - 1e-9:

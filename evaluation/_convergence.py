@@ -1,0 +1,129 @@
+"""R-hat, effective sample size and Monte Carlo error, within each mode.
+
+The estimators are those of ArviZ, and are tested against it. They are written out because
+importing ArviZ 1.x imports JAX, and because predictions need them for 10⁵ quantities at once.
+"""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import ndtri
+
+from ._draws import (
+    as_draws,
+    chain_modes,
+    draw_weights,
+    groups_of,
+    labelled,
+    read_draws,
+    template_of,
+    weighted_variance,
+)
+
+_MIN_DRAWS = 4
+
+
+def convergence(
+    predictions: Any, *, var_name: str | None = None, group: str | None = None
+) -> xr.Dataset:
+    """Rank-normalised split `r_hat` and bulk `ess` of each prediction, for each `mode`.
+
+    A net's weights are not identified but its predictions are, and modes differ by design, so
+    neither weights nor chains of different modes are compared. A mode with one chain is judged by
+    its two halves. A prediction that never changes has `ess` 1 and `r_hat` infinite, since its
+    draws cannot show that the chain moved.
+
+    Args:
+        predictions: inference data (`probs` or `mu` by default), or draws (chain, draw, ...).
+
+    >>> draws = np.random.default_rng(0).normal(size=(4, 500))
+    >>> bool(convergence(draws).r_hat.max() < 1.01)
+    True
+    """
+    groups = groups_of(predictions)
+    held = predictions if groups is None else groups.get(group or "predictions")
+    if var_name is None and isinstance(held, xr.Dataset | xr.DataTree):
+        var_name = next((name for name in ("probs", "mu") if name in held), None)
+    draws = read_draws(predictions, var_name, group)
+    _check_length(draws)
+    modes, inputs = chain_modes(draws), template_of(draws)
+    values = draws.values.reshape(*draws.shape[:2], -1)
+    step = max(1, 2**20 // (draws.shape[0] * draws.shape[1]))
+    per_mode = []
+    for mode in np.unique(modes):
+        blocks = (values[modes == mode, :, at : at + step] for at in range(0, inputs.size, step))
+        r_hat, ess = np.concatenate([_rank_diagnostics(block) for block in blocks], axis=1)
+        figures = xr.Dataset({"r_hat": labelled(r_hat, inputs), "ess": labelled(ess, inputs)})
+        per_mode.append(figures.expand_dims(mode=[mode]))
+    return xr.concat(per_mode, "mode")
+
+
+def mean_error(draws: xr.DataArray) -> np.ndarray:
+    """The Monte Carlo standard error of the weighted mean; modes are independent strata."""
+    draws = as_draws(draws)
+    _check_length(draws)
+    weights, modes = draw_weights(draws), chain_modes(draws)
+    values = draws.values.reshape(*weights.shape, -1).astype(float)
+    total = np.zeros(values.shape[-1])
+    for mode in np.unique(modes[weights.sum(axis=1) > 0]):
+        own, share = values[modes == mode], weights[modes == mode]
+        correlation_time = share.size / effective_size(own)
+        total += weighted_variance(own, share / share.sum()) * np.sum(share**2) * correlation_time
+    return np.sqrt(total).reshape(draws.shape[2:])
+
+
+def effective_size(values: np.ndarray) -> np.ndarray:
+    """The ESS of the mean of each column of (chain, draw, column)."""
+    return _ess(_split(values))
+
+
+def _check_length(draws: xr.DataArray) -> None:
+    if draws.sizes["draw"] < _MIN_DRAWS:
+        raise ValueError(
+            f"Too few draws: Monte Carlo error needs at least {_MIN_DRAWS} per chain, but there "
+            f"are {draws.sizes['draw']}. Supply more, laid out (chain, draw, ...)."
+        )
+
+
+def _split(values: np.ndarray) -> np.ndarray:
+    half = values.shape[1] // 2
+    return np.concatenate([values[:, :half], values[:, -half:]])
+
+
+def _rank_diagnostics(values: np.ndarray) -> np.ndarray:
+    halves = _split(values)
+    bulk = _normal_scores(halves)
+    tails = _normal_scores(np.abs(halves - np.median(halves, axis=(0, 1))))
+    r_hat = np.maximum(_r_hat(bulk, if_constant=np.inf), _r_hat(tails, if_constant=0.0))
+    return np.array([r_hat, _ess(bulk)])
+
+
+def _normal_scores(values: np.ndarray) -> np.ndarray:
+    from scipy.stats import rankdata
+
+    pooled = values.reshape(-1, values.shape[-1])
+    return ndtri((rankdata(pooled, axis=0) - 3 / 8) / (len(pooled) + 1 / 4)).reshape(values.shape)
+
+
+def _r_hat(values: np.ndarray, if_constant: float) -> np.ndarray:
+    within, between = values.var(axis=1, ddof=1).mean(0), values.mean(axis=1).var(0, ddof=1)
+    moves = np.ptp(values, axis=1).any(axis=0)
+    ratio = between / np.where(moves, within, 1)
+    return np.where(moves, np.sqrt(1 - 1 / values.shape[1] + ratio), if_constant)
+
+
+def _ess(values: np.ndarray) -> np.ndarray:
+    """Geyer's initial monotone sequence, on autocorrelations pooled over the chains."""
+    chains, length = values.shape[:2]
+    spectrum = np.fft.rfft(values - values.mean(axis=1, keepdims=True), 2 * length, axis=1)
+    covariance = np.fft.irfft((np.abs(spectrum) ** 2).mean(0), axis=0)[:length] / length
+    within = covariance[0] * length / (length - 1)
+    pooled = covariance[0] + values.mean(axis=1).var(0, ddof=1)
+    varies = np.ptp(values, axis=(0, 1)) > 0
+    rho = 1 - (within - covariance) / np.where(varies, pooled, 1)
+    rho[0] = 1
+    pairs = rho[: length - 1 : 2] + rho[1::2]
+    time = 2 * np.minimum.accumulate(pairs, axis=0).clip(0).sum(0) - 1
+    size = chains * length
+    return np.where(varies, size / np.maximum(time, 1 / np.log10(size)), 1.0)

@@ -1,0 +1,126 @@
+"""Gaussians over a model's sites: given by their parameters, or fitted to draws."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ._draws import (
+    as_dataset,
+    as_draws,
+    as_numbers,
+    draw_weights,
+    find_variable,
+    weighted_mean,
+    weighted_variance,
+)
+
+UNNAMED = "draws"
+"""The site name of a bare array."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    """Independent Gaussians, such as a prior or a mean-field fit.
+
+    `mean` and `sd` are each a number, an array, or a mapping from site to either. A number or an
+    array applies to every site.
+
+    >>> Gaussian(0.0, {"hidden.kernel": 0.1, "hidden.bias": 1.0}).sites
+    ['hidden.kernel', 'hidden.bias']
+    """
+
+    mean: Any
+    sd: Any
+
+    def __post_init__(self) -> None:
+        mappings = [set(part) for part in (self.mean, self.sd) if isinstance(part, Mapping)]
+        if mappings and (mappings[0] != mappings[-1] or not mappings[0]):
+            raise ValueError(f"mean and sd must name the same sites, at least one: {mappings}.")
+        for site in self.sites or [UNNAMED]:
+            if self._at(site)[1].min() <= 0:
+                raise ValueError("A Gaussian's sd must be positive.")
+
+    @property
+    def sites(self) -> list[str]:
+        """The sites that it names; none if it applies to any."""
+        return next((list(part) for part in (self.mean, self.sd) if isinstance(part, Mapping)), [])
+
+    def _at(self, site: str) -> tuple[np.ndarray, np.ndarray]:
+        if self.sites and site not in self.sites:
+            raise ValueError(f"The Gaussian has no site {site!r}, only {self.sites}; add it.")
+        mean, sd = (
+            as_numbers(part[site] if isinstance(part, Mapping) else part, name).astype(float)
+            for name, part in (("mean", self.mean), ("sd", self.sd))
+        )
+        return mean, sd
+
+
+Source = Gaussian | xr.Dataset
+
+
+def read_source(data: Any, group: str) -> Source:
+    """A Gaussian as it is; anything else as a dataset of draws by site."""
+    if isinstance(data, Gaussian):
+        return data
+    dataset = as_dataset(data, group)
+    if dataset is not None:
+        return dataset
+    if isinstance(data, Mapping):
+        arrays = {site: as_draws(draws, repr(site)) for site, draws in data.items()}
+        return xr.Dataset(
+            {
+                site: array.rename({dim: f"{site}_{dim}" for dim in array.dims[2:]})
+                for site, array in arrays.items()
+            }
+        )
+    return as_draws(data).to_dataset(name=UNNAMED)
+
+
+def choose_sites(sources: Sequence[Source], var_name: str | Sequence[str] | None) -> list[str]:
+    """The sites asked for; else those that a Gaussian names; else all of the first draws'."""
+    if var_name is not None:
+        sites = [var_name] if isinstance(var_name, str) else list(var_name)
+        if not sites:
+            raise ValueError("var_name is empty; name at least one site, or leave it out.")
+        return sites
+    named = [source.sites for source in sources if isinstance(source, Gaussian)]
+    drawn = [list(map(str, source)) for source in sources if isinstance(source, xr.Dataset)]
+    return next((sites for sites in named + drawn if sites), [UNNAMED])
+
+
+def site_draws(source: xr.Dataset, site: str) -> xr.DataArray:
+    draws = as_draws(find_variable(source, site))
+    if np.count_nonzero(draw_weights(draws)) < 2:
+        raise ValueError(f"Too few draws of {site!r} for a variance; supply at least two.")
+    return draws
+
+
+def moments(sources: Sequence[Source], site: str) -> list[np.ndarray]:
+    """Each source's mean and variance at `site`, in turn, flat and of one length."""
+    parts: list[np.ndarray] = []
+    fixed = set()
+    for source in sources:
+        if isinstance(source, Gaussian):
+            mean, sd = source._at(site)
+            parts += [mean, sd**2]
+            continue
+        draws = site_draws(source, site)
+        weights = draw_weights(draws)
+        unbiased = weighted_variance(draws.values, weights) / (1 - np.sum(weights**2))
+        moves = np.ptp(draws.values.astype(float, copy=False), axis=(0, 1)) > 0
+        parts += [weighted_mean(draws.values, weights), unbiased * moves]
+        fixed.add(draws.shape[2:])
+    shapes = [np.shape(part) for part in parts]
+    largest = max(shapes, key=lambda shape: (np.prod(shape), len(shape)))
+    try:
+        if fixed - {largest}:
+            raise ValueError
+        return [np.broadcast_to(part, largest).ravel() for part in parts]
+    except ValueError:
+        raise ValueError(
+            f"The shapes given for {site!r} do not match: {sorted(set(shapes))}. "
+            "Supply the same site of the same model."
+        ) from None

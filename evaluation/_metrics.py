@@ -1,0 +1,125 @@
+"""Scores of a predictive distribution against the targets."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import logsumexp, ndtr
+
+from ._draws import check_share, draw_weights, per_input, template_of, weighted_mean
+from ._predictions import class_positions, mean_probs, read_gaussians
+
+
+def _summary(metrics: Any) -> str:
+    figures = (f"{part.name}={getattr(metrics, part.name):.4g}" for part in fields(metrics))
+    return f"{type(metrics).__name__}({', '.join(figures)})"
+
+
+@dataclass(frozen=True)
+class ClassificationMetrics:
+    """The result of :func:`classification_metrics`."""
+
+    accuracy: float
+    nll: float
+    brier: float
+    ece: float
+
+    def __repr__(self) -> str:
+        return _summary(self)
+
+
+@dataclass(frozen=True)
+class RegressionMetrics:
+    """The result of :func:`regression_metrics`."""
+
+    rmse: float
+    nll: float
+    coverage: float
+    prob: float
+
+    def __repr__(self) -> str:
+        return _summary(self)
+
+
+def classification_metrics(probs: Any, y: Any, *, num_bins: int = 15) -> ClassificationMetrics:
+    """Accuracy, NLL, Brier score and expected calibration error of the mean prediction.
+
+    NLL is in nats per input, and infinite if a true label has probability zero. The Brier score
+    sums over the classes, so it runs from 0 to 2. ECE uses the bins of :func:`reliability`.
+
+    >>> classification_metrics([[[[0.8, 0.2], [0.6, 0.4]]]], [0, 1])
+    ClassificationMetrics(accuracy=0.5, nll=0.5697, brier=0.4, ece=0.4)
+    """
+    mean, labels = _against_labels(probs, y)
+    of_truth = mean[np.arange(len(labels)), labels]
+    table = _bin(mean, labels, num_bins)
+    with np.errstate(divide="ignore"):
+        nll = -np.log(of_truth).mean()
+    return ClassificationMetrics(
+        accuracy=float(np.mean(mean.argmax(-1) == labels)),
+        nll=float(nll),
+        brier=float(np.mean((mean**2).sum(-1) - 2 * of_truth + 1)),
+        ece=float(np.average(abs(table["accuracy"] - table["confidence"]), weights=table["count"])),
+    )
+
+
+def reliability(probs: Any, y: Any, *, num_bins: int = 15) -> xr.Dataset:
+    """Mean `confidence`, `accuracy` and `count` in equal bins of the top class's probability.
+
+    `bin` is a bin's centre; a bin includes its upper edge, and empty ones are left out.
+
+    >>> reliability([[[[0.9, 0.1], [0.9, 0.1]]]], [0, 1]).accuracy.values.tolist()
+    [0.5]
+    """
+    return _bin(*_against_labels(probs, y), num_bins)
+
+
+def _against_labels(probs: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    mean = mean_probs(probs)
+    return mean.values.reshape(-1, mean.shape[-1]), class_positions(y, mean).ravel()
+
+
+def _bin(mean: np.ndarray, labels: np.ndarray, num_bins: int) -> xr.Dataset:
+    if not isinstance(num_bins, int | np.integer) or num_bins < 1:
+        raise ValueError(f"num_bins must be a positive integer, but is {num_bins}.")
+    confidence = mean.max(-1)
+    place = np.searchsorted(np.linspace(0, 1, num_bins + 1)[1:-1], confidence)
+    used, place, count = np.unique(place, return_inverse=True, return_counts=True)
+    return xr.Dataset(
+        {
+            "confidence": ("bin", np.bincount(place, confidence) / count),
+            "accuracy": ("bin", np.bincount(place, mean.argmax(-1) == labels) / count),
+            "count": ("bin", count),
+        },
+        coords={"bin": (used + 0.5) / num_bins},
+    )
+
+
+def regression_metrics(
+    predictions: Any, y: Any, prob: float = 0.95, *, sigma: Any = None
+) -> RegressionMetrics:
+    """RMSE, NLL in nats per target, and the coverage of the central interval of mass `prob`.
+
+    NLL and coverage come from the exact mixture of one Gaussian per draw. For the coverage of
+    highest density regions, or of sampled targets, use ``hdr(draws).coverage(y)``.
+
+    >>> regression_metrics([[[0.0, 0.0]]], [0.0, 3.0], sigma=1.0)
+    RegressionMetrics(rmse=2.121, nll=3.169, coverage=0.5, prob=0.95)
+    """
+    check_share(prob)
+    mu, sd = read_gaussians(predictions, sigma)
+    target, weights = per_input(y, template_of(mu), "y").astype(float), draw_weights(mu)
+    log_density, below = np.full(target.shape, -np.inf), np.zeros(target.shape)
+    for means, scales, share in zip(mu.values, sd, weights, strict=True):
+        z = (target - means) / scales
+        each = -0.5 * z**2 - np.log(scales * np.sqrt(2 * np.pi))
+        chain = logsumexp(each, axis=0, b=share.reshape(-1, *[1] * target.ndim))
+        log_density = np.logaddexp(log_density, chain)
+        below += np.tensordot(share, ndtr(z), 1)
+    return RegressionMetrics(
+        rmse=float(np.sqrt(np.mean((weighted_mean(mu.values, weights) - target) ** 2))),
+        nll=float(-log_density.mean()),
+        coverage=float(np.mean(np.abs(below - 0.5) <= prob / 2)),
+        prob=prob,
+    )
