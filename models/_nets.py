@@ -9,6 +9,7 @@ from flax import nnx
 
 from ._checks import check_count, check_key
 
+_CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
 _ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
 
 
@@ -91,8 +92,13 @@ class CNN(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         h = _images(x, self.input_shape)
         for conv in (self.conv1, self.conv2):
-            # ReLU commutes with a maximum, and after pooling it has a quarter of the work.
-            h = jax.nn.relu(nnx.max_pool(conv(h), (2, 2), (2, 2)))
+            # The bias and ReLU commute with a maximum, and after it have a quarter of the work.
+            kernel, bias = conv.kernel[...], conv.bias[...]  # type: ignore[index]
+            dtype = jnp.result_type(h, kernel)
+            h = jax.lax.conv_general_dilated(
+                h.astype(dtype), kernel.astype(dtype), (1, 1), "SAME", None, None, _CHANNELS_LAST
+            )
+            h = jax.nn.relu(nnx.max_pool(h, (2, 2), (2, 2)) + bias)
         return self.output(jax.nn.relu(self.hidden(h.reshape(len(h), -1))))
 
 

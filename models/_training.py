@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -83,6 +84,7 @@ def train(
         batch_size = model.batch_size or _BATCH_SIZE
     check_count(batch_size, "batch_size")
     batch_size = min(batch_size, len(x))
+    is_untuned = epochs is None and learning_rate is None and optimizer is None
     if epochs is None:
         epochs = math.ceil(_STEPS * batch_size / len(x))
     check_count(epochs, "epochs")
@@ -126,6 +128,9 @@ def train(
     if not last_loss <= first_loss + 10 * max(1.0, abs(first_loss)):
         raise _diverged(first_loss, last_loss, num_steps)
 
+    if is_untuned:
+        _warn_if_still_moving(trained, state[0], reach=rate * num_steps / 2)
+
     values = fixed | state[0]
     if normalize:
         count = min(_BATCHES_FOR_STATISTICS, math.ceil(len(x) / batch_size))
@@ -154,6 +159,18 @@ def _diverged(first_loss: float, loss: float, step: int) -> FloatingPointError:
         f"Training diverged: the loss went from {first_loss:.4g} to {loss:.4g} by step {step}. "
         "Lower the learning rate, or standardise x and y."
     )
+
+
+def _warn_if_still_moving(start: Arrays, end: Arrays, reach: float) -> None:
+    """Adam moves a weight by about the rate at each step, so it cannot go far beyond ``reach``."""
+    for name, value in end.items():
+        if np.abs(np.asarray(value) - np.asarray(start[name])).max() > 0.8 * reach:
+            warnings.warn(
+                f"Training may have stopped short of the mode: {name!r} moved about as far as the "
+                "default settings allow. Standardise x and y, or raise learning_rate or epochs.",
+                stacklevel=3,
+            )
+            return
 
 
 def _noise_transform(model: NetModel) -> Any:
@@ -199,7 +216,8 @@ def _adam(rate: Any, num_steps: Any) -> optax.GradientTransformation:
         warmup = jnp.minimum(1.0, (step + 1) / (_WARMUP_SHARE * num_steps))
         return rate * warmup * (1 + jnp.cos(jnp.pi * step / num_steps)) / 2
 
-    return optax.adam(schedule)
+    # With the usual b2 = 0.999, the first large gradients would damp much of a short run.
+    return optax.adam(schedule, b2=0.99)
 
 
 def _loss(
