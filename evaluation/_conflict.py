@@ -24,7 +24,7 @@ from ._draws import (
     template_of,
 )
 
-_BINS = 1024
+_BINS = 512
 _JACKKNIFE_GROUPS = 10
 _MEANING = {
     "compatible": "No sign of conflict; the least usual statistic is",
@@ -117,9 +117,10 @@ def prior_conflict(
     values = np.array([one.values for one in statistics])
     # The real data set, first, counts as one draw.
     share = np.append(1 / num_draws, weights)
-    single, adjusted = _p_values(values, share)
+    scored = np.array([_on_natural_scale(one) for one in statistics])
+    single, adjusted = _p_values(scored, share)
     p_value = float(adjusted.min())
-    error = max(binomial_error(p_value, num_draws), _jackknife_error(values, share))
+    error = max(binomial_error(p_value, num_draws), _jackknife_error(scored, share))
     chosen, verdict = _judge(statistics, adjusted, false_alarm)
     table = xr.Dataset(
         {
@@ -185,6 +186,14 @@ def _read_inputs(x: Any, groups: dict[str, xr.Dataset], num_rows: int) -> np.nda
     return np.hstack(flat, dtype=float) if flat else None
 
 
+def _on_natural_scale(statistic: Statistic) -> np.ndarray:
+    """A spread is judged by its log: ten times too small is as odd as ten times too large."""
+    values = statistic.values
+    if statistic.kind != "spread" or not values.any():
+        return values
+    return np.log(np.maximum(values, values[values > 0].min() / 2))
+
+
 def _p_values(values: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first column's p-value for each row, alone and adjusted for the number of rows.
 
@@ -206,25 +215,39 @@ def _p_values(values: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.nda
 def _surprise(values: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each value's density, up to a factor, and its distance from the median in robust sds.
 
-    The kernel estimate is made on an arcsinh scale, which tames the heavy tails of a net's prior
-    predictive, and is mapped back by the Jacobian.
-    """
-    from scipy.ndimage import gaussian_filter1d
+    Lone values, whose density cannot be estimated, rank below all others, by that distance.
 
-    low, middle, high = np.quantile(values, [0.1, 0.5, 0.9])
-    scale = (high - low) / 2.563 or values.std()
+    The kernel estimate is made on an arcsinh scale, which tames the heavy tails of a net's prior
+    predictive, after a log for positive values of many sizes. The Jacobians map it back.
+    """
     if np.ptp(values) == 0:
         return np.ones_like(values), np.zeros_like(values)
-    z = (values - middle) / scale
+    stretch = np.ones_like(values)
+    if values.max() > 100 * values.min() > 0:
+        stretch, values = values / values.min(), np.log(values)
+    low, middle, high = np.quantile(values, [0.1, 0.5, 0.9])
+    z = (values - middle) / ((high - low) / 2.563 or values.std())
     t = np.arcsinh(z / 2)
     cell = np.ptp(t) / (_BINS - 1)
     position = (t - t.min()) / cell
     left = np.minimum(position.astype(int), _BINS - 2)
-    moved = share * (position - left)
-    binned = np.bincount(left, share - moved, _BINS) + np.bincount(left + 1, moved, _BINS)
-    bandwidth = 1.3 * t.std() * len(t) ** -0.2
-    smooth = gaussian_filter1d(binned, max(bandwidth / cell, 1), mode="constant")
-    return np.interp(position, np.arange(_BINS), smooth) / np.cosh(t), np.abs(z)
+    part = position - left
+    binned = np.bincount(left, share * (1 - part), _BINS) + np.bincount(
+        left + 1, share * part, _BINS
+    )
+    # Near a mode the ranking rests on the density's slope, whose best bandwidth goes as n^(-1/7).
+    bandwidth = max(t.std() * len(t) ** (-1 / 7) / cell, 1)
+    reach = int(5 * bandwidth)
+    kernel = np.exp(-0.5 * (np.arange(-reach, reach + 1) / bandwidth) ** 2)
+    smooth = np.convolve(binned, kernel)[reach:-reach]
+    # A value must not vouch for itself: the Jacobian could make a lone one look usual.
+    own = share * (1 - 2 * part * (1 - part) * (1 - kernel[reach + 1]))
+    others = np.interp(position, np.arange(_BINS), smooth) - own
+    lone = others < 1e-12
+    # A kernel leaks past the edge of the support, so a value beyond all others counts as lone too.
+    for extreme in (t == t.min(), t == t.max()):
+        lone |= extreme & (extreme.sum() == 1)
+    return np.where(lone, -np.abs(z), others / (np.cosh(t) * stretch)), np.abs(z)
 
 
 def _share_at_or_below(scores: np.ndarray, share: np.ndarray) -> np.ndarray:

@@ -55,7 +55,7 @@ def credal_expectation(
     }
     check_same_inputs(draws)
     names, inputs = np.array(list(draws)), template_of(next(iter(draws.values())))
-    mean = np.array([weighted_mean(own.values, draw_weights(own)) for own in draws.values()])
+    mean = np.array([_mean(own) for own in draws.values()])
     error = np.array([mean_error(own) for own in draws.values()])
     result = {}
     for side, best in (("lower", mean.argmin(0)), ("upper", mean.argmax(0))):
@@ -64,6 +64,14 @@ def credal_expectation(
         result[f"{side}_prior"] = labelled(names[best], inputs)
     each = inputs.expand_dims(prior=names)
     return xr.Dataset(result | {"expectation": labelled(mean, each), "mcse": labelled(error, each)})
+
+
+def _mean(draws: xr.DataArray) -> np.ndarray:
+    """Kept within the draws' range, or rounding could give a probability above one."""
+    values = draws.values
+    return np.clip(
+        weighted_mean(values, draw_weights(draws)), values.min((0, 1)), values.max((0, 1))
+    )
 
 
 def _apply(

@@ -1,6 +1,7 @@
 """Lower and upper entropy over the convex hull of a credal set."""
 
 import warnings
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from scipy.special import entr
 from ._credal_bounds import member_probs
 from ._draws import labelled, template_of
 
-_TOLERANCE = 1e-7  # nats
-_MAX_STEPS = 5000
+_TOLERANCE = 1e-6  # nats
+_BARRIERS = np.append(0.5 ** np.arange(34), np.full(4, 0.5**33))
 
 
 def credal_entropy(members: Any) -> xr.Dataset:
@@ -34,39 +35,28 @@ def credal_entropy(members: Any) -> xr.Dataset:
 
 
 def _upper_entropy(vertices: np.ndarray) -> np.ndarray:
-    """Pairwise Frank-Wolfe ascent on (input, member, class), all inputs at once.
+    """Maximise H(wP) + μ Σ log w by Newton steps as μ falls, on (input, member, class).
 
-    For any q the largest cross-entropy of a member against q bounds the maximum from above, which
-    gives each input its stopping rule.
+    First-order methods stall here: a confident classifier's entropy is very badly conditioned.
     """
-    shares = np.eye(vertices.shape[1])[entr(vertices).sum(-1).argmax(-1)]
-    todo = np.arange(len(vertices))
-    for _ in range(_MAX_STEPS):
-        mixture = np.einsum("nk,nkc->nc", shares[todo], vertices[todo])
-        cross = -np.einsum("nkc,nc->nk", vertices[todo], _log(mixture))
-        gap = cross.max(-1) - entr(mixture).sum(-1)
-        todo, mixture, cross = (part[gap > _TOLERANCE] for part in (todo, mixture, cross))
-        if not len(todo):
-            break
-        gains, gives = cross.argmax(-1), np.where(shares[todo] > 0, cross, np.inf).argmin(-1)
-        direction = vertices[todo, gains] - vertices[todo, gives]
-        moved = _line_search(mixture, direction, shares[todo, gives])
-        shares[todo, gains] += moved
-        shares[todo, gives] -= moved
-    if gap.max() > 100 * _TOLERANCE:
-        warnings.warn(f"The upper entropy may be up to {gap.max():.1e} too low.", stacklevel=3)
-    return entr(np.einsum("nk,nkc->nc", shares, vertices).clip(0)).sum(-1)
-
-
-def _line_search(start: np.ndarray, direction: np.ndarray, most: np.ndarray) -> np.ndarray:
-    """The step in [0, most] with the highest entropy, by bisection on the slope."""
-    low, high = np.zeros_like(most), most.copy()
-    for _ in range(36):
-        middle = (low + high) / 2
-        rising = np.einsum("nc,nc->n", direction, _log(start + middle[:, None] * direction)) < 0
-        low, high = np.where(rising, middle, low), np.where(rising, high, middle)
-    return high
-
-
-def _log(probs: np.ndarray) -> np.ndarray:
-    return np.log(np.maximum(probs, 1e-300))
+    num_members = vertices.shape[1]
+    shares = np.full(vertices.shape[:2], 1 / num_members)
+    for previous, barrier in pairwise(_BARRIERS):
+        parts = shares[..., None] * vertices
+        mixture = np.maximum(parts.sum(1, keepdims=True), 1e-300)
+        # The unknowns are relative changes of the shares, which keeps the system well scaled. With
+        # the previous μ in the Hessian, a share bound for zero falls in step with μ.
+        hessian = (parts / mixture) @ parts.swapaxes(1, 2) + previous * np.eye(num_members)
+        gradient = barrier - (parts * np.log(mixture)).sum(-1)
+        free, normal = np.linalg.solve(hessian, np.stack([gradient, shares], -1)).transpose(2, 0, 1)
+        step = free - normal * ((shares * free).sum(1) / (shares * normal).sum(1))[:, None]
+        shares *= 1 + step / np.maximum(-step.min(1, keepdims=True) / 0.9, 1)
+        shares /= shares.sum(1, keepdims=True)
+    mixture = np.einsum("nk,nkc->nc", shares, vertices)
+    found = np.maximum(entr(mixture).sum(-1), entr(vertices).sum(-1).max(-1))
+    # For any q, the members' largest cross-entropy against q bounds the maximum from above.
+    bound = -np.einsum("nkc,nc->nk", vertices, np.log(np.maximum(mixture, 1e-300))).min(-1)
+    gap = np.max(bound - found)
+    if gap > _TOLERANCE:
+        warnings.warn(f"The upper entropy may be up to {gap:.1e} too low.", stacklevel=3)
+    return found

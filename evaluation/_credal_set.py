@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,7 @@ def members_of(members: Any) -> dict[str, Any]:
     if not all(isinstance(name, str) for name in named):
         raise TypeError(f"Members' names must be strings, but got {list(named)}.")
     _check_same_data({name: groups_of(member) or {} for name, member in named.items()})
+    _check_same_shape(named)
     return named
 
 
@@ -116,6 +118,19 @@ def check_same_inputs(arrays: Mapping[str, xr.DataArray], what: str = "") -> Non
         for label in set(model.coords) & set(inputs.coords):
             if model[label].ndim and not model[label].variable.equals(inputs[label].variable):
                 raise _differ(first, name, f"{what}labels {label!r}")
+
+
+def _check_same_shape(members: dict[str, Any]) -> None:
+    """Members that are bare arrays have only their shape to show their inputs."""
+    shapes = {
+        name: member.shape[2:] if isinstance(member, np.ndarray) else template_of(member).shape
+        for name, member in members.items()
+        if isinstance(member, np.ndarray)
+        or (isinstance(member, xr.DataArray) and "draw" in member.dims)
+    }
+    for first, second in pairwise(shapes):
+        if shapes[first] != shapes[second]:
+            raise _differ(first, second, f"shapes {shapes[first]} and {shapes[second]}")
 
 
 def _check_same_data(members: dict[str, dict[str, xr.Dataset]]) -> None:

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from pp_bounded import evaluation as ev
+
+pytestmark = pytest.mark.usefixtures("close_figures")
+
+
+def painted(patch, x, y):
+    return bool(patch.get_path().contains_point((x, y)))
+
+
+def test_the_unions_gap_is_left_unpainted_whatever_the_order_of_x(rng):
+    x = rng.permutation(np.linspace(0, 10, 21))
+    left, right = ev.plot_ihdr(ev.ihdr({"a": 0 * x[None, None], "b": x[None, None]}, sigma=1), x)
+    (union,) = right.patches
+    assert [painted(union, 8.1, y) for y in (0, 4, 8)] == [True, False, True]
+    assert painted(union, 2.1, 3)
+    assert [painted(member, 8.1, 8) for member in left.patches] == [False, True]
+
+
+def test_bands_are_nested():
+    outer, inner = ev.plot_bands(np.zeros((1, 1, 3)), sigma=1).patches
+    assert [painted(outer, 0.5, y) for y in (0, 1.9, 2)] == [True, True, False]
+    assert [painted(inner, 0.5, y) for y in (0, 0.67, 0.68)] == [True, True, False]
+    with pytest.raises(ValueError, match="one per input"):
+        ev.plot_bands(np.zeros((1, 1, 3)), [0, 1], sigma=1)
+
+
+def test_each_prior_has_a_box_at_each_layers_variance():
+    sites = {"in.kernel": np.zeros(4), "out.kernel": np.zeros(4)}
+    ax = ev.plot_layer_variance({"a": ev.Gaussian(sites, 0.5), "b": ev.Gaussian(sites, 2.0)})
+    assert [box.get_path().vertices[0, 1] for box in ax.patches] == [0.25, 0.25, 4, 4]
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["in", "out"]
+
+
+def test_the_observed_value_is_marked_on_the_whole_reference(rng):
+    check = ev.prior_conflict(rng.normal(size=(1, 99, 5)), y=np.arange(5.0))
+    ax = ev.plot_conflict(check, "mean")
+    assert ax.lines[0].get_xdata()[0] == 2
+    assert sum(bar.get_height() for bar in ax.patches) == pytest.approx(1)
+    with pytest.raises(ValueError, match="choose one of"):
+        ev.plot_conflict(check, "median")
