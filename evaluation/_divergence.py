@@ -12,8 +12,7 @@ import xarray as xr
 
 from ._conflict import ConflictCheck, binomial_error
 from ._draws import as_numbers, check_share, draw_weights
-from ._gaussian import Gaussian, Source, choose_sites, moments, read_source, site_draws
-from ._layers import read_prior
+from ._gaussian import Gaussian, Source, choose_sites, moments, read_prior, read_source, site_draws
 
 
 def divergence(

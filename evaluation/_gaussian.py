@@ -13,6 +13,7 @@ from ._draws import (
     as_numbers,
     draw_weights,
     find_variable,
+    groups_of,
     weighted_mean,
     weighted_variance,
 )
@@ -77,6 +78,16 @@ def read_source(data: Any, group: str) -> Source:
             }
         )
     return as_draws(data).to_dataset(name=UNNAMED)
+
+
+def read_prior(posterior: Any, prior: Any) -> Source:
+    """`prior`, or else the `prior` group that travels with the posterior."""
+    if prior is None and "prior" not in (groups_of(posterior) or {}):
+        raise ValueError(
+            "The prior is missing: pass prior=Gaussian(mean, sd) or draws from it, "
+            "or inference data with a 'prior' group."
+        )
+    return read_source(posterior if prior is None else prior, "prior")
 
 
 def choose_sites(sources: Sequence[Source], var_name: str | Sequence[str] | None) -> list[str]:

@@ -6,18 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from ._draws import groups_of
-from ._gaussian import Source, choose_sites, moments, read_source
-
-
-def read_prior(posterior: Any, prior: Any) -> Source:
-    """`prior`, or else the `prior` group that travels with the posterior."""
-    if prior is None and "prior" not in (groups_of(posterior) or {}):
-        raise ValueError(
-            "The prior is missing: pass prior=Gaussian(mean, sd) or draws from it, "
-            "or inference data with a 'prior' group."
-        )
-    return read_source(posterior if prior is None else prior, "prior")
+from ._gaussian import Source, choose_sites, moments, read_prior, read_source
 
 
 def layer_moments(
