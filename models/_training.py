@@ -162,9 +162,9 @@ def _diverged(first_loss: float, loss: float, step: int) -> FloatingPointError:
 
 
 def _warn_if_still_moving(start: Arrays, end: Arrays, reach: float) -> None:
-    """Adam moves a weight by about the rate at each step, so it cannot go far beyond ``reach``."""
+    """Adam moves a weight by about the rate at each step, and less when batches disagree."""
     for name, value in end.items():
-        if np.abs(np.asarray(value) - np.asarray(start[name])).max() > 0.8 * reach:
+        if np.abs(np.asarray(value) - np.asarray(start[name])).max() > 0.6 * reach:
             warnings.warn(
                 f"Training may have stopped short of the mode: {name!r} moved about as far as the "
                 "default settings allow. Standardise x and y, or raise learning_rate or epochs.",
