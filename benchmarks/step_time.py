@@ -4,6 +4,7 @@ Both run in one compiled loop that keeps no draws. The density is a Gaussian wit
 variances: its gradient is nearly free, so the sampler's own work is all that is measured.
 """
 
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -16,14 +17,19 @@ import numpy as np
 
 from pp_bounded import BoundedMALA, WallWarning
 
-SIZES = {10**2: 20_000, 10**4: 1_000, 10**6: 15}
+SIZES = (10**2, 10**4, 10**6)
 ROUNDS = 9
-FIXED = {"inverse_mass_matrix": 1.0, "adapt_mass_matrix": False}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "defaults": {},
-    "binding wall": {"beta": 0.5},
-    "binding wall, identity metric": {"beta": 0.5, **FIXED},
-    "no wall": {"radius": float("inf")},
+    "no wall": {"radius": float("inf"), "dense_mass": False},
+    "default wall": {"dense_mass": False},
+    "binding wall": {"beta": 0.5, "dense_mass": False},
+    "binding wall, identity metric": {
+        "beta": 0.5,
+        "inverse_mass_matrix": 1.0,
+        "adapt_mass_matrix": False,
+    },
+    # Dense up to 300 parameters, which BlackJAX's MALA has no counterpart of.
+    "default wall and metric": {},
 }
 
 
@@ -73,5 +79,5 @@ def compare(size: int, count: int) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("ignore", WallWarning)
     print(f"JAX {jax.__version__}, BlackJAX {blackjax.__version__}")
-    for size, count in SIZES.items():
-        compare(size, count)
+    for size in map(int, sys.argv[1:]) if sys.argv[1:] else SIZES:
+        compare(size, max(15, 10**7 // (size + 400)))

@@ -4,3 +4,6 @@ from ._jax.export import to_inference_data as to_inference_data
 from ._jax.kernel import BoundedMALA as BoundedMALA
 from ._options import InexactWarning as InexactWarning
 from ._wall import WallWarning as WallWarning
+from ._jax.mixture import sample_mixture as sample_mixture
+from ._mixture import ModeWarning as ModeWarning
+from ._resampling import resample as resample

@@ -5,14 +5,13 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import arviz
 import numpy as np
 import xarray as xr
 
 from pp_bounded import _wall
 from pp_bounded._fit import Curvature, Search
 from pp_bounded._inference_data import groups_of
-from pp_bounded._modes import group_modes, unconstrained
+from pp_bounded._modes import count_modes, unconstrained
 from pp_bounded._report import pressing_sites
 
 _WATCHED = 200
@@ -29,7 +28,7 @@ class Diagnosis:
         near_wall: The share of draws in the outer tenth of the radius.
         sites: The sites that press against the wall, if it binds.
         moved: Whether every chain's steps add up to the width of what it had to explore.
-        shared_mode: Whether the chains (of each mode, in a mixture) have the same centre.
+        shared_mode: Whether the chains have the same centre, as those of a mixture's mode do.
         mode_converged: Whether every mode search converged; None if the centres were given.
         r_hat: The largest R-hat within a mode; None with single chains or too few draws.
         ess: The smallest bulk effective sample size within a mode; None with too few draws.
@@ -116,7 +115,8 @@ def _search_notes(notes: _Notes, region: xr.Dataset) -> bool | None:
         notes.add("Mode search: not run, because the centre was given.")
     elif (search == Search.NO_MODE).any():
         notes.add(
-            "Mode search: it found no finite mode, so sampling began from the identity metric.",
+            "Mode search: it found no finite mode, or only the bottom of a funnel, so sampling "
+            "began from the start with the identity metric.",
             "Reparameterise the model; a centred hierarchy samples better non-centred.",
         )
     elif (search == Search.UNFINISHED).any():
@@ -132,15 +132,35 @@ def _search_notes(notes: _Notes, region: xr.Dataset) -> bool | None:
     return None if (search == Search.GIVEN).all() else bool((search == Search.CONVERGED).all())
 
 
+def _mixture_notes(notes: _Notes, region: xr.Dataset, count: int) -> None:
+    attrs = region.attrs
+    text = f"Mixture: {count} modes, worth {attrs['effective_modes']:.1f} of equal weight (1/Σw²)."
+    if attrs["merged_modes"]:
+        text += f" {attrs['merged_modes']} more coincided with them."
+    if attrs["lost_modes"]:
+        text += f" {attrs['lost_modes']} more failed and were left out."
+    lopsided = attrs["weights"] == "evidence" and count > 1 and attrs["effective_modes"] < 1.1
+    notes.add(text, 'One mode has all the evidence; for nets use "stacking".' if lopsided else None)
+    if "overlap" in region and (overlap := float(region["overlap"] @ region["weight"])) > 0:
+        notes.add(
+            f"Overlap: {overlap:.0%} of the draws lie in another mode's region too, where the "
+            "mixture counts the posterior twice.",
+            "Lower beta until the regions are apart.",
+        )
+
+
 def _mode_notes(notes: _Notes, groups: dict[str, xr.Dataset], modes: list[np.ndarray]) -> bool:
     region = groups["region"]
-    if max(map(len, modes)) == 1:
-        notes.add("Modes: one chain to a mode, so there is nothing to compare it with.")
+    if "effective_modes" in region.attrs:
+        _mixture_notes(notes, region, len(modes))
+        return True
+    if region.sizes["chain"] == 1:
+        notes.add("Modes: there is one chain, so other modes would go unnoticed.")
         return True
     if (region["search"] == Search.NO_MODE).any():
         return True
-    centers, scales = unconstrained(groups, "center", 1), unconstrained(groups, "scale", 1)
-    count = max(len(set(group_modes(centers[chains], scales[chains]))) for chains in modes)
+    centers, scales = unconstrained(groups, "center"), unconstrained(groups, "scale")
+    count = count_modes(centers, scales)
     if count > 1:
         notes.add(
             f"Modes: the chains found {count} different modes, so they are not replicates.",
@@ -153,8 +173,12 @@ def _mode_notes(notes: _Notes, groups: dict[str, xr.Dataset], modes: list[np.nda
 
 def _watched(groups: dict[str, xr.Dataset]) -> np.ndarray:
     """The log density and an even selection of the parameters, as (chain, draw, quantity)."""
-    sites = [groups["posterior"][n] for n in groups["scale"] if n in groups.get("posterior", ())]
-    columns = [groups["sample_stats"]["lp"].values[..., None]]
+    lp, posterior = groups["sample_stats"]["lp"], groups.get("posterior", xr.Dataset())
+    drawn = posterior.sizes.get("draw") == lp.sizes["draw"] and not posterior.attrs.get(
+        "fine_tuned"
+    )
+    sites = [posterior[name] for name in groups["scale"] if drawn and name in posterior]
+    columns = [lp.values[..., None]]
     for site in sites:
         values = site.values.reshape(*site.shape[:2], -1)
         columns.append(values[..., :: 1 + values.shape[-1] * len(sites) // _WATCHED])
@@ -166,6 +190,9 @@ def _watched(groups: dict[str, xr.Dataset]) -> np.ndarray:
 def _mixing_notes(
     notes: _Notes, groups: dict[str, xr.Dataset], modes: list[np.ndarray]
 ) -> tuple[float | None, float | None]:
+    # Only here: importing ArviZ takes seconds, and under 1.x imports JAX.
+    import arviz
+
     values = _watched(groups)
     if values.shape[1] < 8 or not values.shape[2]:
         notes.add("Mixing: too few distinct draws to judge.")
@@ -226,7 +253,7 @@ def diagnose(run: Any) -> Diagnosis:
             "Exactness: these settings are biased, even for the restricted posterior.",
             'For exact draws use boundary="reflect" and correction="full".',
         )
-    if groups.get("posterior", region).attrs.get("fine_tuned"):
+    if any(group.attrs.get("fine_tuned") for group in groups.values()):
         notes.add("Fine-tuning: the weights kept are no longer posterior draws.")
     near_wall = float(region["near_wall"].mean())
     return Diagnosis(

@@ -11,6 +11,10 @@ DENSE_METRIC = 300
 """Up to this many parameters, a full Hessian makes the default metric dense."""
 
 
+class StartError(ValueError):
+    """A chain cannot start here, although one in another mode might."""
+
+
 class Search(enum.IntEnum):
     GIVEN = 0
     CONVERGED = 1
@@ -29,14 +33,14 @@ def check_fit(options: Options, search: int, curvature: int, sites: str) -> None
     if not options.bounded:
         return
     if search == Search.NO_MODE:
-        raise ValueError(
+        raise StartError(
             f"The density has no finite mode to centre the region on: it keeps rising along "
             f"{sites}. That is usual for a centred hierarchical model or an improper posterior. "
             'Pass radius=float("inf") to sample without a wall, reparameterise, add a prior, or '
             "give center and radius. If the mode is only very narrow, use numpyro.enable_x64()."
         )
     if curvature == Curvature.SINGULAR and options.region_needs_curvature:
-        raise ValueError(
+        raise StartError(
             f"The curvature at the centre is singular along {sites}, so the region has no size. "
             'Add a prior there, give the scales as curvature, give radius with region="ball", or '
             'pass radius=float("inf"). If it is only ill-conditioned, use numpyro.enable_x64().'

@@ -1,9 +1,9 @@
 """Inference data of either ArviZ generation, built from and taken apart into xarray datasets."""
 
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any, TypeAlias
 
-import arviz
 import numpy as np
 import xarray as xr
 
@@ -13,7 +13,10 @@ InferenceData: TypeAlias = Any
 
 def assemble(groups: Mapping[str, xr.Dataset]) -> InferenceData:
     """Wrap datasets in the container that the installed ArviZ reads."""
-    if arviz.__version__.startswith("0."):
+    if version("arviz").startswith("0."):
+        # Only here: importing ArviZ 1.x imports JAX, and its container is xarray's.
+        import arviz
+
         container: Any = arviz.InferenceData
         return container(**groups)
     return xr.DataTree.from_dict(dict(groups))

@@ -1,13 +1,16 @@
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Two host devices, so that chain_method="parallel" really is. Set before JAX starts.
-os.environ["XLA_FLAGS"] = (
-    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
-)
+# Set before JAX starts. Two host devices make chain_method="parallel" real, and JAX 0.10's older
+# code generator halves the time of the suite, which is mostly compilation.
+flags = [os.environ.get("XLA_FLAGS", ""), "--xla_force_host_platform_device_count=2"]
+if version("jaxlib").startswith("0.10."):
+    flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join(flags)
 os.environ["MPLBACKEND"] = "Agg"
 
 settings.register_profile(

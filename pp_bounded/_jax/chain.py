@@ -86,7 +86,7 @@ def step(
     layout, region = density.layout, state.region
     key, noise = Noise.draw(state.rng_key, layout.size, layout.dtype)
     start, data_changed = _resume(density, state, clock.stale)
-    num_steps = options.fixed_steps or _warmup.steps_for(jnp, state.pace, noise.jitter())
+    num_steps = options.fixed_steps or _warmup.steps_for(jnp, state.pace, noise.jitter)
     point, info = transition(
         state.rules, density, region, state.metric, state.step_size, num_steps, noise, start
     )

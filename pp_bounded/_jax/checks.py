@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from pp_bounded._fit import check_fit
+from pp_bounded._fit import StartError, check_fit
 from pp_bounded._jax import sites
 from pp_bounded._jax.convolution import loop_safe
 from pp_bounded._jax.density import Density, Rows
@@ -137,14 +137,14 @@ _MESSAGES = {
 def _raise_for(options: Options, findings: Findings) -> None:
     for kind, message in _MESSAGES.items():
         if names := [name for name, bad in getattr(findings, kind).items() if bad]:
-            raise ValueError(message.format(", ".join(map(repr, names))))
+            raise StartError(message.format(", ".join(map(repr, names))))
     blame = {name: np.nan_to_num(value, nan=np.inf) for name, value in findings.blame.items()}
     culprits = [name for name, value in blame.items() if value >= 0.3 * max(blame.values())]
     check_fit(
         options, int(findings.search), int(findings.curvature), ", ".join(map(repr, culprits))
     )
     if findings.outside:
-        raise ValueError(
+        raise StartError(
             "The start (init_params or init_strategy) lies outside the region. Leave it out to "
             "start at the centre, or widen beta or radius."
         )

@@ -18,7 +18,8 @@ Product = Callable[[jax.Array], jax.Array]
 class Laplace(NamedTuple):
     """A usable scale, whatever the status.
 
-    ``conditional`` is the paper's H_ii^−½, and ``flat`` is large where the curvature is singular.
+    ``conditional`` is the paper's H_ii^−½, or zero where H_ii is not finite. ``flat`` is large
+    where the curvature is singular.
     """
 
     scale: Scale
@@ -46,7 +47,8 @@ def _from_diagonal(diagonal: jax.Array) -> Laplace:
     usable = jnp.isfinite(diagonal) & (diagonal > 0)
     sigma = jax.lax.rsqrt(jnp.where(usable, diagonal, 1))
     status = jnp.where(jnp.all(usable), Curvature.USABLE, Curvature.SINGULAR).astype(jnp.int32)
-    return Laplace(Scale(sigma), status, sigma, (~usable).astype(sigma.dtype))
+    conditional = jnp.where(jnp.isfinite(diagonal), sigma, 0)
+    return Laplace(Scale(sigma), status, conditional, (~usable).astype(sigma.dtype))
 
 
 def full(density: Density, position: jax.Array, frame: Scale) -> Laplace:
@@ -61,7 +63,7 @@ def full(density: Density, position: jax.Array, frame: Scale) -> Laplace:
 
     finite = jnp.isfinite(hessian)
     hessian = jnp.where(finite, hessian, 0)
-    units = _from_diagonal(jnp.abs(jnp.diag(hessian))).conditional
+    units = _from_diagonal(jnp.abs(jnp.diag(hessian))).scale.factor
     values, axes = jnp.linalg.eigh(hessian * units * units[:, None])
     resolution = 8 * eps * jnp.maximum(values[-1], 1)
     roots = jnp.sqrt(jnp.maximum(jnp.abs(values), resolution))
@@ -70,10 +72,10 @@ def full(density: Density, position: jax.Array, frame: Scale) -> Laplace:
     )
 
     # A marginal this much wider than its conditional is rounding that an earlier frame magnified.
-    widening = scale.sd(jnp) / fallback.conditional
+    widening = scale.sd(jnp) / fallback.scale.factor
     lost = (fallback.status == Curvature.SINGULAR) | ~jnp.all(finite)
     lost |= jnp.max(widening) > 0.02 / eps
-    indefinite = values[0] < -1e-3
+    indefinite = values[0] < -4 * resolution
     status = jnp.select(
         [lost, indefinite, values[0] < resolution],
         [Curvature.SINGULAR, Curvature.INDEFINITE, Curvature.SINGULAR],

@@ -48,7 +48,8 @@ class Target:
 
 
 def num_sums(structure: sites.Structure | None) -> int:
-    return 1 if structure is None else min(max(structure.num_terms // 1024, 1), 1024)
+    count = structure.num_terms if structure else 1
+    return 1 if count < 4096 else min(count // 64, 2**14)
 
 
 def _fold(values: jax.Array, count: int) -> jax.Array:

@@ -109,8 +109,6 @@ def region_groups(
     state: BoundedMALAState,
     samples: Mapping[str, Any],
     labels: Labels,
-    *,
-    fitted: bool,
 ) -> Groups:
     """The groups that describe the regions of a ``state`` with a leading chain axis."""
     layout, structure = density.layout, density.target.structure
@@ -124,7 +122,7 @@ def region_groups(
         annulus=fit.annulus,
         search=fit.search,
         curvature=fit.curvature,
-        stale=np.asarray(state.data_changed) & fitted,
+        stale=np.asarray(state.data_changed) & kernel._fits_region(kernel._center),
     )
     centers, sigma = layout.split(center), layout.split(fit.sigma)
     bent = (
@@ -177,8 +175,7 @@ def groups_of_run(mcmc: MCMC, request: Request | None = None) -> Groups:
     if fields := mcmc.get_extra_fields(group_by_chain=True):
         groups["sample_stats"] = _report.sample_stats(fields)
     if bounded and density is not None:
-        fitted = kernel._fits_region(kernel._center)
-        groups |= region_groups(kernel, density, state, samples, labels, fitted=fitted)
+        groups |= region_groups(kernel, density, state, samples, labels)
     groups["posterior"].attrs["exact"] = int(not bounded or kernel._options.exact)
     labels.warn_of_unused()
     return groups

@@ -57,5 +57,5 @@ def check_supports(model: sites.Model, arguments: Arguments, kwargs: Mapping[str
     outputs = zip(sorted(shapes), closed.jaxpr.outvars, strict=True)
     if moving := [name for name, output in outputs if id(output) in tainted]:
         raise ValueError(
-            f"The supports of {moving} depend on sites in other Gibbs blocks. Put them in one block."
+            f"The supports of {moving} depend on other Gibbs blocks. Put those sites in one block."
         )

@@ -18,7 +18,7 @@ from pp_bounded._jax.density import Density
 from pp_bounded._jax.driver import Run, current_run
 from pp_bounded._jax.layout import Layout
 from pp_bounded._jax.notices import announce
-from pp_bounded._jax.start import Given, first_state
+from pp_bounded._jax.start import Given, Start, first_state
 from pp_bounded._jax.state import BoundedMALAState, Clock
 from pp_bounded._memory import check_fits
 from pp_bounded._metric import given_metric, given_scales
@@ -225,7 +225,7 @@ class BoundedMALA(MCMCKernel):
         kwargs: Kwargs,
         center: Any,
         run: Run,
-    ) -> BoundedMALAState:
+    ) -> Start:
         """``init`` for any centre and driver. Chains with other centres share compiled code."""
         options, kwargs = self._options, kwargs or {}
         chains = () if is_prng_key(key) else key.shape[:1]
@@ -251,11 +251,11 @@ class BoundedMALA(MCMCKernel):
         clock = Clock(*map(jnp.int32, (0, num_warmup, run.length, run.thinning)), jnp.bool_(False))
         if siblings is not None and self._strategy is not None:
             start = None
-        state, findings = self._binder.jit(("start", chains), begin)(
+        (state, laplace), findings = self._binder.jit(("start", chains), begin)(
             density, given, clock, key, start
         )
         slack = require(options, findings, state.point.slack)
-        return replace(state, point=state.point._replace(slack=slack))
+        return Start(replace(state, point=state.point._replace(slack=slack)), laplace)
 
     def init(
         self,
@@ -267,7 +267,7 @@ class BoundedMALA(MCMCKernel):
     ) -> BoundedMALAState:
         return self._start(
             rng_key, num_warmup, init_params, model_args, model_kwargs, self._center, current_run()
-        )
+        ).state
 
     def _step(self, density: Density, state: BoundedMALAState) -> BoundedMALAState:
         step, clock = partial(chain.step, self._options, density), state.clock

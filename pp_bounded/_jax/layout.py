@@ -80,7 +80,7 @@ def check_sites(
     for name, array in arrays.items():
         if array.shape != shapes[name]:
             raise ValueError(
-                f"{argument}[{name!r}] has shape {array.shape}, but {shapes[name]} is needed. {hint}"
+                f"{argument}[{name!r}] has shape {array.shape}, not {shapes[name]}. {hint}"
             )
     return arrays
 

@@ -13,13 +13,17 @@ from pp_bounded._scale import Scale, as_dense
 
 
 class Mode(NamedTuple):
-    """``blame`` is large for the parameters behind a failure."""
+    """``blame`` is large for the parameters behind a failure.
+
+    ``funnel`` says that the density is a million times narrower here than on the way here.
+    """
 
     position: jax.Array
     scale: Scale
     search: jax.Array
     curvature: jax.Array
     blame: jax.Array
+    funnel: jax.Array
 
 
 def choose_curvature(density: Density, requested: str) -> str:
@@ -69,7 +73,11 @@ def find_mode(
         position, gradient, fall = last.position, last.gradient, last.fall
         if search:
             descent = optimise.lbfgs(density.energy, position, last.laplace.scale, budget)
-            position, gradient, fall = descent.position, descent.energy.gradient, descent.fall
+            position, gradient, fall = (
+                descent.position,
+                descent.energy.gradient,
+                fall + descent.fall,
+            )
         if given:
             laplace = last.laplace
         elif dense:
@@ -94,22 +102,24 @@ def find_mode(
     first = _Round(start, blank, 0 * ones, 0 * ones[0], jnp.int32(0))
     last = jax.lax.while_loop(running, advance, first) if rounds > 1 else advance(first)
     laplace = last.laplace
-    if not search:
-        return Mode(start, laplace.scale, jnp.int32(Search.GIVEN), laplace.status, laplace.flat)
-    status, blame = _judge(density, last, measured=not given)
-    blame = jnp.where(status == Search.NO_MODE, blame, laplace.flat)
-    return Mode(last.position, laplace.scale, status, laplace.status, blame)
+    if search:
+        return _judge(density, start, last, measured=not given)
+    status = jnp.int32(Search.GIVEN)
+    return Mode(start, laplace.scale, status, laplace.status, laplace.flat, jnp.bool_(False))
 
 
-def _judge(density: Density, last: _Round, *, measured: bool) -> tuple[jax.Array, jax.Array]:
+def _judge(density: Density, start: jax.Array, last: _Round, *, measured: bool) -> Mode:
     """Tell a mode from a search that needed longer, and both from one that can never end."""
     position, laplace, slope = last.position, last.laplace, last.slope
     distance = jnp.linalg.norm(slope)
     close = distance**2 < 0.01 * max(1, position.size / 100)
 
-    # In a funnel the search narrows some widths to the spacing of floating-point numbers.
-    spacing = jnp.finfo(position.dtype).eps * jnp.abs(position) + jnp.finfo(position.dtype).eps ** 3
-    collapsed = ~(laplace.conditional > 16 * spacing)
+    # In a funnel the search narrows some widths to the spacing of floating-point numbers, or at
+    # least until the curvature here predicts a far greater fall from the start than there was.
+    widths, eps = laplace.conditional, jnp.finfo(position.dtype).eps
+    funnel = jnp.abs(position - start) > 1e6 * widths * jnp.sqrt(1 + last.fall)
+    funnel &= measured & ~(close & (widths == 0))
+    collapsed = (funnel & ~close) | (measured & (widths > 0) & (widths < 16 * eps * abs(position)))
     # On a plateau that rises for ever the slope is tiny, yet one more sd is no worse.
     onward = -laplace.scale.times(slope / jnp.where(distance > 0, distance, 1))
     terms = jax.lax.map(density.terms, jnp.stack([position, position + onward]))
@@ -121,4 +131,6 @@ def _judge(density: Density, last: _Round, *, measured: bool) -> tuple[jax.Array
         [Search.NO_MODE, Search.CONVERGED],
         Search.UNFINISHED,
     ).astype(jnp.int32)
-    return status, jnp.where(jnp.any(collapsed), collapsed, jnp.abs(onward) / laplace.conditional)
+    blame = jnp.where(jnp.any(collapsed), collapsed, jnp.abs(onward) / laplace.scale.sd(jnp))
+    blame = jnp.where(status == Search.NO_MODE, blame, laplace.flat)
+    return Mode(position, laplace.scale, status, laplace.status, blame, jnp.any(funnel))

@@ -1,34 +1,72 @@
-"""The random numbers of one transition."""
+"""The random numbers of one transition.
+
+They come from JAX's own generator, Threefry-2x32 with 20 rounds (Salmon et al., 2011), written out
+here. On a CPU, ``jax.random`` runs the rounds as a loop with a pass over memory for each, and needs
+one such loop per split. Written out, a draw is one fused pass, and counters replace the splits.
+"""
 
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+# A step's velocity is the stream with the step's number. These two lie beyond any step.
+_SCALARS, _BATCHES = np.uint32(2**32 - 1), np.uint32(2**32 - 2)
+
+
+def threefry(key: jax.Array, stream: Any, index: Any) -> tuple[jax.Array, jax.Array]:
+    """Two random words for each counter (stream, index), from a key of two words."""
+    words = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
+    a, b = stream + words[0], index + words[1]
+    for group in range(5):
+        for bits in _ROTATIONS[group % 2]:
+            a = a + b
+            b = ((b << bits) | (b >> (32 - bits))) ^ a
+        a, b = a + words[(group + 1) % 3], b + words[(group + 2) % 3] + np.uint32(group + 1)
+    return a, b
+
+
+def _centred(key: jax.Array, stream: Any, size: int, dtype: np.dtype) -> jax.Array:
+    """Uniform on a grid in (−1, 1) that is symmetric and as fine as the type allows."""
+    high, low = threefry(key, stream, jax.lax.iota(np.uint32, size))
+    if dtype.itemsize == 8:
+        return ((high.astype(dtype) - 2**31) * 2**21 + (low >> 11).astype(dtype) + 0.5) * 2.0**-52
+    return ((high.astype(np.int32) >> 8).astype(dtype) + 0.5) * 2.0**-23
 
 
 class Noise(NamedTuple):
-    """Independent streams for one transition over ``size`` parameters."""
+    """Independent streams for one transition over ``size`` parameters.
 
-    keys: jax.Array
+    ``uniform`` is for the Metropolis test and ``jitter`` for rounding the number of steps.
+    """
+
+    key: jax.Array
     size: int
-    dtype: np.dtype
+    uniform: jax.Array
+    jitter: jax.Array
 
     @classmethod
     def draw(cls, key: jax.Array, size: int, dtype: np.dtype) -> tuple[jax.Array, "Noise"]:
-        """The key for the next transition, and this one's noise."""
-        keys = jax.random.split(key, 5)
-        return keys[0], cls(keys[1:], size, dtype)
+        """The key for the next transition, of the same kind, and this one's noise."""
+        data = jax.random.key_data(key)
+        words = data if data.size == 2 else jax.random.bits(key, (2,), np.uint32)
+        bits, _ = threefry(words, _SCALARS, jax.lax.iota(np.uint32, data.size + 2))
+        bits = jax.lax.optimization_barrier(bits)
+        uniform, jitter = (bits[:2] >> 8).astype(dtype) * 2.0**-24
+        following = bits[2:].reshape(data.shape)
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            following = jax.random.wrap_key_data(following, impl=jax.random.key_impl(key))
+        return following, cls(words, size, uniform, jitter)
 
-    def normal(self, step: Any) -> jax.Array:
-        return jax.random.normal(jax.random.fold_in(self.keys[0], step), (self.size,), self.dtype)
+    def normal(self, step: jax.Array) -> jax.Array:
+        uniform = _centred(self.key, step.astype(np.uint32), self.size, self.uniform.dtype)
+        # Without the barrier XLA would hash again in each sum that reads the velocity.
+        return jax.lax.optimization_barrier(2**0.5 * jax.lax.erf_inv(uniform))
 
     def batch_key(self, step: Any) -> jax.Array:
-        return jax.random.fold_in(self.keys[1], step)
-
-    def uniform(self) -> jax.Array:
-        """For the Metropolis test."""
-        return jax.random.uniform(self.keys[2], (), self.dtype)
-
-    def jitter(self) -> jax.Array:
-        """For rounding the number of steps."""
-        return jax.random.uniform(self.keys[3], (), self.dtype)
+        words = jnp.stack(threefry(self.key, _BATCHES, jnp.asarray(step, np.uint32)))
+        return jax.random.wrap_key_data(words, impl="threefry2x32")

@@ -1,7 +1,7 @@
 """From a density to a chain's first state: the mode, the region, the metric and the start."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,13 @@ class Given:
     joint: Density | None = None
     joint_start: Any = None
     in_gibbs: bool = field(default=False, metadata={"static": True})
+
+
+class Start(NamedTuple):
+    """A first state, and the whole Laplace scale, of which the state keeps only σ."""
+
+    state: BoundedMALAState
+    laplace: Scale
 
 
 def _unconstrained(density: Density, values: Any) -> jax.Array:
@@ -104,6 +111,10 @@ def _locate(
         mode = find_mode(density, origin, key, method, search=center is None)
 
     lost = mode.search == Search.NO_MODE
+    if not options.bounded:
+        # The bottom of a funnel is a mode, but no warm-up would climb out of it.
+        lost |= mode.funnel
+        mode = mode._replace(search=jnp.where(lost, jnp.int32(Search.NO_MODE), mode.search))
     if given.scales is None:
         unit = Scale(jnp.ones_like(start))
         unit = as_dense(jnp, unit, start) if mode.scale.dense else unit
@@ -157,7 +168,7 @@ def first_state(
     clock: Clock,
     key: jax.Array,
     initial: Any,
-) -> tuple[BoundedMALAState, Findings]:
+) -> tuple[Start, Findings]:
     """A chain's first state, and what the caller must check before it is used."""
     key, start_key, mode_key, batch_key = jax.random.split(key, 4)
     layout = density.layout
@@ -218,4 +229,5 @@ def first_state(
         data_changed=jnp.bool_(False),
         rules=rules,
     )
-    return state, examine(density, mode, center, start, region.position(offset), point, outside)
+    findings = examine(density, mode, center, start, region.position(offset), point, outside)
+    return Start(state, mode.scale), findings

@@ -106,6 +106,9 @@ def transition(
     tests_all_data = density.plate is not None and rules.correction == "full"
     tests_batches = rules.correction == "batch"
 
+    def batch(step: Any) -> Rows | None:
+        return density.plate and density.batch(noise.batch_key(step))
+
     def evaluate(offset: jax.Array, rows: Rows | None) -> Energy:
         energy = density.estimate(region.position(offset), rows)
         if not tests_all_data:
@@ -117,7 +120,7 @@ def transition(
 
     def advance(path: _Path) -> _Path:
         particle, energy, slope, change, step = path
-        rows = density.batch(noise.batch_key(step + 1))
+        rows = batch(step + 1)
         if tests_batches:
             energy = evaluate(particle.offset, rows)
             slope = metric.transpose_times(energy.gradient)
@@ -142,7 +145,7 @@ def transition(
     steps, zero = jnp.asarray(num_steps, jnp.int32), jnp.zeros_like(point.slack)
     energy = Energy(point.terms, point.gradient)
     if tests_all_data:
-        energy = evaluate(point.offset, density.batch(noise.batch_key(0)))
+        energy = evaluate(point.offset, batch(0))
     particle = Particle(
         point.offset, jnp.zeros_like(point.offset), jnp.maximum(point.slack, 0), zero
     )
@@ -161,7 +164,7 @@ def transition(
         proposal = Point(offset, slack, density.terms(region.position(offset)), point.gradient)
     change = path.change + (0 if tests_batches else jnp.sum(proposal.terms - point.terms))
     adjusted = rules.correction != "none"
-    verdict = _energy.judge(jnp, change, ~(slack < 0), noise.uniform(), adjusted=adjusted)
+    verdict = _energy.judge(jnp, change, ~(slack < 0), noise.uniform, adjusted=adjusted)
 
     moved = metric.solve(region.shape.times(offset - point.offset))
     telling = verdict.probability > 0

@@ -1,0 +1,148 @@
+"""``sample_mixture``: bounded chains in several modes of any NumPyro model."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.special import logsumexp
+
+from pp_bounded import _report
+from pp_bounded._inference_data import InferenceData, assemble
+from pp_bounded._jax import export, inputs, simulation
+from pp_bounded._jax.density import Density
+from pp_bounded._jax.kernel import BoundedMALA
+from pp_bounded._jax.modes import Chains, Plan, Seed, sample_modes
+from pp_bounded._jax.runner import Schedule
+from pp_bounded._jax.state import BoundedMALAState
+from pp_bounded._mixture import Groups, combine
+from pp_bounded._options import whole
+from pp_bounded._weights import check_weighting
+
+
+def _seeds(
+    kernel: BoundedMALA, modes: Any, init_params: Any, args: Any, kwargs: Mapping[str, Any]
+) -> list[Seed]:
+    if kernel._center is not None:
+        raise ValueError("The kernel has a center. In a mixture, give the centres as modes.")
+    if isinstance(modes, Mapping) or (np.iterable(modes) and not len(modes)):
+        raise ValueError("modes must be a number, or a list with one centre for each mode.")
+    if np.iterable(modes):
+        if init_params is not None:
+            raise ValueError("init_params starts the searches, but modes gives the centres.")
+        for center in modes:
+            inputs.checked_center(kernel._first_density(center, None, (), args, kwargs), center)
+        return [Seed(center, None, args, kwargs) for center in modes]
+    count = whole("modes", modes)
+    if any(np.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(init_params)):
+        raise ValueError(
+            f"init_params must be arrays with a leading axis of {count}, one per mode."
+        )
+    starts = [jax.tree.map(lambda leaf, i=i: leaf[i], init_params) for i in range(count)]
+    return [Seed(None, start, args, kwargs) for start in starts]
+
+
+def _held_out_density(kernel: BoundedMALA, held_out: Any, weights: Any) -> Density | None:
+    if held_out is None:
+        return None
+    if not (isinstance(weights, str) and weights == "stacking") or not kernel._is_model:
+        raise ValueError('held_out is for weights="stacking", and needs a model.')
+    if not isinstance(held_out, tuple | Mapping):
+        raise TypeError("held_out must be a tuple of the model's arguments, or a dict of them.")
+    args, kwargs = ((), held_out) if isinstance(held_out, Mapping) else (held_out, {})
+    density = kernel._bind(args, kwargs)
+    if not (density.target.structure and density.target.structure.observed):
+        raise ValueError("With held_out the model observes nothing. Include the targets.")
+    return density
+
+
+def _predictive_density(density: Density, samples: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The log of each held-out observation's likelihood, averaged over the draws."""
+    latent = {name: samples[name] for name in density.layout.names}
+    shape = next(iter(latent.values())).shape[:2]
+    values = simulation.over_draws(simulation.log_likelihood, density, latent, shape, "stacking")
+    pointwise = np.concatenate([v.reshape(np.prod(shape), -1) for v in values.values()], axis=1)
+    return logsumexp(pointwise.astype(float), axis=0) - np.log(len(pointwise))
+
+
+def sample_mixture(
+    kernel: BoundedMALA,
+    key: jax.Array,
+    *model_args: Any,
+    modes: int | Sequence[Any],
+    num_warmup: int = 500,
+    num_samples: int = 1000,
+    thinning: int = 1,
+    chains_per_mode: int = 1,
+    weights: str | Sequence[float] = "equal",
+    held_out: tuple[Any, ...] | Mapping[str, Any] | None = None,
+    init_params: Any = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    progress_bar: bool = True,
+    **groups: Any,
+) -> InferenceData:
+    """Sample a bounded region around each of several modes, and weight them.
+
+    Modes that coincide are merged. One whose search fails or whose chain blows up is left out with
+    a ``ModeWarning``. The chains carry ``mode`` and ``weight`` coordinates, which
+    ``pp_bounded.evaluation`` honours; for ArviZ, see :func:`resample`.
+
+    Args:
+        kernel: The settings for every mode, without a ``center``.
+        key: The random key.
+        *model_args: The model's positional arguments.
+        modes: How many searches to run, or a list of centres.
+        num_warmup: As for ``MCMC``, for each chain.
+        num_samples: As for ``MCMC``.
+        thinning: As for ``MCMC``.
+        chains_per_mode: Chains that share each mode's region.
+        weights: ``"equal"``; ``"evidence"``, the Laplace evidence times the Gaussian's mass inside
+            the region; ``"stacking"`` on ``held_out``; or a number for each of ``modes``.
+        held_out: The model's arguments for other data, as a tuple or a dict.
+        init_params: The searches' starts: unconstrained, with a leading axis of ``modes``.
+        model_kwargs: The model's keyword arguments.
+        progress_bar: Whether to show progress.
+        **groups: The keywords of :func:`to_inference_data`, but for ``key``.
+
+    Example:
+        >>> import jax, numpyro, numpyro.distributions as dist
+        >>> def model():
+        ...     x = numpyro.sample("x", dist.Normal(0, 3))
+        ...     numpyro.sample("y", dist.Normal(x**2, 0.5), obs=4.0)
+        >>> idata = sample_mixture(BoundedMALA(model, beta=3), jax.random.key(0), modes=6,
+        ...                        num_samples=100, progress_bar=False)
+        >>> idata.posterior["weight"].values
+        array([0.5, 0.5])
+    """
+    if not isinstance(kernel, BoundedMALA):
+        raise TypeError(f"kernel must be a BoundedMALA, not {type(kernel).__name__}.")
+    known = [field.name for field in dataclasses.fields(export.Request)]
+    if unknown := sorted(set(groups) - set(known)):
+        raise TypeError(f"Unknown keywords {unknown}. Give the model's in model_kwargs.")
+    key, export_key = jax.random.split(key)
+    request = export.Request(**groups, key=export_key)
+    schedule = Schedule(num_warmup, num_samples, thinning)
+    seeds = _seeds(kernel, modes, init_params, model_args, model_kwargs or {})
+    check_weighting(weights, len(seeds), held_out=held_out is not None)
+    other = _held_out_density(kernel, held_out, weights)
+    constrain = kernel.postprocess_fn(model_args, model_kwargs)
+
+    def keep(density: Density, state: BoundedMALAState) -> Any:
+        return constrain(state.z)
+
+    def finish(chains: Chains) -> tuple[Groups, Any]:
+        samples, labels = export.named_leaves(chains.kept), request.labels(chains.density)
+        own = dataclasses.replace(request, key=jax.random.fold_in(export_key, chains.number))
+        found = export.draw_groups(chains.density, samples, labels, own)
+        found |= export.region_groups(kernel, chains.density, chains.state, samples, labels)
+        found["posterior"].attrs["exact"] = int(kernel._options.exact)
+        labels.warn_of_unused()
+        return found, None if other is None else _predictive_density(other, samples)
+
+    evidence = isinstance(weights, str) and weights == "evidence"
+    chains = whole("chains_per_mode", chains_per_mode)
+    plan = Plan(kernel, schedule, chains, evidence, progress_bar, keep, finish)
+    result = combine(sample_modes(plan, key, seeds, len(seeds)), weights, len(seeds))
+    _report.warn_of_wall(result["region"])
+    return assemble(result)

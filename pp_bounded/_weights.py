@@ -1,0 +1,93 @@
+"""The weights of a mixture's modes."""
+
+from typing import Any
+
+import numpy as np
+from scipy import optimize, special, stats
+
+WEIGHTINGS = ("equal", "evidence", "stacking")
+
+
+def log_mass_inside(variances: np.ndarray, radius: float) -> float:
+    """log P(‖x‖ ≤ radius) for a centred Gaussian with these principal variances.
+
+    For unequal variances it is Barndorff-Nielsen's saddlepoint approximation, whose relative error
+    stays at a few percent even where the mass is too small for a float.
+    """
+    if np.isinf(radius):
+        return 0.0
+    relative = np.asarray(variances, float) / radius**2
+    if np.ptp(relative) < 1e-3 * relative.max():
+        exact = stats.chi2.logcdf(1 / relative.mean(), relative.size)
+        if exact > -600:
+            return float(exact)
+
+    # The tilt t, below 1 / (2·max), under which E‖x‖² = radius².
+    def excess(tilt: float) -> float:
+        return float(np.sum(relative / (1 - 2 * tilt * relative)) - 1)
+
+    tilt = optimize.brentq(excess, -relative.size, (1 - relative.max() / 2) / (2 * relative.max()))
+    tilted = relative / (1 - 2 * tilt * relative)
+    spread = np.sqrt(2 * np.sum(tilted**2))
+    if abs(tilt * spread) < 1e-3:
+        # At the mean the formula is 0/0, with this limit.
+        return float(stats.norm.logcdf(8 * np.sum(tilted**3) / (6 * spread**3)))
+    root = np.sign(tilt) * np.sqrt(2 * tilt + np.sum(np.log1p(-2 * tilt * relative)))
+    return float(stats.norm.logcdf(root + np.log(tilt * spread / root) / root))
+
+
+def stacking(log_density: np.ndarray) -> np.ndarray:
+    """The weights under which the mixture best predicts held-out data (Yao et al., 2018).
+
+    ``log_density`` is each mode's log predictive density, as (mode, observation).
+    """
+    best = log_density.max(axis=0)
+    if not np.isfinite(best).all():
+        raise ValueError(
+            "Some held-out observations are NaN or impossible under every mode. Check held_out."
+        )
+    density = np.exp(log_density - best)
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        mixed = weights @ density + 1e-300
+        return -np.mean(np.log(mixed)), -np.mean(density / mixed, axis=1)
+
+    count = len(density)
+    weights = optimize.minimize(
+        loss,
+        np.full(count, 1 / count),
+        jac=True,
+        method="SLSQP",
+        bounds=[(1e-12, 1)] * count,
+        constraints=optimize.LinearConstraint(np.ones(count), 1, 1),
+        options={"ftol": 1e-12},
+    ).x
+    return weights / weights.sum()
+
+
+def check_weighting(weights: Any, count: int, *, held_out: bool) -> None:
+    if isinstance(weights, str):
+        if weights not in WEIGHTINGS:
+            raise ValueError(f"weights must be one of {WEIGHTINGS} or numbers, not {weights!r}.")
+        if weights == "stacking" and not held_out:
+            raise ValueError('weights="stacking" needs data that the modes were not fitted to.')
+        return
+    array = np.asarray(weights, float)
+    if array.shape != (count,) or not (np.isfinite(array) & (array > 0)).all():
+        raise ValueError(f"weights must be {count} positive numbers, one per mode, not {weights}.")
+
+
+def mode_weights(weighting: Any, scores: list[Any], members: list[list[int]]) -> np.ndarray:
+    """Weights that sum to one, from each distinct mode's score.
+
+    A score is a log evidence or the held-out log densities. ``members`` lists the requested modes
+    that each distinct one stands for, whose given weights it collects.
+    """
+    if not isinstance(weighting, str):
+        weights = np.array([np.asarray(weighting, float)[each].sum() for each in members])
+        return weights / weights.sum()
+    if weighting == "evidence":
+        return special.softmax(np.array(scores))
+    if weighting == "stacking":
+        return stacking(np.stack(scores))
+    return np.full(len(members), 1 / len(members))
