@@ -1,0 +1,313 @@
+"""Mean-field Gaussian variational inference on NumPyro's SVI."""
+
+import dataclasses
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from numpyro.infer import SVI, Trace_ELBO, init_to_median
+from tqdm.auto import tqdm
+
+from pp_bounded._inference_data import InferenceData, assemble
+from pp_bounded._jax import export, sites
+from pp_bounded._jax.density import Density
+from pp_bounded._jax.layout import check_names, check_sites
+from pp_bounded._memory import check_fits
+
+from . import _elbo
+from ._binding import Problem, Program, problem_of
+from ._checks import check_count, check_key
+from ._elbo import KL_SCALES, MeanField
+from ._model import Mode
+from ._priors import check_positive
+from ._training import _adam, _batches
+
+Start = Mode | Mapping[str, Any] | None
+
+_STEPS_PER_CALL = 100
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The optimisation's arguments of :func:`fit_vi`."""
+
+    num_steps: int = 5000
+    learning_rate: float = 0.01
+    initial_sd: float = 0.01
+    kl_scale: str = "batches"
+
+    def __post_init__(self) -> None:
+        check_count(self.num_steps, "num_steps")
+        check_positive(self.learning_rate, "learning_rate")
+        check_positive(self.initial_sd, "initial_sd")
+        if self.kl_scale not in KL_SCALES:
+            raise ValueError(
+                f'kl_scale must be "batches" (1/M) or "rows" (1/N), not {self.kl_scale!r}.'
+            )
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Settings":
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := sorted(set(options) - set(known)):
+            raise TypeError(f"VI has no options {unknown}. It takes {known}.")
+        return cls(**options)
+
+
+class Optimum(NamedTuple):
+    """A fit, its loss every hundred steps, and the sites that moved as far as Adam let them."""
+
+    field: MeanField
+    losses: dict[int, float]
+    unfinished: list[str]
+
+
+def fit_vi(
+    model: Callable[..., Any],
+    *model_args: Any,
+    key: jax.Array,
+    start: Start = None,
+    num_steps: int = Settings.num_steps,
+    learning_rate: float = Settings.learning_rate,
+    initial_sd: float = Settings.initial_sd,
+    kl_scale: str = Settings.kl_scale,
+    num_samples: int = 1000,
+    model_kwargs: Mapping[str, Any] | None = None,
+    progress_bar: bool = True,
+    **groups: Any,
+) -> InferenceData:
+    """Fit independent Gaussians in the unconstrained space, and draw from them.
+
+    A model with a subsampled plate is fitted in mini-batches, on shuffled passes over the data.
+
+    Args:
+        model: Any NumPyro model with continuous latent sites.
+        *model_args: Its positional arguments.
+        key: The random key.
+        start: Site → first mean, in the model's own space, or a mode. Other sites start at a
+            net's present weights, or at the prior's median.
+        num_steps: Steps of Adam, each on one batch and one draw.
+        learning_rate: Adam's peak rate, after a short warm-up and before a cosine decay.
+        initial_sd: The first sd of every coordinate.
+        kl_scale: What the KL is divided by in each batch's loss. ``"batches"``, their number M,
+            targets the posterior. ``"rows"``, the number of observations N, targets the one
+            whose likelihood is raised to the power N/M.
+        num_samples: How many draws to return, as one chain.
+        model_kwargs: The model's keyword arguments.
+        progress_bar: Whether to show one.
+        **groups: The keywords of :func:`pp_bounded.to_inference_data`, but for ``key``.
+            ``constant_data`` defaults to the array arguments that are not observations.
+
+    Returns:
+        Inference data, with the further groups ``variational`` (each site's ``mean`` and ``sd``
+        along ``moment``) and ``optimization`` (the ``loss`` along ``step``).
+
+    Raises:
+        FloatingPointError: If the loss is not finite.
+
+    Example:
+        >>> import numpyro, numpyro.distributions as dist
+        >>> def model(y):
+        ...     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=y)
+        >>> idata = fit_vi(model, np.full(3, 4.0), key=jax.random.key(0), progress_bar=False)
+        >>> [round(value, 1) for value in idata["variational"]["mean"].values.tolist()]
+        [3.0, 0.5]
+    """
+    check_key(key)
+    check_count(num_samples, "num_samples")
+    settings = Settings(num_steps, learning_rate, initial_sd, kl_scale)
+    problem = problem_of(Program.of(model), model_args, model_kwargs)
+    key, export_key = jax.random.split(key)
+    request = request_of(problem, groups, export_key)
+    label = "VI" if progress_bar else None
+    return assemble(variational_groups(problem, settings, key, start, num_samples, request, label))
+
+
+def request_of(problem: Problem, groups: Mapping[str, Any], key: jax.Array) -> export.Request:
+    """The groups that a caller asked for, with the inputs unless it named them itself."""
+    known = [field.name for field in dataclasses.fields(export.Request)]
+    if unknown := sorted(set(groups) - set(known)):
+        raise TypeError(f"Unknown keywords {unknown}. Give the model's in model_kwargs.")
+    request = export.Request(**groups, key=key)
+    if request.constant_data is None:
+        request = dataclasses.replace(request, constant_data=problem.inputs())
+    return request
+
+
+def variational_groups(
+    problem: Problem,
+    settings: Settings,
+    key: jax.Array,
+    start: Start,
+    num_samples: int,
+    request: export.Request,
+    label: str | None,
+) -> export.Groups:
+    """Fit and export. ``label`` names the progress bar; None hides it."""
+    density, structure = problem.density, problem.structure
+    check_fits(
+        2 * num_samples * sum(structure.stored_sizes.values()) * density.layout.dtype.itemsize,
+        f"Keeping {num_samples:,} draws",
+        "Lower num_samples.",
+    )
+    sites.warn_of_fixed_weights(structure)
+    start_key, fit_key, draw_key = jax.random.split(key, 3)
+    position = first_position(problem, start_key, start)
+    with tqdm(total=settings.num_steps, desc=label, unit="step", disable=label is None) as bar:
+        optimum = optimise(problem, settings, fit_key, position, bar)
+    if optimum.unfinished:
+        warn_of_unfinished(optimum.unfinished, "VI")
+
+    draw = problem.program.binder.jit("draw", _draw, static_argnums=3)
+    samples = jax.device_get(draw(density, optimum.field, draw_key, num_samples))
+    labels = request.labels(density)
+    groups = export.draw_groups(density, export.named_leaves(samples), labels, request)
+    groups["posterior"].attrs["exact"] = 0
+
+    mean, log_sd = jax.device_get(optimum.field)
+    moments = density.layout.split(np.stack([mean, np.exp(log_sd)]))
+    bent = {name: moments.pop(name) for name, site in structure.latent.items() if site.constrained}
+    lead = ("moment",)
+    variational = labels.dataset(moments, lead).merge(labels.dataset(bent, lead, space="free"))
+    groups["variational"] = variational.assign_coords(moment=["mean", "sd"])
+    groups["optimization"] = xr.Dataset(
+        {"loss": ("step", list(optimum.losses.values()))},
+        {"step": list(optimum.losses)},
+        dataclasses.asdict(settings),
+    )
+    labels.warn_of_unused()
+    return groups
+
+
+def start_values(problem: Problem, start: Start) -> dict[str, jax.Array]:
+    """The checked values that ``start``, or else a net, gives to latent sites."""
+    latent = problem.structure.latent
+    if isinstance(start, Mode):
+        start = start.weights
+    if not isinstance(start, Mapping | None):
+        raise TypeError(f"start must be a dict of site → value, not {type(start).__name__}.")
+    values = (problem.net.weights if problem.net else {}) | dict(start or {})
+    check_names("start", values, list(latent))
+    shapes = {name: latent[name].shape for name in values}
+    values = check_sites("start", values, shapes, "Give it in the model's own space.")
+    return {name: jnp.asarray(value, float) for name, value in values.items()}
+
+
+def first_position(problem: Problem, key: jax.Array, start: Start) -> jax.Array:
+    density = problem.density
+    locate = problem.program.binder.jit("locate", _locate)
+    position = locate(density, start_values(problem, start), key)
+    if outside := _sites_where(density, ~np.isfinite(position)):
+        raise ValueError(
+            f"The start of {outside} is outside the prior's support. Give a start inside it."
+        )
+    return position
+
+
+def optimise(
+    problem: Problem, settings: Settings, key: jax.Array, position: jax.Array, bar: Any = None
+) -> Optimum:
+    density, binder, kl_scale = problem.density, problem.program.binder, settings.kl_scale
+    if kl_scale == "rows" and not problem.structure.observed:
+        raise ValueError('kl_scale="rows" counts observations, but the model has no observed site.')
+    order_key, noise_key = jax.random.split(key)
+    plate = density.plate
+    batches = None if plate is None else _batches(order_key, plate.size, plate.batch_size)
+    first = MeanField(position, jnp.full_like(position, math.log(settings.initial_sd)))
+    schedule = (float(settings.learning_rate), settings.num_steps)
+    state = binder.jit(("begin", kl_scale), partial(_begin, kl_scale))(density, first, noise_key)
+    advance = binder.jit(("advance", kl_scale), partial(_advance, kl_scale))
+
+    losses = {}
+    for done in range(0, settings.num_steps, _STEPS_PER_CALL):
+        count, rows = min(_STEPS_PER_CALL, settings.num_steps - done), None
+        if batches is not None:
+            # Padded, so that a short last call compiles nothing.
+            rows = np.stack(list(itertools.islice(batches, count)))
+            rows = np.resize(rows, (_STEPS_PER_CALL, rows.shape[1]))
+        state, field, loss = advance(density, first, state, rows, count, schedule)
+        losses[done + count] = loss = float(loss)
+        if not math.isfinite(loss):
+            raise FloatingPointError(
+                f"The loss of VI is {loss} by step {done + count}. Check the data for NaN and "
+                "for values outside the likelihood's support, or lower learning_rate."
+            )
+        if bar is not None:
+            bar.set_postfix(loss=f"{loss:.5g}", refresh=False)
+            bar.update(count)
+    # Adam moves a coordinate by at most about the rate at each step, which averages half the peak.
+    reach = settings.learning_rate * settings.num_steps / 2
+    moved = np.abs(np.array(field) - np.array(first)).max(axis=0)
+    return Optimum(field, losses, _sites_where(density, moved > 0.6 * reach))
+
+
+def warn_of_unfinished(names: list[str], what: str) -> None:
+    warnings.warn(
+        f"{what} may have stopped short of the optimum: {names} moved about as far as the settings "
+        "allow. Raise num_steps or learning_rate, standardise the data, or give a start.",
+        stacklevel=3,
+    )
+
+
+def _sites_where(density: Density, flags: np.ndarray) -> list[str]:
+    return [name for name, part in density.layout.slices.items() if flags[part].any()]
+
+
+def _locate(density: Density, values: sites.Values, key: jax.Array) -> jax.Array:
+    def strategy(site: dict[str, Any]) -> Any:
+        return values[site["name"]] if site["name"] in values else init_to_median(site)
+
+    model = sites.filled(density.target.function, key, strategy)
+    return density.layout.flatten(sites.unconstrained_values(sites.run(model, density.arguments)))
+
+
+def _svi(
+    kl_scale: str, density: Density, first: MeanField, schedule: Any, key: jax.Array
+) -> tuple[SVI, Any]:
+    """SVI and its first state. Only ``init`` makes it ready for ``update``."""
+    svi = SVI(
+        _elbo.model, _elbo.guide, _adam(*schedule), Trace_ELBO(), start=first, kl_scale=kl_scale
+    )
+    rows = None if density.plate is None else jnp.arange(density.plate.batch_size)
+    return svi, svi.init(key, density, rows)
+
+
+def _begin(kl_scale: str, density: Density, first: MeanField, key: jax.Array) -> Any:
+    # The first state does not depend on the schedule.
+    return _svi(kl_scale, density, first, (1.0, 1), key)[1]
+
+
+def _advance(
+    kl_scale: str,
+    density: Density,
+    first: MeanField,
+    state: Any,
+    rows: jax.Array | None,
+    count: int,
+    schedule: tuple[float, int],
+) -> tuple[Any, MeanField, jax.Array]:
+    """Take ``count`` steps, and give their mean loss."""
+    svi, _ = _svi(kl_scale, density, first, schedule, state.rng_key)
+
+    def step(number: jax.Array, carry: Any) -> Any:
+        state, loss = svi.update(carry[0], density, None if rows is None else rows[number])
+        return state, carry[1] + loss / count
+
+    state, loss = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(())))
+    return state, MeanField(**svi.get_params(state)), loss
+
+
+def _draw(density: Density, field: MeanField, key: jax.Array, count: int) -> sites.Values:
+    def one(key: jax.Array) -> sites.Values:
+        position = field.mean + jnp.exp(field.log_sd) * jax.random.normal(key, field.mean.shape)
+        values = density.layout.unflatten(position)
+        return sites.constrain(density.target.function, density.arguments, values)
+
+    return jax.tree.map(lambda draws: draws[None], jax.lax.map(one, jax.random.split(key, count)))

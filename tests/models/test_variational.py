@@ -1,0 +1,124 @@
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+from pp_bounded.models import fit_vi
+
+KEY = jax.random.key(0)
+RNG = np.random.default_rng(0)
+# Correlated columns, so that the mean-field sds are not the marginal ones.
+X = RNG.normal(size=(120, 2)) @ np.array([[1.0, 0.8], [0.0, 0.6]])
+Y = X @ [1.0, -2.0] + 3 * RNG.normal(size=120)
+PRIOR_MEAN, PRIOR_SD, NOISE = 1.0, 0.5, 3.0
+
+
+def regression(x, y, batch_size=None):
+    slope = numpyro.sample("slope", dist.Normal(PRIOR_MEAN, PRIOR_SD).expand([2]).to_event())
+    with numpyro.plate("row", len(x), subsample_size=batch_size) as rows:
+        numpyro.sample("y", dist.Normal(x[rows] @ slope, NOISE), obs=y[rows])
+
+
+def best_mean_field(power):
+    """The posterior's mean, and its conditional sds, with the likelihood raised to a power."""
+    precision = np.eye(2) / PRIOR_SD**2 + power * X.T @ X / NOISE**2
+    mean = np.linalg.solve(precision, PRIOR_MEAN / PRIOR_SD**2 + power * X.T @ Y / NOISE**2)
+    return mean, np.diag(precision) ** -0.5
+
+
+def fit(model, *args, **options):
+    return fit_vi(model, *args, key=KEY, progress_bar=False, **({"num_steps": 20000} | options))
+
+
+def assert_close(moments, mean, sd):
+    # The cosine decay averages over thousands of one-draw gradients, which leaves an error of a
+    # few hundredths of an sd in the mean, and of about 2% in the sd.
+    np.testing.assert_allclose((moments.sel(moment="mean").values - mean) / sd, 0, atol=0.15)
+    np.testing.assert_allclose(moments.sel(moment="sd").values, sd, rtol=0.08)
+
+
+@pytest.fixture(scope="module")
+def batched():
+    return fit(regression, X, Y, model_kwargs={"batch_size": 30}, log_likelihood=True)
+
+
+def test_kl_over_the_number_of_batches_targets_the_posterior(batched):
+    assert_close(batched["variational"]["slope"], *best_mean_field(1))
+
+
+@pytest.mark.parametrize(("batch_size", "power"), [(30, 30), (None, 120)])
+def test_kl_over_the_number_of_rows_raises_the_likelihood_to_the_batch_size(batch_size, power):
+    idata = fit(regression, X, Y, model_kwargs={"batch_size": batch_size}, kl_scale="rows")
+    assert_close(idata["variational"]["slope"], *best_mean_field(power))
+
+
+def test_draws_follow_the_fitted_gaussian(batched):
+    mean, sd = batched["variational"]["slope"].values
+    z = (batched["posterior"]["slope"].values[0] - mean) / sd
+    assert np.abs(z.mean(0)).max() < 4.5 / np.sqrt(1000)
+    assert np.abs(z.std(0) - 1).max() < 4.5 / np.sqrt(2000)
+    assert batched["posterior"].attrs["exact"] == 0
+
+
+def test_a_batched_fit_stores_all_the_data_and_its_inputs(batched):
+    np.testing.assert_allclose(batched["observed_data"]["y"], Y, rtol=1e-6)
+    assert list(batched["constant_data"].data_vars) == ["x"]
+    slope = batched["posterior"]["slope"].values[0, 7]
+    expected = -0.5 * ((Y - X @ slope) / NOISE) ** 2 - np.log(NOISE * np.sqrt(2 * np.pi))
+    np.testing.assert_allclose(batched["log_likelihood"]["y"][0, 7], expected, rtol=1e-4)
+
+
+def test_a_positive_site_is_fitted_with_its_jacobian_and_the_loss_is_minus_the_evidence():
+    def model(sizes):
+        scale = numpyro.sample("scale", dist.LogNormal(0, 1))
+        numpyro.sample("y", dist.Normal(jax.numpy.log(scale)), obs=jax.numpy.log(sizes))
+
+    idata = fit(model, np.exp([1.0, 2.0, 3.0]))
+    assert_close(idata["variational"]["scale"], 1.5, 0.5)
+    assert idata["posterior"]["scale"].min() > 0
+    # y ~ N(0, I + 11ᵀ). The loss of one draw has an sd of about 1.5, and is a mean over 2,000.
+    evidence = -0.5 * (14 - 36 / 4) - 0.5 * np.log(4) - 1.5 * np.log(2 * np.pi)
+    assert float(idata["optimization"]["loss"][-20:].mean()) == pytest.approx(-evidence, abs=0.15)
+    assert not hasattr(idata, "constant_data"), "the observations were taken for inputs"
+
+
+def test_a_hierarchical_prior_is_integrated_given_its_parents():
+    def model():
+        child = numpyro.sample("child", dist.Normal(numpyro.sample("parent", dist.Normal())))
+        numpyro.sample("y", dist.Normal(child), obs=3.0)
+
+    moments = fit(model)["variational"]
+    assert_close(moments["parent"], 1.0, 0.5**0.5)
+    assert_close(moments["child"], 2.0, 0.5**0.5)
+
+
+def far(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.HalfNormal(1e6))), obs=y)
+
+
+def test_a_fit_that_is_still_moving_warns():
+    with pytest.warns(UserWarning, match=r"stopped short.*'mean'"):
+        fit(far, np.full(3, 1e4), start={"mean": 1.0}, num_steps=150)
+
+
+def discrete(y):
+    numpyro.sample("y", dist.Normal(numpyro.sample("k", dist.Bernoulli(0.5))), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "options", "error", "message"),
+    [
+        (far, 1.0, {"kl_scale": "1/N"}, ValueError, '"batches"'),
+        (far, 1.0, {"num_steps": 0}, ValueError, "num_steps"),
+        (far, 1.0, {"initial_sd": -1}, ValueError, "initial_sd"),
+        (far, 1.0, {"batch": 3}, TypeError, "model_kwargs"),
+        (far, 1.0, {"start": {"maen": 1.0}}, ValueError, r"maen.*Choose from \['mean'\]"),
+        (far, 1.0, {"start": {"mean": -1.0}}, ValueError, "outside the prior's support"),
+        (far, np.array([np.nan]), {}, FloatingPointError, "NaN"),
+        (discrete, 1.0, {}, ValueError, "'k' is discrete"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(model, y, options, error, message):
+    with pytest.raises(error, match=message):
+        fit(model, y, **options)
