@@ -2,8 +2,8 @@ from ._diagnosis import Diagnosis as Diagnosis
 from ._diagnosis import diagnose as diagnose
 from ._jax.export import to_inference_data as to_inference_data
 from ._jax.kernel import BoundedMALA as BoundedMALA
-from ._options import InexactWarning as InexactWarning
-from ._wall import WallWarning as WallWarning
 from ._jax.mixture import sample_mixture as sample_mixture
 from ._mixture import ModeWarning as ModeWarning
+from ._options import InexactWarning as InexactWarning
 from ._resampling import resample as resample
+from ._wall import WallWarning as WallWarning

@@ -15,7 +15,7 @@ and after the last only the step size and the trajectory length adapt."""
 MIN_WINDOW = 10
 """A window with fewer draws runs on into the next."""
 
-# t·Δx·v / ‖Δx‖² is 0.86 in free flight and falls as trajectories turn back. On a Gaussian it has
+# t·Δx·v / Δx² is 0.86 in free flight and falls as trajectories turn back. On a Gaussian it has
 # this value at t = 2σ, where successive draws are uncorrelated.
 _TURN = 0.55
 
@@ -60,8 +60,8 @@ def adapt_duration(
 ) -> Search:
     """Lengthen trajectories while they still lead away from their start.
 
-    ``advance`` is t·Δx·v at the trajectory's end and ``jump`` is ‖Δx‖², in the metric's
-    coordinates; both are zero for a trajectory that tells nothing.
+    ``advance`` is t·Δx·v at the trajectory's end and ``jump`` is Δx², along one direction; both
+    are zero for a trajectory that tells nothing.
     """
     typical = search.memory + (jump - search.memory) / xp.clip(count, max=10)
     signal = (advance - _TURN * jump) / xp.where(typical > 0, typical, 1)
@@ -69,6 +69,17 @@ def adapt_duration(
     shortest = xp.log(step_size)
     value = xp.minimum(xp.maximum(value, shortest), shortest + math.log(MAX_STEPS))
     return _moved(search, value, typical, count)
+
+
+def adapt_direction(xp: Namespace, direction: Array, move: Array, count: Array) -> Array:
+    """A power iteration towards the longest moves (Weng et al., 2003), which are the slowest.
+
+    Judged over all directions at once, trajectories would stop where the many fast ones turn.
+    """
+    length = xp.linalg.vector_norm(direction)
+    share = 2 / (count + 10)
+    new = (1 - share) * direction + share * move * xp.sum(move * direction) / length
+    return xp.where(xp.linalg.vector_norm(new) > 0, new, direction)
 
 
 class Moments(NamedTuple):

@@ -10,13 +10,17 @@ from pp_bounded._scale import Array, Namespace, Scale
 
 
 class Pace(NamedTuple):
-    """The step size and trajectory length in use, and the searches for them."""
+    """The step size and trajectory length in use, and the searches for them.
+
+    ``slowest`` is the direction by which the length is judged, if it is adapted.
+    """
 
     step_size: Array
     duration: Array
     longest_step: Array
     step_search: Search
     duration_search: Search
+    slowest: Array | None
     count: Array
 
 
@@ -28,10 +32,12 @@ class Window(NamedTuple):
     count: Array
 
 
-def begin_pace(xp: Namespace, step_size: Array, duration: Array, longest: Array) -> Pace:
+def begin_pace(
+    xp: Namespace, step_size: Array, duration: Array, longest: Array, slowest: Array | None
+) -> Pace:
     step_search = _adaptation.begin_search(xp, step_size)
     duration_search = _adaptation.begin_search(xp, duration)
-    return Pace(step_size, duration, longest, step_search, duration_search, 0 * step_size)
+    return Pace(step_size, duration, longest, step_search, duration_search, slowest, 0 * step_size)
 
 
 def first_pace(xp: Namespace, options: Options, region: Region, metric: Scale) -> Pace:
@@ -43,7 +49,8 @@ def first_pace(xp: Namespace, options: Options, region: Region, metric: Scale) -
         step_size = xp.clip(longest, max=region.center.shape[0] ** -0.25)
     # Without a warm-up to find better: the length that suits a Gaussian of the metric's width.
     duration = xp.minimum(xp.clip(longest, max=2), 4 * step_size)
-    return begin_pace(xp, step_size, duration, longest)
+    slowest = None if options.fixed_steps else xp.full_like(region.center, 1e-6)
+    return begin_pace(xp, step_size, duration, longest, slowest)
 
 
 def begin_window(xp: Namespace, region: Region, metric: Scale) -> Window:
@@ -63,11 +70,15 @@ def adapt_pace(
     options: Options,
     pace: Pace,
     probability: Array,
-    advance: Array,
-    jump: Array,
+    move: Array,
+    drift: Array,
     last: Array,
 ) -> Pace:
-    """Learn from one transition. After the ``last`` one, the searches' averages are used."""
+    """Learn from one transition. After the ``last`` one, the searches' averages are used.
+
+    ``move`` is the proposed Δx in the metric's coordinates, and ``drift`` its final velocity times
+    its duration.
+    """
 
     def answer(search: Search) -> Array:
         return xp.exp(xp.where(last, search.average, search.value))
@@ -79,12 +90,17 @@ def adapt_pace(
             xp, pace.step_search, shortfall, pace.count, pace.longest_step
         )
         pace = pace._replace(step_search=search, step_size=answer(search))
-    if options.fixed_steps is None:
+    if pace.slowest is not None:
+        move, drift = (xp.where(probability > 0, vector, 0) for vector in (move, drift))
+        unit = pace.slowest / xp.linalg.vector_norm(pace.slowest)
+        along = xp.sum(move * unit)
+        advance, jump = along * xp.sum(drift * unit), along**2
+        slowest = _adaptation.adapt_direction(xp, pace.slowest, move, pace.count)
         typical_step = xp.exp(pace.step_search.average)
         search = _adaptation.adapt_duration(
             xp, pace.duration_search, advance, jump, pace.count, typical_step
         )
-        pace = pace._replace(duration_search=search, duration=answer(search))
+        pace = pace._replace(duration_search=search, duration=answer(search), slowest=slowest)
     return pace
 
 
@@ -122,4 +138,5 @@ def close_window(
         metric = confine(xp, region, metric)
     step_size = xp.exp(pace.step_search.average) if options.adapts_step else pace.step_size
     duration = xp.exp(pace.duration_search.average)
-    return metric, begin_pace(xp, step_size, duration, longest_step(xp, region, metric))
+    longest = longest_step(xp, region, metric)
+    return metric, begin_pace(xp, step_size, duration, longest, pace.slowest)

@@ -32,3 +32,14 @@ def data_dir():
     if not (folder / "mnist").is_dir():
         pytest.skip("needs the MNIST files: set PP_BOUNDED_DATA to a folder that holds them")
     return folder
+
+
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """For tiny models, optimising the machine code costs more than it saves."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()

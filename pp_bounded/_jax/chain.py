@@ -51,8 +51,8 @@ def _adapt(
         options,
         state.pace,
         info.verdict.probability,
-        info.advance,
-        info.jump,
+        info.move,
+        info.drift,
         done == clock.num_warmup,
     )
     if state.window is None:

@@ -50,21 +50,17 @@ def _random_sites(density: Density, position: jax.Array, rows: Rows | None) -> F
     structure = density.target.structure
     if structure is None or not structure.stateful:
         return {}
-    trace = density.trace(position, rows)
+    first = sites.Repeatable(density.target.function, rows.indices if rows else None)
+    trace = density.trace(position, rows, first)
     found = {}
-    for name, site in trace.items():
-        if site["type"] == "mutable":
-            pairs = zip(site["before"], jax.tree.leaves(site["value"]), strict=True)
-            changes = [_differ(a, b) for a, b in pairs if jnp.issubdtype(a.dtype, jnp.number)]
-            found[name] = jnp.any(jnp.asarray(changes))
+    for name, initial in first.initial.items():
+        pairs = zip(jax.tree.leaves(initial), jax.tree.leaves(trace[name]["value"]), strict=True)
+        changes = [_differ(a, b) for a, b in pairs if jnp.issubdtype(a.dtype, jnp.number)]
+        found[name] = jnp.any(jnp.asarray(changes))
     # A module's initial weights may depend on the key too, so they are held fixed.
     weights = {name: site["value"] for name, site in trace.items() if site["type"] == "param"}
-    weights |= {
-        name: jax.tree.unflatten(jax.tree.structure(site["value"]), site["before"])
-        for name, site in trace.items()
-        if site["type"] == "mutable"
-    }
-    model = sites.Repeatable(density.target.function, rows.indices if rows else None, seed=1)
+    weights |= first.initial
+    model = sites.Repeatable(density.target.function, first.indices, seed=1)
     again = _site_totals(density, position, rows, model=handlers.substitute(model, weights))
     return found | jax.tree.map(_differ, _site_totals(density, position, rows), again)
 

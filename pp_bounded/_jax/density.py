@@ -87,6 +87,14 @@ class Density:
     def num_chunks(self) -> int:
         return 1 if self.plate is None else math.ceil(self.plate.size / self.chunk_size)
 
+    def stored_bytes(self, dropped: tuple[str, ...] = ()) -> int:
+        """The size of one kept draw, its deterministic sites included."""
+        structure = self.target.structure
+        sizes = structure.stored_sizes if structure else {"": self.layout.size}
+        return self.layout.dtype.itemsize * sum(
+            n for name, n in sizes.items() if name not in dropped
+        )
+
     def batch(self, key: jax.Array) -> Rows | None:
         """A mini-batch, drawn with replacement so that it costs O(batch) and not O(data)."""
         if self.plate is None:

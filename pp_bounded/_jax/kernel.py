@@ -179,6 +179,10 @@ class BoundedMALA(MCMCKernel):
     ) -> Density:
         if self._is_model:
             density = self._bind(args, kwargs)
+            # Compiled code hides the data's values, so a model's own checks get this one look.
+            sites.inspect(
+                self._function, Arguments.of(*density.arguments.unpack(), traceable=False)
+            )
         elif args or kwargs:
             raise ValueError("A potential_fn takes no data from run(). Close over the data.")
         else:
@@ -234,13 +238,11 @@ class BoundedMALA(MCMCKernel):
         start = inputs.checked_start(density, init_params, chains, constrained=siblings is not None)
         inputs.check_strategy(density, self._strategy, siblings)
         given = self._given(density, center, start, args, kwargs)
-        sizes = {"": density.layout.size}
         if structure := density.target.structure:
             sites.warn_of_fixed_weights(structure)
-            sizes = {n: size for n, size in structure.stored_sizes.items() if n not in run.dropped}
         # MCMC holds about three copies of the draws at its peak.
         check_fits(
-            3 * run.stored * sum(sizes.values()) * density.layout.dtype.itemsize,
+            3 * run.stored * density.stored_bytes(run.dropped),
             f"Keeping {run.stored:,} draws",
             "Raise thinning, or lower num_samples or num_chains.",
         )

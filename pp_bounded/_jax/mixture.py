@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from numpyro.util import identity
 from scipy.special import logsumexp
 
 from pp_bounded import _report
@@ -13,7 +15,7 @@ from pp_bounded._inference_data import InferenceData, assemble
 from pp_bounded._jax import export, inputs, simulation
 from pp_bounded._jax.density import Density
 from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._jax.modes import Chains, Plan, Seed, sample_modes
+from pp_bounded._jax.modes import Chains, Plan, Seed, check_memory, sample_modes
 from pp_bounded._jax.runner import Schedule
 from pp_bounded._jax.state import BoundedMALAState
 from pp_bounded._mixture import Groups, combine
@@ -142,7 +144,12 @@ def sample_mixture(
 
     evidence = isinstance(weights, str) and weights == "evidence"
     chains = whole("chains_per_mode", chains_per_mode)
+    density = kernel._first_density(seeds[0].center, seeds[0].init_params, (), *seeds[0][2:])
+    remedy = "Raise thinning, or keep fewer draws or modes."
+    check_memory(schedule, chains * len(seeds), density.stored_bytes(), remedy)
     plan = Plan(kernel, schedule, chains, evidence, progress_bar, keep, finish)
-    result = combine(sample_modes(plan, key, seeds, len(seeds)), weights, len(seeds))
+    result = combine(
+        sample_modes(plan, key, [partial(identity, seed) for seed in seeds]), weights, len(seeds)
+    )
     _report.warn_of_wall(result["region"])
     return assemble(result)

@@ -120,17 +120,27 @@ def _judge(density: Density, start: jax.Array, last: _Round, *, measured: bool) 
     funnel = jnp.abs(position - start) > 1e6 * widths * jnp.sqrt(1 + last.fall)
     funnel &= measured & ~(close & (widths == 0))
     collapsed = (funnel & ~close) | (measured & (widths > 0) & (widths < 16 * eps * abs(position)))
-    # On a plateau that rises for ever the slope is tiny, yet one more sd is no worse.
+    # A slope that never ends has no curvature, and one more step along it is no worse. One that
+    # flattens out looks like a very wide mode, but one sd up its other side is a cliff.
+    sigma = laplace.scale.sd(jnp)
     onward = -laplace.scale.times(slope / jnp.where(distance > 0, distance, 1))
-    terms = jax.lax.map(density.terms, jnp.stack([position, position + onward]))
-    plateau = (distance > 0) & (jnp.sum(terms[1] - terms[0]) < 0.01)
-    plateau &= jnp.where(laplace.status == Curvature.SINGULAR, ~close, close & measured)
+    widest = (jnp.arange(sigma.size) == jnp.argmax(sigma)) / sigma
+    across = laplace.scale.times(laplace.scale.transpose_times(widest))
+    terms = jax.lax.map(density.terms, position + jnp.stack([0 * onward, onward, across, -across]))
+    rise = jnp.sum(terms[1:] - terms[0], axis=1)
+    endless = ~close & (laplace.status == Curvature.SINGULAR) & (rise[0] < 0.01)
+    cliff = jnp.max(jnp.where(jnp.isfinite(rise[1:]), rise[1:], 0)) > 1e3
+    flattening = close & measured & (laplace.status == Curvature.USABLE) & cliff
 
     status = jnp.select(
-        [jnp.any(collapsed) | plateau, close & (laplace.status != Curvature.INDEFINITE)],
+        [
+            jnp.any(collapsed) | endless | flattening,
+            close & (laplace.status != Curvature.INDEFINITE),
+        ],
         [Search.NO_MODE, Search.CONVERGED],
         Search.UNFINISHED,
     ).astype(jnp.int32)
-    blame = jnp.where(jnp.any(collapsed), collapsed, jnp.abs(onward) / laplace.scale.sd(jnp))
+    blame = jnp.abs(jnp.where(endless, onward, across)) / sigma
+    blame = jnp.where(jnp.any(collapsed), collapsed, blame)
     blame = jnp.where(status == Search.NO_MODE, blame, laplace.flat)
     return Mode(position, laplace.scale, status, laplace.status, blame, jnp.any(funnel))

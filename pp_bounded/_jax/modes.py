@@ -1,12 +1,13 @@
 """Sampling the modes of a mixture, one after another."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.util import identity
 from tqdm.auto import tqdm
 
 from pp_bounded import _report
@@ -50,7 +51,8 @@ class Plan:
     """How to sample each mode.
 
     ``keep`` maps a state to the arrays to store for it. ``finish`` turns a mode's chains into
-    groups, and a score for stacking; it may raise ``FloatingPointError`` to give the mode up.
+    groups, and a score for stacking. Either may raise ``FloatingPointError`` to give the mode up.
+    ``prepare`` may change a mode's first state.
     """
 
     kernel: BoundedMALA
@@ -60,6 +62,7 @@ class Plan:
     progress_bar: bool
     keep: Callable[[Density, BoundedMALAState], Any]
     finish: Callable[[Chains], tuple[Groups, Any]]
+    prepare: Callable[[BoundedMALAState], BoundedMALAState] = identity
 
 
 def _log_evidence(kernel: BoundedMALA, density: Density, start: Start) -> float:
@@ -117,12 +120,10 @@ def _run_chains(
     return Chains(number, density, kept, end), stats, witnesses
 
 
-def _check_memory(plan: Plan, density: Density, state: BoundedMALAState, modes: int) -> None:
-    kept = jax.tree.leaves(plan.keep(density, state))
-    count = modes * plan.chains_per_mode * plan.schedule.kept
+def check_memory(schedule: runner.Schedule, chains: int, bytes_per_draw: int, remedy: str) -> None:
+    count = chains * schedule.kept
     # Twice, because joining the modes copies them.
-    size = 2 * count * sum(leaf.size * leaf.dtype.itemsize for leaf in kept)
-    check_fits(size, f"Keeping {count:,} draws", "Raise thinning, or keep fewer draws or modes.")
+    check_fits(2 * count * bytes_per_draw, f"Keeping {count:,} draws", remedy)
 
 
 def _sample_mode(
@@ -144,10 +145,8 @@ def _sample_mode(
                 run.members.append(number)
                 return
         density = kernel._density(start.state, seed.args, seed.kwargs)
-        if not runs:
-            _check_memory(plan, density, start.state, modes - number)
         evidence = _log_evidence(kernel, density, start) if plan.evidence else None
-        state = start.state
+        state = plan.prepare(start.state)
         del start
         chains, stats, witnesses = _run_chains(plan, number, density, state, bar)
     groups, score = plan.finish(chains)
@@ -156,13 +155,16 @@ def _sample_mode(
     runs.append(ModeRun(groups, region, sigma, [number], witnesses, score))
 
 
-def sample_modes(plan: Plan, key: jax.Array, seeds: Iterable[Seed], modes: int) -> list[ModeRun]:
-    """Sample each distinct mode. One that fails is reported and left out, unless all do."""
+def sample_modes(plan: Plan, key: jax.Array, seeds: Sequence[Callable[[], Seed]]) -> list[ModeRun]:
+    """Sample each distinct mode. One that fails is reported and left out, unless all do.
+
+    A seed is made when its turn comes, because that can mean training a net, which can fail.
+    """
     runs: list[ModeRun] = []
     failures: dict[int, Exception] = {}
     for number, seed in enumerate(seeds):
         try:
-            _sample_mode(plan, jax.random.fold_in(key, number), number, seed, runs, modes)
+            _sample_mode(plan, jax.random.fold_in(key, number), number, seed(), runs, len(seeds))
         except (StartError, FloatingPointError) as error:
             # Without its traceback, which would keep the mode's arrays alive.
             failures[number] = error.with_traceback(None)

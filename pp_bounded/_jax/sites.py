@@ -64,20 +64,23 @@ class Repeatable(Messenger):
         super().__init__(fn)
         self.indices, self.seed = indices, seed
         self.drew_key = False
+        self.initial: Values = {}
 
     def process_message(self, msg: Any) -> None:
         if msg["type"] == "prng_key" and msg["value"] is None:
             msg["value"], self.drew_key = jax.random.key(self.seed), True
         elif msg["type"] == "plate" and msg["value"] is None:
             size, batch_size = msg["args"]
-            msg["value"] = jnp.arange(size) if self.indices is None else self.indices
+            # Concrete even while ArviZ traces the model, so that it can index NumPy data.
+            with jax.ensure_compile_time_eval():
+                msg["value"] = jnp.arange(size) if self.indices is None else self.indices
             msg["args"] = (size, msg["value"].shape[0])
             msg["batch_size"] = batch_size
 
     def postprocess_message(self, msg: Any) -> None:
         if msg["type"] == "mutable":
-            # The model updates this container in place.
-            msg["before"] = jax.tree.leaves(msg["value"])
+            # A copy of the container, which the model updates in place.
+            self.initial.setdefault(msg["name"], jax.tree.map(lambda leaf: leaf, msg["value"]))
 
 
 def filled(model: Model, key: Any, strategy: Any = init_to_feasible) -> Model:

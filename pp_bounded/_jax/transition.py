@@ -31,13 +31,13 @@ class Point(NamedTuple):
 
 
 class Info(NamedTuple):
-    """What a transition reports. ``advance`` and ``jump`` tell whether it was long enough."""
+    """What a transition reports. ``move`` and ``drift`` tell whether it was long enough."""
 
     verdict: _energy.Verdict
     contacts: jax.Array
     num_gradients: jax.Array
-    advance: jax.Array
-    jump: jax.Array
+    move: jax.Array
+    drift: jax.Array
 
 
 @dataclass(frozen=True)
@@ -166,14 +166,12 @@ def transition(
     adjusted = rules.correction != "none"
     verdict = _energy.judge(jnp, change, ~(slack < 0), noise.uniform, adjusted=adjusted)
 
-    moved = metric.solve(region.shape.times(offset - point.offset))
-    telling = verdict.probability > 0
     per_step = 2 if tests_all_data or tests_batches else 1
     info = Info(
         verdict,
         contacts,
         num_gradients=per_step * (path.step + tests_all_data),
-        advance=jnp.where(telling, path.step * step_size * jnp.sum(moved * velocity), 0),
-        jump=jnp.where(telling, jnp.sum(moved**2), 0),
+        move=metric.solve(region.shape.times(offset - point.offset)),
+        drift=path.step * step_size * velocity,
     )
     return jax.tree.map(lambda a, b: jnp.where(verdict.accepted, a, b), proposal, point), info

@@ -5,6 +5,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from flax import nnx
+from jax._src.dispatch import runtime_tokens
 from numpyro.contrib.module import random_nnx_module
 from numpyro.infer import init_to_median, init_to_value
 from targets import INF, PLAIN, normal_mean, run, standard_normal
@@ -111,6 +112,8 @@ def test_nan_in_the_data_is_an_error_that_names_the_site_even_in_traced_chains(m
     kernel = BoundedMALA(normal_mean, center={"mean": 0.0}, radius=1, num_steps=1, **PLAIN)
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"NaN or infinite.*'y'"):
         run(kernel, np.array([1, NAN]), chains=2, chain_method=method)
+    # JAX would raise the callback's error again at every later effects_barrier.
+    runtime_tokens.clear()
 
 
 def test_a_nan_gradient_is_an_error_that_names_the_site():

@@ -132,18 +132,19 @@ def test_new_data_after_warmup_does_not_freeze_the_chain_and_is_reported(warmed)
     assert "other data" in str(diagnose(mcmc))
 
 
-def test_jit_model_args_finds_each_data_sets_own_centre_without_compiling_again(warmed):
+def test_jit_model_args_finds_each_data_sets_own_centre_with_the_same_compiled_search(warmed):
     mcmc, compiled = warmed[1](start=None), []
 
-    def listen(event, duration, **_):
-        compiled.extend([event] * event.endswith("backend_compile_duration"))
+    def listen(event, duration, fun_name="", **_):
+        compiled.extend([fun_name] * event.endswith("backend_compile_duration"))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         mcmc.run(KEY, Y + 40)
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-    assert not compiled
+    # Without a progress bar NumPyro compiles its own loop anew for each run, under NUTS too.
+    assert set(compiled) <= {"jit(_fori_collect_loop)"}
     assert_normal(mcmc.get_samples(True)["mean"], (Y + 40).sum() / 25.01, SD)
 
 

@@ -93,6 +93,7 @@ def flat(name):
 
 
 def separable():
+    numpyro.sample("fine", dist.Normal(1, 2))
     x = np.array([-2.0, -1, 1, 2])
     numpyro.sample("y", dist.Bernoulli(logits=flat("slope") * x), obs=x > 0)
 
