@@ -144,6 +144,17 @@ class NetModel:
     def _learns_noise(self) -> bool:
         return isinstance(self.noise, dist.Distribution)
 
+    @property
+    def _learns_statistics(self) -> bool:
+        """Whether training from a mode updates BatchNorm, as it does if it trains every layer."""
+        return self._network.normalize is not None and set(self._network.sites) <= set(
+            self._moments
+        )
+
+    def _check(self, x: jax.Array, y: jax.Array) -> None:
+        """Let the model see the data's values once; compiled code hides them."""
+        jax.eval_shape(lambda: numpyro.handlers.seed(self, 0)(x, y))
+
     def _run(
         self,
         network: Callable[[Arrays, Any], jax.Array],

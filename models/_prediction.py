@@ -14,7 +14,7 @@ from pp_bounded._memory import check_fits
 
 from ._checks import check_count, checked_rows
 from ._draws import checked_groups
-from ._likelihoods import summarize
+from ._likelihoods import checked_targets, summarize
 from ._model import Mode, NetModel, check_model
 from ._network import Arrays
 
@@ -92,11 +92,25 @@ def predict_draw(
     return results
 
 
+def log_likelihood_of_draw(
+    model: NetModel, weights: Arrays, frozen: Arrays, x: jax.Array, y: jax.Array
+) -> np.ndarray:
+    """One draw's log likelihood of each row of data that the caller has checked."""
+    result = np.empty(len(x), np.float32)
+    for rows, _ in _windows(len(x), BATCH_SIZE):
+        result[rows] = model._jit(_log_likelihood)(weights, frozen, x[rows], y[rows])
+    return result
+
+
+def bytes_per_draw(model: NetModel, x: Any) -> int:
+    return sum(s.size * s.dtype.itemsize for s in _layout(model, x).values())
+
+
 def allocate(model: NetModel, x: Any, num_chains: int, num_draws: int) -> dict[str, np.ndarray]:
     """Empty results, laid out (chain, draw, input, …), or a ``MemoryError``."""
     layout = _layout(model, x)
     check_fits(
-        num_chains * num_draws * sum(s.size * s.dtype.itemsize for s in layout.values()),
+        num_chains * num_draws * bytes_per_draw(model, x),
         f"Predictions of {num_chains * num_draws:,} draws at {len(x):,} inputs",
         "Thin the draws, as in idata.isel(draw=slice(None, None, 10)), or predict a part of the "
         "inputs at a time.",
@@ -123,6 +137,11 @@ def predictions_group(results: dict[str, np.ndarray], like: xr.Dataset) -> xr.Da
 def _summaries(model: NetModel, block: Arrays, frozen: Arrays, x: jax.Array) -> Arrays:
     # One draw after another: vmap over nets is slower on a CPU, and multiplies the memory.
     return jax.lax.map(lambda weights: summarize(model._targets(weights, frozen, x)), block)
+
+
+def _log_likelihood(model: NetModel, weights: Arrays, frozen: Arrays, x: Any, y: Any) -> jax.Array:
+    targets = model._targets(weights, frozen, x)
+    return targets.log_prob(checked_targets(targets, y)).reshape(len(x), -1).sum(axis=1)
 
 
 def _layout(model: NetModel, x: Any) -> dict[str, jax.ShapeDtypeStruct]:

@@ -90,8 +90,7 @@ def train(
     check_count(epochs, "epochs")
     rate = _checked_rate(learning_rate, optimizer)
     x, y = jnp.asarray(x), jnp.asarray(y)
-    # The values of y are hidden from the compiled steps, so the model sees them once here.
-    jax.eval_shape(lambda: handlers.seed(model, key)(x, y))
+    model._check(x, y)
 
     start_key, order_key = jax.random.split(key)
     trained, fixed = _starting_point(model, start_key, start)

@@ -1,0 +1,255 @@
+"""From a net and its data to a mixture of bounded posteriors, in one call."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from scipy.special import logsumexp
+
+from pp_bounded._inference_data import InferenceData, assemble
+from pp_bounded._jax import export
+from pp_bounded._jax.density import Density
+from pp_bounded._jax.kernel import BoundedMALA
+from pp_bounded._jax.layout import Layout
+from pp_bounded._jax.modes import Chains, Plan, Seed, check_memory, sample_modes
+from pp_bounded._jax.runner import Schedule
+from pp_bounded._jax.state import BoundedMALAState
+from pp_bounded._labels import DRAWS, Labels
+from pp_bounded._mixture import Groups, combine
+from pp_bounded._options import InexactWarning, one_of, whole
+from pp_bounded._weights import check_weighting
+
+from ._checks import check_key, checked_rows
+from ._draws import stacked
+from ._model import Mode, NetModel, check_model
+from ._prediction import bytes_per_draw, log_likelihood_of_draw, predict_draw, predictions_group
+from ._recipes import BATCH_SIZE, PRESETS, Recipe, noise_limited_step
+from ._training import train
+
+
+def checked_pair(model: NetModel, data: Any, name: str) -> tuple[jax.Array, jax.Array]:
+    """Inputs and targets on the device, once the model has seen their values."""
+    if not isinstance(data, tuple | list) or len(data) != 2 or data[1] is None:
+        raise TypeError(f"{name} must be inputs and their targets, (x, y).")
+    x, y = (jnp.asarray(checked_rows(part, n)) for part, n in zip(data, "xy", strict=True))
+    model._check(x, y)
+    return x, y
+
+
+def _kernel(
+    model: NetModel, recipe: Recipe, settings: Mapping[str, Any], rows: int
+) -> tuple[BoundedMALA, bool]:
+    """The kernel, and whether its step is still to be set by the noise rule."""
+    if refused := sorted({"center", "init_strategy", "model", "potential_fn"} & set(settings)):
+        raise TypeError(f"sample_net sets {refused} itself. Give trained weights as modes.")
+    chosen, ours = dict(recipe.sampler), recipe.sampler["correction"] == "none"
+    if "radius" in settings:
+        del chosen["beta"]
+    if rows <= (model.batch_size or rows):
+        # One batch is all the data, so the exact test costs nothing more.
+        chosen["correction"] = "full"
+    chosen |= settings
+    by_rule = chosen["correction"] in ("none", "batch") and "step_size" not in chosen
+    if by_rule and (chosen["num_steps"] == "auto" or "inverse_mass_matrix" in chosen):
+        raise ValueError('With num_steps="auto" or an inverse_mass_matrix, give a step_size too.')
+    with warnings.catch_warnings():
+        if ours and not {"correction", "boundary"} & set(settings):
+            # The recipe's own choice, which the result records, is no news to warn about.
+            warnings.simplefilter("ignore", InexactWarning)
+        return BoundedMALA(model, **chosen, **({"step_size": 1.0} if by_rule else {})), by_rule
+
+
+@dataclass(frozen=True)
+class _Pipeline:
+    """What is done with each mode and each kept draw."""
+
+    model: NetModel
+    recipe: Recipe
+    kernel: BoundedMALA
+    data: tuple[jax.Array, jax.Array]
+    validation: tuple[jax.Array, jax.Array] | None
+    inputs: Any
+    keep_weights: bool
+    progress_bar: bool
+
+    def seed(self, mode: Mode | None, key: jax.Array) -> Seed:
+        if mode is None:
+            options = self.recipe.training
+            mode = train(self.model, *self.data, key=key, progress_bar=self.progress_bar, **options)
+        return Seed(mode.weights, None, self.data, {"frozen": mode.frozen})
+
+    def set_step(self, state: BoundedMALAState) -> BoundedMALAState:
+        options = self.kernel._options
+        sigma = Layout.of(state.z).split(np.asarray(state.fit.sigma))
+        informed = sum(
+            np.clip(1 - (sigma[name] / sd) ** 2 / options.temperature, 0, 1).sum(dtype=float)
+            for name, (_, sd) in self.model._moments.items()
+        )
+        rows = len(self.data[0])
+        batch_size = min(self.model.batch_size or rows, rows)
+        step = noise_limited_step(informed, rows, batch_size, options.fixed_steps or 1)
+        step_size = jnp.minimum(state.pace.longest_step, step).astype(state.step_size.dtype)
+        return replace(state, pace=state.pace._replace(step_size=step_size))
+
+    def keep(self, density: Density, state: BoundedMALAState) -> dict[str, Any]:
+        args, kwargs = density.arguments.unpack()
+        mode = Mode(self.kernel.postprocess_fn(args, kwargs)(state.z), kwargs["frozen"])
+        kept: dict[str, Any] = {}
+        if epochs := self.recipe.fine_tune_epochs:
+            key = jax.random.fold_in(state.rng_key, 0)
+            options = {
+                "epochs": epochs,
+                "progress_bar": self.progress_bar,
+                **self.recipe.fine_tuning,
+            }
+            mode = train(self.model, *self.data, key=key, start=mode, **options)
+            if self.keep_weights and self.model._learns_statistics:
+                kept["frozen"] = mode.frozen
+        if self.keep_weights:
+            kept["posterior"] = mode.weights
+        if self.inputs is not None:
+            kept["predictions"] = predict_draw(self.model, *mode, self.inputs)
+        if self.validation is not None:
+            kept["held_out"] = log_likelihood_of_draw(self.model, *mode, *self.validation)
+        return kept
+
+    def finish(self, chains: Chains) -> tuple[Groups, Any]:
+        kept, density, request = chains.kept, chains.density, export.Request()
+        labels, weights = request.labels(density), kept.get("posterior", {})
+        groups = export.draw_groups(density, weights, labels, request)
+        groups |= export.region_groups(self.kernel, density, chains.state, weights, labels)
+
+        tuned = {"fine_tuned": 1} if self.recipe.fine_tune_epochs else {}
+        marks = {"exact": int(self.kernel._options.exact and not tuned), **tuned}
+        groups["posterior"].attrs |= marks
+        frozen = density.arguments.unpack()[1]["frozen"]
+        if "frozen" in kept:
+            groups["frozen"] = labels.dataset(kept["frozen"], DRAWS)
+        elif frozen:
+            groups["frozen"] = stacked([frozen] * len(chains.state.distance))
+        if "predictions" in kept:
+            groups["predictions"] = predictions_group(kept["predictions"], xr.Dataset(attrs=marks))
+        if not self.keep_weights:
+            del groups["posterior"]
+        if "held_out" not in kept:
+            return groups, None
+        groups["held_out"] = Labels(dims={"y": ["input"]}).dataset({"y": kept["held_out"]}, DRAWS)
+        pointwise = kept["held_out"].reshape(-1, kept["held_out"].shape[-1]).astype(float)
+        return groups, logsumexp(pointwise, axis=0) - np.log(len(pointwise))
+
+
+def _given_modes(model: NetModel, modes: Any) -> list[Mode | None]:
+    if isinstance(modes, Mode | Mapping):
+        modes = [modes]
+    if not isinstance(modes, list | tuple):
+        return [None] * whole("modes (unless it gives trained weights)", modes)
+    if not modes:
+        raise ValueError("modes is an empty list. Give a Mode, or the number of nets to train.")
+    return [model._checked_mode(mode, "A mode") for mode in modes]
+
+
+def sample_net(
+    model: NetModel,
+    x: Any,
+    y: Any,
+    *,
+    key: jax.Array,
+    modes: int | Mode | Sequence[Mode] | None = None,
+    preset: str = "default",
+    epochs: int | None = None,
+    num_warmup: int | None = None,
+    num_samples: int | None = None,
+    thinning: int | None = None,
+    chains_per_mode: int = 1,
+    fine_tune_epochs: int | None = None,
+    weights: str | Sequence[float] = "equal",
+    held_out: tuple[Any, Any] | None = None,
+    inputs: Any = None,
+    keep_weights: bool = True,
+    progress_bar: bool = True,
+    **settings: Any,
+) -> InferenceData:
+    """Train a net to several modes, sample a bounded region around each, and predict.
+
+    An argument that is None takes the preset's value. A mode whose training or chain blows up is
+    left out with a ``ModeWarning``.
+
+    Args:
+        model: From :func:`as_model`. Without a ``batch_size``, batches have 64 rows.
+        x: The training inputs, one in each row.
+        y: Their targets.
+        key: The random key.
+        modes: How many nets to train, or modes that are trained already. For a net that came with
+            its weights, give ``model.mode``.
+        preset: ``"default"``, in which the wall binds and the chain crosses the region, or
+            ``"paper"``, the lbMALA paper's Algorithm 1.
+        epochs: Of training, for each mode.
+        num_warmup: As for ``MCMC``, for each chain. A transition is ``num_steps`` gradients.
+        num_samples: As for ``MCMC``.
+        thinning: As for ``MCMC``.
+        chains_per_mode: Chains that share each mode's region.
+        fine_tune_epochs: Train each kept draw for this long. It is then no posterior draw.
+        weights: Of the modes, as for ``sample_mixture``.
+        held_out: Validation data ``(x, y)``, which ``weights="stacking"`` needs. Each draw's log
+            likelihood of each row goes into the group ``held_out``.
+        inputs: Predict at these while sampling, into the ``predictions`` group.
+        keep_weights: If False, keep only the predictions.
+        progress_bar: Whether to show progress.
+        **settings: Arguments of ``BoundedMALA``, such as ``beta`` or ``correction``, in place of
+            the preset's.
+
+    Raises:
+        MemoryError: At the start, if what is to be kept cannot fit in memory.
+    """
+    check_model(model)
+    check_key(key)
+    one_of("preset", preset, tuple(PRESETS))
+    recipe = PRESETS[preset]
+    given = _given_modes(model, recipe.modes if modes is None else modes)
+    if epochs is not None:
+        if given[0] is not None:
+            raise ValueError("epochs is for training, but modes gives trained weights. Drop it.")
+        recipe = replace(recipe, training={**recipe.training, "epochs": epochs})
+    if fine_tune_epochs is not None:
+        recipe = replace(recipe, fine_tune_epochs=whole("fine_tune_epochs", fine_tune_epochs, 0))
+    schedule = Schedule(
+        recipe.num_warmup if num_warmup is None else num_warmup,
+        recipe.num_samples if num_samples is None else num_samples,
+        recipe.thinning if thinning is None else thinning,
+    )
+    chains = whole("chains_per_mode", chains_per_mode)
+    check_weighting(weights, len(given), held_out=held_out is not None)
+    if inputs is None and held_out is None and not keep_weights:
+        raise ValueError(
+            "With keep_weights=False nothing would be kept. Give inputs to predict at."
+        )
+
+    model = model if model.batch_size else model.replace(batch_size=BATCH_SIZE)
+    data = checked_pair(model, (x, y), "The training data")
+    validation = None if held_out is None else checked_pair(model, held_out, "held_out")
+    inputs = None if inputs is None else checked_rows(inputs, "inputs")
+    size = keep_weights * sum(value.nbytes for value in model.weights.values())
+    size += 0 if inputs is None else bytes_per_draw(model, inputs)
+    size += 0 if validation is None else 4 * len(validation[0])
+    remedy = "Raise thinning, or give inputs with keep_weights=False to keep only predictions."
+    check_memory(schedule, chains * len(given), size, remedy)
+
+    kernel, by_rule = _kernel(model, recipe, settings, len(data[0]))
+    pipeline = _Pipeline(
+        model, recipe, kernel, data, validation, inputs, keep_weights, progress_bar
+    )
+    evidence = isinstance(weights, str) and weights == "evidence"
+    plan = Plan(kernel, schedule, chains, evidence, progress_bar, pipeline.keep, pipeline.finish)
+    if by_rule:
+        plan = replace(plan, prepare=pipeline.set_step)
+    key, *keys = jax.random.split(key, len(given) + 1)
+    seeds = [partial(pipeline.seed, *pair) for pair in zip(given, keys, strict=True)]
+    groups = combine(sample_modes(plan, key, seeds), weights, len(given))
+    groups["region"].attrs["preset"] = preset
+    return assemble(groups)

@@ -1,0 +1,80 @@
+"""The presets of :func:`sample_net`: ours, and the lbMALA paper's Algorithm 1."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import optax
+
+BATCH_SIZE = 64
+
+# What mini-batch noise may add to the mean loss of a row, in nats.
+_EXCESS_LOSS = 0.01
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """``sampler`` goes to ``BoundedMALA``; ``training`` and ``fine_tuning`` go to ``train``."""
+
+    modes: int
+    training: Mapping[str, Any]
+    sampler: Mapping[str, Any]
+    num_warmup: int
+    num_samples: int
+    thinning: int
+    fine_tune_epochs: int
+    fine_tuning: Mapping[str, Any]
+
+
+PRESETS = {
+    "default": Recipe(
+        modes=5,
+        training={},
+        sampler={
+            "beta": 0.25,
+            "region": "ellipsoid",
+            "curvature": "fisher",
+            "correction": "none",
+            "num_steps": 20,
+        },
+        num_warmup=30,
+        num_samples=150,
+        thinning=15,
+        fine_tune_epochs=0,
+        fine_tuning={"learning_rate": 1e-3},
+    ),
+    "paper": Recipe(
+        modes=1,
+        training={"epochs": 10, "optimizer": optax.sgd(1e-3, momentum=0.9)},
+        sampler={
+            "beta": 2.0,
+            "curvature": "diagonal",
+            "boundary": "project",
+            "correction": "batch",
+            "num_steps": 1,
+            "step_size": 1e-6,
+            "adapt_step_size": False,
+            "inverse_mass_matrix": 1.0,
+            "adapt_mass_matrix": False,
+        },
+        num_warmup=1000,
+        num_samples=400,
+        thinning=80,
+        fine_tune_epochs=10,
+        fine_tuning={"optimizer": optax.sgd(1e-4, momentum=0.9)},
+    ),
+}
+
+
+def noise_limited_step(informed: float, rows: int, batch_size: int, num_steps: int) -> float:
+    """The step, in Laplace-whitened units, at which mini-batch noise does little harm.
+
+    ``informed`` is the trace of the likelihood's whitened curvature: the number of weights that
+    the data knows more about than the prior does. A batch's gradient then has total noise variance
+    informed·rows/batch_size, and friction 1/(ε·num_steps) turns that into an excess energy of
+    ε²·num_steps·informed·rows / (4·batch_size). It may be neither more than the thermal energy,
+    informed/2, nor more than ``_EXCESS_LOSS`` a row.
+    """
+    budget = min(2 / rows, 4 * _EXCESS_LOSS / max(informed, 1))
+    return math.sqrt(batch_size * budget / num_steps)
