@@ -11,6 +11,7 @@ import argparse
 import os
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,10 @@ import numpy as np
 import torch
 from flax import nnx
 from numpyro import handlers
+from numpyro.infer import MCMC
 from numpyro.infer.util import potential_energy
 
+from pp_bounded import BoundedMALA, InexactWarning
 from pp_bounded.models import CNN, NetModel, as_model
 
 BATCH_SIZE = 64
@@ -67,6 +70,28 @@ def through_model(model: NetModel, weights: Any, x: Any, y: Any) -> Run:
         return potential_energy(handlers.substitute(model, {"data": rows}), (x, y), {}, weights)
 
     return in_loop(potential, weights, x, y)
+
+
+def in_mcmc(model: NetModel, weights: Any, x: Any, y: Any) -> Callable[[], Any]:
+    """Whole Langevin steps of one gradient each, noise and flight included, under ``MCMC``."""
+    with warnings.catch_warnings(category=InexactWarning, action="ignore"):
+        kernel = BoundedMALA(
+            model, center=weights, beta=0.1, region="ellipsoid", curvature=1.0, correction="none",
+            step_size=1e-4, num_steps=STEPS // 2,
+        )  # fmt: skip
+    x, y = jnp.asarray(x), jnp.asarray(y)
+
+    # Under jit, because MCMC would otherwise compile its loop anew in each round. A run begins
+    # with one gradient more than it takes steps, which is counted against it.
+    @jax.jit
+    def run(state: Any, x: jax.Array, y: jax.Array) -> Any:
+        mcmc = MCMC(kernel, num_warmup=0, num_samples=2, thinning=2, progress_bar=False)
+        mcmc.post_warmup_state = state
+        mcmc.run(state.rng_key, x, y)
+        return mcmc.get_samples()
+
+    state = kernel.init(jax.random.key(0), 0, None, (x, y))
+    return lambda: jax.block_until_ready(run(state, x, y))
 
 
 def unprotected(weights: Any, x: Any, y: Any) -> Run:
@@ -137,6 +162,10 @@ def main() -> None:
     reference = runs["PyTorch, channels first"]()
     for name, run in runs.items():
         np.testing.assert_allclose(run(), reference, atol=1e-2 * abs(reference).max(), err_msg=name)
+
+    for name, model in (("pp_bounded CNN", ours), ("user's net", users)):
+        run = runs[f"{name}, step in MCMC"] = in_mcmc(model, ours.weights, x, y)
+        run()
 
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(options.rounds):

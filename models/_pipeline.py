@@ -58,11 +58,14 @@ def _kernel(
     by_rule = chosen["correction"] in ("none", "batch") and "step_size" not in chosen
     if by_rule and (chosen["num_steps"] == "auto" or "inverse_mass_matrix" in chosen):
         raise ValueError('With num_steps="auto" or an inverse_mass_matrix, give a step_size too.')
+    if by_rule:
+        # A stand-in: each mode's step follows from its curvature.
+        chosen["step_size"] = 1.0
     with warnings.catch_warnings():
         if ours and not {"correction", "boundary"} & set(settings):
             # The recipe's own choice, which the result records, is no news to warn about.
             warnings.simplefilter("ignore", InexactWarning)
-        return BoundedMALA(model, **chosen, **({"step_size": 1.0} if by_rule else {})), by_rule
+        return BoundedMALA(model, **chosen), by_rule
 
 
 @dataclass(frozen=True)

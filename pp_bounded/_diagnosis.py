@@ -92,7 +92,7 @@ def _wall_notes(notes: _Notes, region: xr.Dataset, sites: tuple[str, ...]) -> No
 def _movement_notes(notes: _Notes, region: xr.Dataset) -> bool:
     # Without a curvature there is no annulus to compare with.
     measured = (region["curvature"] != Curvature.SINGULAR) & (region["search"] != Search.NO_MODE)
-    reach = np.minimum(region["radius"], region["annulus"]).where(measured, 0)  # type: ignore[attr-defined]
+    reach = np.where(measured, np.minimum(region["radius"], region["annulus"]), 0)
     stuck = np.flatnonzero(~(region["path"] > reach))
     text = f"The draws lie {float(region['travel'].mean()):.3g} from the centre"
     if np.isfinite(region["radius"]).all():

@@ -46,11 +46,11 @@ def _covariance(name: str, value: Any, size: int) -> np.ndarray:
             f"number, ({size},) or ({size}, {size})."
         )
     diagonal = np.diag(array) if array.ndim == 2 else array
-    valid = np.isfinite(array).all() and (diagonal > 0).all()
+    valid = bool(np.isfinite(array).all() and (diagonal > 0).all())
     if valid and array.ndim == 2:
         correlation = array / np.sqrt(np.outer(diagonal, diagonal))
         symmetric = np.allclose(correlation, correlation.T, atol=1e-4)
-        valid = symmetric and np.linalg.eigvalsh(correlation)[0] > 0
+        valid = symmetric and bool(np.linalg.eigvalsh(correlation)[0] > 0)
     if not valid:
         raise ValueError(f"{name} must be finite, symmetric and positive definite: a covariance.")
     return array

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import identity, is_prng_key
 
@@ -250,7 +250,8 @@ class BoundedMALA(MCMCKernel):
         begin = partial(first_state, options, self._strategy)
         if chains:
             begin = jax.vmap(begin, in_axes=(None, None, None, 0, 0))
-        clock = Clock(*map(jnp.int32, (0, num_warmup, run.length, run.thinning)), jnp.bool_(False))
+        counts = np.array([0, num_warmup, run.length, run.thinning], np.int32)
+        clock = Clock._make([*counts, np.False_])
         if siblings is not None and self._strategy is not None:
             start = None
         (state, laplace), findings = self._binder.jit(("start", chains), begin)(

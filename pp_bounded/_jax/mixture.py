@@ -1,7 +1,7 @@
 """``sample_mixture``: bounded chains in several modes of any NumPyro model."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ def _seeds(
 ) -> list[Seed]:
     if kernel._center is not None:
         raise ValueError("The kernel has a center. In a mixture, give the centres as modes.")
-    if isinstance(modes, Mapping) or (np.iterable(modes) and not len(modes)):
+    if isinstance(modes, Mapping) or (isinstance(modes, Sized) and not len(modes)):
         raise ValueError("modes must be a number, or a list with one centre for each mode.")
     if np.iterable(modes):
         if init_params is not None:
@@ -64,7 +64,9 @@ def _predictive_density(density: Density, samples: Mapping[str, np.ndarray]) -> 
     latent = {name: samples[name] for name in density.layout.names}
     shape = next(iter(latent.values())).shape[:2]
     values = simulation.over_draws(simulation.log_likelihood, density, latent, shape, "stacking")
-    pointwise = np.concatenate([v.reshape(np.prod(shape), -1) for v in values.values()], axis=1)
+    pointwise = np.concatenate(
+        [v.reshape(shape[0] * shape[1], -1) for v in values.values()], axis=1
+    )
     return logsumexp(pointwise.astype(float), axis=0) - np.log(len(pointwise))
 
 

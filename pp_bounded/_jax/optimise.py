@@ -25,25 +25,25 @@ class _Memory(NamedTuple):
     moves: jax.Array
     changes: jax.Array
     weights: jax.Array
-    count: jax.Array
+    stored: jax.Array
     length: jax.Array
 
     def remember(self, move: jax.Array, change: jax.Array) -> "_Memory":
         bend = jnp.sum(move * change)
         convex = bend > 1e-6 * jnp.linalg.norm(move) * jnp.linalg.norm(change)
-        row = self.count % self.weights.size
+        row = self.stored % self.weights.size
         # Where the potential is not convex, forget everything and take longer steps.
         return _Memory(
             self.moves.at[row].set(move),
             self.changes.at[row].set(change),
             jnp.where(convex, self.weights.at[row].set(1 / bend), 0),
-            self.count + 1,
+            self.stored + 1,
             jnp.where(convex, bend / jnp.sum(change**2), 2 * self.length),
         )
 
     def direction(self, slope: jax.Array) -> jax.Array:
         """The two-loop recursion (Nocedal, 1980)."""
-        oldest_first = (self.count + jnp.arange(self.weights.size)) % self.weights.size
+        oldest_first = (self.stored + jnp.arange(self.weights.size)) % self.weights.size
 
         def backward(vector: jax.Array, row: jax.Array) -> tuple[jax.Array, jax.Array]:
             amount = self.weights[row] * jnp.sum(self.moves[row] * vector)
@@ -97,9 +97,11 @@ def lbfgs(
             memory = memory._replace(length=jnp.where(first, opening, memory.length))
             return Descent(position, trial, best.fall + fall), memory, memory.direction(new)
 
-        kept = jax.lax.cond(taken, go_on, lambda: (best, state.memory, state.direction))
+        best, memory, direction = jax.lax.cond(taken, go_on, lambda: state[:3])
         return _State(
-            *kept,
+            best,
+            memory,
+            direction,
             stride=jnp.where(taken, 1, state.stride / 4),
             evaluations=state.evaluations + 1,
             idle=jnp.where(promised > 1e-8, 0, state.idle + 1),

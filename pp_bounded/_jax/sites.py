@@ -73,8 +73,8 @@ class Repeatable(Messenger):
             size, batch_size = msg["args"]
             # Concrete even while ArviZ traces the model, so that it can index NumPy data.
             with jax.ensure_compile_time_eval():
-                msg["value"] = jnp.arange(size) if self.indices is None else self.indices
-            msg["args"] = (size, msg["value"].shape[0])
+                indices = jnp.arange(size) if self.indices is None else self.indices
+            msg["value"], msg["args"] = indices, (size, indices.shape[0])
             msg["batch_size"] = batch_size
 
     def postprocess_message(self, msg: Any) -> None:

@@ -40,8 +40,8 @@ def mixture(kernel, *args, **options):
 def found(kernel):
     starts = {"x": np.array([-8.0, 3, -5, 7, 6])}
     return mixture(
-        kernel, modes=5, init_params=starts, chains_per_mode=2, weights="evidence", num_samples=2000,
-        thinning=2, log_prior=True, prior_predictive=50,
+        kernel, modes=5, init_params=starts, chains_per_mode=2, weights="evidence",
+        num_samples=2000, thinning=2, log_prior=True, prior_predictive=50,
     )  # fmt: skip
 
 
