@@ -196,6 +196,10 @@ def plot_conflict(
         ax.set_xscale("log")
     else:
         edges = np.histogram_bin_edges(reference, num_bins)
+        # Far from the observed value, bins over the reference alone would be too thin to see.
+        both = np.append(reference, observed)
+        if np.ptp(both) > 5 * np.ptp(reference):
+            edges = np.histogram_bin_edges(both, num_bins)
     shares = weights / weights.sum()
     ax.hist(reference, edges.tolist(), weights=shares, alpha=0.7, label="under the prior")
     ax.axvline(observed, color="C3", label=f"observed, p = {float(row['p_value']):.2g}")

@@ -41,3 +41,10 @@ def test_the_observed_value_is_marked_on_the_whole_reference(rng):
     assert sum(bar.get_height() for bar in ax.patches) == pytest.approx(1)
     with pytest.raises(ValueError, match="choose one of"):
         ev.plot_conflict(check, "median")
+
+
+def test_a_reference_far_from_the_observed_value_stays_visible(rng):
+    check = ev.prior_conflict(0.01 * rng.normal(size=(1, 99, 5)), "mean", y=np.full(5, 100.0))
+    ax = ev.plot_conflict(check)
+    tallest = max(ax.patches, key=lambda bar: bar.get_height())
+    assert tallest.get_width() > np.ptp(ax.get_xlim()) / 100
