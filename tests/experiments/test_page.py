@@ -1,0 +1,42 @@
+import base64
+from html.parser import HTMLParser
+
+import pytest
+from matplotlib.figure import Figure
+
+from pp_bounded.experiments._page import Page
+
+MARKUP = '"><script>1 & 2</script>'
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.texts = {}, []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags[tag] = dict(attrs)
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+
+def test_markup_in_any_text_stays_text_and_figures_are_embedded():
+    page = Page(MARKUP)
+    for add in (page.heading, page.paragraph, page.code):
+        add(MARKUP)
+    page.bullets([MARKUP, (MARKUP, MARKUP)])
+    page.table([MARKUP], [[MARKUP]], MARKUP)
+    page.figure(Figure(figsize=(1, 1)), MARKUP)
+    parsed = Parsed(page.html())
+    assert "script" not in parsed.tags
+    assert parsed.texts.count(MARKUP) == 12
+    assert parsed.tags["img"]["alt"] == MARKUP
+    image = parsed.tags["img"]["src"].removeprefix("data:image/png;base64,")
+    assert base64.b64decode(image).startswith(b"\x89PNG")
+
+
+def test_a_row_of_the_wrong_length_is_refused():
+    with pytest.raises(ValueError, match="one cell for each"):
+        Page("title").table(["a", "b"], [[1]], "caption")
