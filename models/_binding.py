@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers
 
 from pp_bounded._jax import simulation, sites
 from pp_bounded._jax.binding import Binder
@@ -73,8 +72,7 @@ class Problem:
             x, y = checked_data(*self._net_data())
             if y is None:
                 raise ValueError("Fitting a net needs the targets y, after x.")
-            # Compiled code cannot see the values of y, so the model sees them once here.
-            jax.eval_shape(lambda: handlers.seed(self.net, 0)(x, y))
+            self.net._check(x, y)
         if objection := self.structure.objection:
             raise ValueError(objection.replace("BoundedMALA", "this fit"))
 
@@ -99,8 +97,10 @@ class Problem:
         given = dict(zip(names, self.args, strict=False))
         observed, inputs = self.observations(), {}
         for name, value in (given | dict(self.kwargs)).items():
-            array = np.asarray(value if hasattr(value, "__array__") else None)
-            if array.dtype.kind not in "biuf" or not array.ndim or name in self.structure.dims:
+            if not isinstance(value, np.ndarray | jax.Array) or name in self.structure.dims:
+                continue
+            array = np.asanyarray(value)
+            if array.dtype.kind not in "biuf" or not array.ndim:
                 continue
             # An argument that feeds an observed site, even as obs=log(z), is no input: the
             # association of the data with themselves would look like a conflict.

@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpyro.distributions as dist
+import xarray as xr
 from numpyro import handlers
-from numpyro.infer import MCMC, NUTS, init_to_value
+from numpyro.infer import MCMC, NUTS
 from tqdm.auto import tqdm
 
 from pp_bounded._inference_data import InferenceData, assemble, groups_of
@@ -26,12 +28,19 @@ from ._model import NetModel
 from ._overrides import AllRows, net_priors
 from ._prediction import predict
 from ._priors import Prior
-from ._variational import Settings, Start, request_of, start_values, variational_groups
+from ._variational import (
+    Settings,
+    Start,
+    first_position,
+    request_of,
+    start_values,
+    variational_groups,
+)
 
 Model = Callable[..., Any]
 Member = Model | Prior | Mapping[str, dist.Distribution]
 
-_KERNELS: dict[str, Any] = {"bounded_mala": BoundedMALA, "nuts": NUTS}
+_METHODS = ["vi", "bounded_mala", "nuts"]
 _NUM_WARMUP = 500
 
 
@@ -78,7 +87,7 @@ def fit_priors(
             on by default.
 
     Example:
-        >>> import numpyro
+        >>> import numpy as np, numpyro
         >>> def model(y):
         ...     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=y)
         >>> priors = {"own": {}, "high": {"mean": dist.Normal(8, 1)}}
@@ -99,10 +108,10 @@ def fit_priors(
     # Whatever can be refused is refused before the first fit.
     groups = {"prior_predictive": True, "posterior_predictive": True} | groups
     requests = {name: request_of(problem, groups, key) for name, problem in problems.items()}
-    _check_members(problems, requests, extend)
     for problem in problems.values():
         start_values(problem, start)
         _check_new_inputs(problem, predict_at)
+    _check_members(problems, requests, extend, predict_at)
 
     members = dict(extend or {})
     for name, problem in problems.items():
@@ -117,20 +126,22 @@ def fit_priors(
                 tqdm.write(f"Prior {name!r}", file=sys.stderr)
             run = {"num_warmup": _NUM_WARMUP, "num_samples": num_samples} | schedule
             mcmc = MCMC(
-                _kernel(problem, method, options, start),
+                _kernel(problem, method, options),
                 chain_method="sequential",
                 progress_bar=progress_bar,
                 **run,
             )
-            mcmc.run(fit_key, *problem.args, **problem.all_kwargs)
+            start_key, run_key = jax.random.split(fit_key)
+            first = _first_point(problem, start_key, start, options, mcmc.num_chains)
+            mcmc.run(run_key, *problem.args, init_params=first, **problem.all_kwargs)
             fit = export.groups_of_run(mcmc, request)
         members[name] = _with_predictions(problem, fit, predict_at, predict_key, progress_bar)
     return CredalSet(members)
 
 
 def _check_method(method: str, schedule: dict[str, Any], start: Start, options: Any) -> None:
-    if method not in ("vi", *_KERNELS):
-        raise ValueError(f"method must be one of {['vi', *_KERNELS]}, not {method!r}.")
+    if method not in _METHODS:
+        raise ValueError(f"method must be one of {_METHODS}, not {method!r}.")
     if method == "vi" and schedule:
         raise ValueError(
             f"{' and '.join(schedule)} cannot apply to VI. Choose a sampler as the method, or give "
@@ -180,7 +191,10 @@ def _is_model(prior: Any) -> bool:
 
 
 def _check_members(
-    problems: dict[str, Problem], requests: dict[str, export.Request], extend: CredalSet | None
+    problems: dict[str, Problem],
+    requests: dict[str, export.Request],
+    extend: CredalSet | None,
+    predict_at: Any,
 ) -> None:
     """Let the credal set compare the data of its members to be."""
     if extend is not None and not isinstance(extend, CredalSet):
@@ -189,26 +203,35 @@ def _check_members(
         raise ValueError(f"The set already has the members {taken}. Give only the new priors.")
     data = {}
     for name, member in (extend or {}).items():
-        kept = groups_of(member).items()
-        data[name] = assemble({k: v for k, v in kept if k in ("observed_data", "constant_data")})
+        if isinstance(member, xr.DataTree) or callable(getattr(member, "groups", None)):
+            groups = groups_of(member).items()
+            data[name] = assemble({k: v for k, v in groups if k.endswith("_data")})
     for name, problem in problems.items():
         if not problem.structure.observed:
             raise ValueError(f"The model of {name!r} observes nothing. Pass the observations.")
         observed = Labels().dataset(problem.observations(), ())
         inputs = Labels().dataset(requests[name].constant_data or {}, ())
-        data[name] = assemble({"observed_data": observed, "constant_data": inputs})
+        own = {"observed_data": observed, "constant_data": inputs}
+        data[name] = assemble(own | _new_inputs(problem, predict_at))
     CredalSet(data)
 
 
-def _kernel(problem: Problem, method: str, options: dict[str, Any], start: Start) -> Any:
+def _kernel(problem: Problem, method: str, options: dict[str, Any]) -> Any:
     model: Model = problem.program.function
-    if method == "nuts" and problem.structure.plate:
-        model = AllRows(model)
-    values = start_values(problem, start)
-    # A chain with a centre begins there, unless the caller says otherwise.
-    if start is not None or (values and "center" not in options):
-        options = {"init_strategy": init_to_value(values=values)} | options
-    return _KERNELS[method](model, **options)
+    if method == "nuts":
+        return NUTS(AllRows(model) if problem.structure.plate else model, **options)
+    return BoundedMALA(model, **options)
+
+
+def _first_point(
+    problem: Problem, key: jax.Array, start: Start, options: dict[str, Any], num_chains: int
+) -> Any:
+    """A sampler's ``init_params``; None leaves the choice to the kernel."""
+    if start is None and (not problem.net or {"center", "init_strategy"} & set(options)):
+        return None
+    position = first_position(problem, key, start)
+    chains = (num_chains,) if num_chains > 1 else ()
+    return problem.density.layout.unflatten(jnp.tile(position, (*chains, 1)))
 
 
 def _check_new_inputs(problem: Problem, predict_at: Any) -> None:
@@ -233,14 +256,20 @@ def _check_new_inputs(problem: Problem, predict_at: Any) -> None:
             )
 
 
+def _new_inputs(problem: Problem, predict_at: Any) -> export.Groups:
+    if predict_at is None or not problem.net:
+        return {}
+    labels = Labels(dims={"x": ["input"]})
+    return {"predictions_constant_data": labels.dataset({"x": predict_at}, ())}
+
+
 def _with_predictions(
     problem: Problem, fit: export.Groups, predict_at: Any, key: jax.Array, progress_bar: bool
 ) -> InferenceData:
     if predict_at is None:
         return assemble(fit)
     if problem.net:
-        labels = Labels(dims={"x": ["input"]})
-        fit = fit | {"predictions_constant_data": labels.dataset({"x": predict_at}, ())}
+        fit = fit | _new_inputs(problem, predict_at)
         return predict(problem.net, assemble(fit), predict_at, progress_bar=progress_bar)
 
     structure, posterior = problem.structure, fit["posterior"]

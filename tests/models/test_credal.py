@@ -9,6 +9,8 @@ from targets import assert_normal
 from pp_bounded import evaluation as ev
 from pp_bounded.models import MLP, ConflictingPrior, GaussianPrior, as_model, fit_priors
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 X, NEW_X = np.linspace(-1, 1, 20), np.linspace(-4, 4, 17)
 Y = 2 * X + np.random.default_rng(0).normal(size=20)
@@ -40,7 +42,7 @@ def assert_fitted(moments, mean, sd):
 
 
 @pytest.fixture(scope="module")
-def credal():
+def credal(quick_compilation):
     return fit(PRIORS, predict_at=(NEW_X,))
 
 

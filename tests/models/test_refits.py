@@ -8,6 +8,8 @@ from scipy import stats
 from pp_bounded.models import refit_conflict
 from pp_bounded.models._binding import Program
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 N = 10
 QUICK = {"num_steps": 200, "learning_rate": 0.1, "initial_sd": 0.3}

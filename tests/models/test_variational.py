@@ -6,6 +6,8 @@ import pytest
 
 from pp_bounded.models import fit_vi
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 # Correlated columns, so that the mean-field sds are not the marginal ones.
@@ -39,7 +41,7 @@ def assert_close(moments, mean, sd):
 
 
 @pytest.fixture(scope="module")
-def batched():
+def batched(quick_compilation):
     return fit(regression, X, Y, model_kwargs={"batch_size": 30}, log_likelihood=True)
 
 
