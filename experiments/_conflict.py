@@ -1,0 +1,78 @@
+"""Repeat and extend the poster on prior-data conflict in Bayesian neural networks."""
+
+import argparse
+import sys
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from ._conflict_plan import PRESETS, Preset, cases, runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("pp-bounded-conflict"),
+        metavar="FOLDER",
+        help="where the fits and report.html go; a rerun goes on there (default: %(default)s)",
+    )
+    times = ", ".join(f"{name} about {preset.minutes}" for name, preset in PRESETS.items())
+    parser.add_argument(
+        "--preset",
+        choices=list(PRESETS),
+        default="quick",
+        help=f"minutes on one core: {times} (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--seed", type=_seed, default=0, help="for the data and every fit (default: %(default)s)"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    print(f"Report: {run_study(args.out, PRESETS[args.preset], args.seed)}")
+
+
+def run_study(out: Path, preset: Preset, seed: int) -> Path:
+    """Make the fits that ``out`` lacks, and return the path of the report."""
+    from tqdm.auto import tqdm
+
+    from ._folder import StudyFolder
+
+    sizes = {name: value for name, value in asdict(preset).items() if name != "minutes"}
+    settings = {"preset": sizes, "seed": seed, "version": version("pp-bounded")}
+    folder = StudyFolder(out, "conflict", settings)
+    planned = list(runs(preset))
+    saved = sum(folder.has(one.name) for one in planned)
+    print(
+        f"The {preset.name} preset makes {len(planned)} fits, in about {preset.minutes} minutes on "
+        f"one core. {saved} of them are in {folder.path} already.",
+        file=sys.stderr,
+    )
+
+    # Late, so that --help and a refused folder need not wait for JAX.
+    from ._conflict_findings import Study
+    from ._conflict_fits import Fitter
+    from ._conflict_report import report
+
+    fitter, fits = Fitter(preset, seed), {}
+    with tqdm(total=len(planned), desc="teacher", unit="fit", smoothing=0) as bar:
+        data = folder.result("data", fitter.data)
+        for one in planned:
+            bar.set_description(one.name)
+            earlier = None
+            if one.case.after:
+                earlier = fits[one._replace(case=cases(preset)[one.case.after]).name]
+            fits[one.name] = folder.result(one.name, partial(fitter.fit, one, data, earlier))
+            bar.update()
+    print("Scoring the fits and drawing the report.", file=sys.stderr)
+    study = Study(preset, seed, data, fits)
+    folder.write_text("scores.csv", study.scores.to_csv(index=False))
+    return folder.write_text("report.html", report(study).html())
+
+
+def _seed(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**32):
+        raise argparse.ArgumentTypeError(f"give a whole number from 0 to 2**32 - 1, not {text!r}")
+    return int(text)
