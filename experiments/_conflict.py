@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from ._conflict_plan import PRESETS, Preset, cases, runs
 
@@ -56,7 +57,8 @@ def run_study(out: Path, preset: Preset, seed: int) -> Path:
     from ._conflict_fits import Fitter
     from ._conflict_report import report
 
-    fitter, fits = Fitter(preset, seed), {}
+    fitter = Fitter(preset, seed)
+    fits: dict[str, Any] = {}
     with tqdm(total=len(planned), desc="teacher", unit="fit", smoothing=0) as bar:
         data = folder.result("data", fitter.data)
         for one in planned:

@@ -26,7 +26,7 @@ def _draw_teacher(ax: Any, study: Study) -> None:
 
 
 def _scatter(ax: Any, study: Study, name: str, count: int = _POINTS) -> None:
-    rows = study.data["rows"]
+    rows = study.data["rows"].to_dataset()
     count = min(count, _POINTS)
     ax.scatter(rows["x"][:count], rows[name][:count], s=3, color="0.7", linewidths=0, label="data")
 
@@ -64,7 +64,7 @@ def predictions(study: Study, case: str) -> Figure:
     """The poster's Figure 3."""
     figure, axes = _panels(2, sharex=True, sharey=True)
     for ax, prior in zip(axes, PRIORS[::-1], strict=True):
-        mu = study.pair(case)[prior]["predictions"]["mu"].values
+        mu = study.pair(case)[prior]["predictions"].to_dataset()["mu"].values
         curves = mu.reshape(-1, mu.shape[-1])
         curves = curves[:: max(1, len(curves) // _CURVES)]
         _scatter(ax, study, "y", cases(study.preset)[case].num_rows)

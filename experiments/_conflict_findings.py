@@ -53,7 +53,7 @@ class Study:
     @cached_property
     def scores(self) -> pd.DataFrame:
         """One row for each repeat of each case."""
-        truth = self.data["grid"]["teacher"].values
+        truth = self.data["grid"].to_dataset()["teacher"].values
         return pd.DataFrame(
             {"case": name, "title": case.title, "prior_sd": case.prior_sd, "repeat": repeat}
             | _scores(self.pair(name, repeat), truth)
@@ -90,7 +90,7 @@ def _scores(pair: dict[str, xr.DataTree], truth: np.ndarray) -> dict[str, object
     scores: dict[str, object] = {}
     means, layers = [], []
     for prior, fit in pair.items():
-        means.append(fit["predictions"]["mu"].values.mean(axis=(0, 1), dtype=float))
+        means.append(fit["predictions"].to_dataset()["mu"].values.mean(axis=(0, 1), dtype=float))
         layers.append(_variances_by_layer(fit))
         own: dict[str, object] = {
             "rmse": np.sqrt(np.mean((means[-1] - truth) ** 2)),

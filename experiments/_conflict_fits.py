@@ -96,7 +96,7 @@ class Fitter:
                 rows["y"].values,
                 model=self._student,
                 key=jax.random.fold_in(self.fit_key, run.repeat),
-                predict_at=features(data["grid"]["x"].values),
+                predict_at=features(data["grid"].to_dataset()["x"].values),
                 prior_predictive=checked and preset.num_prior_draws,
                 posterior_predictive=False,
                 progress_bar=False,

@@ -92,6 +92,7 @@ def fit_priors(
         ...     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=y)
         >>> priors = {"own": {}, "high": {"mean": dist.Normal(8, 1)}}
         >>> credal = fit_priors(priors, np.full(3, 4.0), model=model, key=jax.random.key(0),
+        ...                     prior_predictive=False, posterior_predictive=False,
         ...                     progress_bar=False)
         >>> {name: round(float(fit["posterior"]["mean"].mean())) for name, fit in credal.items()}
         {'own': 3, 'high': 5}
@@ -204,16 +205,21 @@ def _check_members(
     data = {}
     for name, member in (extend or {}).items():
         if isinstance(member, xr.DataTree) or callable(getattr(member, "groups", None)):
-            groups = groups_of(member).items()
-            data[name] = assemble({k: v for k, v in groups if k.endswith("_data")})
+            data[name] = {k: v for k, v in groups_of(member).items() if k.endswith("_data")}
     for name, problem in problems.items():
         if not problem.structure.observed:
             raise ValueError(f"The model of {name!r} observes nothing. Pass the observations.")
-        observed = Labels().dataset(problem.observations(), ())
-        inputs = Labels().dataset(requests[name].constant_data or {}, ())
-        own = {"observed_data": observed, "constant_data": inputs}
-        data[name] = assemble(own | _new_inputs(problem, predict_at))
-    CredalSet(data)
+        labels = requests[name].labels(problem.density)
+        data[name] = _new_inputs(problem, predict_at) | {
+            "observed_data": labels.dataset(problem.observations(), ()),
+            "constant_data": labels.dataset(requests[name].constant_data or {}, ()),
+        }
+    if any(one.prior_predictive or one.posterior_predictive for one in requests.values()):
+        # The predictives will have the observations' dimensions, whose names must then agree.
+        for groups in data.values():
+            observed = groups.get("observed_data", xr.Dataset())
+            groups["prior_predictive"] = observed.expand_dims(list(DRAWS))
+    CredalSet({name: assemble(groups) for name, groups in data.items()})
 
 
 def _kernel(problem: Problem, method: str, options: dict[str, Any]) -> Any:

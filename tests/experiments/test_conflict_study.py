@@ -11,6 +11,7 @@ from pp_bounded.experiments import _conflict
 from pp_bounded.experiments._conflict_findings import coverage, findings
 from pp_bounded.experiments._conflict_fits import Fitter, features
 from pp_bounded.experiments._conflict_plan import PRESETS, Preset, cases
+from pp_bounded.experiments._page import Page
 
 # One shape of data and one chain, so that there is little to compile.
 TINY = Preset(
@@ -43,6 +44,17 @@ def command(*words):
 def test_the_study_writes_its_report_and_a_rerun_makes_only_the_missing_fit(
     tmp_path, monkeypatch, quick_compilation
 ):
+    fit, chains = Fitter.fit, []
+
+    def sample_once(self, run, data, earlier):
+        """Each run of the sampler compiles anew, so the first stands in for all four."""
+        if earlier is not None and not chains:
+            chains.append(fit(self, run, data, earlier))
+        return fit(self, run, data, None) if earlier is None else chains[0]
+
+    monkeypatch.setattr(Fitter, "fit", sample_once)
+    # The figures are built, but turning them into pixels is slow and tested with the page.
+    monkeypatch.setattr(Page, "figure", lambda page, _, caption: page.paragraph(caption))
     monkeypatch.setitem(PRESETS, "quick", TINY)
     command("--out", tmp_path)
     page, scores = (tmp_path / "report.html").read_text(), pd.read_csv(tmp_path / "scores.csv")
@@ -60,7 +72,7 @@ def test_the_study_writes_its_report_and_a_rerun_makes_only_the_missing_fit(
     saved.close()
     (tmp_path / "long-zero-0.nc").unlink()
     monkeypatch.setattr(Fitter, "fit", lambda self, run, *_: made.append(run.name) or saved)
-    monkeypatch.setattr("pp_bounded.experiments._page.Page.figure", lambda *_: None)
+    monkeypatch.setattr("pp_bounded.experiments._conflict_report.report", lambda _: Page(""))
     command("--out", tmp_path)
     assert made == ["long-zero-0"]
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "scores.csv"), scores)

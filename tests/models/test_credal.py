@@ -116,6 +116,12 @@ def test_a_conflicting_prior_on_a_net_is_flagged_and_the_union_restores_coverage
     assert coverage(union) >= 0.95
 
 
+def other_plate(x, y):
+    slope = numpyro.sample("slope", dist.Normal())
+    with numpyro.plate("case", len(x)):
+        numpyro.sample("y", dist.Normal(slope * x), obs=y)
+
+
 def other_data(x, y):
     line(x, y + 1)
 
@@ -133,6 +139,7 @@ def other_data(x, y):
         (PRIORS, {"model": None}, ValueError, "model="),
         ({"a": line}, {}, ValueError, "leave model out"),
         ({"a": {}, "b": other_data}, {}, ValueError, "members 'a' and 'b' differ"),
+        ({"a": {}, "b": other_plate}, {}, ValueError, "'row'.*'case'"),
         (PRIORS, {"method": "laplace"}, ValueError, "bounded_mala"),
         (PRIORS, {"num_warmup": 10}, ValueError, "num_warmup cannot apply"),
         (PRIORS, {"options": {"beta": 1}}, TypeError, "no options"),
@@ -140,7 +147,8 @@ def other_data(x, y):
         (PRIORS, {"predict_at": (X, Y)}, ValueError, "Leave their data out"),
     ],
 )
-def test_bad_input_is_refused_with_its_remedy(priors, options, error, message):
+def test_bad_input_is_refused_before_any_fit(priors, options, error, message, monkeypatch):
+    monkeypatch.delattr("pp_bounded.models._credal.variational_groups")
     with pytest.raises(error, match=message):
         fit(priors, **options)
 

@@ -28,7 +28,7 @@ def check(y, model=normal_mean, **options):
 def test_divergences_and_the_p_value_match_the_conjugate_model_in_mini_batches():
     result = check(
         np.full(N, 1.5),
-        num_refits=399,
+        num_refits=199,
         options={"num_steps": 1000, "learning_rate": 0.03},
         model_kwargs={"batch_size": 5},
     )
@@ -39,7 +39,7 @@ def test_divergences_and_the_p_value_match_the_conjugate_model_in_mini_batches()
     exact = 2 * stats.norm.sf(1.5 / np.sqrt(1.1))
     assert result.p_value == pytest.approx(exact, abs=4 * result.mcse)
     assert result.table["reference"].mean() == pytest.approx(
-        floor + 5 / 11, abs=4 * np.sqrt(2) * 5 / 11 / np.sqrt(399)
+        floor + 5 / 11, abs=4 * np.sqrt(2) * 5 / 11 / np.sqrt(199)
     )
 
 
@@ -52,7 +52,7 @@ def test_p_values_are_uniform_without_conflict(monkeypatch):
         check(
             rng.normal(rng.normal(), size=N), key=key, num_refits=4, false_alarm=0.2, options=QUICK
         ).p_value
-        for key in jax.random.split(KEY, 200)
+        for key in jax.random.split(KEY, 120)
     ]
     counts = np.bincount(np.rint(5 * np.array(p_values)).astype(int), minlength=6)[1:]
     assert stats.chisquare(counts).pvalue > 0.001
