@@ -21,7 +21,11 @@ def report(study: Study) -> Page:
     page.heading("Findings")
     if study.preset.repeats == 1:
         page.paragraph("Each case ran once, and briefly. Use the full preset for firm verdicts.")
-    page.bullets((f"{one.claim} {one.verdict}", one.evidence) for one in findings(study.scores))
+    page.table(
+        ["Claim", "Verdict", "Evidence"],
+        findings(study.scores),
+        "A claim holds if it does in every repeat.",
+    )
     _add_scores(page, study)
     _add_poster(page, study)
     _add_narrow(page, study)

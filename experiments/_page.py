@@ -17,7 +17,8 @@ img { max-width: 100%; height: auto; }
 figcaption { color: #555; font-size: 0.9rem; }
 .scroll { overflow-x: auto; }
 table { border-collapse: collapse; font-size: 0.9rem; font-variant-numeric: tabular-nums; }
-th, td { padding: 0.3rem 0.6rem; border-bottom: 1px solid #ddd; text-align: left; }
+th, td { padding: 0.3rem 0.6rem; border-bottom: 1px solid #ddd; text-align: left;
+         vertical-align: top; min-width: 5.8rem; }
 pre { background: #f4f4f4; padding: 0.6rem; overflow-x: auto; }
 """
 
