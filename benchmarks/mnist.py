@@ -15,6 +15,7 @@ from pp_bounded import diagnose
 from pp_bounded import evaluation as ev
 from pp_bounded.experiments import load_fashion_mnist, load_mnist
 from pp_bounded.models import CNN, Mode, as_model, fine_tune, predict, sample_net, train
+from pp_bounded.models._recipes import PRESETS
 
 TRAINING_ROWS = 54_000
 
@@ -60,13 +61,14 @@ def main() -> None:
     model = as_model(CNN(key=net_key))
 
     begin = time.perf_counter()
-    modes = [train(model, x, y, key=key) for key in keys]
+    # As sample_net would train them; apart, so that the ensemble can have the same ones.
+    modes = [train(model, x, y, key=key, epochs=PRESETS["default"].least_epochs) for key in keys]
     trained = time.perf_counter()
-    idata = sample_net(model, x, y, key=chain_key, modes=modes, inputs=inputs)
+    idata = sample_net(model, x, y, key=chain_key, modes=modes, predict_at=inputs)
     end = time.perf_counter()
     print(diagnose(idata))
     norm = np.mean([np.sqrt(sum((w**2).sum() for w in mode.weights.values())) for mode in modes])
-    print(f"\nβ = {idata['region'].attrs['beta']}, ‖θ‖ = {norm:.1f}")
+    print(f"\nβ = {idata['region'].attrs['beta']:.3f}, ‖θ‖ = {norm:.1f}")
     print(f"Training {trained - begin:.0f} s, sampling and prediction {end - trained:.0f} s\n")
 
     print("| Method | Accuracy | NLL | Fashion AUC | Distance | Disagreement | On Fashion |")

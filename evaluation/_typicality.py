@@ -21,7 +21,7 @@ from ._draws import (
 )
 from ._gaussian import Gaussian, choose_sites, read_source
 
-_NEAR_WALL = 0.95  # of the radius
+_NEAR_WALL = 0.9  # of the radius, as in the region group
 
 
 def typicality(
@@ -83,7 +83,7 @@ def radial_profile(idata: Any, reference: Gaussian | None = None) -> xr.Dataset:
 
     All three are in the radius's units. `mean_ratio` is the mean of distance / annulus, which is
     near 1 for a Gaussian in many dimensions. `inside_annulus` and `near_wall` are the shares of
-    draws under the annulus and in the outer 5% of the radius.
+    draws under the annulus and in the outer tenth of the radius.
 
     Args:
         idata: inference data, draws, or a site → draws mapping.

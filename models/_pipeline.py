@@ -1,6 +1,5 @@
 """From a net and its data to a mixture of bounded posteriors, in one call."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,21 +15,21 @@ from pp_bounded._inference_data import InferenceData, assemble
 from pp_bounded._jax import export
 from pp_bounded._jax.density import Density
 from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._jax.layout import Layout
 from pp_bounded._jax.modes import Chains, Plan, Seed, check_memory, sample_modes
 from pp_bounded._jax.runner import Schedule
 from pp_bounded._jax.state import BoundedMALAState
 from pp_bounded._labels import DRAWS, Labels
 from pp_bounded._mixture import Groups, combine
-from pp_bounded._options import InexactWarning, one_of, whole
+from pp_bounded._options import one_of, whole
 from pp_bounded._weights import check_weighting
 
 from ._checks import check_key, checked_rows
 from ._draws import stacked
 from ._model import Mode, NetModel, check_model
+from ._net_sampler import NetSampler
 from ._prediction import bytes_per_draw, log_likelihood_of_draw, predict_draw, predictions_group
-from ._recipes import BATCH_SIZE, PRESETS, Recipe, noise_limited_step
-from ._training import train
+from ._recipes import BATCH_SIZE, PRESETS, Recipe
+from ._training import default_epochs, train
 
 
 def checked_pair(model: NetModel, data: Any, name: str) -> tuple[jax.Array, jax.Array]:
@@ -40,32 +39,6 @@ def checked_pair(model: NetModel, data: Any, name: str) -> tuple[jax.Array, jax.
     x, y = (jnp.asarray(checked_rows(part, n)) for part, n in zip(data, "xy", strict=True))
     model._check(x, y)
     return x, y
-
-
-def _kernel(
-    model: NetModel, recipe: Recipe, settings: Mapping[str, Any], rows: int
-) -> tuple[BoundedMALA, bool]:
-    """The kernel, and whether its step is still to be set by the noise rule."""
-    if refused := sorted({"center", "init_strategy", "model", "potential_fn"} & set(settings)):
-        raise TypeError(f"sample_net sets {refused} itself. Give trained weights as modes.")
-    chosen, ours = dict(recipe.sampler), recipe.sampler["correction"] == "none"
-    if "radius" in settings:
-        del chosen["beta"]
-    if rows <= (model.batch_size or rows):
-        # One batch is all the data, so the exact test costs nothing more.
-        chosen["correction"] = "full"
-    chosen |= settings
-    by_rule = chosen["correction"] in ("none", "batch") and "step_size" not in chosen
-    if by_rule and (chosen["num_steps"] == "auto" or "inverse_mass_matrix" in chosen):
-        raise ValueError('With num_steps="auto" or an inverse_mass_matrix, give a step_size too.')
-    if by_rule:
-        # A stand-in: each mode's step follows from its curvature.
-        chosen["step_size"] = 1.0
-    with warnings.catch_warnings():
-        if ours and not {"correction", "boundary"} & set(settings):
-            # The recipe's own choice, which the result records, is no news to warn about.
-            warnings.simplefilter("ignore", InexactWarning)
-        return BoundedMALA(model, **chosen), by_rule
 
 
 @dataclass(frozen=True)
@@ -83,22 +56,14 @@ class _Pipeline:
 
     def seed(self, mode: Mode | None, key: jax.Array) -> Seed:
         if mode is None:
-            options = self.recipe.training
+            options = dict(self.recipe.training)
+            if (
+                default_epochs(len(self.data[0]), self.model.batch_size or 1)
+                < self.recipe.least_epochs
+            ):
+                options.setdefault("epochs", self.recipe.least_epochs)
             mode = train(self.model, *self.data, key=key, progress_bar=self.progress_bar, **options)
         return Seed(mode.weights, None, self.data, {"frozen": mode.frozen})
-
-    def set_step(self, state: BoundedMALAState) -> BoundedMALAState:
-        options = self.kernel._options
-        sigma = Layout.of(state.z).split(np.asarray(state.fit.sigma))
-        informed = sum(
-            np.clip(1 - (sigma[name] / sd) ** 2 / options.temperature, 0, 1).sum(dtype=float)
-            for name, (_, sd) in self.model._moments.items()
-        )
-        rows = len(self.data[0])
-        batch_size = min(self.model.batch_size or rows, rows)
-        step = noise_limited_step(informed, rows, batch_size, options.fixed_steps or 1)
-        step_size = jnp.minimum(state.pace.longest_step, step).astype(state.step_size.dtype)
-        return replace(state, pace=state.pace._replace(step_size=step_size))
 
     def keep(self, density: Density, state: BoundedMALAState) -> dict[str, Any]:
         args, kwargs = density.arguments.unpack()
@@ -173,7 +138,7 @@ def sample_net(
     fine_tune_epochs: int | None = None,
     weights: str | Sequence[float] = "equal",
     held_out: tuple[Any, Any] | None = None,
-    inputs: Any = None,
+    predict_at: Any = None,
     keep_weights: bool = True,
     progress_bar: bool = True,
     **settings: Any,
@@ -201,7 +166,7 @@ def sample_net(
         weights: Of the modes, as for ``sample_mixture``.
         held_out: Validation data ``(x, y)``, which ``weights="stacking"`` needs. Each draw's log
             likelihood of each row goes into the group ``held_out``.
-        inputs: Predict at these while sampling, into the ``predictions`` group.
+        predict_at: Inputs at which to predict while sampling, into the ``predictions`` group.
         keep_weights: If False, keep only the predictions.
         progress_bar: Whether to show progress.
         **settings: Arguments of ``BoundedMALA``, such as ``beta`` or ``correction``, in place of
@@ -228,31 +193,32 @@ def sample_net(
     )
     chains = whole("chains_per_mode", chains_per_mode)
     check_weighting(weights, len(given), held_out=held_out is not None)
-    if inputs is None and held_out is None and not keep_weights:
-        raise ValueError(
-            "With keep_weights=False nothing would be kept. Give inputs to predict at."
-        )
+    if predict_at is None and held_out is None and not keep_weights:
+        raise ValueError("With keep_weights=False nothing would be kept. Give predict_at.")
 
     model = model if model.batch_size else model.replace(batch_size=BATCH_SIZE)
     data = checked_pair(model, (x, y), "The training data")
     validation = None if held_out is None else checked_pair(model, held_out, "held_out")
-    inputs = None if inputs is None else checked_rows(inputs, "inputs")
+    inputs = None if predict_at is None else checked_rows(predict_at, "predict_at")
     size = keep_weights * sum(value.nbytes for value in model.weights.values())
     size += 0 if inputs is None else bytes_per_draw(model, inputs)
     size += 0 if validation is None else 4 * len(validation[0])
-    remedy = "Raise thinning, or give inputs with keep_weights=False to keep only predictions."
+    remedy = "Raise thinning, or keep only predictions: predict_at with keep_weights=False."
     check_memory(schedule, chains * len(given), size, remedy)
 
-    kernel, by_rule = _kernel(model, recipe, settings, len(data[0]))
+    sampler = NetSampler.of(model, recipe, settings, len(data[0]))
+    kernel = sampler.kernel
     pipeline = _Pipeline(
         model, recipe, kernel, data, validation, inputs, keep_weights, progress_bar
     )
     evidence = isinstance(weights, str) and weights == "evidence"
     plan = Plan(kernel, schedule, chains, evidence, progress_bar, pipeline.keep, pipeline.finish)
-    if by_rule:
-        plan = replace(plan, prepare=pipeline.set_step)
+    plan = replace(plan, prepare=sampler.prepare)
     key, *keys = jax.random.split(key, len(given) + 1)
     seeds = [partial(pipeline.seed, *pair) for pair in zip(given, keys, strict=True)]
     groups = combine(sample_modes(plan, key, seeds), weights, len(given))
-    groups["region"].attrs["preset"] = preset
+    region = groups["region"]
+    region.attrs["preset"] = preset
+    if sampler.sets_beta:
+        region.attrs["beta"] = float((region["radius"] / region["annulus"]).mean())
     return assemble(groups)

@@ -10,15 +10,21 @@ import optax
 BATCH_SIZE = 64
 
 # What mini-batch noise may add to the mean loss of a row, in nats.
-_EXCESS_LOSS = 0.01
+_EXCESS_LOSS = 0.0025
+# How far the draws may lie from a mode, as a share of the mode's own length.
+_REACH = 0.25
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """``sampler`` goes to ``BoundedMALA``; ``training`` and ``fine_tuning`` go to ``train``."""
+    """``sampler`` goes to ``BoundedMALA``; ``training`` and ``fine_tuning`` go to ``train``.
+
+    Training lasts at least ``least_epochs``. A β of None is set by :func:`beta_for`.
+    """
 
     modes: int
     training: Mapping[str, Any]
+    least_epochs: int
     sampler: Mapping[str, Any]
     num_warmup: int
     num_samples: int
@@ -31,8 +37,9 @@ PRESETS = {
     "default": Recipe(
         modes=5,
         training={},
+        least_epochs=8,
         sampler={
-            "beta": 0.25,
+            "beta": None,
             "region": "ellipsoid",
             "curvature": "fisher",
             "correction": "none",
@@ -47,6 +54,7 @@ PRESETS = {
     "paper": Recipe(
         modes=1,
         training={"epochs": 10, "optimizer": optax.sgd(1e-3, momentum=0.9)},
+        least_epochs=0,
         sampler={
             "beta": 2.0,
             "curvature": "diagonal",
@@ -65,6 +73,15 @@ PRESETS = {
         fine_tuning={"optimizer": optax.sgd(1e-4, momentum=0.9)},
     ),
 }
+
+
+def beta_for(mode_length: float, sigma_length: float) -> float:
+    """The β that keeps draws within ``_REACH`` of a mode's length ‖θ‖, given ‖σ‖₂.
+
+    Most of a big net's σ is the prior's sd, so a fixed β would let that arbitrary choice decide
+    how much noise the weights get. Where the data pins the weights down, β is just under one.
+    """
+    return min(max(_REACH * mode_length / sigma_length, 0.01), 0.9)
 
 
 def noise_limited_step(informed: float, rows: int, batch_size: int, num_steps: int) -> float:

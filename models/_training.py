@@ -86,7 +86,7 @@ def train(
     batch_size = min(batch_size, len(x))
     is_untuned = epochs is None and learning_rate is None and optimizer is None
     if epochs is None:
-        epochs = math.ceil(_STEPS * batch_size / len(x))
+        epochs = default_epochs(len(x), batch_size)
     check_count(epochs, "epochs")
     rate = _checked_rate(learning_rate, optimizer)
     x, y = jnp.asarray(x), jnp.asarray(y)
@@ -138,6 +138,10 @@ def train(
     if model._learns_noise:
         values[NOISE_SITE] = _noise_transform(model)(values[NOISE_SITE])
     return Mode(*({name: values[name] for name in part} for part in model.mode))
+
+
+def default_epochs(rows: int, batch_size: int) -> int:
+    return math.ceil(_STEPS * min(batch_size, rows) / rows)
 
 
 def _checked_rate(learning_rate: float | None, optimizer: Any) -> float:

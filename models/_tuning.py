@@ -36,7 +36,7 @@ def choose_settings(
     key: jax.Array,
     modes: Mode | Sequence[Mode] | None = None,
     scales: Sequence[float] | None = None,
-    betas: Sequence[float] = (0.1, 0.25, 0.5),
+    betas: Sequence[float] = (0.03, 0.1, 0.3, 0.9),
     **options: Any,
 ) -> Choice:
     """Run :func:`sample_net` around trained weights for each prior scale and β, and keep the best.
@@ -60,12 +60,12 @@ def choose_settings(
         raise TypeError("Only a GaussianPrior has a scale to choose. Give the model one.")
     if isinstance(modes, int):
         raise TypeError("modes must be trained weights. Call train first.")
-    if clash := sorted({"beta", "radius", "keep_weights", "inputs"} & set(options)):
+    if clash := sorted({"beta", "radius", "keep_weights", "predict_at"} & set(options)):
         raise TypeError(f"choose_settings sets {clash} itself. Give the candidates as betas.")
     priors = [model.prior]
     if scales is not None:
         priors = [dataclasses.replace(model.prior, scale=scale) for scale in scales]
-    betas = [positive("Each of betas", beta, "Try 0.1 to 1.") for beta in betas]
+    betas = [positive("Each of betas", beta, "Try 0.03 to 1.") for beta in betas]
     if not (priors and betas):
         raise ValueError("scales and betas must each hold at least one value.")
     if held_out is None:

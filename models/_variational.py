@@ -132,10 +132,7 @@ def fit_vi(
 
 def request_of(problem: Problem, groups: Mapping[str, Any], key: jax.Array) -> export.Request:
     """The groups that a caller asked for, with the inputs unless it named them itself."""
-    known = [field.name for field in dataclasses.fields(export.Request)]
-    if unknown := sorted(set(groups) - set(known)):
-        raise TypeError(f"Unknown keywords {unknown}. Give the model's in model_kwargs.")
-    request = export.Request(**groups, key=key)
+    request = export.Request.of(groups, key)
     if request.constant_data is None:
         request = dataclasses.replace(request, constant_data=problem.inputs())
     return request

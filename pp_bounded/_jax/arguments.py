@@ -16,9 +16,10 @@ class _Constant:
         self.value = value
         try:
             hash(value)
-            self._key = (type(value), value)
+            self.mutable = False
         except TypeError:
-            self._key = (type(value), id(value))
+            self.mutable = True
+        self._key = (type(value), id(value) if self.mutable else value)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -66,6 +67,11 @@ class Arguments:
         arrays = (jnp.asarray(array) for array in self.arrays)
         leaves = [next(arrays) if leaf is None else leaf.value for leaf in self.frame.leaves]
         return jax.tree.unflatten(self.frame.tree, leaves)
+
+    @property
+    def mutable(self) -> bool:
+        """Whether a constant, such as a DataFrame, could change without changing the signature."""
+        return any(leaf and leaf.mutable for leaf in self.frame.leaves)
 
     @property
     def signature(self) -> tuple[Any, ...]:

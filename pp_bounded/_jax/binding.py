@@ -1,5 +1,6 @@
 """A model or potential bound to its data, with the compiled functions that a kernel reuses."""
 
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -29,6 +30,20 @@ class Binder:
     def __init__(self) -> None:
         self._structures: dict[Hashable, sites.Structure | None] = {}
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._served: Callable[[], Any] = lambda: None
+
+    def forget(self) -> None:
+        self._structures.clear()
+        self._compiled.clear()
+
+    def serve(self, mcmc: Any, arguments: Arguments) -> None:
+        """Forget what was compiled for another ``MCMC``, or for arguments that may have changed.
+
+        Compiled code holds whatever the model closes over, so it lasts only as long as NumPyro's.
+        """
+        if self._served() is not mcmc or arguments.mutable:
+            self.forget()
+        self._served = weakref.ref(mcmc)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Binder, ()

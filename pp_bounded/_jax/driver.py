@@ -19,6 +19,8 @@ class Run(NamedTuple):
     thinning: int = 1
     stored: int = 0
     dropped: tuple[str, ...] = ()
+    progress_bar: bool = False
+    mcmc: MCMC | None = None
 
 
 def current_run() -> Run:
@@ -32,6 +34,8 @@ def current_run() -> Run:
                 mcmc.thinning,
                 stored if mcmc.postprocess_fn is None else 0,
                 tuple(f.removeprefix("~z.") for f in frame.f_locals["extra_fields"]),
+                mcmc.progress_bar,
+                mcmc,
             )
         frame = frame.f_back
     return Run()

@@ -1,7 +1,7 @@
 """NumPyro runs as ArviZ inference data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import jax
@@ -43,6 +43,13 @@ class Request:
             whole("prior_predictive (unless it is True or False)", self.prior_predictive)
         if (self.prior_predictive or self.posterior_predictive) and self.key is None:
             raise ValueError("Predictive draws are random. Pass key=jax.random.key(seed).")
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any], key: jax.Array) -> "Request":
+        """From the spare keywords of a function that also takes a model's arguments."""
+        if unknown := sorted(set(keywords) - {field.name for field in fields(cls)}):
+            raise TypeError(f"Unknown keywords {unknown}. Give the model's in model_kwargs.")
+        return cls(**keywords, key=key)
 
     def labels(self, density: Density | None) -> Labels:
         structure = density.target.structure if density else None
@@ -172,8 +179,8 @@ def groups_of_run(mcmc: MCMC, request: Request | None = None) -> Groups:
     samples = named_leaves(jax.device_get(mcmc.get_samples(group_by_chain=True)))
     labels = request.labels(density)
     groups = draw_groups(density, samples, labels, request)
-    if fields := mcmc.get_extra_fields(group_by_chain=True):
-        groups["sample_stats"] = _report.sample_stats(fields)
+    if extra := mcmc.get_extra_fields(group_by_chain=True):
+        groups["sample_stats"] = _report.sample_stats(extra)
     if bounded and density is not None:
         groups |= region_groups(kernel, density, state, samples, labels)
     groups["posterior"].attrs["exact"] = int(not bounded or kernel._options.exact)

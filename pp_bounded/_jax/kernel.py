@@ -23,6 +23,7 @@ from pp_bounded._jax.state import BoundedMALAState, Clock
 from pp_bounded._memory import check_fits
 from pp_bounded._metric import given_metric, given_scales
 from pp_bounded._options import DEFAULT_BETA, Options
+from pp_bounded._progress import heartbeat
 
 Args = tuple[Any, ...]
 Kwargs = Mapping[str, Any] | None
@@ -268,9 +269,13 @@ class BoundedMALA(MCMCKernel):
         model_args: Args = (),
         model_kwargs: Kwargs = None,
     ) -> BoundedMALAState:
-        return self._start(
-            rng_key, num_warmup, init_params, model_args, model_kwargs, self._center, current_run()
-        ).state
+        run = current_run()
+        if run.mcmc is not None:
+            self._binder.serve(run.mcmc, Arguments.of(model_args, model_kwargs))
+        with heartbeat("Finding the mode and its curvature", shown=run.progress_bar):
+            return self._start(
+                rng_key, num_warmup, init_params, model_args, model_kwargs, self._center, run
+            ).state
 
     def _step(self, density: Density, state: BoundedMALAState) -> BoundedMALAState:
         step, clock = partial(chain.step, self._options, density), state.clock

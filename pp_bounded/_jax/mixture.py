@@ -121,11 +121,10 @@ def sample_mixture(
     """
     if not isinstance(kernel, BoundedMALA):
         raise TypeError(f"kernel must be a BoundedMALA, not {type(kernel).__name__}.")
-    known = [field.name for field in dataclasses.fields(export.Request)]
-    if unknown := sorted(set(groups) - set(known)):
-        raise TypeError(f"Unknown keywords {unknown}. Give the model's in model_kwargs.")
+    # Code compiled in an earlier call holds what the model closed over then.
+    kernel._binder.forget()
     key, export_key = jax.random.split(key)
-    request = export.Request(**groups, key=export_key)
+    request = export.Request.of(groups, export_key)
     schedule = Schedule(num_warmup, num_samples, thinning)
     seeds = _seeds(kernel, modes, init_params, model_args, model_kwargs or {})
     check_weighting(weights, len(seeds), held_out=held_out is not None)

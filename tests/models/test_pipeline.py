@@ -47,7 +47,7 @@ def idata(model):
     with warnings.catch_warnings():
         warnings.simplefilter("error", InexactWarning)
         return sample_net(
-            model, X, Y, modes=2, chains_per_mode=2, inputs=X_TEST, held_out=(X_TEST, Y_TEST),
+            model, X, Y, modes=2, chains_per_mode=2, predict_at=X_TEST, held_out=(X_TEST, Y_TEST),
             weights="stacking", **QUIET,
         )  # fmt: skip
 
@@ -56,6 +56,12 @@ def test_by_default_the_wall_binds_the_chains_move_and_the_mixture_predicts_well
     diagnosis = diagnose(idata)
     assert diagnosis.wall_binds
     assert diagnosis.moved
+    theta, sigma = (
+        np.sqrt(sum((group[n].values.reshape(4, -1) ** 2).sum(axis=1) for n in group.data_vars))
+        for group in (idata.center, idata.scale)
+    )
+    np.testing.assert_allclose(idata.region["radius"], theta / sigma / 4 * 82**0.5, rtol=1e-4)
+    assert idata.region.attrs["beta"] == pytest.approx(np.mean(theta / sigma / 4), rel=1e-4)
     assert idata.posterior["mode"].values.tolist() == [0, 0, 1, 1]
     assert idata.posterior.attrs["exact"] == idata.predictions.attrs["exact"] == 0
     assert "fine_tuned" not in idata.posterior.attrs
@@ -180,7 +186,9 @@ def test_batch_norm_statistics_travel_with_their_mode_and_a_broken_mode_is_lost_
     variance = next(name for name in model.frozen if "var" in name)
     broken = Mode(modes[0].weights, modes[0].frozen | {variance: -np.ones(4)})
     with pytest.warns(ModeWarning, match="Mode 2 is left out"):
-        idata = sample_net(model, X, Y, modes=[modes[0], broken, modes[1]], inputs=X_TEST, **QUIET)
+        idata = sample_net(
+            model, X, Y, modes=[modes[0], broken, modes[1]], predict_at=X_TEST, **QUIET
+        )
     assert not set(idata.posterior.data_vars) & set(model.frozen)
     np.testing.assert_array_equal(idata.frozen[variance], [m.frozen[variance] for m in modes])
     again = predict(model, idata, X_TEST, progress_bar=False)
@@ -194,7 +202,9 @@ def test_batch_norm_statistics_travel_with_their_mode_and_a_broken_mode_is_lost_
 
 def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
     trained = as_model(MLP([2, 8, 1], key=KEY), likelihood="gaussian", layers="output")
-    idata = sample_net(trained, X[:50], Y[:50], modes=1, inputs=X_TEST, keep_weights=False, **QUIET)
+    idata = sample_net(
+        trained, X[:50], Y[:50], modes=1, predict_at=X_TEST, keep_weights=False, **QUIET
+    )
     assert not hasattr(idata, "posterior")
     assert set(idata.center.data_vars) == {"output.kernel", "output.bias", "sigma"}
     assert idata.predictions["mu"].shape == idata.predictions["sigma"].shape == (1, 10, 200)
@@ -214,8 +224,8 @@ def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
         ({"weights": "stacking"}, "needs data"),
         ({"held_out": X}, r"\(x, y\)"),
         ({"held_out": (X, Y + 1)}, "label 2"),
-        ({"inputs": X[:0]}, "empty"),
-        ({"inputs": np.ones((3, 5))}, "2 features"),
+        ({"predict_at": X[:0]}, "empty"),
+        ({"predict_at": np.ones((3, 5))}, "2 features"),
         ({"center": {}}, "as modes"),
         ({"bta": 1}, "bta"),
         ({"beta": -1}, "beta must be positive"),

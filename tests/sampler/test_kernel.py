@@ -148,6 +148,18 @@ def test_jit_model_args_finds_each_data_sets_own_centre_with_the_same_compiled_s
     assert_normal(mcmc.get_samples(True)["mean"], (Y + 40).sum() / 25.01, SD)
 
 
+def test_a_kernel_reused_in_a_new_mcmc_sees_what_its_model_closes_over_now():
+    place = [0.0]
+
+    def model():
+        numpyro.sample("x", dist.Normal(place[0]))
+
+    kernel = BoundedMALA(model, radius=1, num_steps=1, **PLAIN)
+    run(kernel, draws=10)
+    place[0] = 7.0
+    assert run(kernel, draws=10).last_state.region.center == pytest.approx(7, abs=0.01)
+
+
 def test_a_pickled_run_continues_as_the_original_does(warmed):
     mcmc = warmed[1]()
     copy = pickle.loads(pickle.dumps(mcmc))
@@ -199,11 +211,12 @@ def test_a_run_that_cannot_fit_in_memory_is_refused_at_the_start():
 def test_the_progress_bar_shows_step_acceptance_and_wall_contact(monkeypatch, capsys):
     for name in ("CI", "PYTEST_XDIST_WORKER"):
         monkeypatch.delitem(os.environ, name, raising=False)
+    monkeypatch.setattr("pp_bounded._progress.PATIENCE", 0)
     kernel = BoundedMALA(potential_fn=standard_normal, center=0.0, curvature=1.0, num_steps=1)
     with pytest.warns(WallWarning, match="wall binds"):
         shown = run(kernel, warmup=50, draws=300, progress_bar=True)
     bar = capsys.readouterr().err
-    assert all(word in bar for word in ("step size", "acc. prob=0.", "wall="))
+    assert all(word in bar for word in ("Finding the mode", "step size", "acc. prob=0.", "wall="))
     with pytest.warns(WallWarning):
         hidden = run(kernel, warmup=50, draws=300)
     np.testing.assert_allclose(shown.get_samples()[:20], hidden.get_samples()[:20], atol=1e-3)
