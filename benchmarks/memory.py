@@ -64,7 +64,7 @@ CASES = {
 }
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
+    if sys.argv[2:] and sys.argv[2].isdigit():
         begin = time.perf_counter()
         data = globals()[sys.argv[1]](*map(int, sys.argv[2:]))
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

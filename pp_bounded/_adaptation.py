@@ -15,9 +15,10 @@ and after the last only the step size and the trajectory length adapt."""
 MIN_WINDOW = 10
 """A window with fewer draws runs on into the next."""
 
-# t·Δx·v / Δx² is 0.86 in free flight and falls as trajectories turn back. On a Gaussian it has
-# this value at t = 2σ, where successive draws are uncorrelated.
-_TURN = 0.55
+# (Δx/t)² is about 0.74 in free flight and falls as trajectories turn back. On a Gaussian it has
+# this value near t = 2σ, where successive draws are uncorrelated. A test for a U-turn would not
+# do: it is met again in every later oscillation.
+_SQUARED_SPEED = 0.55
 
 
 class Search(NamedTuple):
@@ -56,19 +57,17 @@ def adapt_step(
 
 
 def adapt_duration(
-    xp: Namespace, search: Search, advance: Array, jump: Array, count: Array, step_size: Array
+    xp: Namespace, search: Search, speed: Array, telling: Array, count: Array, step_size: Array
 ) -> Search:
     """Lengthen trajectories while they still lead away from their start.
 
-    ``advance`` is t·Δx·v at the trajectory's end and ``jump`` is Δx², along one direction; both
-    are zero for a trajectory that tells nothing.
+    ``speed`` is Δx/t along one direction, in the metric's coordinates.
     """
-    typical = search.memory + (jump - search.memory) / xp.clip(count, max=10)
-    signal = (advance - _TURN * jump) / xp.where(typical > 0, typical, 1)
-    value = search.value + xp.clip(signal, min=-2, max=2) / xp.sqrt(count + 4)
+    signal = xp.where(telling, xp.clip(speed**2, max=4) - _SQUARED_SPEED, 0)
+    value = search.value + signal / xp.sqrt(count + 4)
     shortest = xp.log(step_size)
     value = xp.minimum(xp.maximum(value, shortest), shortest + math.log(MAX_STEPS))
-    return _moved(search, value, typical, count)
+    return _moved(search, value, search.memory, count)
 
 
 def adapt_direction(xp: Namespace, direction: Array, move: Array, count: Array) -> Array:

@@ -8,11 +8,14 @@ from pp_bounded._options import Options
 from pp_bounded._region import Region, confine, longest_step
 from pp_bounded._scale import Array, Namespace, Scale
 
+_HANDOVER = 20
+
 
 class Pace(NamedTuple):
     """The step size and trajectory length in use, and the searches for them.
 
-    ``slowest`` is the direction by which the length is judged, if it is adapted.
+    If the length is adapted, ``slowest`` holds the direction along which it is judged, and the
+    next such direction, which is being learnt.
     """
 
     step_size: Array
@@ -49,7 +52,7 @@ def first_pace(xp: Namespace, options: Options, region: Region, metric: Scale) -
         step_size = xp.clip(longest, max=region.center.shape[0] ** -0.25)
     # Without a warm-up to find better: the length that suits a Gaussian of the metric's width.
     duration = xp.minimum(xp.clip(longest, max=2), 4 * step_size)
-    slowest = None if options.fixed_steps else xp.full_like(region.center, 1e-6)
+    slowest = None if options.fixed_steps else xp.stack([xp.full_like(region.center, 1e-6)] * 2)
     return begin_pace(xp, step_size, duration, longest, slowest)
 
 
@@ -71,13 +74,12 @@ def adapt_pace(
     pace: Pace,
     probability: Array,
     move: Array,
-    drift: Array,
+    time: Array,
     last: Array,
 ) -> Pace:
     """Learn from one transition. After the ``last`` one, the searches' averages are used.
 
-    ``move`` is the proposed Δx in the metric's coordinates, and ``drift`` its final velocity times
-    its duration.
+    ``move`` is the proposed Δx in the metric's coordinates, and ``time`` how long it took.
     """
 
     def answer(search: Search) -> Array:
@@ -91,14 +93,18 @@ def adapt_pace(
         )
         pace = pace._replace(step_search=search, step_size=answer(search))
     if pace.slowest is not None:
-        move, drift = (xp.where(probability > 0, vector, 0) for vector in (move, drift))
-        unit = pace.slowest / xp.linalg.vector_norm(pace.slowest)
-        along = xp.sum(move * unit)
-        advance, jump = along * xp.sum(drift * unit), along**2
-        slowest = _adaptation.adapt_direction(xp, pace.slowest, move, pace.count)
+        move = xp.where(probability > 0, move, 0)
+        judging, learning = pace.slowest[0, :], pace.slowest[1, :]
+        speed = xp.sum(move * judging) / xp.linalg.vector_norm(judging) / time
+        # Successive moves are correlated, so in many dimensions a direction learnt from the
+        # latest ones would make the next look long. It is handed over now and then instead.
+        learning = _adaptation.adapt_direction(xp, learning, move, pace.count)
+        phase = pace.count % _HANDOVER
+        slowest = xp.stack([xp.where(phase == 0, learning, judging), learning])
+        telling = (probability > 0) & ((phase == 0) | (phase > 3) | (pace.count < _HANDOVER))
         typical_step = xp.exp(pace.step_search.average)
         search = _adaptation.adapt_duration(
-            xp, pace.duration_search, advance, jump, pace.count, typical_step
+            xp, pace.duration_search, speed, telling, pace.count, typical_step
         )
         pace = pace._replace(duration_search=search, duration=answer(search), slowest=slowest)
     return pace

@@ -52,7 +52,7 @@ def _adapt(
         state.pace,
         info.verdict.probability,
         info.move,
-        info.drift,
+        info.time,
         done == clock.num_warmup,
     )
     if state.window is None:

@@ -138,6 +138,7 @@ def _sample_mode(
             key, schedule.num_warmup, seed.init_params, seed.args, seed.kwargs, seed.center,
             schedule.run,
         )  # fmt: skip
+        start = start._replace(state=plan.prepare(start.state))
         region, sigma = jax.tree.map(np.array, (start.state.region, start.state.fit.sigma))
         for run in runs:
             if coincide(region.center, sigma, run.region.center, run.sigma):
@@ -146,7 +147,7 @@ def _sample_mode(
                 return
         density = kernel._density(start.state, seed.args, seed.kwargs)
         evidence = _log_evidence(kernel, density, start) if plan.evidence else None
-        state = plan.prepare(start.state)
+        state = start.state
         del start
         chains, stats, witnesses = _run_chains(plan, number, density, state, bar)
     groups, score = plan.finish(chains)

@@ -31,13 +31,13 @@ class Point(NamedTuple):
 
 
 class Info(NamedTuple):
-    """What a transition reports. ``move`` and ``drift`` tell whether it was long enough."""
+    """What a transition reports. ``move`` and ``time`` tell whether it was long enough."""
 
     verdict: _energy.Verdict
     contacts: jax.Array
     num_gradients: jax.Array
     move: jax.Array
-    drift: jax.Array
+    time: jax.Array
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def transition(
     else:
         path = jax.lax.while_loop(running, advance, path)
 
-    offset, velocity, slack, contacts = path.particle
+    offset, _, slack, contacts = path.particle
     if rules.boundary == "reject":
         slack = point.slack - jnp.sum((offset - point.offset) * (offset + point.offset))
         contacts = (slack < 0).astype(contacts.dtype)
@@ -172,6 +172,6 @@ def transition(
         contacts,
         num_gradients=per_step * (path.step + tests_all_data),
         move=metric.solve(region.shape.times(offset - point.offset)),
-        drift=path.step * step_size * velocity,
+        time=path.step * step_size,
     )
     return jax.tree.map(lambda a, b: jnp.where(verdict.accepted, a, b), proposal, point), info

@@ -62,6 +62,7 @@ def test_by_default_the_wall_binds_the_chains_move_and_the_mixture_predicts_well
     )
     np.testing.assert_allclose(idata.region["radius"], theta / sigma / 4 * 82**0.5, rtol=1e-4)
     assert idata.region.attrs["beta"] == pytest.approx(np.mean(theta / sigma / 4), rel=1e-4)
+    assert not idata.region["overlap"].any()
     assert idata.posterior["mode"].values.tolist() == [0, 0, 1, 1]
     assert idata.posterior.attrs["exact"] == idata.predictions.attrs["exact"] == 0
     assert "fine_tuned" not in idata.posterior.attrs

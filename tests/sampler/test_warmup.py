@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from targets import INF, assert_normal, run
+from targets import INF, assert_normal, run, standard_normal
 
 from pp_bounded import BoundedMALA
 
@@ -38,11 +38,12 @@ def test_warmup_learns_a_dense_metric_from_the_identity(dense_mass):
 
 
 def test_trajectories_lengthen_to_cross_what_a_diagonal_metric_leaves():
-    mcmc = run(kernel(curvature=1.0, dense_mass=False), warmup=600)
+    mcmc = run(kernel(curvature=1.0, dense_mass=False), warmup=600, chains=8)
     assert not mcmc.last_state.metric.dense
     # The long axis is √199 times the short one.
-    assert 8 < mcmc.get_extra_fields()["num_gradients"].mean() < 60
-    assert_normal(mcmc.get_samples(True)["b"], 0, SD[1:3], min_ess=250)
+    steps = mcmc.get_extra_fields(True)["num_gradients"].mean(axis=1)
+    assert 8 < steps.min() <= steps.max() < 60
+    assert_normal(mcmc.get_samples(True)["b"], 0, SD[1:3], min_ess=2000)
 
 
 @pytest.mark.parametrize(
@@ -73,3 +74,12 @@ def test_warmup_leaves_the_region_and_fixed_settings_alone():
         np.testing.assert_array_equal, (first.region, first.metric), (last.region, last.metric)
     )
     assert last.step_size == np.float32(0.05)
+
+
+def test_trajectories_do_not_lengthen_with_the_dimension():
+    kernel = BoundedMALA(
+        potential_fn=standard_normal, center=np.zeros(2000), radius=INF, curvature=1.0
+    )
+    state = run(kernel, warmup=500, draws=1, chains=4).last_state
+    # Successive draws are uncorrelated at about 2; the next such length is beyond 5.
+    assert 1.2 < state.pace.duration.min() <= state.pace.duration.max() < 3.2
