@@ -57,13 +57,23 @@ def adapt_step(
 
 
 def adapt_duration(
-    xp: Namespace, search: Search, speed: Array, telling: Array, count: Array, step_size: Array
+    xp: Namespace,
+    search: Search,
+    velocity: Array,
+    direction: Array,
+    telling: Array,
+    count: Array,
+    step_size: Array,
 ) -> Search:
     """Lengthen trajectories while they still lead away from their start.
 
-    ``speed`` is Δx/t along one direction, in the metric's coordinates.
+    ``velocity`` is Δx/t in the metric's coordinates, and ``direction`` the slowest known.
     """
-    signal = xp.where(telling, xp.clip(speed**2, max=4) - _SQUARED_SPEED, 0)
+    along = xp.sum(velocity * direction) / xp.linalg.vector_norm(direction)
+    # One direction is a noisy witness. In many dimensions their mean is not, and is a lower limit.
+    size = velocity.shape[0]
+    push = 3 * size / (size + 100) * xp.clip(xp.mean(velocity**2) - _SQUARED_SPEED, min=0, max=0.5)
+    signal = xp.where(telling, xp.clip(along**2, max=4) - _SQUARED_SPEED + push, 0)
     value = search.value + signal / xp.sqrt(count + 4)
     shortest = xp.log(step_size)
     value = xp.minimum(xp.maximum(value, shortest), shortest + math.log(MAX_STEPS))

@@ -95,7 +95,6 @@ def adapt_pace(
     if pace.slowest is not None:
         move = xp.where(probability > 0, move, 0)
         judging, learning = pace.slowest[0, :], pace.slowest[1, :]
-        speed = xp.sum(move * judging) / xp.linalg.vector_norm(judging) / time
         # Successive moves are correlated, so in many dimensions a direction learnt from the
         # latest ones would make the next look long. It is handed over now and then instead.
         learning = _adaptation.adapt_direction(xp, learning, move, pace.count)
@@ -104,7 +103,7 @@ def adapt_pace(
         telling = (probability > 0) & ((phase == 0) | (phase > 3) | (pace.count < _HANDOVER))
         typical_step = xp.exp(pace.step_search.average)
         search = _adaptation.adapt_duration(
-            xp, pace.duration_search, speed, telling, pace.count, typical_step
+            xp, pace.duration_search, move / time, judging, telling, pace.count, typical_step
         )
         pace = pace._replace(duration_search=search, duration=answer(search), slowest=slowest)
     return pace

@@ -50,9 +50,12 @@ class Layout:
 
     def split(self, vector: Any) -> dict[str, Any]:
         """Name → part of ``vector``, which may have leading axes."""
+        # One split, whose gradient is one concatenation. Each slice's would be a padded vector.
+        split = jnp.split if isinstance(vector, jax.Array) else np.split
+        parts = split(vector, [part.start for part in self.slices.values()][1:], axis=-1)
         return {
-            name: vector[..., part].reshape(vector.shape[:-1] + shape)
-            for (name, part), shape in zip(self.slices.items(), self.shapes, strict=True)
+            name: part.reshape(vector.shape[:-1] + shape)
+            for name, part, shape in zip(self.names, parts, self.shapes, strict=True)
         }
 
     def unflatten(self, vector: Any) -> Any:

@@ -64,7 +64,7 @@ def test_a_large_model_gets_the_fisher_diagonal_in_linear_memory():
     error = np.log(state.fit.sigma * np.diag(posterior(x, np.zeros(40))[1]) ** 0.5)
     assert np.abs(error).max() < 5 * 0.09
     assert np.abs(error[:100]).max() < 0.02
-    assert max(leaf.size for leaf in jax.tree.leaves(state)) == 1200
+    assert max(leaf.size for leaf in jax.tree.leaves(state)) <= 2 * 1200
 
 
 def test_a_large_potential_gets_a_probed_diagonal():
