@@ -134,7 +134,8 @@ def _search_notes(notes: _Notes, region: xr.Dataset) -> bool | None:
 
 def _mixture_notes(notes: _Notes, region: xr.Dataset, count: int) -> None:
     attrs = region.attrs
-    text = f"Mixture: {count} modes, worth {attrs['effective_modes']:.1f} of equal weight (1/Σw²)."
+    text = f"Mixture: {count} mode{'s' * (count > 1)}, worth {attrs['effective_modes']:.1f}"
+    text += " of equal weight (1/Σw²)."
     if attrs["merged_modes"]:
         text += f" {attrs['merged_modes']} more coincided with them."
     if attrs["lost_modes"]:
