@@ -51,7 +51,7 @@ class Layout:
     def split(self, vector: Any) -> dict[str, Any]:
         """Name → part of ``vector``, which may have leading axes."""
         # One split, whose gradient is one concatenation. Each slice's would be a padded vector.
-        split = jnp.split if isinstance(vector, jax.Array) else np.split
+        split: Any = jnp.split if isinstance(vector, jax.Array) else np.split
         parts = split(vector, [part.start for part in self.slices.values()][1:], axis=-1)
         return {
             name: part.reshape(vector.shape[:-1] + shape)
