@@ -7,9 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import xarray as xr
-from scipy.special import logsumexp
 
 from pp_bounded._inference_data import InferenceData, assemble
 from pp_bounded._jax import export
@@ -21,7 +19,7 @@ from pp_bounded._jax.state import BoundedMALAState
 from pp_bounded._labels import DRAWS, Labels
 from pp_bounded._mixture import Groups, combine
 from pp_bounded._options import one_of, whole
-from pp_bounded._weights import check_weighting
+from pp_bounded._weights import check_weighting, log_predictive
 
 from ._checks import check_key, checked_rows
 from ._draws import stacked
@@ -108,8 +106,7 @@ class _Pipeline:
         if "held_out" not in kept:
             return groups, None
         groups["held_out"] = Labels(dims={"y": ["input"]}).dataset({"y": kept["held_out"]}, DRAWS)
-        pointwise = kept["held_out"].reshape(-1, kept["held_out"].shape[-1]).astype(float)
-        return groups, logsumexp(pointwise, axis=0) - np.log(len(pointwise))
+        return groups, log_predictive(kept["held_out"])
 
 
 def _given_modes(model: NetModel, modes: Any) -> list[Mode | None]:

@@ -19,8 +19,9 @@ from tqdm.auto import tqdm
 from pp_bounded._inference_data import InferenceData, assemble
 from pp_bounded._jax import export, sites
 from pp_bounded._jax.density import Density
-from pp_bounded._jax.layout import check_names, check_sites
+from pp_bounded._jax.layout import check_sites
 from pp_bounded._memory import check_fits
+from pp_bounded._options import check_names
 
 from . import _elbo
 from ._binding import Problem, Program, problem_of

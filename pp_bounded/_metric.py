@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from pp_bounded._options import check_names
+
 Slices = Mapping[str, slice]
 
 
@@ -14,10 +16,7 @@ def _size(slices: Slices) -> int:
 
 def _places(argument: str, block: Any, slices: Slices) -> np.ndarray:
     names = (block,) if isinstance(block, str) else tuple(block)
-    if unknown := [name for name in names if name not in slices]:
-        raise ValueError(
-            f"{argument} names {unknown}, which are not latent sites. Choose from {list(slices)}."
-        )
+    check_names(argument, names, slices)
     return np.concatenate([np.arange(slices[name].start, slices[name].stop) for name in names])
 
 

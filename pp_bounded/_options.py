@@ -44,6 +44,13 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def check_names(argument: str, names: Any, known: Any) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"{argument} names {unknown}, which are not latent sites. Choose from {list(known)}."
+        )
+
+
 def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

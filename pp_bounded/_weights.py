@@ -36,6 +36,12 @@ def log_mass_inside(variances: np.ndarray, radius: float) -> float:
     return float(stats.norm.logcdf(root + np.log(tilt * spread / root) / root))
 
 
+def log_predictive(pointwise: np.ndarray) -> np.ndarray:
+    """The log of each observation's mean likelihood, from (chain, draw, observation) logs."""
+    count = pointwise.shape[0] * pointwise.shape[1]
+    return special.logsumexp(pointwise.reshape(count, -1).astype(float), axis=0) - np.log(count)
+
+
 def stacking(log_density: np.ndarray) -> np.ndarray:
     """The weights under which the mixture best predicts held-out data (Yao et al., 2018).
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from pp_bounded._jax.density import Density
-from pp_bounded._jax.layout import Layout, as_array, check_names, check_sites
+from pp_bounded._jax.layout import Layout, as_array, check_sites
+from pp_bounded._options import check_names
 
 
 def layout_of_potential(center: Any, init_params: Any, chains: tuple[int, ...]) -> Layout:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pp_bounded._options import check_names
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -86,10 +88,3 @@ def check_sites(
                 f"{argument}[{name!r}] has shape {array.shape}, not {shapes[name]}. {hint}"
             )
     return arrays
-
-
-def check_names(argument: str, names: Any, known: Any) -> None:
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(
-            f"{argument} names {unknown}, which are not latent sites. Choose from {list(known)}."
-        )

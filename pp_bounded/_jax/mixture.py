@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 from numpyro.util import identity
-from scipy.special import logsumexp
 
 from pp_bounded import _report
 from pp_bounded._inference_data import InferenceData, assemble
@@ -20,7 +19,7 @@ from pp_bounded._jax.runner import Schedule
 from pp_bounded._jax.state import BoundedMALAState
 from pp_bounded._mixture import Groups, combine
 from pp_bounded._options import whole
-from pp_bounded._weights import check_weighting
+from pp_bounded._weights import check_weighting, log_predictive
 
 
 def _seeds(
@@ -64,10 +63,7 @@ def _predictive_density(density: Density, samples: Mapping[str, np.ndarray]) -> 
     latent = {name: samples[name] for name in density.layout.names}
     shape = next(iter(latent.values())).shape[:2]
     values = simulation.over_draws(simulation.log_likelihood, density, latent, shape, "stacking")
-    pointwise = np.concatenate(
-        [v.reshape(shape[0] * shape[1], -1) for v in values.values()], axis=1
-    )
-    return logsumexp(pointwise.astype(float), axis=0) - np.log(len(pointwise))
+    return np.concatenate([log_predictive(pointwise) for pointwise in values.values()])
 
 
 def sample_mixture(
