@@ -1,7 +1,7 @@
 """Judge the uncertainty in inference data from any sampler.
 
 Functions take inference data of either ArviZ generation, xarray objects, or plain arrays laid out
-(chain, draw, ...), and honour the `weight` coordinate of a mixture's chains.
+(chain, draw, ...), and honour the `chain_weight` coordinate of a mixture's chains.
 """
 
 from ._conflict import ConflictCheck, prior_conflict
@@ -20,7 +20,7 @@ from ._plot_conflict import plot_bands, plot_conflict, plot_ihdr, plot_layer_var
 from ._plot_uncertainty import plot_entropy, plot_radial_profile, plot_reliability, plot_roc
 from ._regions import HDR, LabelSet
 from ._typicality import radial_profile, typicality
-from ._uncertainty import entropy, variance
+from ._uncertainty import entropy, fragility, variance
 
 __all__ = [
     "HDR",
@@ -37,6 +37,7 @@ __all__ = [
     "divergence",
     "divergence_conflict",
     "entropy",
+    "fragility",
     "hdr",
     "ihdr",
     "label_set",

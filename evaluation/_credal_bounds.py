@@ -89,7 +89,9 @@ def _apply(
             f"The function must keep the (chain, draw) dimensions, but gave shape {values.shape}."
         )
     # A function that returns a NumPy array has dropped the weights.
-    marks = {name: source[name].variable for name in ("mode", "weight") if name in source.coords}
+    marks = {
+        name: source[name].variable for name in ("mode", "chain_weight") if name in source.coords
+    }
     return values.assign_coords({name: mark for name, mark in marks.items() if mark.ndim})
 
 

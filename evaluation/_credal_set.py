@@ -48,7 +48,7 @@ class CredalSet(Mapping[str, Any]):
         for mode in np.unique(chain_modes(next(iter(marked.values())))):
             own = groups | {
                 name: dataset.isel(chain=chain_modes(dataset) == mode).drop_vars(
-                    ["mode", "weight"], errors="ignore"
+                    ["mode", "chain_weight"], errors="ignore"
                 )
                 for name, dataset in marked.items()
             }

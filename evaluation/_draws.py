@@ -114,10 +114,12 @@ def as_numbers(data: Any, what: str) -> np.ndarray:
 def draw_weights(draws: xr.DataArray | xr.Dataset) -> np.ndarray:
     """Each draw's share, shaped (chain, draw) and summing to one."""
     shape = (draws.sizes["chain"], draws.sizes["draw"])
-    if "weight" not in draws.coords or not set(draws["weight"].dims) <= set(SAMPLE_DIMS):
+    if "chain_weight" not in draws.coords or not set(draws["chain_weight"].dims) <= set(
+        SAMPLE_DIMS
+    ):
         return np.full(shape, 1 / (shape[0] * shape[1]))
-    spread = draws["weight"].variable.set_dims(dict(zip(SAMPLE_DIMS, shape, strict=True)))
-    weights = as_numbers(spread.values, "weight").astype(float)
+    spread = draws["chain_weight"].variable.set_dims(dict(zip(SAMPLE_DIMS, shape, strict=True)))
+    weights = as_numbers(spread.values, "chain_weight").astype(float)
     if weights.min() < 0 or weights.sum() == 0:
         raise ValueError("Weights must be non-negative, and at least one must be positive.")
     return weights / weights.sum()
@@ -137,7 +139,8 @@ def template_of(draws: xr.DataArray, without: Sequence[Hashable] = ()) -> xr.Dat
     coords = {
         name: coord.variable
         for name, coord in draws.coords.items()
-        if not gone & set(coord.dims) and (coord.dims or name not in {*gone, "mode", "weight"})
+        if not gone & set(coord.dims)
+        and (coord.dims or name not in {*gone, "mode", "chain_weight"})
     }
     return xr.DataArray(np.zeros([draws.sizes[dim] for dim in dims]), dims=dims, coords=coords)
 

@@ -147,17 +147,17 @@ def _refuse(kind: str, **arguments: Any) -> None:
 def _with_weights(draws: xr.DataArray, weights: Any) -> xr.DataArray:
     if weights is None:
         return draws
-    if "weight" in draws.coords:
+    if "chain_weight" in draws.coords:
         raise ValueError("The draws already carry weights; leave the argument out.")
     values = as_numbers(weights, "weights")
     if values.shape == draws.shape[:1]:
-        return draws.assign_coords(weight=("chain", values))
+        return draws.assign_coords(chain_weight=("chain", values))
     if np.atleast_2d(values).shape != draws.shape[:2]:
         raise ValueError(
             f"weights has shape {values.shape}; supply one per chain, {draws.shape[:1]}, "
             f"or one per draw, {draws.shape[:2]}."
         )
-    return draws.assign_coords(weight=(("chain", "draw"), np.atleast_2d(values)))
+    return draws.assign_coords(chain_weight=(("chain", "draw"), np.atleast_2d(values)))
 
 
 def _from_draws(

@@ -56,7 +56,7 @@ def typicality(
             "Supply reference=Gaussian(mean, sd), or inference data with 'center' and 'scale'."
         )
     sums, dimension = _sums(idata, reference)
-    entropy = sums["log_scale"] + dimension / 2 * np.log(2 * np.pi * np.e)
+    entropy = sums["log_scale"] + dimension / 2 * (1 + np.log(2 * np.pi))
     excess = (sums["whitened"] - dimension) / 2  # −log p(θ) − H
     if epsilon is None:
         size = np.ones(len(excess))

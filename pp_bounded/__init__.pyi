@@ -1,6 +1,6 @@
 from ._diagnosis import Diagnosis as Diagnosis
 from ._diagnosis import diagnose as diagnose
-from ._jax.export import to_inference_data as to_inference_data
+from ._export import to_inference_data as to_inference_data
 from ._jax.kernel import BoundedMALA as BoundedMALA
 from ._jax.mixture import sample_mixture as sample_mixture
 from ._mixture import ModeWarning as ModeWarning

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from pp_bounded._scale import Array, Namespace, Scale, stretch
+from pp_bounded._scale import Array, Namespace, Scale, dot, eigh, norm, stretch
 
 MAX_STEPS = 256
 """The most steps that ``num_steps="auto"`` takes per Metropolis test."""
@@ -14,11 +14,6 @@ and after the last only the step size and the trajectory length adapt."""
 
 MIN_WINDOW = 10
 """A window with fewer draws runs on into the next."""
-
-# (Δx/t)² is about 0.74 in free flight and falls as trajectories turn back. On a Gaussian it has
-# this value near t = 2σ, where successive draws are uncorrelated. A test for a U-turn would not
-# do: it is met again in every later oscillation.
-_SQUARED_SPEED = 0.55
 
 
 class Search(NamedTuple):
@@ -56,39 +51,76 @@ def adapt_step(
     return _moved(search, value, error, count)
 
 
-def adapt_duration(
-    xp: Namespace,
-    search: Search,
-    velocity: Array,
-    direction: Array,
-    telling: Array,
-    count: Array,
-    step_size: Array,
-) -> Search:
-    """Lengthen trajectories while they still lead away from their start.
+class Slowest(NamedTuple):
+    """The direction in which the draws spread most, in the metric's coordinates, and their mean."""
 
-    ``velocity`` is Δx/t in the metric's coordinates, and ``direction`` the slowest known.
+    direction: Array
+    mean: Array
+
+
+def wanted_response(xp: Namespace, ease: Array) -> Array:
+    """The response to aim for, if the step is the share ``ease`` of the longest that may be taken.
+
+    A response is the share of its first velocity that shows in a trajectory's Δx/t, against a free
+    flight's. It falls from one as trajectories turn back; a test for a U-turn would be met again in
+    every later oscillation. At 0.64 a Gaussian's successive draws are uncorrelated. A target that
+    needs short steps is far from Gaussian, and gains from trajectories half as long again.
     """
-    along = xp.sum(velocity * direction) / xp.linalg.vector_norm(direction)
-    # One direction is a noisy witness. In many dimensions their mean is not, and is a lower limit.
-    size = velocity.shape[0]
-    push = 3 * size / (size + 100) * xp.clip(xp.mean(velocity**2) - _SQUARED_SPEED, min=0, max=0.5)
-    signal = xp.where(telling, xp.clip(along**2, max=4) - _SQUARED_SPEED + push, 0)
-    value = search.value + signal / xp.sqrt(count + 4)
-    shortest = xp.log(step_size)
-    value = xp.minimum(xp.maximum(value, shortest), shortest + math.log(MAX_STEPS))
+    return xp.clip(1.2 * ease - 0.08, min=0.28, max=0.64)
+
+
+def response_signal(
+    xp: Namespace, launch: Array, speed: Array, origin: Array, direction: Array, wanted: Array
+) -> Array:
+    """On average, the response less the one that is ``wanted``.
+
+    ``launch`` is the first velocity. ``speed`` is Δx, and ``origin`` the start's distance from the
+    mean, over what a free flight covers at unit speed. Judged over all directions at once,
+    trajectories would stop where the many fast ones turn.
+    """
+    unit = direction / norm(xp, direction)
+    first = dot(xp, launch, unit)
+    # The origin is independent of the launch, and at the right length cancels most of the noise.
+    along = dot(xp, speed, unit) + xp.clip(dot(xp, origin, unit), min=-3, max=3)
+    # In many dimensions the mean over them has no noise at all, and is a lower limit.
+    size = launch.shape[0]
+    bulk = dot(xp, speed, launch) / dot(xp, launch, launch)
+    push = 3 * size / (size + 300) * xp.clip(bulk - wanted, min=0, max=0.5)
+    return xp.clip((along - wanted * first) * first, min=-4, max=4) + push
+
+
+def adapt_duration(
+    xp: Namespace, search: Search, signal: Array, count: Array, shortest: Array, step_size: Array
+) -> Search:
+    value = search.value + 0.5 * signal / xp.sqrt(count + 4)
+    value = xp.minimum(xp.maximum(value, xp.log(shortest)), xp.log(MAX_STEPS * step_size))
     return _moved(search, value, search.memory, count)
 
 
-def adapt_direction(xp: Namespace, direction: Array, move: Array, count: Array) -> Array:
-    """A power iteration towards the longest moves (Weng et al., 2003), which are the slowest.
+def adapt_direction(xp: Namespace, direction: Array, deviation: Array, count: Array) -> Array:
+    """A step of the power iteration on the draws' covariance (Weng et al., 2003)."""
+    share = 3 / (count + 10)
+    pull = deviation * dot(xp, deviation, direction) / norm(xp, direction)
+    new = (1 - share) * direction + share * pull
+    length = norm(xp, new)
+    return xp.where((length > 0) & xp.isfinite(length), new, direction)
 
-    Judged over all directions at once, trajectories would stop where the many fast ones turn.
-    """
-    length = xp.linalg.vector_norm(direction)
-    share = 2 / (count + 10)
-    new = (1 - share) * direction + share * move * xp.sum(move * direction) / length
-    return xp.where(xp.linalg.vector_norm(new) > 0, new, direction)
+
+class Spring(NamedTuple):
+    """Running sums of ‖Δg‖² and Δx·Δg over moves. Their ratio is the mean curvature, ω²."""
+
+    pull: Array
+    bend: Array
+    frequency: Array
+
+    def add(self, xp: Namespace, move: Array, change: Array, count: Array) -> "Spring":
+        kept = 1 - 3 / (count + 2)
+        pull = kept * self.pull + dot(xp, change, change)
+        bend = kept * self.bend + xp.abs(dot(xp, move, change))
+        moved = xp.any(move != 0) & xp.isfinite(pull + bend)
+        frequency = xp.sqrt(pull / xp.where(bend > 0, bend, 1))
+        new = (pull, bend, frequency)
+        return Spring(*(xp.where(moved, a, b) for a, b in zip(new, self, strict=True)))
 
 
 class Moments(NamedTuple):
@@ -135,9 +167,9 @@ def adapt_metric(
     draws, slopes = draws / level + ridge, slopes / level + ridge
 
     # Σ = G^−½ (G^½ X G^½)^½ G^−½, the geometric mean of X and G⁻¹.
-    values, axes = xp.linalg.eigh(slopes)
+    values, axes = eigh(xp, slopes)
     root, inverse_root = (axes * xp.sqrt(values)) @ axes.T, (axes / xp.sqrt(values)) @ axes.T
-    values, axes = xp.linalg.eigh(root @ draws @ root)
+    values, axes = eigh(xp, root @ draws @ root)
     covariance = inverse_root @ (axes * xp.sqrt(xp.abs(values))) @ axes.T @ inverse_root
-    values, axes = xp.linalg.eigh(covariance)
+    values, axes = eigh(xp, covariance)
     return stretch(xp, metric, axes, xp.sqrt(xp.clip(values, min=1e-6)))

@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded import _wall
+from pp_bounded._export import exporter_of
 from pp_bounded._fit import Curvature, Search
 from pp_bounded._inference_data import groups_of
 from pp_bounded._modes import count_modes, unconstrained
@@ -142,7 +143,7 @@ def _mixture_notes(notes: _Notes, region: xr.Dataset, count: int) -> None:
         text += f" {attrs['lost_modes']} more failed and were left out."
     lopsided = attrs["weights"] == "evidence" and count > 1 and attrs["effective_modes"] < 1.1
     notes.add(text, 'One mode has all the evidence; for nets use "stacking".' if lopsided else None)
-    if "overlap" in region and (overlap := float(region["overlap"] @ region["weight"])) > 0:
+    if "overlap" in region and (overlap := float(region["overlap"] @ region["chain_weight"])) > 0:
         notes.add(
             f"Overlap: {overlap:.0%} of the draws lie in another mode's region too, where the "
             "mixture counts the posterior twice.",
@@ -218,12 +219,11 @@ def diagnose(run: Any) -> Diagnosis:
     """Say how far the wall binds, whether the chains moved and agree, and what to change.
 
     Args:
-        run: An ``MCMC`` that has run ``BoundedMALA``, or inference data from such a run.
+        run: NumPyro's or Pyro's ``MCMC`` that has run ``BoundedMALA``, or inference data from
+            such a run.
     """
     if hasattr(run, "sampler"):
-        from pp_bounded._jax.export import groups_of_run
-
-        groups = groups_of_run(run)
+        groups = exporter_of(run).groups_of_run(run)
     elif isinstance(run, xr.DataTree) or hasattr(run, "groups"):
         groups = groups_of(run)
     else:

@@ -5,6 +5,7 @@ velocity, so ΔH is the change of potential plus the kinetic energy that the kic
 step and no wall, e^−ΔH is the ratio in the paper's Eq. 12.
 """
 
+import math
 from typing import NamedTuple
 
 from pp_bounded._scale import Array, Namespace
@@ -27,13 +28,18 @@ def work(xp: Namespace, velocity: Array, slope: Array, time: Array) -> Array:
     return -time * xp.sum(slope * (velocity + 0.5 * time * slope))
 
 
-def refresh(xp: Namespace, velocity: Array, noise: Array, step: Array, num_steps: Array) -> Array:
-    """The velocity before a step: new at step 0, and partly renewed before each later one.
+def refresh(xp: Namespace, velocity: Array, noise: Array, num_steps: Array) -> Array:
+    """The velocity, partly renewed between two steps.
 
     About 1/e of it survives a trajectory, which damps resonances and leaves the motion ballistic.
     """
-    kept = xp.where(step == 0, 0, xp.exp(-1 / xp.astype(num_steps, noise.dtype)))
+    kept = xp.exp(-1 / xp.astype(num_steps, noise.dtype))
     return kept * velocity + xp.sqrt(1 - kept**2) * noise
+
+
+def reach(xp: Namespace, step_size: Array, num_steps: Array) -> Array:
+    """How far a unit of the first velocity, worn down by ``refresh``, carries a free particle."""
+    return step_size * math.expm1(-1) / xp.expm1(-1 / num_steps)
 
 
 class Verdict(NamedTuple):

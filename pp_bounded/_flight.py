@@ -7,7 +7,10 @@ carries its slack, R² − ‖x‖², and every flight updates it from small dif
 
 from typing import NamedTuple
 
-from pp_bounded._scale import Array, Namespace, Scale
+from pp_bounded._scale import Array, Namespace, Scale, dot
+
+MAX_BOUNCES = 1000
+"""A flight with more reflections is rejected. So is its reverse, which keeps the chain exact."""
 
 
 class Particle(NamedTuple):
@@ -19,12 +22,7 @@ class Particle(NamedTuple):
     contacts: Array
 
 
-def _dot(xp: Namespace, a: Array, b: Array) -> Array:
-    # Sums are taken pairwise; a BLAS dot product of 10⁷ floats is far less accurate.
-    return xp.sum(a * b)
-
-
-def _anchor(xp: Namespace, slack: Array, squared: Array, radius: Array) -> tuple[Array, Array]:
+def anchor(xp: Namespace, slack: Array, squared: Array, radius: Array) -> tuple[Array, Array]:
     """Tie the slack to the measured ‖x‖², so that rounding cannot move the wall over time.
 
     Returns the slack and a factor that takes an offset which rounding left outside back in.
@@ -43,9 +41,9 @@ def fly_in_ball(xp: Namespace, particle: Particle, time: Array, radius: Array) -
     and each reflection turns the picture by 2·atan2(h, p). ``radius`` may be infinite.
     """
     x, v = particle.offset, particle.velocity
-    xx, xv, vv = _dot(xp, x, x), _dot(xp, x, v), _dot(xp, v, v)
+    xx, xv, vv = dot(xp, x, x), dot(xp, x, v), dot(xp, v, v)
     limits = xp.finfo(xx.dtype)
-    slack, inward = _anchor(xp, particle.slack, xx, radius)
+    slack, inward = anchor(xp, particle.slack, xx, radius)
     straight_slack = slack - time * (2 * xv + time * vv)
     hits = straight_slack < 0
 
@@ -106,9 +104,9 @@ def first_leg(
     """
     x = particle.offset
     heading = shape.solve(metric.times(particle.velocity))
-    slack, inward = _anchor(xp, particle.slack, _dot(xp, x, x), radius)
+    slack, inward = anchor(xp, particle.slack, dot(xp, x, x), radius)
     particle = particle._replace(offset=inward * x, slack=slack)
-    return Leg(particle, time, heading, _dot(xp, x, heading), _dot(xp, heading, heading))
+    return Leg(particle, time, heading, dot(xp, x, heading), dot(xp, heading, heading))
 
 
 def bounce(xp: Namespace, leg: Leg, shape: Scale, metric: Scale) -> Leg:
@@ -122,10 +120,10 @@ def bounce(xp: Namespace, leg: Leg, shape: Scale, metric: Scale) -> Leg:
     )
     x = x + elapsed * leg.heading
     normal = metric.transpose_times(shape.transpose_solve(x))
-    v = v - 2 * _dot(xp, v, normal) / _dot(xp, normal, normal) * normal
+    v = v - 2 * dot(xp, v, normal) / dot(xp, normal, normal) * normal
     heading = shape.solve(metric.times(v))
     particle = Particle(x, v, xp.zeros_like(slack), contacts + 1)
-    return Leg(particle, leg.time - elapsed, heading, -outward, _dot(xp, heading, heading))
+    return Leg(particle, leg.time - elapsed, heading, -outward, dot(xp, heading, heading))
 
 
 def land(leg: Leg) -> Particle:
@@ -148,7 +146,7 @@ def project(xp: Namespace, leg: Leg, radius: Array, shape: Scale, metric: Scale)
     """
     x, v, slack, contacts = land(leg)
     outside = slack < 0
-    factor = xp.where(outside, radius / xp.sqrt(xp.where(outside, _dot(xp, x, x), 1)), 1)
+    factor = xp.where(outside, radius / xp.sqrt(xp.where(outside, dot(xp, x, x), 1)), 1)
     return Particle(
         factor * x,
         v + metric.solve(shape.times((factor - 1) * x)) / leg.time,

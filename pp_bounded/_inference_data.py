@@ -1,5 +1,6 @@
 """Inference data of either ArviZ generation, built from and taken apart into xarray datasets."""
 
+import warnings
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any, TypeAlias
@@ -31,4 +32,13 @@ def groups_of(idata: InferenceData) -> dict[str, xr.Dataset]:
 
 def with_weights(dataset: xr.Dataset, mode: np.ndarray, weight: np.ndarray) -> xr.Dataset:
     """Label each chain with its mode and its share of the mixture."""
-    return dataset.assign_coords(mode=("chain", mode), weight=("chain", weight))
+    labels = {"mode": ("chain", mode), "chain_weight": ("chain", weight)}
+    for name in labels:
+        if name in dataset.data_vars or name in dataset.dims:
+            warnings.warn(
+                f"A mixture's chains are labelled {name!r}, so the model's {name!r} is stored as "
+                f"'{name}_'.",
+                stacklevel=2,
+            )
+            dataset = dataset.rename({name: f"{name}_"})
+    return dataset.assign_coords(labels)

@@ -24,7 +24,7 @@ def check_fits(num_bytes: float, what: str, remedy: str) -> None:
     free = available_bytes()
     if free is not None and num_bytes > free:
         raise MemoryError(
-            f"{what} would take {_readable(num_bytes)}, but only {_readable(free)} of memory is "
+            f"{what} would take {readable(num_bytes)}, but only {readable(free)} of memory is "
             f"free. {remedy}"
         )
 
@@ -56,7 +56,7 @@ def _entry(path: Path, name: str) -> int | None:
     return int(words[words.index(name) + 1]) if name in words else None
 
 
-def _readable(num_bytes: float) -> str:
+def readable(num_bytes: float) -> str:
     units = ["bytes", "KiB", "MiB", "GiB", "TiB"]
     while num_bytes >= 1024 and len(units) > 1:
         num_bytes, units = num_bytes / 1024, units[1:]

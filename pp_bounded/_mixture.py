@@ -14,6 +14,9 @@ from pp_bounded._weights import mode_weights
 
 Groups = dict[str, xr.Dataset]
 
+PRIOR_GROUPS = ("prior", "prior_predictive")
+"""Their chains and draws are not the posterior's."""
+
 
 class ModeWarning(UserWarning):
     """A mode was left out of a mixture."""
@@ -57,7 +60,7 @@ def combine(runs: Sequence[ModeRun], weighting: Any, requested: int) -> Groups:
     for name in list(runs[0].groups):
         # Popped, so that only one group at a time is in memory twice.
         parts = [run.groups.pop(name) for run in runs]
-        if "chain" not in parts[0].dims or name in ("prior", "prior_predictive"):
+        if "chain" not in parts[0].dims or name in PRIOR_GROUPS:
             groups[name] = parts[0]
             continue
         joined = xr.concat(parts, "chain", data_vars="all").assign_coords(

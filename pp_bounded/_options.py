@@ -195,7 +195,7 @@ class Options:
         if self.target_accept_prob is not None:
             return self.target_accept_prob
         # 0.574 is MALA's optimum in high dimensions (Roberts and Rosenthal, 1998).
-        return 0.574 if self.fixed_steps == 1 else 0.75
+        return {1: 0.574, None: 0.85}.get(self.fixed_steps, 0.75)
 
     def describe(self) -> Mapping[str, str | float | int]:
         """The settings in types that netCDF can store."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pp_bounded._scale import Array, Namespace, Scale, stretch
+from pp_bounded._scale import Array, Namespace, Scale, eigh, stretch
 
 
 class Region(NamedTuple):
@@ -62,5 +62,5 @@ def confine(xp: Namespace, region: Region, metric: Scale) -> Scale:
         widths = _squared_speeds(xp, region, metric) / region.radius**2
         return Scale(metric.factor / xp.sqrt(1 + widths))
     relative = _relative(region, metric) / region.radius
-    widths, axes = xp.linalg.eigh(relative.T @ relative)
+    widths, axes = eigh(xp, relative.T @ relative)
     return stretch(xp, metric, axes, 1 / xp.sqrt(1 + xp.abs(widths)))

@@ -1,8 +1,8 @@
 """The groups of inference data that describe a bounded run, for every back end."""
 
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -10,6 +10,7 @@ import xarray as xr
 from pp_bounded import _wall
 from pp_bounded._labels import DRAWS, Labels, storable
 from pp_bounded._options import Options
+from pp_bounded._state import Fit
 from pp_bounded._tally import Tally
 
 _ARVIZ_NAMES = {
@@ -17,6 +18,15 @@ _ARVIZ_NAMES = {
     "num_steps": "n_steps",
     "adapt_state.step_size": "step_size",
 }
+
+
+class Summary(NamedTuple):
+    """What is reported of a chain's last state."""
+
+    tally: Tally
+    fit: Fit
+    center: Any
+    radius: Any
 
 
 def sample_stats(fields: Mapping[str, Any]) -> xr.Dataset:
@@ -28,7 +38,7 @@ def sample_stats(fields: Mapping[str, Any]) -> xr.Dataset:
     return Labels().dataset(stats, DRAWS)
 
 
-def region_group(
+def _region_group(
     options: Options, tally: Tally, pressure: Mapping[str, Any], **by_chain: Any
 ) -> xr.Dataset:
     """Each chain's region and how the chain fared in it. All arrays have a leading chain axis."""
@@ -48,6 +58,32 @@ def region_group(
         values = np.stack(list(pressure.values()), axis=-1)
         group["pressure"] = xr.DataArray(values, dims=("chain", "site"), coords=sites)
     return group.assign_attrs(options.describe())
+
+
+def region_groups(
+    options: Options, summary: Summary, stale: Any, layout: Any, bent: Sequence[str], labels: Labels
+) -> dict[str, xr.Dataset]:
+    """The groups that lie in the unconstrained space, from NumPy arrays with a chain axis.
+
+    ``layout`` has the sites' ``slices`` and can ``split`` vectors. ``bent`` names the sites with a
+    constrained support.
+    """
+    tally, fit, center, radius = summary
+    pressure = {}
+    if tally.pressure is not None:
+        pressure = {n: tally.pressure[..., part].sum(axis=-1) for n, part in layout.slices.items()}
+    region = _region_group(
+        options, tally, pressure, radius=radius, annulus=fit.annulus, search=fit.search,
+        curvature=fit.curvature, stale=stale,
+    )  # fmt: skip
+    centers, sigma = layout.split(center), layout.split(fit.sigma)
+    plain = labels.dataset({n: v for n, v in sigma.items() if n not in bent}, ("chain",))
+    scale = plain.merge(labels.dataset({n: sigma[n] for n in bent}, ("chain",), space="free"))
+    groups = {"region": region, "scale": scale}
+    if bent:
+        free = {name: centers[name] for name in bent}
+        groups["unconstrained_center"] = labels.dataset(free, ("chain",), space="free")
+    return groups
 
 
 def pressing_sites(region: xr.Dataset) -> tuple[str, ...]:

@@ -12,6 +12,22 @@ Namespace: TypeAlias = Any
 """That library's functions, as ``array_api_compat.array_namespace`` returns them."""
 
 
+def dot(xp: Namespace, a: Array, b: Array) -> Array:
+    # Sums are taken pairwise; a BLAS dot product of 10⁷ floats is far less accurate.
+    return xp.sum(a * b)
+
+
+def norm(xp: Namespace, vector: Array) -> Array:
+    return xp.sqrt(dot(xp, vector, vector))
+
+
+def eigh(xp: Namespace, matrix: Array) -> tuple[Array, Array]:
+    """A matrix that is not finite gives NaN, as under JAX. NumPy and torch would raise."""
+    finite = xp.all(xp.isfinite(matrix))
+    values, axes = xp.linalg.eigh(xp.where(finite, matrix, 0))
+    return xp.where(finite, values, xp.nan), axes
+
+
 class Scale(NamedTuple):
     """S as a scalar, a diagonal, or a matrix together with its inverse."""
 

@@ -2,20 +2,22 @@
 
 from typing import NamedTuple
 
-from pp_bounded import _adaptation
-from pp_bounded._adaptation import Moments, Search
+from pp_bounded import _adaptation, _energy
+from pp_bounded._adaptation import Moments, Search, Slowest, Spring
 from pp_bounded._options import Options
 from pp_bounded._region import Region, confine, longest_step
 from pp_bounded._scale import Array, Namespace, Scale
+from pp_bounded._swing import WIDEST_TURN
+from pp_bounded._transition import Course, Info, Point, Rules
 
-_HANDOVER = 20
+_JITTER = 0.25
 
 
 class Pace(NamedTuple):
     """The step size and trajectory length in use, and the searches for them.
 
-    If the length is adapted, ``slowest`` holds the direction along which it is judged, and the
-    next such direction, which is being learnt.
+    Fitted steps divide a trajectory evenly, and ``step_size`` is the longest that they may be.
+    ``slowest`` is there if the length is adapted.
     """
 
     step_size: Array
@@ -23,7 +25,8 @@ class Pace(NamedTuple):
     longest_step: Array
     step_search: Search
     duration_search: Search
-    slowest: Array | None
+    slowest: Slowest | None
+    spring: Spring
     count: Array
 
 
@@ -35,14 +38,6 @@ class Window(NamedTuple):
     count: Array
 
 
-def begin_pace(
-    xp: Namespace, step_size: Array, duration: Array, longest: Array, slowest: Array | None
-) -> Pace:
-    step_search = _adaptation.begin_search(xp, step_size)
-    duration_search = _adaptation.begin_search(xp, duration)
-    return Pace(step_size, duration, longest, step_search, duration_search, slowest, 0 * step_size)
-
-
 def first_pace(xp: Namespace, options: Options, region: Region, metric: Scale) -> Pace:
     longest = longest_step(xp, region, metric)
     if options.step_size is not None:
@@ -51,9 +46,15 @@ def first_pace(xp: Namespace, options: Options, region: Region, metric: Scale) -
         # The step that a Gaussian accepts from its mode, where every chain starts.
         step_size = xp.clip(longest, max=region.center.shape[0] ** -0.25)
     # Without a warm-up to find better: the length that suits a Gaussian of the metric's width.
-    duration = xp.minimum(xp.clip(longest, max=2), 4 * step_size)
-    slowest = None if options.fixed_steps else xp.stack([xp.full_like(region.center, 1e-6)] * 2)
-    return begin_pace(xp, step_size, duration, longest, slowest)
+    duration = xp.minimum(xp.clip(longest, max=1.6), 4 * step_size)
+    slowest = None
+    if not options.fixed_steps:
+        slowest = Slowest(xp.full_like(region.center, 1e-6), xp.zeros_like(region.center))
+    step_search = _adaptation.begin_search(xp, step_size)
+    duration_search = _adaptation.begin_search(xp, duration)
+    zero = xp.zeros_like(step_size)
+    spring = Spring(zero, zero, zero + 1)
+    return Pace(step_size, duration, longest, step_search, duration_search, slowest, spring, zero)
 
 
 def begin_window(xp: Namespace, region: Region, metric: Scale) -> Window:
@@ -61,49 +62,78 @@ def begin_window(xp: Namespace, region: Region, metric: Scale) -> Window:
     return Window(moments, moments, xp.zeros_like(region.radius))
 
 
-def steps_for(xp: Namespace, pace: Pace, uniform: Array) -> Array:
-    """The trajectory length in steps, rounded at random so that it cannot resonate."""
-    return xp.clip(
-        xp.floor(pace.duration / pace.step_size + uniform), min=1, max=_adaptation.MAX_STEPS
-    )
+def course(xp: Namespace, options: Options, rules: Rules, pace: Pace, uniform: Array) -> Course:
+    """The next trajectory. An adapted length varies at random, so that it cannot resonate."""
+    most = _adaptation.MAX_STEPS
+    if options.fixed_steps:
+        return Course(pace.step_size, options.fixed_steps)
+    if not rules.fitted:
+        steps = xp.floor(pace.duration / pace.step_size + uniform)
+        return Course(pace.step_size, xp.clip(steps, min=1, max=most))
+    time = pace.duration * (1 + _JITTER * (2 * uniform - 1))
+    steps = xp.clip(xp.ceil(time / pace.step_size), min=1, max=most)
+    return Course(xp.minimum(time / steps, pace.step_size), steps, pace.spring.frequency)
+
+
+class Outcome(NamedTuple):
+    """A transition from ``start`` to ``point``. ``last`` marks the warm-up's last."""
+
+    course: Course
+    info: Info
+    start: Point
+    point: Point
+    last: Array
 
 
 def adapt_pace(
     xp: Namespace,
     options: Options,
+    rules: Rules,
+    region: Region,
+    metric: Scale,
     pace: Pace,
-    probability: Array,
-    move: Array,
-    time: Array,
-    last: Array,
+    outcome: Outcome,
 ) -> Pace:
-    """Learn from one transition. After the ``last`` one, the searches' averages are used.
-
-    ``move`` is the proposed Δx in the metric's coordinates, and ``time`` how long it took.
-    """
+    """Learn from one transition. After the last one, the searches' averages are used."""
+    course, info, start, point, last = outcome
+    count, probability, longest = pace.count + 1, info.verdict.probability, pace.longest_step
+    pace = pace._replace(count=count)
 
     def answer(search: Search) -> Array:
         return xp.exp(xp.where(last, search.average, search.value))
 
-    pace = pace._replace(count=pace.count + 1)
+    def whitened(offset: Array) -> Array:
+        return metric.solve(region.shape.times(offset))
+
+    move = xp.where(probability > 0, whitened(info.end - start.offset), 0)
+    if rules.fitted:
+        change = metric.transpose_times(point.gradient - start.gradient)
+        spring = pace.spring.add(xp, xp.where(info.verdict.accepted, move, 0), change, count)
+        pace = pace._replace(spring=spring)
+        longest = xp.minimum(longest, WIDEST_TURN / spring.frequency)
     if options.adapts_step:
         shortfall = options.target_acceptance - probability
-        search = _adaptation.adapt_step(
-            xp, pace.step_search, shortfall, pace.count, pace.longest_step
-        )
+        search = _adaptation.adapt_step(xp, pace.step_search, shortfall, count, longest)
         pace = pace._replace(step_search=search, step_size=answer(search))
     if pace.slowest is not None:
-        move = xp.where(probability > 0, move, 0)
-        judging, learning = pace.slowest[0, :], pace.slowest[1, :]
-        # Successive moves are correlated, so in many dimensions a direction learnt from the
-        # latest ones would make the next look long. It is handed over now and then instead.
-        learning = _adaptation.adapt_direction(xp, learning, move, pace.count)
-        phase = pace.count % _HANDOVER
-        slowest = xp.stack([xp.where(phase == 0, learning, judging), learning])
-        telling = (probability > 0) & ((phase == 0) | (phase > 3) | (pace.count < _HANDOVER))
-        typical_step = xp.exp(pace.step_search.average)
+        direction, mean = pace.slowest
+        step, deviation = xp.exp(pace.step_search.average), whitened(start.offset - mean)
+        reach = _energy.reach(xp, course.step_size, course.num_steps)
+        wanted = _adaptation.wanted_response(xp, step / longest if rules.fitted else 0 * step)
+        signal = _adaptation.response_signal(
+            xp, info.launch, move / reach, deviation / reach, direction, wanted
+        )
         search = _adaptation.adapt_duration(
-            xp, pace.duration_search, move / time, judging, telling, pace.count, typical_step
+            xp,
+            pace.duration_search,
+            xp.where((probability > 0) & xp.isfinite(signal), signal, 0),
+            count,
+            step / 2.5 if rules.fitted else step,
+            step,
+        )
+        slowest = Slowest(
+            _adaptation.adapt_direction(xp, direction, deviation, count),
+            mean + 2 / (count + 10) * (start.offset - mean),
         )
         pace = pace._replace(duration_search=search, duration=answer(search), slowest=slowest)
     return pace
@@ -143,5 +173,11 @@ def close_window(
         metric = confine(xp, region, metric)
     step_size = xp.exp(pace.step_search.average) if options.adapts_step else pace.step_size
     duration = xp.exp(pace.duration_search.average)
-    longest = longest_step(xp, region, metric)
-    return metric, begin_pace(xp, step_size, duration, longest, pace.slowest)
+    return metric, pace._replace(
+        step_size=step_size,
+        duration=duration,
+        longest_step=longest_step(xp, region, metric),
+        step_search=_adaptation.begin_search(xp, step_size),
+        duration_search=_adaptation.begin_search(xp, duration),
+        count=xp.zeros_like(pace.count),
+    )

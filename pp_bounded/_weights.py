@@ -36,6 +36,23 @@ def log_mass_inside(variances: np.ndarray, radius: float) -> float:
     return float(stats.norm.logcdf(root + np.log(tilt * spread / root) / root))
 
 
+def log_evidence(
+    factor: Any, dense: bool, ellipsoid: bool, radius: float, potential: float
+) -> float:
+    """The Laplace approximation to the posterior's mass inside a region.
+
+    ``factor`` is the Laplace scale, and ``potential`` is −log π at the centre.
+    """
+    factor = np.asarray(factor, float)
+    if dense:
+        log_volume, widths = np.linalg.slogdet(factor)[1], np.linalg.svdvals(factor)
+    else:
+        log_volume, widths = np.log(factor).sum(), factor
+    variances = np.ones_like(widths) if ellipsoid else widths**2
+    gaussian = log_volume + widths.size / 2 * np.log(2 * np.pi)
+    return float(gaussian + log_mass_inside(variances, radius) - potential)
+
+
 def log_predictive(pointwise: np.ndarray) -> np.ndarray:
     """The log of each observation's mean likelihood, from (chain, draw, observation) logs."""
     count = pointwise.shape[0] * pointwise.shape[1]

@@ -1,4 +1,6 @@
 import os
+import signal
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +14,9 @@ if version("jaxlib").startswith("0.10."):
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(flags)
 os.environ["MPLBACKEND"] = "Agg"
+
+# A shell's background job, as in .ci/run, starts with Ctrl-C ignored. Several tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",
@@ -43,3 +48,14 @@ def quick_compilation():
     yield
     jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("slow") is not None)
+
+
+def pytest_runtest_setup(item):
+    """The slow tests come last, and on a slow machine CI leaves out those that would overrun."""
+    deadline = float(os.environ.get("PP_BOUNDED_DEADLINE", "inf"))
+    if item.get_closest_marker("slow") and time.time() > deadline:
+        pytest.skip("slow, and PP_BOUNDED_DEADLINE has passed")

@@ -3,14 +3,16 @@
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from pp_bounded._backend import num_sums
 from pp_bounded._jax import sites
 from pp_bounded._jax.arguments import Arguments
-from pp_bounded._jax.density import Density, Target, num_sums
+from pp_bounded._jax.density import Density, Target
 from pp_bounded._jax.layout import Layout
 
 _NEEDS_VALUES = (
@@ -51,7 +53,8 @@ class Binder:
     def jit(self, name: Hashable, function: Callable[..., Any], **options: Any) -> Any:
         """``function`` compiled, or the one that was first given under this name."""
         if name not in self._compiled:
-            self._compiled[name] = jax.jit(function, **options)
+            # A new object, or JAX's own cache would keep the code after it is forgotten here.
+            self._compiled[name] = jax.jit(partial(function), **options)
         return self._compiled[name]
 
     def _inspect(
@@ -86,7 +89,7 @@ class Binder:
         tree = jax.tree.structure(dict.fromkeys(structure.latent, 0))
         layout = Layout(tree, shapes, jnp.result_type(float))
         return Density(
-            arguments, Target(model, structure, layout, temperature, num_sums(structure))
+            arguments, Target(model, structure, layout, temperature, num_sums(structure.num_terms))
         )
 
 

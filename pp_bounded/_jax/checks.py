@@ -1,37 +1,21 @@
 """Checks of values before sampling: made in compiled code, and raised outside it."""
 
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from pp_bounded._fit import StartError, check_fit
+from pp_bounded._findings import Findings, Flags, raise_for
+from pp_bounded._fit import FULL_HESSIAN
 from pp_bounded._jax import sites
 from pp_bounded._jax.convolution import loop_safe
 from pp_bounded._jax.density import Density, Rows
-from pp_bounded._jax.mode import Mode
-from pp_bounded._jax.transition import Point
+from pp_bounded._mode_search import Mode
 from pp_bounded._options import Options
-
-Flags = dict[str, Any]
-
-
-class Findings(NamedTuple):
-    """Faults of one chain's start, by site where they have one."""
-
-    bad_center: Flags
-    bad_start: Flags
-    bad_density: Flags
-    bad_gradient: Flags
-    random: Flags
-    follows_batch: Flags
-    search: Any
-    curvature: Any
-    blame: Flags
-    outside: Any
+from pp_bounded._transition import Point
 
 
 def _site_totals(density: Density, position: jax.Array, rows: Rows | None, **choice: Any) -> Flags:
@@ -73,6 +57,8 @@ def examine(
     position: jax.Array,
     point: Point,
     outside: jax.Array,
+    *,
+    tests_all_data: bool,
 ) -> Findings:
     """Look at the chain's first ``position``, and at the ``center`` and ``start`` it was given."""
 
@@ -84,7 +70,10 @@ def examine(
     if density.plate is None:
         totals = _site_totals(density, position, None)
     else:
-        chunks = jnp.arange(density.num_chunks)
+        # A pass over the data can cost a big net more than a whole chain that never needs one. A
+        # bad row that is missed here still shows, as a divergence.
+        whole = tests_all_data or density.layout.size <= FULL_HESSIAN
+        chunks = jnp.arange(density.num_chunks if whole else min(density.num_chunks, 8))
         totals = jax.lax.map(lambda i: _site_totals(density, position, density.chunk(i)), chunks)
         pair = (rows, density.batch(jax.random.key(1)))
         shared = [_site_totals(density, position, batch, part="shared") for batch in pair]
@@ -103,49 +92,6 @@ def examine(
     )
 
 
-_MESSAGES = {
-    "bad_center": (
-        "center is not finite, or not strictly inside the support, at {}. Give it in the model's "
-        "own (constrained) space."
-    ),
-    "bad_start": (
-        "The start is not finite, or not inside the support, at {}. Check init_params, which are "
-        "unconstrained, and the values of init_strategy, which are not."
-    ),
-    "bad_density": (
-        "The log density is NaN or infinite at the start, in {}. Look for NaN in the data, "
-        "observations outside the support and invalid parameters, or give another start."
-    ),
-    "bad_gradient": (
-        "The gradient is NaN or infinite at the start, with respect to {}. Look for a root or a "
-        "norm at zero, or NaN in the unused branch of jnp.where, or give another start."
-    ),
-    "random": (
-        "The density is not the same twice, at {}. Put dropout and BatchNorm in evaluation mode."
-    ),
-    "follows_batch": (
-        "The density of {} depends on the mini-batch but lies outside the subsampled plate. Move "
-        "it into the plate."
-    ),
-}
-
-
-def _raise_for(options: Options, findings: Findings) -> None:
-    for kind, message in _MESSAGES.items():
-        if names := [name for name, bad in getattr(findings, kind).items() if bad]:
-            raise StartError(message.format(", ".join(map(repr, names))))
-    blame = {name: np.nan_to_num(value, nan=np.inf) for name, value in findings.blame.items()}
-    culprits = [name for name, value in blame.items() if value >= 0.3 * max(blame.values())]
-    check_fit(
-        options, int(findings.search), int(findings.curvature), ", ".join(map(repr, culprits))
-    )
-    if findings.outside:
-        raise StartError(
-            "The start (init_params or init_strategy) lies outside the region. Leave it out to "
-            "start at the centre, or widen beta or radius."
-        )
-
-
 def require(options: Options, findings: Findings, guarded: jax.Array) -> jax.Array:
     """Raise for the first fault in any chain, and return ``guarded`` otherwise.
 
@@ -156,7 +102,7 @@ def require(options: Options, findings: Findings, guarded: jax.Array) -> jax.Arr
     def check(findings: Findings) -> np.ndarray:
         findings = jax.tree.map(np.asarray, findings)
         for chain in np.ndindex(np.shape(findings.search)):
-            _raise_for(options, jax.tree.map(itemgetter(chain), findings))
+            raise_for(options, jax.tree.map(itemgetter(chain), findings), "init_params")
         return np.zeros((), guarded.dtype)
 
     if not isinstance(findings.search, jax.core.Tracer):

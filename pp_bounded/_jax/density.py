@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from numpyro import handlers
 from numpyro.infer.util import potential_energy
 
+from pp_bounded._backend import Backend, Energy, Plate, fold
 from pp_bounded._jax import sites
 from pp_bounded._jax.arguments import Arguments
+from pp_bounded._jax.backend import JAX
 from pp_bounded._jax.convolution import loop_safe
 from pp_bounded._jax.layout import Layout
 
@@ -25,17 +27,6 @@ class Rows(NamedTuple):
     weights: jax.Array
 
 
-class Energy(NamedTuple):
-    """The potential as partial sums, and its gradient.
-
-    Two potentials are compared partial sum by partial sum. In float32 the difference of two
-    totals near 10⁶ would be mostly rounding.
-    """
-
-    terms: jax.Array
-    gradient: jax.Array
-
-
 @dataclass(frozen=True)
 class Target:
     """What is sampled, data aside: a model with its structure, or a bare potential."""
@@ -45,18 +36,6 @@ class Target:
     layout: Layout
     temperature: float
     num_sums: int
-
-
-def num_sums(structure: sites.Structure | None) -> int:
-    count = structure.num_terms if structure else 1
-    return 1 if count < 4096 else min(count // 64, 2**14)
-
-
-def _fold(values: jax.Array, count: int) -> jax.Array:
-    """``count`` partial sums of ``values``."""
-    values = jnp.ravel(values)
-    whole = values.size // count * count
-    return values[:whole].reshape(count, -1).sum(axis=1) + values[whole:].sum() / count
 
 
 @jax.tree_util.register_dataclass
@@ -72,7 +51,27 @@ class Density:
         return self.target.layout
 
     @property
-    def plate(self) -> sites.Plate | None:
+    def backend(self) -> Backend:
+        return JAX
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        return self.layout.slices
+
+    @property
+    def temperature(self) -> float:
+        return self.target.temperature
+
+    @property
+    def num_sums(self) -> int:
+        return self.target.num_sums
+
+    @property
+    def simulable(self) -> bool:
+        return self.target.structure is not None and self.target.structure.simulable
+
+    @property
+    def plate(self) -> Plate | None:
         return self.target.structure.plate if self.target.structure else None
 
     @property
@@ -154,11 +153,11 @@ class Density:
 
     def _sums(self, rows: Rows | None, part: str) -> Callable[[jax.Array], Any]:
         def total_and_terms(position: jax.Array) -> tuple[jax.Array, jax.Array]:
-            terms = jnp.zeros(self.target.num_sums, self.layout.dtype)
+            terms = jnp.zeros(self.num_sums, self.layout.dtype)
             total = terms[0]
             for values in self.site_terms(position, rows, part).values():
                 values = values.astype(terms.dtype)
-                total, terms = total + jnp.sum(values), terms + _fold(values, terms.size)
+                total, terms = total + jnp.sum(values), terms + fold(jnp, values, terms.size)
             return total, terms
 
         return loop_safe(total_and_terms)
@@ -186,9 +185,7 @@ class Density:
             lambda number: self.potential(self.chunk(number), "rows")(position),
             jnp.arange(self.num_chunks),
         )
-        return self._sums(self.chunk(0), "shared")(position)[1] + _fold(
-            chunks, self.target.num_sums
-        )
+        return self._sums(self.chunk(0), "shared")(position)[1] + fold(jnp, chunks, self.num_sums)
 
     def estimate(self, position: jax.Array, rows: Rows | None) -> Energy:
         """The energy on a batch, which for a model that is not subsampled is all the data."""

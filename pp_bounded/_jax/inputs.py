@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from pp_bounded._jax.density import Density
 from pp_bounded._jax.layout import Layout, as_array, check_sites
 from pp_bounded._options import check_names
+from pp_bounded._refusals import FREE_SPACE, OWN_SPACE
 
 
 def layout_of_potential(center: Any, init_params: Any, chains: tuple[int, ...]) -> Layout:
@@ -51,7 +52,7 @@ def checked_center(density: Density, center: Any) -> Any:
     if structure is None:
         return _like_layout("center", center, density.layout, ())
     shapes = {name: site.shape for name, site in structure.latent.items()}
-    values = check_sites("center", center, shapes, "Give it in the model's own space.")
+    values = check_sites("center", center, shapes, OWN_SPACE)
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, density.layout.dtype), values)
 
 
@@ -67,8 +68,7 @@ def checked_start(
         name: chains + (site.shape if constrained else site.free_shape)
         for name, site in structure.latent.items()
     }
-    hint = "It is unconstrained, and with several chains has a leading chain axis."
-    values = check_sites("init_params", init_params, shapes, hint)
+    values = check_sites("init_params", init_params, shapes, FREE_SPACE)
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, density.layout.dtype), values)
 
 
@@ -81,4 +81,4 @@ def check_strategy(density: Density, strategy: Any, siblings: Mapping[str, Any] 
     check_names("init_strategy", values, [*latent, *(siblings or ())])
     own = {name: value for name, value in values.items() if name in latent}
     shapes = {name: latent[name].shape for name in own}
-    check_sites("init_strategy", own, shapes, "Give it in the model's own space.")
+    check_sites("init_strategy", own, shapes, OWN_SPACE)

@@ -18,12 +18,14 @@ from pp_bounded._jax.density import Density
 from pp_bounded._jax.driver import Run, current_run
 from pp_bounded._jax.layout import Layout
 from pp_bounded._jax.notices import announce
-from pp_bounded._jax.start import Given, Start, first_state
-from pp_bounded._jax.state import BoundedMALAState, Clock
+from pp_bounded._jax.start import Given, Start, first_states
+from pp_bounded._jax.state import BoundedMALAState
 from pp_bounded._memory import check_fits
 from pp_bounded._metric import given_metric, given_scales
 from pp_bounded._options import DEFAULT_BETA, Options
 from pp_bounded._progress import heartbeat
+from pp_bounded._refusals import check_correction, check_no_data, checked_function
+from pp_bounded._state import FIELDS, Clock
 
 Args = tuple[Any, ...]
 Kwargs = Mapping[str, Any] | None
@@ -56,7 +58,8 @@ class BoundedMALA(MCMCKernel):
             comes from the curvature.
         adapt_mass_matrix: On by default, unless the correction is inexact.
         dense_mass: As for ``NUTS``. By default dense for a small model's full Hessian.
-        target_accept_prob: By default 0.574 with one step per test and 0.75 with several.
+        target_accept_prob: By default 0.85; with a fixed ``num_steps``, 0.574 for one and 0.75
+            for more.
         init_strategy: Where the mode search begins; with a ``center`` or without a wall, where
             the chain begins.
 
@@ -97,14 +100,7 @@ class BoundedMALA(MCMCKernel):
         target_accept_prob: float | None = None,
         init_strategy: Callable[..., Any] | None = None,
     ) -> None:
-        function = potential_fn if model is None else model
-        if (model is None) == (potential_fn is None) or not callable(function):
-            raise ValueError("Give either a model or a potential_fn, and make it a function.")
-        if init_strategy is not None and (model is None or not callable(init_strategy)):
-            raise ValueError(
-                "init_strategy must be one of NumPyro's init_to_* functions, and needs a model. "
-                "With a potential_fn, give init_params to run()."
-            )
+        function = checked_function(model, potential_fn, init_strategy, "init_params to run()")
         self._function, self._is_model = function, model is not None
         self._center, self._strategy = center, init_strategy
         self._options = Options(
@@ -139,16 +135,7 @@ class BoundedMALA(MCMCKernel):
 
     @property
     def default_fields(self) -> tuple[str, ...]:
-        return (
-            "z",
-            "potential_energy",
-            "accept_prob",
-            "step_size",
-            "diverging",
-            "num_gradients",
-            "num_reflections",
-            "distance",
-        )
+        return ("z", *FIELDS)
 
     def get_diagnostics_str(self, state: BoundedMALAState) -> str:
         step_size, tally = jax.device_get((state.step_size, state.tally._replace(pressure=None)))
@@ -184,17 +171,12 @@ class BoundedMALA(MCMCKernel):
             sites.inspect(
                 self._function, Arguments.of(*density.arguments.unpack(), traceable=False)
             )
-        elif args or kwargs:
-            raise ValueError("A potential_fn takes no data from run(). Close over the data.")
         else:
+            check_no_data(args, kwargs)
             layout = inputs.layout_of_potential(center, init_params, chains)
             density = binding.potential(self._function, layout, self._options.temperature)
             inputs.check_potential(density)
-        if self._options.correction == "batch" and density.plate is None:
-            raise ValueError(
-                'correction="batch" needs a plate whose subsample_size is below its size. Add '
-                "one, or leave correction out."
-            )
+        check_correction(self._options, density.plate)
         return density
 
     def _given(self, density: Density, center: Any, start: Any, args: Args, kwargs: Any) -> Given:
@@ -248,15 +230,12 @@ class BoundedMALA(MCMCKernel):
             "Raise thinning, or lower num_samples or num_chains.",
         )
 
-        begin = partial(first_state, options, self._strategy)
-        if chains:
-            begin = jax.vmap(begin, in_axes=(None, None, None, 0, 0))
         counts = np.array([0, num_warmup, run.length, run.thinning], np.int32)
         clock = Clock._make([*counts, np.False_])
         if siblings is not None and self._strategy is not None:
             start = None
-        (state, laplace), findings = self._binder.jit(("start", chains), begin)(
-            density, given, clock, key, start
+        (state, laplace), findings = first_states(
+            options, self._strategy, self._binder, density, given, clock, key, start
         )
         slack = require(options, findings, state.point.slack)
         return Start(replace(state, point=state.point._replace(slack=slack)), laplace)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pp_bounded._options import check_names
+from pp_bounded._refusals import checked_sites, not_real
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def as_array(argument: str, value: Any) -> Any:
     """``value`` as an array of real numbers, or an error that names the argument."""
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
-        raise TypeError(f"{argument} must hold real numbers, not values of type {array.dtype}.")
+        raise not_real(argument, array.dtype)
     return array
 
 
@@ -76,15 +76,4 @@ def check_sites(
     argument: str, values: Any, shapes: Mapping[str, tuple[int, ...]], hint: str
 ) -> dict[str, Any]:
     """``values`` as site → array, if it has exactly these names and shapes."""
-    if not isinstance(values, Mapping):
-        raise TypeError(f"{argument} must be a dict with the latent sites {list(shapes)}.")
-    check_names(argument, values, shapes)
-    if missing := [name for name in shapes if name not in values]:
-        raise ValueError(f"{argument} lacks the latent sites {missing}. Give a value for each.")
-    arrays = {name: as_array(f"{argument}[{name!r}]", values[name]) for name in shapes}
-    for name, array in arrays.items():
-        if array.shape != shapes[name]:
-            raise ValueError(
-                f"{argument}[{name!r}] has shape {array.shape}, not {shapes[name]}. {hint}"
-            )
-    return arrays
+    return checked_sites(argument, values, shapes, hint, as_array)

@@ -2,23 +2,29 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence, Sized
-from functools import partial
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
-from numpyro.util import identity
 
 from pp_bounded import _report
+from pp_bounded._draw_store import Record
+from pp_bounded._fingerprint import Fingerprint
 from pp_bounded._inference_data import InferenceData, assemble
-from pp_bounded._jax import export, inputs, simulation
+from pp_bounded._jax import export, identity, inputs, simulation
 from pp_bounded._jax.density import Density
 from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._jax.modes import Chains, Plan, Seed, check_memory, sample_modes
-from pp_bounded._jax.runner import Schedule
+from pp_bounded._jax.modes import Chains, Plan, Resumable, Seed, sample_modes
+from pp_bounded._jax.sharding import compiler_sharded
 from pp_bounded._jax.state import BoundedMALAState
+from pp_bounded._jobs import checked_executor
 from pp_bounded._mixture import Groups, combine
 from pp_bounded._options import whole
+from pp_bounded._schedule import Schedule
+from pp_bounded._sealed import PathLike
 from pp_bounded._weights import check_weighting, log_predictive
 
 
@@ -34,14 +40,14 @@ def _seeds(
             raise ValueError("init_params starts the searches, but modes gives the centres.")
         for center in modes:
             inputs.checked_center(kernel._first_density(center, None, (), args, kwargs), center)
-        return [Seed(center, None, args, kwargs) for center in modes]
+        return [Seed(center, None, {}) for center in modes]
     count = whole("modes", modes)
     if any(np.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(init_params)):
         raise ValueError(
             f"init_params must be arrays with a leading axis of {count}, one per mode."
         )
     starts = [jax.tree.map(lambda leaf, i=i: leaf[i], init_params) for i in range(count)]
-    return [Seed(None, start, args, kwargs) for start in starts]
+    return [Seed(None, start, {}) for start in starts]
 
 
 def _held_out_density(kernel: BoundedMALA, held_out: Any, weights: Any) -> Density | None:
@@ -66,6 +72,52 @@ def _predictive_density(density: Density, samples: Mapping[str, np.ndarray]) -> 
     return np.concatenate([log_predictive(pointwise) for pointwise in values.values()])
 
 
+def derived_bytes(density: Density, request: export.Request) -> int:
+    """About how much the groups that were asked for add to each draw."""
+    copies, structure = (
+        request.log_likelihood + request.posterior_predictive,
+        density.target.structure,
+    )
+    if not (copies and structure):
+        return 0
+    observed = jax.eval_shape(simulation.observations, density).values()
+    return copies * density.layout.dtype.itemsize * sum(value.size for value in observed)
+
+
+@dataclass(frozen=True)
+class _Mixture:
+    """What is done with each kept draw and each mode."""
+
+    kernel: BoundedMALA
+    arguments: tuple[tuple[Any, ...], Mapping[str, Any]]
+    request: export.Request
+    held_out: Density | None
+    num_draws: int
+    _names: list[str] = dataclasses.field(default_factory=list)
+
+    @cached_property
+    def _constrain(self) -> Any:
+        return self.kernel.postprocess_fn(*self.arguments)
+
+    def keep(self, density: Density, state: BoundedMALAState) -> Record:
+        values = self._constrain(state.z)
+        if not self._names:
+            self._names.extend(export.named_leaves(values))
+        return {"posterior": dict(zip(self._names, jax.tree.leaves(values), strict=True))}
+
+    def finish(self, chains: Chains) -> tuple[Groups, Any]:
+        samples, density, request = chains.kept["posterior"], chains.density, self.request
+        assert request.key is not None
+        labels = request.labels(density)
+        own = dataclasses.replace(request, key=jax.random.fold_in(request.key, chains.number))
+        found = export.draw_groups(density, samples, labels, own, chains.window, self.num_draws)
+        found |= export.region_groups(self.kernel, density, chains.state, samples, labels)
+        found["posterior"].attrs["exact"] = int(self.kernel._options.exact)
+        if not chains.window.start:
+            labels.warn_of_unused()
+        return found, None if self.held_out is None else _predictive_density(self.held_out, samples)
+
+
 def sample_mixture(
     kernel: BoundedMALA,
     key: jax.Array,
@@ -79,13 +131,15 @@ def sample_mixture(
     held_out: tuple[Any, ...] | Mapping[str, Any] | None = None,
     init_params: Any = None,
     model_kwargs: Mapping[str, Any] | None = None,
+    executor: Executor | None = None,
+    checkpoint: PathLike | None = None,
     progress_bar: bool = True,
     **groups: Any,
 ) -> InferenceData:
     """Sample a bounded region around each of several modes, and weight them.
 
     Modes that coincide are merged. One whose search fails or whose chain blows up is left out with
-    a ``ModeWarning``. The chains carry ``mode`` and ``weight`` coordinates, which
+    a ``ModeWarning``. The chains carry ``mode`` and ``chain_weight`` coordinates, which
     ``pp_bounded.evaluation`` honours; for ArviZ, see :func:`resample`.
 
     Args:
@@ -102,6 +156,9 @@ def sample_mixture(
         held_out: The model's arguments for other data, as a tuple or a dict.
         init_params: The searches' starts: unconstrained, with a leading axis of ``modes``.
         model_kwargs: The model's keyword arguments.
+        executor: Runs the modes as jobs: a ``concurrent.futures.Executor`` or a Dask ``Client``.
+        checkpoint: A folder to which draws go as they come, and from which the result is read as
+            it is used. The same call goes on where a run that was stopped left off.
         progress_bar: Whether to show progress.
         **groups: The keywords of :func:`to_inference_data`, but for ``key``.
 
@@ -112,41 +169,62 @@ def sample_mixture(
         ...     numpyro.sample("y", dist.Normal(x**2, 0.5), obs=4.0)
         >>> idata = sample_mixture(BoundedMALA(model, beta=3), jax.random.key(0), modes=6,
         ...                        num_samples=100, progress_bar=False)
-        >>> idata.posterior["weight"].values
+        >>> idata.posterior["chain_weight"].values
         array([0.5, 0.5])
     """
     if not isinstance(kernel, BoundedMALA):
         raise TypeError(f"kernel must be a BoundedMALA, not {type(kernel).__name__}.")
     # Code compiled in an earlier call holds what the model closed over then.
     kernel._binder.forget()
-    key, export_key = jax.random.split(key)
+    executor = checked_executor(executor)
+    args, kwargs, held_out = compiler_sharded((model_args, model_kwargs or {}, held_out))
+    run_key, export_key = jax.random.split(key)
     request = export.Request.of(groups, export_key)
     schedule = Schedule(num_warmup, num_samples, thinning)
-    seeds = _seeds(kernel, modes, init_params, model_args, model_kwargs or {})
+    seeds = _seeds(kernel, modes, init_params, args, kwargs)
     check_weighting(weights, len(seeds), held_out=held_out is not None)
     other = _held_out_density(kernel, held_out, weights)
-    constrain = kernel.postprocess_fn(model_args, model_kwargs)
-
-    def keep(density: Density, state: BoundedMALAState) -> Any:
-        return constrain(state.z)
-
-    def finish(chains: Chains) -> tuple[Groups, Any]:
-        samples, labels = export.named_leaves(chains.kept), request.labels(chains.density)
-        own = dataclasses.replace(request, key=jax.random.fold_in(export_key, chains.number))
-        found = export.draw_groups(chains.density, samples, labels, own)
-        found |= export.region_groups(kernel, chains.density, chains.state, samples, labels)
-        found["posterior"].attrs["exact"] = int(kernel._options.exact)
-        labels.warn_of_unused()
-        return found, None if other is None else _predictive_density(other, samples)
-
-    evidence = isinstance(weights, str) and weights == "evidence"
     chains = whole("chains_per_mode", chains_per_mode)
-    density = kernel._first_density(seeds[0].center, seeds[0].init_params, (), *seeds[0][2:])
-    remedy = "Raise thinning, or keep fewer draws or modes."
-    check_memory(schedule, chains * len(seeds), density.stored_bytes(), remedy)
-    plan = Plan(kernel, schedule, chains, evidence, progress_bar, keep, finish)
-    result = combine(
-        sample_modes(plan, key, [partial(identity, seed) for seed in seeds]), weights, len(seeds)
+    density = kernel._first_density(seeds[0].center, seeds[0].init_params, (), args, kwargs)
+
+    resumable = None
+    if checkpoint is not None:
+        settings = identity.settings_of(
+            key,
+            data=(args, kwargs),
+            modes=[seed.center for seed in seeds] if np.iterable(modes) else len(seeds),
+            init_params=init_params,
+            chains_per_mode=chains,
+            init_strategy=kernel._strategy,
+            **vars(schedule),
+            **identity.options_of(kernel._options),
+        )
+        output = identity.output_of(request) | {"weights": weights, "held_out": held_out}
+        fingerprint = Fingerprint(settings, {"the model": identity.probe(density)}, output)
+        resumable = Resumable(checkpoint, "sample_mixture", fingerprint)
+
+    mixture = _Mixture(kernel, (args, kwargs), request, other, schedule.kept)
+    plan = Plan(
+        kernel=kernel,
+        key=run_key,
+        args=args,
+        kwargs=kwargs,
+        seeds=[lambda _, seed=seed: seed for seed in seeds],  # type: ignore[misc]
+        schedule=schedule,
+        chains_per_mode=chains,
+        evidence=isinstance(weights, str) and weights == "evidence",
+        progress_bar=progress_bar,
+        keep=mixture.keep,
+        finish=mixture.finish,
+        derived_bytes=0 if checkpoint is None else derived_bytes(density, request),
+    )
+    result = sample_modes(
+        plan,
+        partial(combine, weighting=weights, requested=len(seeds)),
+        bytes_per_draw=density.stored_bytes() + plan.derived_bytes,
+        remedy="Raise thinning, or keep fewer draws or modes.",
+        executor=executor,
+        resumable=resumable,
     )
     _report.warn_of_wall(result["region"])
     return assemble(result)

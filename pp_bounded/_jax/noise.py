@@ -14,8 +14,8 @@ import numpy as np
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 
-# A step's velocity is the stream with the step's number. These two lie beyond any step.
-_SCALARS, _BATCHES = np.uint32(2**32 - 1), np.uint32(2**32 - 2)
+# A step's velocity is the stream with the step's number. These three lie beyond any step.
+_SCALARS, _BATCHES, _WALL = (np.uint32(2**32 - n) for n in (1, 2, 3))
 
 
 def threefry(key: jax.Array, stream: Any, index: Any) -> tuple[jax.Array, jax.Array]:
@@ -66,6 +66,10 @@ class Noise(NamedTuple):
         uniform = _centred(self.key, step.astype(np.uint32), self.size, self.uniform.dtype)
         # Without the barrier XLA would hash again in each sum that reads the velocity.
         return jax.lax.optimization_barrier(2**0.5 * jax.lax.erf_inv(uniform))
+
+    def at_wall(self, contact: jax.Array) -> jax.Array:
+        bits, _ = threefry(self.key, _WALL, contact.astype(np.uint32))
+        return ((bits >> 9).astype(self.uniform.dtype) + 0.5) * 2.0**-23
 
     def batch_key(self, step: Any) -> jax.Array:
         words = jnp.stack(threefry(self.key, _BATCHES, jnp.asarray(step, np.uint32)))

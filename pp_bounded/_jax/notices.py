@@ -9,8 +9,9 @@ import numpy as np
 
 from pp_bounded import _wall
 from pp_bounded._jax.layout import Layout
-from pp_bounded._jax.state import BoundedMALAState, Clock
+from pp_bounded._jax.state import BoundedMALAState
 from pp_bounded._options import Options
+from pp_bounded._state import Clock
 
 
 def pressure_by_site(layout: Layout, pressure: Any) -> dict[str, Any]:

@@ -1,62 +1,102 @@
-"""A driver for one chain that hands over each kept draw and stores nothing itself.
+"""A driver for one chain that hands over each kept draw, and can be stopped and resumed.
 
 NumPyro's ``MCMC`` holds about three copies of all the draws and cannot share one region among
 chains, which a mixture of nets needs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from pp_bounded._jax.density import Density
+from pp_bounded._draw_store import Draws, Journal, Record
+from pp_bounded._interrupt import deferred_interrupt
+from pp_bounded._jax import leaves
 from pp_bounded._jax.driver import Run
-from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._jax.state import BoundedMALAState
-from pp_bounded._options import whole
+from pp_bounded._schedule import Schedule
 
-_WARMUP_BLOCKS = 50
+Steps = Callable[[int, Any], Iterator[tuple[int, Any]]]
+"""Goes on from a state that has made so many steps, and now and then yields both anew."""
+
+
+def run_of(schedule: Schedule) -> Run:
+    return Run(schedule.length, schedule.thinning)
+
+
+def last_state(
+    steps: Steps, state: Any, length: int, journal_for: Callable[[Any], Journal] | None
+) -> Any:
+    """Take all the steps. With a journal, go on from its state and save to it, also on Ctrl-C."""
+    if journal_for is None:
+        for _, reached in steps(0, state):
+            state = reached
+        return state
+    done, journal = 0, journal_for(leaves.by_path(state))
+    if saved := journal.saved:
+        done, state = saved.done, leaves.restored(state, saved.arrays, saved.header["weak"])
+    with deferred_interrupt() as pressed:
+        for count, reached in steps(done, state):
+            # Or the loop would run far ahead of the device, and of the clock.
+            state = jax.block_until_ready(reached)
+            stop = pressed.is_set()
+            if stop or journal.due or count == length:
+                journal.save(count, leaves.by_path(state), weak=leaves.weak_paths(state))
+            if stop:
+                break
+    return state
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """A chain's length, with the meanings that ``MCMC`` gives these names."""
+class Runner:
+    """Runs chains whose state is any pytree.
 
-    num_warmup: int
-    num_samples: int
-    thinning: int = 1
+    ``advance`` makes some transitions, and may use up the state that it is given. ``describe``
+    gives the progress bar its text.
+    """
 
-    def __post_init__(self) -> None:
-        whole("num_warmup", self.num_warmup, 0)
-        whole("num_samples", self.num_samples, whole("thinning", self.thinning))
+    schedule: Schedule
+    advance: Callable[[Any, jax.Array], Any]
+    describe: Callable[[Any], str]
+    draws: Draws
+    bar: Any
 
-    @property
-    def kept(self) -> int:
-        return self.num_samples // self.thinning
+    def run(
+        self,
+        chain: int,
+        state: Any,
+        keep: Callable[[int, Any], Record],
+        notes: np.ndarray | None = None,
+    ) -> Any:
+        """Store what ``keep`` makes of each kept draw's number and state; return the last state.
 
-    @property
-    def run(self) -> Run:
-        return Run(self.num_warmup + self.num_samples, self.thinning)
+        ``notes`` is an array that ``keep`` fills in, which is saved and restored with the state.
+        """
+
+        def steps(done: int, both: Any) -> Iterator[tuple[int, Any]]:
+            state, earlier = both
+            if done and notes is not None:
+                notes[...] = earlier
+            self.bar.update(done)
+            for count, draw in self.schedule.blocks(done):
+                state, done = self.advance(state, jnp.int32(count)), done + count
+                if not self.bar.disable:
+                    self.bar.set_postfix_str(self.describe(state), refresh=False)
+                    self.bar.update(count)
+                if draw is not None:
+                    self.draws.put(chain, draw, keep(draw, state))
+                yield done, (state, notes)
+
+        journal_for = self.draws.journal if self.draws.checkpoint else None
+        return last_state(steps, (state, notes), self.schedule.length, journal_for)[0]
 
 
-def draws(
-    kernel: BoundedMALA, density: Density, state: BoundedMALAState, schedule: Schedule, bar: Any
-) -> Iterator[BoundedMALAState]:
-    """Yield the state at each kept draw. Each state, the first too, is used up by the next."""
+def repeated(step: Callable[[Any, Any], Any]) -> Callable[[Any, Any, jax.Array], Any]:
+    """``step(data, state)`` a number of times that need not be known when it is compiled."""
 
-    def advance(density: Density, state: BoundedMALAState, count: jax.Array) -> BoundedMALAState:
-        return jax.lax.fori_loop(0, count, lambda _, state: kernel._step(density, state), state)
+    def advance(data: Any, state: Any, count: jax.Array) -> Any:
+        return jax.lax.fori_loop(0, count, lambda _, state: step(data, state), state)
 
-    compiled = kernel._binder.jit("advance", advance, donate_argnums=1)
-    unkept = schedule.run.length - schedule.kept * schedule.thinning
-    block = -(-unkept // _WARMUP_BLOCKS) or 1
-    counts = [min(block, unkept - done) for done in range(0, unkept, block)]
-    for number, count in enumerate(counts + [schedule.thinning] * schedule.kept):
-        state = compiled(density, state, jnp.int32(count))
-        if not bar.disable:
-            bar.set_postfix_str(kernel.get_diagnostics_str(state), refresh=False)
-            bar.update(count)
-        if number >= len(counts):
-            yield state
+    return advance

@@ -11,6 +11,7 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 from tqdm.auto import tqdm
 
+from pp_bounded._export import IMPROPER_PRIOR
 from pp_bounded._jax import sites
 from pp_bounded._jax.convolution import loop_safe
 from pp_bounded._jax.density import Density
@@ -85,9 +86,7 @@ def prior(density: Density, key: jax.Array) -> sites.Values:
     try:
         trace = sites.run(model, density.arguments)
     except NotImplementedError as error:
-        raise ValueError(
-            "An improper prior cannot be drawn from. Make it proper, or leave prior_predictive out."
-        ) from error
+        raise ValueError(IMPROPER_PRIOR) from error
     return {name: site["value"] for name, site in trace.items() if sites.is_latent(site)}
 
 

@@ -16,18 +16,12 @@ from numpyro.infer import init_to_feasible
 from numpyro.infer.util import constrain_fn
 from numpyro.primitives import Messenger
 
+from pp_bounded._backend import Plate
 from pp_bounded._jax.arguments import Arguments
+from pp_bounded._refusals import latent_in_plate, only_plate
 
 Model = Callable[..., Any]
 Values = dict[str, Any]
-
-
-class Plate(NamedTuple):
-    """A subsampled plate."""
-
-    name: str
-    size: int
-    batch_size: int
 
 
 class Latent(NamedTuple):
@@ -146,12 +140,7 @@ def _subsampled_plate(trace: Mapping[str, Any]) -> Plate | None:
         for name, site in trace.items()
         if "batch_size" in site
     ]
-    if len(plates) > 1:
-        raise ValueError(
-            f"The plates {[plate.name for plate in plates]} are all subsampled. BoundedMALA takes "
-            "mini-batches from one plate: drop subsample_size from the others."
-        )
-    return plates[0] if plates else None
+    return only_plate(plates)
 
 
 def _latent(site: Mapping[str, Any]) -> Latent:
@@ -175,10 +164,7 @@ def _objection(trace: Mapping[str, Any], plate: Plate | None) -> str | None:
         if isinstance(site["fn"], dist.Delta):
             return f"The latent site {name!r} is a Delta. Use numpyro.deterministic for it."
         if plate and any(frame.name == plate.name for frame in site["cond_indep_stack"]):
-            return (
-                f"The latent site {name!r} lies in the subsampled plate {plate.name!r}. Sample it "
-                "outside, at full size, and index it with the plate's indices."
-            )
+            return latent_in_plate(name, plate)
     if not sum(math.prod(_latent(site).free_shape) for site in latent.values()):
         return (
             "The model has no latent sites, so there is nothing to sample. Give the unknowns a "

@@ -1,28 +1,33 @@
-"""From a density to a chain's first state: the mode, the region, the metric and the start."""
+"""From what a NumPyro user gives, alone or in a Gibbs block, to a chain's first state."""
 
 from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.infer import init_to_uniform
+from numpyro.util import is_prng_key
 
-from pp_bounded import _warmup
-from pp_bounded._fit import DENSE_METRIC, Curvature, Search
-from pp_bounded._jax import sites
+from pp_bounded import _curvature, _start
+from pp_bounded._fit import Curvature, Search
+from pp_bounded._jax import host, sites
+from pp_bounded._jax.backend import JAX
+from pp_bounded._jax.binding import Binder
 from pp_bounded._jax.checks import Findings, examine
 from pp_bounded._jax.density import Density
-from pp_bounded._jax.mode import Mode, choose_curvature, find_mode
-from pp_bounded._jax.state import BoundedMALAState, Clock, Fit
-from pp_bounded._jax.transition import Rules, settle
-from pp_bounded._metric import block_mask
+from pp_bounded._jax.derivatives import Derivatives
+from pp_bounded._jax.state import BoundedMALAState
+from pp_bounded._mode_search import Mode, find_mode
 from pp_bounded._options import Options
-from pp_bounded._region import Region, confine, typical_distance
-from pp_bounded._scale import Scale, as_dense, from_covariance
-from pp_bounded._tally import MEANS, Tally
+from pp_bounded._scale import Scale, from_covariance
+from pp_bounded._state import Clock
 
 _ATTEMPTS = 100
+# More chains than this search faster side by side, in one compiled program.
+_HOST_CHAINS = 32
 
 
 @jax.tree_util.register_dataclass
@@ -79,8 +84,9 @@ def _block_of_joint_mode(options: Options, density: Density, given: Given, key: 
     """
     joint = given.joint
     assert joint is not None
-    method = choose_curvature(joint, options.curvature if given.scales is None else "auto")
-    mode = find_mode(joint, _unconstrained(joint, given.joint_start), key, method, search=True)
+    method = _curvature.choose(joint, options.curvature if given.scales is None else "auto")
+    start = _unconstrained(joint, given.joint_start)
+    mode = find_mode(Derivatives(joint, key), start, method, search=True)
     parts = [joint.layout.slices[name] for name in density.layout.names]
     own = np.concatenate([np.arange(part.start, part.stop) for part in parts])
     factor = mode.scale.factor[own]
@@ -91,143 +97,108 @@ def _block_of_joint_mode(options: Options, density: Density, given: Given, key: 
     return mode._replace(position=mode.position[own], scale=scale, blame=mode.blame[own])
 
 
-def _locate(
-    options: Options, density: Density, given: Given, center: Any, start: jax.Array, key: jax.Array
-) -> Mode:
-    """The mode; where that failed, the start and unit scales, for a region that needs neither."""
-    if given.joint is not None:
-        mode = _block_of_joint_mode(options, density, given, key)
-        if center is not None:
-            failed = mode.search == Search.NO_MODE
-            status = jnp.where(failed, jnp.int32(Curvature.SINGULAR), mode.curvature)
-            mode = mode._replace(position=center, search=jnp.int32(Search.GIVEN), curvature=status)
+def _locate(options: Options, derivatives: Any, given: Given, center: Any, start: Any) -> Mode:
+    if given.joint is None:
+        return _start.locate(options, derivatives, start, center, given.scales)
+    mode = _block_of_joint_mode(options, derivatives.density, given, derivatives.key)
+    if center is not None:
+        failed = mode.search == Search.NO_MODE
+        status = jnp.where(failed, jnp.int32(Curvature.SINGULAR), mode.curvature)
+        mode = mode._replace(position=center, search=jnp.int32(Search.GIVEN), curvature=status)
+    return _start.salvage(options, JAX, mode, start, measured=given.scales is None)
+
+
+class _Origin(NamedTuple):
+    """The keys of the chain, the mode search and the first batch, and two flat vectors."""
+
+    keys: tuple[jax.Array, jax.Array, jax.Array]
+    center: Any
+    start: Any
+
+
+def _origin(strategy: Any, density: Density, given: Given, key: jax.Array, initial: Any) -> _Origin:
+    key, start_key, mode_key, batch_key = jax.random.split(key, 4)
+    center = None if given.center is None else _unconstrained(density, given.center)
+    if initial is not None:
+        flatten = partial(_unconstrained, density) if given.in_gibbs else density.layout.flatten
+        start = flatten(initial)
+    elif center is not None and strategy is None:
+        start = center
     else:
-        method: str | Scale
-        if given.scales is None:
-            method = choose_curvature(density, options.curvature)
-        else:
-            method = Scale(given.scales.astype(start.dtype))
-        origin = start if center is None else center
-        mode = find_mode(density, origin, key, method, search=center is None)
-
-    lost = mode.search == Search.NO_MODE
-    if not options.bounded:
-        # The bottom of a funnel is a mode, but no warm-up would climb out of it.
-        lost |= mode.funnel
-        mode = mode._replace(search=jnp.where(lost, jnp.int32(Search.NO_MODE), mode.search))
-    if given.scales is None:
-        unit = Scale(jnp.ones_like(start))
-        unit = as_dense(jnp, unit, start) if mode.scale.dense else unit
-        unusable = lost | (mode.curvature == Curvature.SINGULAR)
-        mode = mode._replace(
-            scale=jax.tree.map(lambda a, b: jnp.where(unusable, a, b), unit, mode.scale)
-        )
-    return mode._replace(position=jnp.where(lost, start, mode.position))
+        start = _draw_start(density, strategy, start_key)
+    return _Origin((key, mode_key, batch_key), center, start)
 
 
-def _region(options: Options, mode: Mode) -> Region:
-    one = jnp.ones((), mode.position.dtype)
-    region = Region(mode.position, mode.scale if options.ellipsoid else Scale(one), one)
-    if options.radius is not None:
-        return region._replace(radius=options.radius * one)
-    if options.ellipsoid:
-        return region._replace(radius=options.beta * mode.position.size**0.5 * one)
-    return region._replace(radius=options.beta * jnp.linalg.norm(mode.scale.sd(jnp)))
-
-
-def _first_metric(
-    options: Options, density: Density, given: Any, laplace: Scale, region: Region
-) -> Scale:
-    like, metric = region.center, laplace
-    if given is not None:
-        given = given.astype(like.dtype)
-        metric = from_covariance(jnp, given) if given.ndim == 2 else Scale(jnp.sqrt(given))
-    if options.dense_mass is not None:
-        dense = bool(options.dense_mass)
-    else:
-        dense = metric.dense and (
-            given is not None or options.ellipsoid or like.size <= DENSE_METRIC
-        )
-
-    if dense:
-        metric = as_dense(jnp, metric, like)
-        if (blocks := block_mask(options.dense_mass, density.layout.slices)) is not None:
-            metric = from_covariance(jnp, metric.factor @ metric.factor.T * blocks)
-    elif metric.dense or options.adapts_metric:
-        metric = Scale(metric.sd(jnp) * jnp.ones_like(like))
-    if given is None and options.bounded and not options.ellipsoid:
-        return confine(jnp, region, metric)
-    return metric
-
-
-def first_state(
+def _first_state(
     options: Options,
     strategy: Any,
+    binder: Binder | None,
     density: Density,
     given: Given,
     clock: Clock,
     key: jax.Array,
     initial: Any,
 ) -> tuple[Start, Findings]:
-    """A chain's first state, and what the caller must check before it is used."""
-    key, start_key, mode_key, batch_key = jax.random.split(key, 4)
-    layout = density.layout
-    center = None if given.center is None else _unconstrained(density, given.center)
-    if initial is not None:
-        start = _unconstrained(density, initial) if given.in_gibbs else layout.flatten(initial)
-    elif center is not None and strategy is None:
-        start = center
-    else:
-        start = _draw_start(density, strategy, start_key)
-    mode = _locate(options, density, given, center, start, mode_key)
-    region = _region(options, mode)
+    """With a ``binder``, only what runs the model is compiled, and NumPy does the rest."""
+    stage = (lambda _, function: function) if binder is None else binder.jit
+    origin = stage("origin", partial(_origin, strategy))(density, given, key, initial)
+    (key, mode_key, batch_key), center, start = origin
+    derivatives: Any = Derivatives(density, mode_key)
+    if binder is not None:
+        derivatives = host.HostDerivatives(host.HostDensity(density, binder), mode_key)
+        center, start = jax.device_get((center, start))
+    xp = derivatives.density.backend.xp
 
-    # Where the search places the wall, the user's start is the search's, and the chain's is the
-    # centre. Gibbs draws starts from the prior, so it may hand over one that is outside.
-    offset = region.offset(start)
-    outside = jnp.linalg.norm(offset) > region.radius
+    mode = _locate(options, derivatives, given, center, start)
+    region = _start.region_around(xp, options, mode)
     chosen = initial is not None or strategy is not None
-    if not chosen or (options.bounded and center is None):
-        offset, outside = jnp.zeros_like(offset), jnp.zeros_like(outside)
-    elif given.in_gibbs:
-        offset, outside = jnp.where(outside, 0, offset), jnp.zeros_like(outside)
-
-    metric = _first_metric(options, density, given.metric, mode.scale, region)
-    if options.ellipsoid:
-        isotropic = (
-            given.metric is None and options.dense_mass is None and not options.adapts_metric
-        )
-    else:
-        isotropic = metric.factor.ndim == 0
-    correction = "full" if options.correction == "auto" else options.correction
-    rules = Rules(options.boundary if options.bounded else None, isotropic, correction)
-    point = settle(rules, density, region, offset, batch_key)
-
-    zero, none = jnp.zeros((), layout.dtype), jnp.int32(0)
-    annulus = typical_distance(jnp, region, mode.scale)
-    state = BoundedMALAState(
-        z=layout.unflatten(region.position(offset)),
-        rng_key=key,
-        potential_energy=jnp.sum(point.terms) * options.temperature,
-        accept_prob=zero,
-        diverging=jnp.bool_(False),
-        num_gradients=none,
-        num_reflections=none,
-        distance=jnp.linalg.norm(offset) / region.radius,
-        point=point,
-        region=region,
-        fit=Fit(mode.scale.sd(jnp), annulus, mode.search, mode.curvature),
-        metric=metric,
-        pace=_warmup.first_pace(jnp, options, region, metric),
-        window=_warmup.begin_window(jnp, region, metric) if options.adapts_metric else None,
-        tally=Tally(
-            none,
-            jnp.zeros(len(MEANS), layout.dtype),
-            jnp.zeros_like(offset) if options.bounded else None,
-        ),
-        clock=clock,
-        data_changed=jnp.bool_(False),
-        rules=rules,
+    offset, outside = _start.first_offset(
+        xp, options, region, start, chosen=chosen, centered=center is not None
     )
-    findings = examine(density, mode, center, start, region.position(offset), point, outside)
-    return Start(state, mode.scale), findings
+    if given.in_gibbs:
+        # Gibbs draws starts from the prior, so it may hand over one that is outside.
+        offset, outside = xp.where(outside, 0, offset), xp.zeros_like(outside)
+
+    chain = _start.first_state(
+        options, derivatives.density, mode, region, offset, given.metric, clock, batch_key
+    )
+    state = BoundedMALAState(**vars(chain), z=density.layout.unflatten(chain.position), rng_key=key)
+    seen = (mode, center, start, chain.position, chain.point, outside)
+    look = stage("examine", partial(examine, tests_all_data=chain.rules.tests_all_data))
+    return Start(state, mode.scale), look(density, *seen)
+
+
+def first_states(
+    options: Options,
+    strategy: Any,
+    binder: Binder,
+    density: Density,
+    given: Given,
+    clock: Clock,
+    keys: jax.Array,
+    initial: Any,
+) -> tuple[Start, Findings]:
+    """The first state for a key or a batch of keys, and what must be checked before it is used."""
+    chains = () if is_prng_key(keys) else keys.shape[:1]
+    inputs = (density, given, clock, keys, initial)
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
+    if traced or given.joint is not None or not host.suits(density) or sum(chains) > _HOST_CHAINS:
+        begin = partial(_first_state, options, strategy, None)
+        if chains:
+            begin = jax.vmap(begin, in_axes=(None, None, None, 0, 0))
+        return binder.jit(("start", chains), begin)(*inputs)
+
+    def on_host(key: jax.Array, initial: Any) -> tuple[Start, Findings]:
+        with np.errstate(all="ignore"):
+            return _first_state(options, strategy, binder, density, given, clock, key, initial)
+
+    def stack(*leaves: Any) -> Any:
+        return (jnp if isinstance(leaves[0], jax.Array) else np).stack(leaves)
+
+    if not chains:
+        start, findings = on_host(keys, initial)
+    else:
+        each = [on_host(k, jax.tree.map(itemgetter(n), initial)) for n, k in enumerate(keys)]
+        start = jax.tree.map(stack, *(start for start, _ in each))
+        findings = jax.tree.map(stack, *jax.device_get([findings for _, findings in each]))
+    return host.to_device(start, density.layout.dtype), findings

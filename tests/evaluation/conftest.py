@@ -35,7 +35,9 @@ def make_idata():
             )
             if weight is not None and dataset.sizes.get("chain") == len(weight):
                 modes = np.arange(len(weight)) if mode is None else mode
-                dataset = dataset.assign_coords(mode=("chain", modes), weight=("chain", weight))
+                dataset = dataset.assign_coords(
+                    mode=("chain", modes), chain_weight=("chain", weight)
+                )
             datasets[group] = dataset
         if arviz.__version__.startswith("0."):
             return arviz.InferenceData(**datasets)

@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import pytest
 
@@ -9,5 +11,8 @@ def _all_tiny(quick_compilation):
 
 @pytest.fixture
 def float64():
+    # JAX keeps a NumPy constant in one precision for as long as code that was traced with it lives.
+    gc.collect()
     with jax.enable_x64():
         yield
+    gc.collect()

@@ -46,7 +46,7 @@ def faults(region, **settings):
     before, reference = exact_draws(region, COUNT, 0), exact_draws(region, 10 * COUNT, 1)
     kernel = BoundedMALA(
         potential_fn=gaussian, center=CENTER, radius=RADIUS, region=region,
-        adapt_step_size=False, adapt_mass_matrix=False, **settings,
+        adapt_mass_matrix=False, **{"adapt_step_size": False} | settings,
     )  # fmt: skip
     one = kernel.init(jax.random.key(0), 0, CENTER)
 
@@ -97,6 +97,16 @@ def test_exact_draws_keep_their_law_and_move(boundary, region, num_steps, metric
         inverse_mass_matrix=matrix,
         curvature="auto" if region == "ellipsoid" else 1.0,
     )
+
+
+@pytest.mark.parametrize(
+    ("region", "metric", "step_size"), [("ball", "dense", 2.0), ("ellipsoid", "diagonal", 0.6)]
+)
+def test_exact_draws_keep_their_law_under_steps_fitted_to_another_gaussian(
+    region, metric, step_size
+):
+    settings = {"step_size": step_size, "inverse_mass_matrix": METRICS[metric]}
+    assert not faults(region, adapt_step_size=True, **settings)
 
 
 def test_projection_fails_the_invariance_test():
@@ -185,6 +195,7 @@ def test_one_step_is_the_papers_proposal_and_acceptance(radius, float64):
     assert {(True, radius < INF), (False, radius < INF)} <= outcomes
 
 
+@pytest.mark.slow
 def test_unbounded_agrees_with_nuts_on_a_badly_scaled_correlated_regression():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 4))

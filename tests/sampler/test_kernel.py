@@ -32,6 +32,7 @@ def constrained():
 
 
 @pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.slow
 def test_constrained_simplex_cholesky_and_deterministic_sites_have_their_laws(x64):
     with jax.enable_x64(x64):
         draws = run(BoundedMALA(constrained, radius=INF), draws=5000).get_samples(True)
@@ -99,7 +100,9 @@ def test_run_after_warmup_samples_with_the_warmups_tuning(warmed, capsys):
         "num_reflections", "distance",
     }  # fmt: skip
     assert np.all(fields["step_size"] == state.step_size)
-    assert 0.6 < fields["accept_prob"].mean() < 0.92
+    # Tuned steps are exact for this Gaussian, and one is a whole trajectory.
+    assert fields["accept_prob"].mean() > 0.99
+    assert fields["num_gradients"].mean() < 1.5
     mean = mcmc.get_samples()["mean"]
     joint = stats.norm(0, 10).logpdf(mean) + stats.norm(mean[:, None]).logpdf(Y).sum(axis=1)
     np.testing.assert_allclose(fields["potential_energy"], -joint, rtol=1e-5)
@@ -148,6 +151,24 @@ def test_jit_model_args_finds_each_data_sets_own_centre_with_the_same_compiled_s
     assert_normal(mcmc.get_samples(True)["mean"], (Y + 40).sum() / 25.01, SD)
 
 
+def test_with_the_progress_bar_a_second_run_on_new_data_compiles_nothing(monkeypatch):
+    for name in ("CI", "PYTEST_XDIST_WORKER"):
+        monkeypatch.delenv(name, raising=False)
+    kernel, compiled = BoundedMALA(normal_mean, radius=INF), []
+    mcmc = run(kernel, Y, warmup=60, draws=60, progress_bar=True, jit_model_args=True)
+
+    def listen(event, duration, fun_name="", **_):
+        compiled.extend([fun_name] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        mcmc.run(jax.random.key(1), Y + 40)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not compiled
+    assert mcmc.get_samples()["mean"].mean() == pytest.approx((Y + 40).sum() / 25.01, abs=SD)
+
+
 def test_a_kernel_reused_in_a_new_mcmc_sees_what_its_model_closes_over_now():
     place = [0.0]
 
@@ -189,6 +210,7 @@ def test_thinned_counts_cover_every_transition_since_the_previous_kept_draw():
         np.testing.assert_array_equal(thinned.get_extra_fields()[name], expected)
 
 
+@pytest.mark.slow
 def test_a_thinned_run_of_many_weights_stores_only_its_draws():
     size = 10**5
     kernel = BoundedMALA(
@@ -208,6 +230,7 @@ def test_a_run_that_cannot_fit_in_memory_is_refused_at_the_start():
         run(kernel, draws=10**7)
 
 
+@pytest.mark.slow
 def test_the_progress_bar_shows_step_acceptance_and_wall_contact(monkeypatch, capsys):
     for name in ("CI", "PYTEST_XDIST_WORKER"):
         monkeypatch.delitem(os.environ, name, raising=False)
@@ -268,6 +291,7 @@ def test_a_chain_with_a_centre_begins_where_the_user_says(how):
     assert state.region.center == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_a_pytree_potential_keeps_its_structure_and_dtype(float64):
     def potential(z):
         return standard_normal(z["a"][0] - 3) + standard_normal(z["b"] / 2)

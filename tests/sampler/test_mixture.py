@@ -5,11 +5,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+import xarray as xr
 from scipy import special, stats
 from targets import INF, PLAIN, assert_mean, assert_normal
 
 from pp_bounded import BoundedMALA, ModeWarning, diagnose, resample, sample_mixture
 from pp_bounded import evaluation as ev
+from pp_bounded._inference_data import with_weights
 from pp_bounded._weights import log_mass_inside, stacking
 
 KEY = jax.random.key(0)
@@ -62,7 +64,9 @@ def test_evidence_weights_are_the_posteriors_masses_inside_the_regions(found):
     masses = MASSES * (2 * stats.norm.cdf(1 / SDS) - 1)
     np.testing.assert_allclose(found.region["log_evidence"][::2], np.log(masses), atol=1e-3)
     weights = masses / masses.sum()
-    np.testing.assert_allclose(found.posterior["weight"], np.repeat(weights / 2, 2), atol=1e-3)
+    np.testing.assert_allclose(
+        found.posterior["chain_weight"], np.repeat(weights / 2, 2), atol=1e-3
+    )
     assert found.region.attrs["effective_modes"] == pytest.approx(1 / np.sum(weights**2), rel=1e-2)
     assert not found.region["overlap"].any()
     diagnosis = diagnose(found)
@@ -77,7 +81,7 @@ def test_evaluation_reads_the_weights(found):
 
 def test_resampling_gives_each_mode_its_share_for_arviz(found):
     equal = resample(found, seed=0)
-    x, weight = equal.posterior["x"].values, 2 * float(found.posterior["weight"][0])
+    x, weight = equal.posterior["x"].values, 2 * float(found.posterior["chain_weight"][0])
     assert x.shape == (1, int(2000 / weight))
     assert np.mean(x < 0) == pytest.approx(weight, abs=1 / x.size)
     np.testing.assert_array_equal(equal.sample_stats["mode"], x > 0)
@@ -90,16 +94,18 @@ def test_resampling_gives_each_mode_its_share_for_arviz(found):
         resample(equal, seed=0)
 
 
+@pytest.mark.slow
 def test_weights_are_equal_by_default_and_stacking_follows_held_out_data(kernel):
     equal = mixture(kernel, modes=CENTERS, num_samples=50)
-    np.testing.assert_array_equal(equal.posterior["weight"], [0.5, 0.5])
+    np.testing.assert_array_equal(equal.posterior["chain_weight"], [0.5, 0.5])
     given = mixture(kernel, modes=CENTERS + CENTERS[:1], num_samples=50, weights=[1, 2, 5])
-    np.testing.assert_allclose(given.posterior["weight"], [0.75, 0.25])
+    np.testing.assert_allclose(given.posterior["chain_weight"], [0.75, 0.25])
     held_out = (np.repeat(MEANS, [3, 7]),)
     stacked = mixture(kernel, modes=CENTERS, num_samples=50, weights="stacking", held_out=held_out)
-    np.testing.assert_allclose(stacked.posterior["weight"], [0.3, 0.7], atol=1e-4)
+    np.testing.assert_allclose(stacked.posterior["chain_weight"], [0.3, 0.7], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_overlap_is_the_share_of_draws_in_another_region():
     kernel = BoundedMALA(
         potential_fn=lambda x: 0 * x, radius=1, step_size=3.0, num_steps=1, **PLAIN
@@ -111,6 +117,7 @@ def test_overlap_is_the_share_of_draws_in_another_region():
 
 
 @pytest.mark.filterwarnings("ignore::pp_bounded.InexactWarning")
+@pytest.mark.slow
 def test_a_chain_that_blows_up_says_so_and_loses_no_other_mode(capsys):
     def potential(x):
         gentle, stiff = 0.5 * (x + 50) ** 2, 1e4 * (x - 50) ** 4
@@ -180,3 +187,11 @@ def test_stacking_satisfies_the_conditions_for_an_optimum():
     density = np.exp(log_density)
     np.testing.assert_allclose((density / (weights @ density)).mean(axis=1)[:2], 1, atol=1e-4)
     assert weights[2] < 1e-6
+
+
+def test_sites_named_like_the_chains_labels_are_kept():
+    values = {name: (("chain", "draw"), [[7.0], [8.0]]) for name in ("weight", "mode")}
+    with pytest.warns(UserWarning, match="stored as 'mode_'"):
+        labelled = with_weights(xr.Dataset(values), np.arange(2), np.array([0.9, 0.1]))
+    assert labelled["weight"].values.tolist() == labelled["mode_"].values.tolist() == [[7], [8]]
+    assert labelled["chain_weight"].values.tolist() == [0.9, 0.1]

@@ -75,6 +75,7 @@ def test_a_large_potential_gets_a_probed_diagonal():
     assert np.abs((state.region.center - 1) / sd).max() < 0.01
 
 
+@pytest.mark.slow
 def test_a_relu_net_gets_a_region_although_its_hessian_is_indefinite():
     x = np.random.default_rng(1).normal(size=(100, 5))
 
@@ -122,12 +123,19 @@ def test_a_region_without_a_mode_or_a_size_is_refused(model, message):
         BoundedMALA(model).init(KEY, 0)
 
 
+def test_the_search_leaves_a_start_whose_gradient_is_too_large_to_square():
+    kernel = BoundedMALA(potential_fn=lambda x: jnp.sum(jnp.exp(x) - x))
+    state = kernel.init(KEY, 0, np.array([60.0, 50, -3]))
+    np.testing.assert_allclose(state.region.center, 0, atol=0.01)
+
+
 def funnel():
     v = numpyro.sample("v", dist.Normal(0, 3))
     numpyro.sample("x", dist.Normal(0, jnp.exp(v / 2)).expand([9]))
 
 
 @pytest.mark.parametrize("model", [shrinking, funnel])
+@pytest.mark.slow
 def test_an_unbounded_chain_never_starts_at_the_bottom_of_a_funnel(model, float64):
     state = BoundedMALA(model, radius=INF).init(jax.random.split(KEY, 10), 0)
     assert np.all(state.fit.search == Search.NO_MODE)
@@ -153,6 +161,7 @@ def mean_of_mu():
     return total[1:] / total[0]
 
 
+@pytest.mark.slow
 def test_centred_eight_schools_runs_unbounded():
     mcmc = run(BoundedMALA(eight_schools, radius=INF), True, warmup=1000, draws=4000, chains=4)
     assert_mean(mcmc.get_samples(True)["mu"], mean_of_mu()[0], min_ess=50)
@@ -161,6 +170,7 @@ def test_centred_eight_schools_runs_unbounded():
     assert "no finite mode" in str(diagnosis)
 
 
+@pytest.mark.slow
 def test_non_centred_eight_schools_unbounded_matches_quadrature():
     draws = run(BoundedMALA(eight_schools, radius=INF), warmup=500, draws=6000).get_samples(True)
     assert_mean(np.stack([draws["mu"], draws["tau"]], axis=-1), mean_of_mu(), min_ess=500)

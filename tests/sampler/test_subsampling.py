@@ -53,6 +53,7 @@ def logistic(x, y):
         numpyro.sample("y", dist.Bernoulli(logits=slope * x), obs=y)
 
 
+@pytest.mark.slow
 def test_the_full_correction_matches_quadrature_with_noisy_gradients_and_a_wall():
     # 5,003 rows leave a partial last chunk. The centre is off the mode, and the wall binds.
     kernel = BoundedMALA(logistic, center={"slope": 5.6}, radius=0.1, num_steps=3)
@@ -70,6 +71,7 @@ def test_the_full_correction_matches_quadrature_with_noisy_gradients_and_a_wall(
 
 
 @pytest.mark.parametrize("correction", ["batch", "none"])
+@pytest.mark.slow
 def test_the_inexact_corrections_warn_keep_their_step_and_are_too_wide(correction):
     with pytest.warns(InexactWarning, match="biased"):
         kernel = BoundedMALA(
@@ -88,6 +90,7 @@ def test_the_inexact_corrections_warn_keep_their_step_and_are_too_wide(correctio
     assert "biased" in str(diagnose(mcmc))
 
 
+@pytest.mark.slow
 def test_a_large_model_finds_its_mode_and_curvature_in_batches():
     rng = np.random.default_rng(1)
     group = np.arange(12_000) % 1200

@@ -29,7 +29,8 @@ def covariance(metric):
 
 @pytest.mark.parametrize("dense_mass", [True, [("b",)]])
 def test_warmup_learns_a_dense_metric_from_the_identity(dense_mass):
-    mcmc = run(kernel(curvature=1.0, dense_mass=dense_mass, target_accept_prob=0.9), warmup=600)
+    settings = {"dense_mass": dense_mass, "target_accept_prob": 0.9, "num_steps": 2}
+    mcmc = run(kernel(curvature=1.0, **settings), warmup=600, draws=3000)
     learnt = covariance(mcmc.last_state.metric) / SD / SD[:, None]
     np.testing.assert_allclose(learnt, CORRELATION, atol=0.1)
     assert dense_mass is True or np.abs(learnt[0, 1:]).max() < 1e-4

@@ -1,0 +1,78 @@
+"""Second derivatives, simulated scores and Adam, for the search for a mode and its curvature."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from pp_bounded._descent import ADAM_RATE, adam_steps
+from pp_bounded._jax import sites
+from pp_bounded._jax.convolution import loop_safe
+from pp_bounded._jax.density import Density, Potential
+
+
+def _product(potential: Potential, position: jax.Array, vector: jax.Array) -> jax.Array:
+    # Reverse over reverse, because custom_vjp functions such as odeint have no forward mode.
+    return jax.grad(lambda x: jnp.sum(jax.grad(potential)(x) * vector))(position)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Derivatives:
+    """See ``pp_bounded._backend.Derivatives``."""
+
+    density: Density
+    key: jax.Array
+
+    def hessian_times(self, position: jax.Array, vector: jax.Array) -> jax.Array:
+        return self.density.over_data(lambda part: _product(part, position, vector))
+
+    def prior_times(self, position: jax.Array, vector: jax.Array) -> jax.Array:
+        if self.density.target.structure is None:
+            return jnp.zeros_like(position)
+        prior = self.density.potential(self.density.batch(self.key), "prior")
+        return _product(prior, position, vector)
+
+    def probe(self, position: jax.Array, number: jax.Array, part: str) -> jax.Array:
+        signs_key, batch_key = jax.random.split(jax.random.fold_in(self.key, number))
+        signs = jax.random.rademacher(signs_key, position.shape, position.dtype)
+        if part == "prior":
+            return signs * self.prior_times(position, signs)
+        potential = self.density.potential(self.density.batch(batch_key))
+        return signs * _product(potential, position, signs)
+
+    def score(self, position: jax.Array, number: jax.Array) -> jax.Array:
+        density, structure = self.density, self.density.target.structure
+        assert structure is not None
+
+        def simulated(position: jax.Array) -> jax.Array:
+            key = jax.random.fold_in(self.key, number)
+            batch_key, *keys = jax.random.split(key, len(structure.observed) + 1)
+            rows = density.batch(batch_key)
+            trace, total = density.trace(position, rows), jnp.zeros((), position.dtype)
+            for name, site_key in zip(structure.observed, keys, strict=True):
+                site = trace[name]
+                # Observations may broadcast against their distribution; each needs its own draw.
+                expanded = site["fn"].expand(jnp.shape(sites.log_prob(site)))
+                value = jax.lax.stop_gradient(expanded.sample(site_key))
+                total += jnp.sum(jnp.sqrt(density.weight(site, rows)) * expanded.log_prob(value))
+            return total
+
+        return jax.grad(loop_safe(simulated))(position)
+
+    def approach(self, start: jax.Array) -> jax.Array:
+        density, key = self.density, jax.random.fold_in(self.key, 1)
+        assert density.plate is not None
+        steps = adam_steps(density.plate)
+        optimiser = optax.adam(optax.cosine_decay_schedule(ADAM_RATE, steps))
+
+        def advance(step: jax.Array, carry: tuple[jax.Array, optax.OptState]) -> optax.OptState:
+            position, moments = carry
+            rows = density.batch(jax.random.fold_in(key, step))
+            gradient = density.estimate(position, rows).gradient
+            gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
+            update, moments = optimiser.update(gradient, moments)
+            return position + update, moments
+
+        return jax.lax.fori_loop(0, steps, advance, (start, optimiser.init(start)))[0]

@@ -1,0 +1,141 @@
+"""Files that appear whole or not at all, and that end in a checksum of themselves.
+
+The seal is the same in every format version, so that any release can tell a damaged file from a
+newer one, and does so before a parser sees it.
+"""
+
+import hashlib
+import io
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+DRAFTS = ".*.nc.????????.part"
+"""The pattern of what a process leaves that is killed while it writes a ``.nc`` file."""
+
+_SEAL = re.compile(rb"\npp_bounded sha256 ([0-9a-f]{64})\n")
+_SEAL_BYTES = 84
+_READ_BYTES = 2**20
+
+
+class DamagedFile(ValueError):
+    """A file is not what was written."""
+
+
+class _Draft(io.FileIO):
+    """Keeps a failed write's error for later: HDF5 cannot close a file once it has seen one."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error.with_traceback(None)
+            return size or 0
+
+
+def check_writable(path: PathLike, overwrite: bool) -> None:
+    path = Path(path)
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give a file's name, such as {path}/run.nc.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} to write in. Make it first.")
+    if os.path.lexists(path) and not overwrite:
+        raise _taken(path)
+
+
+@contextmanager
+def sealing(path: PathLike, *, overwrite: bool) -> Iterator[io.FileIO]:
+    """A file to write, which takes the name ``path`` only once it is complete and on the disk."""
+    check_writable(path, overwrite)
+    # Through a link, so that the file is replaced and not the link.
+    path = Path(os.path.realpath(path))
+    part = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.part")
+    try:
+        with _Draft(part, "x+") as file:
+            try:
+                yield file
+                if not file.error:
+                    size = file.seek(0, os.SEEK_END)
+                    file.write(f"\npp_bounded sha256 {_digest(file, size)}\n".encode())
+            finally:
+                if file.error:
+                    raise file.error
+            os.fsync(file.fileno())
+        _rename(part, path, overwrite)
+    except FileExistsError:
+        raise _taken(path) from None
+    except OSError as error:
+        if error.errno is None:
+            raise
+        text = f"{path} could not be written, and is as it was: {os.strerror(error.errno)}."
+        raise OSError(error.errno, text) from error
+    finally:
+        with suppress(OSError):
+            part.unlink()
+
+
+def check_seal(path: PathLike) -> None:
+    """Refuse a file that :func:`sealing` did not write, or that has changed since."""
+    with io.FileIO(path) as file:
+        size = file.seek(0, os.SEEK_END) - _SEAL_BYTES
+        file.seek(max(size, 0))
+        seal = _SEAL.fullmatch(file.read(_SEAL_BYTES))
+        if seal is None:
+            raise DamagedFile(
+                f"{path} is damaged, or was not saved by pp_bounded: it does not end in a "
+                "checksum. If a copy was cut short, copy it again. For other netCDF files, use "
+                "arviz.from_netcdf."
+            )
+        if _digest(file, size) != seal[1].decode():
+            raise DamagedFile(
+                f"{path} is damaged, or was edited after it was saved: its checksum does not "
+                "match. Restore it from a copy."
+            )
+
+
+def _digest(file: io.FileIO, size: int) -> str:
+    digest = hashlib.sha256()
+    file.seek(0)
+    for start in range(0, size, _READ_BYTES):
+        digest.update(file.read(min(_READ_BYTES, size - start)))
+    return digest.hexdigest()
+
+
+def _rename(part: Path, path: Path, overwrite: bool) -> None:
+    if overwrite:
+        part.replace(path)
+    else:
+        try:
+            # Unlike a rename, a link fails if another process took the name meanwhile.
+            os.link(part, path)
+        except OSError:
+            check_writable(path, overwrite)
+            part.replace(path)
+    # The new name must reach the disk too. Not every system can open a folder for that.
+    with suppress(OSError):
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def _taken(path: Path) -> FileExistsError:
+    return FileExistsError(f"{path} exists. Choose another name, or pass overwrite=True.")
