@@ -1,5 +1,8 @@
 from ._credal import fit_priors as fit_priors
+from ._estimators import BoundedClassifier as BoundedClassifier
+from ._estimators import BoundedRegressor as BoundedRegressor
 from ._fine_tuning import fine_tune as fine_tune
+from ._methods import fit_posterior as fit_posterior
 from ._model import Mode as Mode
 from ._model import NetModel as NetModel
 from ._model import as_model as as_model
@@ -8,9 +11,12 @@ from ._nets import MLP as MLP
 from ._nets import ResNet18 as ResNet18
 from ._pipeline import sample_net as sample_net
 from ._prediction import predict as predict
+from ._predictor import load_predictor as load_predictor
 from ._priors import ConflictingPrior as ConflictingPrior
 from ._priors import GaussianPrior as GaussianPrior
 from ._refits import refit_conflict as refit_conflict
+from ._storage import load as load
+from ._storage import save as save
 from ._training import train as train
 from ._tuning import Choice as Choice
 from ._tuning import choose_settings as choose_settings

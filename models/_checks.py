@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._mode import check_arrays as check_arrays
+
 _VALUES_PER_SCAN = 2**20
 
 
@@ -64,25 +66,6 @@ def checked_data(x: Any, y: Any) -> tuple[Any, Any]:
         if len(x) != len(y):
             raise ValueError(f"x has {len(x)} rows but y has {len(y)}. Give one target per input.")
     return x, y
-
-
-def check_arrays(given: Any, expected: Mapping[str, Any], what: str) -> None:
-    """Refuse a dict of arrays whose names or shapes are not those of ``expected``."""
-    if not isinstance(given, Mapping):
-        raise TypeError(f"{what} must be a dict of name → array, not {type(given).__name__}.")
-    missing = [name for name in expected if name not in given]
-    unknown = [name for name in given if name not in expected]
-    if missing or unknown:
-        raise ValueError(
-            f"{what} does not fit this model: missing {missing}, unknown {unknown}. Take it from "
-            "a model of the same net, with the same layers sampled."
-        )
-    for name, value in given.items():
-        if np.shape(value) != np.shape(expected[name]):
-            raise ValueError(
-                f"{what} has {name!r} of shape {np.shape(value)}, but the model's has shape "
-                f"{np.shape(expected[name])}. Give one value, from a model of the same net."
-            )
 
 
 def check_finite(arrays: Mapping[str, Any], what: str) -> None:

@@ -1,47 +1,37 @@
 """One call that fits a model under each of a set of priors."""
 
-import dataclasses
-import sys
-import zlib
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpyro.distributions as dist
 import xarray as xr
-from numpyro import handlers
-from numpyro.infer import MCMC, NUTS
 from tqdm.auto import tqdm
 
-from pp_bounded._inference_data import InferenceData, assemble, groups_of
-from pp_bounded._jax import export, simulation, sites
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._labels import DRAWS, Labels, storable
+from pp_bounded._checkpoint import RESULT, opened
+from pp_bounded._inference_data import assemble, groups_of
+from pp_bounded._jax import export
+from pp_bounded._jax.sharding import compiler_sharded
+from pp_bounded._jobs import checked_executor, run_jobs
+from pp_bounded._labels import DRAWS
 from pp_bounded._options import whole
+from pp_bounded._sealed import PathLike
 from pp_bounded.evaluation import CredalSet
 
 from ._binding import Problem, Program, problem_of
 from ._checks import check_count, check_key, checked_rows
+from ._member import Fitting, new_inputs
 from ._model import NetModel
-from ._overrides import AllRows, net_priors
-from ._prediction import predict
+from ._overrides import net_priors
 from ._priors import Prior
-from ._variational import (
-    Settings,
-    Start,
-    first_position,
-    request_of,
-    start_values,
-    variational_groups,
-)
+from ._variational import Settings, Start, request_of, start_values
 
 Model = Callable[..., Any]
 Member = Model | Prior | Mapping[str, dist.Distribution]
 
 _METHODS = ["vi", "bounded_mala", "nuts"]
-_NUM_WARMUP = 500
 
 
 def fit_priors(
@@ -59,6 +49,8 @@ def fit_priors(
     predict_at: Any = None,
     extend: CredalSet | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
+    executor: Executor | None = None,
+    checkpoint: PathLike | None = None,
     progress_bar: bool = True,
     **groups: Any,
 ) -> CredalSet:
@@ -82,6 +74,9 @@ def fit_priors(
             positional arguments at new inputs, without the observations.
         extend: A credal set for the same data, whose members join the result as they are.
         model_kwargs: The models' keyword arguments.
+        executor: Runs the fits as jobs: a ``concurrent.futures.Executor`` or a Dask ``Client``.
+        checkpoint: A folder to which the fits go as they proceed, and from which the members are
+            read as they are used. The same call goes on where a run that was stopped left off.
         progress_bar: Whether to show progress.
         **groups: As for :func:`fit_vi`, but ``prior_predictive`` and ``posterior_predictive`` are
             on by default.
@@ -99,8 +94,14 @@ def fit_priors(
     """
     check_key(key)
     check_count(num_samples, "num_samples")
+    executor = checked_executor(executor)
+    model_args, model_kwargs, predict_at = compiler_sharded((model_args, model_kwargs, predict_at))
     options = dict(options or {})
-    schedule = {"num_warmup": num_warmup, "num_chains": num_chains, "thinning": thinning}
+    schedule: dict[str, Any] = {
+        "num_warmup": num_warmup,
+        "num_chains": num_chains,
+        "thinning": thinning,
+    }
     schedule = {name: value for name, value in schedule.items() if value is not None}
     _check_method(method, schedule, start, options)
     settings = Settings.of(options) if method == "vi" else None
@@ -114,30 +115,35 @@ def fit_priors(
         _check_new_inputs(problem, predict_at)
     _check_members(problems, requests, extend, predict_at)
 
-    members = dict(extend or {})
-    for name, problem in problems.items():
-        own = jax.random.fold_in(key, zlib.crc32(name.encode()))
-        fit_key, export_key, predict_key = jax.random.split(own, 3)
-        request = dataclasses.replace(requests[name], key=export_key)
-        if settings is not None:
-            label = name if progress_bar else None
-            fit = variational_groups(problem, settings, fit_key, start, num_samples, request, label)
-        else:
-            if progress_bar:
-                tqdm.write(f"Prior {name!r}", file=sys.stderr)
-            run = {"num_warmup": _NUM_WARMUP, "num_samples": num_samples} | schedule
-            mcmc = MCMC(
-                _kernel(problem, method, options),
-                chain_method="sequential",
-                progress_bar=progress_bar,
-                **run,
-            )
-            start_key, run_key = jax.random.split(fit_key)
-            first = _first_point(problem, start_key, start, options, mcmc.num_chains)
-            mcmc.run(run_key, *problem.args, init_params=first, **problem.all_kwargs)
-            fit = export.groups_of_run(mcmc, request)
-        members[name] = _with_predictions(problem, fit, predict_at, predict_key, progress_bar)
-    return CredalSet(members)
+    fitting = Fitting(
+        problems=problems,
+        requests=requests,
+        key=key,
+        method=method,
+        options=options,
+        settings=settings,
+        start=start,
+        predict_at=predict_at,
+        progress_bar=progress_bar and executor is None,
+        num_samples=num_samples,
+        **schedule,
+    )
+
+    def fitted(fitting: Fitting, names: list[str]) -> dict[str, export.Groups]:
+        fits = run_jobs(Fitting.fit, fitting, {name: name for name in names}, executor=executor)
+        hidden = executor is None or not progress_bar
+        return dict(tqdm(fits, "fitting", len(names), unit="prior", disable=hidden))
+
+    if checkpoint is None:
+        fits = fitted(fitting, list(problems))
+    else:
+        with opened(checkpoint, "fit_priors", fitting.fingerprint()) as run:
+            folders = {name: run.inner(fitting.folder(name)) for name in problems}
+            if missing := [name for name, folder in folders.items() if not folder.has(RESULT)]:
+                run.check_room(*fitting.room())
+                fitted(replace(fitting, checkpoint=run), missing)
+            fits = {name: folder.read(RESULT).groups for name, folder in folders.items()}
+    return CredalSet(dict(extend or {}) | {name: assemble(fits[name]) for name in problems})
 
 
 def _check_method(method: str, schedule: dict[str, Any], start: Start, options: Any) -> None:
@@ -210,7 +216,7 @@ def _check_members(
         if not problem.structure.observed:
             raise ValueError(f"The model of {name!r} observes nothing. Pass the observations.")
         labels = requests[name].labels(problem.density)
-        data[name] = _new_inputs(problem, predict_at) | {
+        data[name] = new_inputs(problem, predict_at) | {
             "observed_data": labels.dataset(problem.observations(), ()),
             "constant_data": labels.dataset(requests[name].constant_data or {}, ()),
         }
@@ -220,24 +226,6 @@ def _check_members(
             observed = groups.get("observed_data", xr.Dataset())
             groups["prior_predictive"] = observed.expand_dims(list(DRAWS))
     CredalSet({name: assemble(groups) for name, groups in data.items()})
-
-
-def _kernel(problem: Problem, method: str, options: dict[str, Any]) -> Any:
-    model: Model = problem.program.function
-    if method == "nuts":
-        return NUTS(AllRows(model) if problem.structure.plate else model, **options)
-    return BoundedMALA(model, **options)
-
-
-def _first_point(
-    problem: Problem, key: jax.Array, start: Start, options: dict[str, Any], num_chains: int
-) -> Any:
-    """A sampler's ``init_params``; None leaves the choice to the kernel."""
-    if start is None and (not problem.net or {"center", "init_strategy"} & set(options)):
-        return None
-    position = first_position(problem, key, start)
-    chains = (num_chains,) if num_chains > 1 else ()
-    return problem.density.layout.unflatten(jnp.tile(position, (*chains, 1)))
 
 
 def _check_new_inputs(problem: Problem, predict_at: Any) -> None:
@@ -251,7 +239,7 @@ def _check_new_inputs(problem: Problem, predict_at: Any) -> None:
         return
     if not isinstance(predict_at, tuple):
         raise TypeError("predict_at must be a tuple of the model's arguments, such as (new_x,).")
-    new = dataclasses.replace(problem, args=predict_at).structure
+    new = replace(problem, args=predict_at).structure
     if given := [name for name in problem.structure.observed if name not in new.latent]:
         raise ValueError(f"With predict_at the model does not draw {given}. Leave their data out.")
     for name, site in problem.structure.latent.items():
@@ -260,35 +248,3 @@ def _check_new_inputs(problem: Problem, predict_at: Any) -> None:
                 f"The latent site {name!r} changes shape with the inputs, so its draws do not "
                 "carry over to predict_at. Predict with numpyro.infer.Predictive."
             )
-
-
-def _new_inputs(problem: Problem, predict_at: Any) -> export.Groups:
-    if predict_at is None or not problem.net:
-        return {}
-    labels = Labels(dims={"x": ["input"]})
-    return {"predictions_constant_data": labels.dataset({"x": predict_at}, ())}
-
-
-def _with_predictions(
-    problem: Problem, fit: export.Groups, predict_at: Any, key: jax.Array, progress_bar: bool
-) -> InferenceData:
-    if predict_at is None:
-        return assemble(fit)
-    if problem.net:
-        fit = fit | _new_inputs(problem, predict_at)
-        return predict(problem.net, assemble(fit), predict_at, progress_bar=progress_bar)
-
-    structure, posterior = problem.structure, fit["posterior"]
-
-    def simulate(_: Density, draw: tuple[sites.Values, jax.Array]) -> sites.Values:
-        model = handlers.substitute(problem.program.function, draw[0])
-        model = handlers.seed(sites.Repeatable(model), draw[1])
-        trace = handlers.trace(model).get_trace(*predict_at, **problem.all_kwargs)
-        return {name: trace[name]["value"] for name in structure.observed}
-
-    shape = posterior.sizes["chain"], posterior.sizes["draw"]
-    latent = {name: posterior[storable(name)].values for name in structure.latent}
-    draws = (latent, jax.random.split(key, shape))
-    values = simulation.over_draws(simulate, problem.density, draws, shape, "predictions")
-    predictions = Labels(plates=structure.dims).dataset(values, DRAWS)
-    return assemble(fit | {"predictions": predictions.assign_attrs(posterior.attrs)})

@@ -1,4 +1,4 @@
-"""A net's weights and frozen parts, as groups of inference data."""
+"""A net's weights and frozen parts, and its predictions, as groups of inference data."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +8,7 @@ import xarray as xr
 
 from pp_bounded._inference_data import groups_of, with_weights
 
-from ._checks import check_arrays
-from ._model import Mode, NetModel
-from ._network import Arrays
+from ._mode import Arrays, Mode, check_arrays
 
 
 def stacked(chains: Sequence[Arrays]) -> xr.Dataset:
@@ -32,7 +30,7 @@ def groups_of_modes(modes: Sequence[Mode]) -> dict[str, xr.Dataset]:
     return {name: with_weights(group, *labels) for name, group in groups.items()}
 
 
-def checked_groups(model: NetModel, draws: Any) -> dict[str, xr.Dataset]:
+def checked_groups(model: Any, draws: Any) -> dict[str, xr.Dataset]:
     """The groups of inference data, or of modes, whose arrays fit the model."""
     if isinstance(draws, Mode):
         draws = [draws]
@@ -59,6 +57,22 @@ def checked_groups(model: NetModel, draws: Any) -> dict[str, xr.Dataset]:
         check_arrays(_shapes(groups["frozen"]), model.frozen, "The frozen group")
         groups["frozen"] = _aligned(groups["frozen"], posterior)
     return groups
+
+
+def predictions_group(results: dict[str, np.ndarray], like: xr.Dataset) -> xr.Dataset:
+    """Label results, with the chain and draw coordinates and the marks of the group ``like``."""
+    variables = {}
+    for name, values in results.items():
+        last = ["class"] if name == "probs" else []
+        count = values.ndim - 3 - len(last)
+        outputs = ["output"] if count == 1 else [f"output_{axis}" for axis in range(count)]
+        variables[name] = (["chain", "draw", "input", *outputs, *last], values)
+    coords = {k: v.variable for k, v in like.coords.items() if set(v.dims) <= {"chain", "draw"}}
+    attrs = {key: like.attrs[key] for key in ("exact", "fine_tuned") if key in like.attrs}
+    group = xr.Dataset(variables, coords, attrs)
+    return group.assign_coords(
+        {dim: np.arange(size) for dim, size in group.sizes.items() if dim not in group.coords}
+    )
 
 
 def _shapes(group: xr.Dataset) -> Arrays:

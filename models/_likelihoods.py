@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
+from . import _targets
 from ._checks import is_known
 from ._priors import check_positive
 
@@ -22,10 +23,7 @@ _BERNOULLI = (dist.BernoulliLogits, dist.BernoulliProbs)
 
 def _categorical(output: jax.Array) -> dist.Distribution:
     if output.ndim < 2 or output.shape[-1] < 2:
-        raise ValueError(
-            "The categorical likelihood needs a logit for each of two or more classes, but the "
-            "net has one output. Choose likelihood='bernoulli' or likelihood='gaussian'."
-        )
+        raise ValueError(_targets.ONE_OUTPUT)
     return dist.CategoricalLogits(output, validate_args=False)
 
 
@@ -50,28 +48,13 @@ _NAMED: dict[str, Callable[..., dist.Distribution]] = {
 
 def checked_noise(likelihood: Likelihood, noise: Noise) -> Noise:
     """Check the pair, and give a Gaussian without ``noise`` its default prior."""
-    if isinstance(likelihood, dist.Distribution) or not (
-        callable(likelihood) or (isinstance(likelihood, str) and likelihood in _NAMED)
-    ):
-        raise ValueError(
-            f"likelihood must be one of {list(_NAMED)} or a function from the net's output to a "
-            f"NumPyro distribution, not {likelihood!r}."
-        )
+    _targets.check_likelihood(likelihood, noise, _NAMED, dist.Distribution)
     if noise is None:
         return dist.LogNormal(0.0, 1.0) if likelihood == "gaussian" else None
-    if likelihood in ("categorical", "bernoulli"):
-        raise ValueError(
-            f"The {likelihood} likelihood has no noise. Drop it, or choose likelihood='gaussian'."
-        )
     if not isinstance(noise, dist.Distribution):
         check_positive(noise, "noise, unless it is a NumPyro distribution,")
         return float(noise)
-    lowest = getattr(noise.support, "lower_bound", -1)
-    if noise.is_discrete or np.any(np.asarray(lowest) < 0):
-        raise ValueError(
-            "noise is the prior of an sd, so it must be continuous and positive, such as "
-            f"HalfNormal(1.0); {type(noise).__name__} is not."
-        )
+    _targets.check_noise_prior(noise)
     return noise.to_event()
 
 
@@ -103,47 +86,22 @@ def distribution(likelihood: Likelihood, output: jax.Array, sigma: Any) -> dist.
         raise TypeError(
             f"The likelihood must return a NumPyro distribution, not {type(result).__name__}."
         )
-    if result.batch_shape[:1] != output.shape[:1]:
-        raise ValueError(
-            f"The likelihood's batch shape is {result.batch_shape}, but it must start with the "
-            f"number of inputs, {len(output)}. Keep the first axis of the net's output."
-        )
+    _targets.check_batch_shape(result.batch_shape, len(output))
     return result
 
 
 def checked_targets(targets: dist.Distribution, y: Any) -> Any:
     """All of ``y``, checked against the distribution of one batch of it, and ready for that."""
     expected = (len(y), *targets.shape()[1:])
-    if y.shape != expected:
-        if y.shape == (*expected, 1):
-            remedy = "It would broadcast in silence: pass y[..., 0]."
-        elif expected == (*y.shape, 1):
-            remedy = "It would broadcast in silence: build the likelihood from output[..., 0]."
-        elif isinstance(targets, _CATEGORICAL):
-            remedy = "Give class numbers; for one-hot rows, y.argmax(-1)."
-        else:
-            remedy = "Give the net one output for each column of y."
-        raise ValueError(f"y has shape {y.shape}, but the likelihood expects {expected}. {remedy}")
-
+    _targets.check_shape(y.shape, expected, categorical=isinstance(targets, _CATEGORICAL))
     if isinstance(targets, _CATEGORICAL + _BERNOULLI):
         if is_known(y):
             count = targets.probs.shape[-1] if isinstance(targets, _CATEGORICAL) else 2
-            _check_labels(np.asarray(y), count)
+            _targets.check_labels(np.asarray(y), count)
         return y if jnp.issubdtype(y.dtype, jnp.integer) else y.astype(np.int32)
     if is_known(y) and targets.support is not constraints.real:
         _check_support(targets, np.asarray(y))
     return y
-
-
-def _check_labels(labels: np.ndarray, count: int) -> None:
-    wrong = (labels < 0) | (labels >= count) | (labels % 1 != 0)
-    if wrong.any():
-        where = tuple(np.argwhere(wrong)[0])
-        raise ValueError(
-            f"y has the label {labels[where]} in row {where[0]}, but the net's {count} classes are "
-            f"numbered 0 to {count - 1}. Renumber the labels or change the net's outputs; for "
-            "regression choose likelihood='gaussian'."
-        )
 
 
 def _check_support(targets: dist.Distribution, y: np.ndarray) -> None:

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from flax import nnx
@@ -24,30 +23,11 @@ from ._likelihoods import (
     distribution,
     initial_noise,
 )
+from ._mode import NOISE_SITE, OBSERVED_SITE, PLATE, Mode, count_of
 from ._network import Arrays, Network, from_function, from_module
 from ._priors import GaussianPrior, Moments, Prior, check_prior
 
-NOISE_SITE = "sigma"
-OBSERVED_SITE = "y"
-PLATE = "data"
-
 _STANDARD_NORMAL = GaussianPrior()
-
-
-class Mode(NamedTuple):
-    """One setting of everything in a net, such as training finds.
-
-    Attributes:
-        weights: Site → value for all that is sampled, learned noise included: a sampler's
-            ``center``.
-        frozen: Name → value for the unsampled layers and the BatchNorm statistics.
-    """
-
-    weights: Arrays
-    frozen: Arrays
-
-    def __repr__(self) -> str:
-        return f"Mode(weights=<{_count(self.weights)}>, frozen=<{_count(self.frozen)}>)"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -126,7 +106,7 @@ class NetModel:
     def __repr__(self) -> str:
         likelihood = getattr(self.likelihood, "__name__", self.likelihood)
         return (
-            f"NetModel(weights=<{_count(self.weights)}>, frozen=<{_count(self.frozen)}>, "
+            f"NetModel(weights=<{count_of(self.weights)}>, frozen=<{count_of(self.frozen)}>, "
             f"likelihood={likelihood!r}, prior={self.prior}, batch_size={self.batch_size})"
         )
 
@@ -268,7 +248,3 @@ def check_model(model: object) -> None:
     """Refuse anything that :func:`as_model` did not make."""
     if not isinstance(model, NetModel):
         raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
-
-
-def _count(arrays: Arrays) -> str:
-    return f"{sum(np.size(value) for value in arrays.values()):,} in {len(arrays)} arrays"

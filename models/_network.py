@@ -152,11 +152,14 @@ def _name(path: tuple[Any, ...]) -> str:
 
 
 def _fan_in(name: str, shape: tuple[int, ...]) -> int:
-    role = name.rpartition(".")[2]
-    if role in ("bias", "scale", "embedding"):
+    if name.rpartition(".")[2] in ("bias", "scale", "embedding"):
         return 1
-    # Equinox's "weight" has its outputs first; Flax's "kernel", and x @ w, have them last.
-    return math.prod(shape[1:] if role.startswith("weight") else shape[:-1])
+    return math.prod(shape[1:] if has_outputs_first(name) else shape[:-1])
+
+
+def has_outputs_first(name: str) -> bool:
+    """Equinox's "weight" does; Flax's "kernel", and the w of x @ w, have them last."""
+    return name.rpartition(".")[2].startswith("weight")
 
 
 def _evaluate_module(graphdef: Any, state: Any, x: Any) -> Any:

@@ -1,7 +1,8 @@
 """From a net and its data to a mixture of bounded posteriors, in one call."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import Executor
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,21 @@ import jax
 import jax.numpy as jnp
 import xarray as xr
 
+from pp_bounded._checkpoint import Checkpoint
+from pp_bounded._draw_store import Record
+from pp_bounded._fingerprint import Fingerprint
 from pp_bounded._inference_data import InferenceData, assemble
-from pp_bounded._jax import export
+from pp_bounded._jax import export, identity
 from pp_bounded._jax.density import Density
 from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._jax.modes import Chains, Plan, Seed, check_memory, sample_modes
-from pp_bounded._jax.runner import Schedule
+from pp_bounded._jax.modes import Chains, Plan, Resumable, Seed, sample_modes
+from pp_bounded._jax.sharding import compiler_sharded
 from pp_bounded._jax.state import BoundedMALAState
+from pp_bounded._jobs import checked_executor
 from pp_bounded._labels import DRAWS, Labels
-from pp_bounded._mixture import Groups, combine
+from pp_bounded._mixture import Groups, ModeRun, combine
 from pp_bounded._options import one_of, whole
+from pp_bounded._sealed import PathLike
 from pp_bounded._weights import check_weighting, log_predictive
 
 from ._checks import check_key, checked_rows
@@ -29,11 +35,14 @@ from ._prediction import bytes_per_draw, log_likelihood_of_draw, predict_draw, p
 from ._recipes import BATCH_SIZE, PRESETS, Recipe
 from ._training import default_epochs, train
 
+_TRAINED = "trained.nc"
+
 
 def checked_pair(model: NetModel, data: Any, name: str) -> tuple[jax.Array, jax.Array]:
     """Inputs and targets on the device, once the model has seen their values."""
     if not isinstance(data, tuple | list) or len(data) != 2 or data[1] is None:
         raise TypeError(f"{name} must be inputs and their targets, (x, y).")
+    data = compiler_sharded(data)
     x, y = (jnp.asarray(checked_rows(part, n)) for part, n in zip(data, "xy", strict=True))
     model._check(x, y)
     return x, y
@@ -52,7 +61,9 @@ class _Pipeline:
     keep_weights: bool
     progress_bar: bool
 
-    def seed(self, mode: Mode | None, key: jax.Array) -> Seed:
+    def seed(self, mode: Mode | None, key: jax.Array, job: Checkpoint | None) -> Seed:
+        if mode is None and job and job.has(_TRAINED):
+            mode = Mode(**jax.tree.map(jnp.asarray, job.read_arrays(_TRAINED)[0]))
         if mode is None:
             options = dict(self.recipe.training)
             if (
@@ -61,12 +72,14 @@ class _Pipeline:
             ):
                 options.setdefault("epochs", self.recipe.least_epochs)
             mode = train(self.model, *self.data, key=key, progress_bar=self.progress_bar, **options)
-        return Seed(mode.weights, None, self.data, {"frozen": mode.frozen})
+            if job:
+                job.write_arrays(_TRAINED, mode._asdict())
+        return Seed(mode.weights, None, {"frozen": mode.frozen})
 
-    def keep(self, density: Density, state: BoundedMALAState) -> dict[str, Any]:
+    def keep(self, density: Density, state: BoundedMALAState) -> Record:
         args, kwargs = density.arguments.unpack()
         mode = Mode(self.kernel.postprocess_fn(args, kwargs)(state.z), kwargs["frozen"])
-        kept: dict[str, Any] = {}
+        kept: Record = {}
         if epochs := self.recipe.fine_tune_epochs:
             key = jax.random.fold_in(state.rng_key, 0)
             options = {
@@ -82,8 +95,8 @@ class _Pipeline:
         if self.inputs is not None:
             kept["predictions"] = predict_draw(self.model, *mode, self.inputs)
         if self.validation is not None:
-            kept["held_out"] = log_likelihood_of_draw(self.model, *mode, *self.validation)
-        return kept
+            kept["held_out"] = {"y": log_likelihood_of_draw(self.model, *mode, *self.validation)}
+        return {section: dict(sorted(arrays.items())) for section, arrays in kept.items()}
 
     def finish(self, chains: Chains) -> tuple[Groups, Any]:
         kept, density, request = chains.kept, chains.density, export.Request()
@@ -105,8 +118,27 @@ class _Pipeline:
             del groups["posterior"]
         if "held_out" not in kept:
             return groups, None
-        groups["held_out"] = Labels(dims={"y": ["input"]}).dataset({"y": kept["held_out"]}, DRAWS)
-        return groups, log_predictive(kept["held_out"])
+        groups["held_out"] = Labels(dims={"y": ["input"]}).dataset(kept["held_out"], DRAWS)
+        return groups, log_predictive(kept["held_out"]["y"])
+
+    def fingerprint(self, key: jax.Array, weights: Any, **settings: Any) -> Fingerprint:
+        model = self.model
+        settings = identity.settings_of(
+            key,
+            data=self.data,
+            held_out=self.validation,
+            predict_at=self.inputs,
+            keep_weights=self.keep_weights,
+            fine_tune_epochs=self.recipe.fine_tune_epochs,
+            batch_size=model.batch_size,
+            **settings,
+            **identity.options_of(self.kernel._options),
+        )
+        probes = {
+            "the model": identity.probe(self.kernel._bind(self.data, {"frozen": model.frozen})),
+            "the net's initial values": model.weights | model.frozen,
+        }
+        return Fingerprint(settings, probes, {"weights": weights})
 
 
 def _given_modes(model: NetModel, modes: Any) -> list[Mode | None]:
@@ -137,6 +169,8 @@ def sample_net(
     held_out: tuple[Any, Any] | None = None,
     predict_at: Any = None,
     keep_weights: bool = True,
+    executor: Executor | None = None,
+    checkpoint: PathLike | None = None,
     progress_bar: bool = True,
     **settings: Any,
 ) -> InferenceData:
@@ -165,6 +199,9 @@ def sample_net(
             likelihood of each row goes into the group ``held_out``.
         predict_at: Inputs at which to predict while sampling, into the ``predictions`` group.
         keep_weights: If False, keep only the predictions.
+        executor: Runs the modes as jobs: a ``concurrent.futures.Executor`` or a Dask ``Client``.
+        checkpoint: A folder that keeps the trained modes, and the draws as they come; the result is
+            read from it as it is used. The same call goes on where a stopped run left off.
         progress_bar: Whether to show progress.
         **settings: Arguments of ``BoundedMALA``, such as ``beta`` or ``correction``, in place of
             the preset's.
@@ -174,20 +211,14 @@ def sample_net(
     """
     check_model(model)
     check_key(key)
+    executor = checked_executor(executor)
     one_of("preset", preset, tuple(PRESETS))
     recipe = PRESETS[preset]
     given = _given_modes(model, recipe.modes if modes is None else modes)
-    if epochs is not None:
-        if given[0] is not None:
-            raise ValueError("epochs is for training, but modes gives trained weights. Drop it.")
-        recipe = replace(recipe, training={**recipe.training, "epochs": epochs})
-    if fine_tune_epochs is not None:
-        recipe = replace(recipe, fine_tune_epochs=whole("fine_tune_epochs", fine_tune_epochs, 0))
-    schedule = Schedule(
-        recipe.num_warmup if num_warmup is None else num_warmup,
-        recipe.num_samples if num_samples is None else num_samples,
-        recipe.thinning if thinning is None else thinning,
-    )
+    if epochs is not None and given[0] is not None:
+        raise ValueError("epochs is for training, but modes gives trained weights. Drop it.")
+    recipe = recipe.with_epochs(epochs, fine_tune_epochs)
+    schedule = recipe.schedule(num_warmup, num_samples, thinning)
     chains = whole("chains_per_mode", chains_per_mode)
     check_weighting(weights, len(given), held_out=held_out is not None)
     if predict_at is None and held_out is None and not keep_weights:
@@ -196,26 +227,61 @@ def sample_net(
     model = model if model.batch_size else model.replace(batch_size=BATCH_SIZE)
     data = checked_pair(model, (x, y), "The training data")
     validation = None if held_out is None else checked_pair(model, held_out, "held_out")
-    inputs = None if predict_at is None else checked_rows(predict_at, "predict_at")
+    inputs = (
+        None if predict_at is None else checked_rows(compiler_sharded(predict_at), "predict_at")
+    )
     size = keep_weights * sum(value.nbytes for value in model.weights.values())
     size += 0 if inputs is None else bytes_per_draw(model, inputs)
     size += 0 if validation is None else 4 * len(validation[0])
-    remedy = "Raise thinning, or keep only predictions: predict_at with keep_weights=False."
-    check_memory(schedule, chains * len(given), size, remedy)
 
     sampler = NetSampler.of(model, recipe, settings, len(data[0]))
-    kernel = sampler.kernel
+    shown = progress_bar and executor is None
     pipeline = _Pipeline(
-        model, recipe, kernel, data, validation, inputs, keep_weights, progress_bar
+        model, recipe, sampler.kernel, data, validation, inputs, keep_weights, shown
     )
-    evidence = isinstance(weights, str) and weights == "evidence"
-    plan = Plan(kernel, schedule, chains, evidence, progress_bar, pipeline.keep, pipeline.finish)
-    plan = replace(plan, prepare=sampler.prepare)
-    key, *keys = jax.random.split(key, len(given) + 1)
-    seeds = [partial(pipeline.seed, *pair) for pair in zip(given, keys, strict=True)]
-    groups = combine(sample_modes(plan, key, seeds), weights, len(given))
-    region = groups["region"]
-    region.attrs["preset"] = preset
-    if sampler.sets_beta:
-        region.attrs["beta"] = float((region["radius"] / region["annulus"]).mean())
-    return assemble(groups)
+    resumable = None
+    if checkpoint is not None:
+        fingerprint = pipeline.fingerprint(
+            key,
+            weights,
+            preset=preset,
+            modes=len(given) if given[0] is None else given,
+            epochs=epochs,
+            chains_per_mode=chains,
+            beta_rule=sampler.rules.sets_beta,
+            step_rule=sampler.rules.sets_step,
+            by_layers=sampler.by_layers,
+            layers_beta=sampler.beta,
+            **vars(schedule),
+        )
+        resumable = Resumable(checkpoint, "sample_net", fingerprint)
+
+    def join(runs: list[ModeRun]) -> Groups:
+        groups = combine(runs, weights, len(given))
+        region = groups["region"]
+        region.attrs |= {"preset": preset, **sampler.attrs}
+        if sampler.sets_beta:
+            region.attrs["beta"] = float((region["radius"] / region["annulus"]).mean())
+        return groups
+
+    run_key, *keys = jax.random.split(key, len(given) + 1)
+    plan = Plan(
+        kernel=sampler.kernel,
+        key=run_key,
+        args=data,
+        kwargs={},
+        seeds=[partial(pipeline.seed, *pair) for pair in zip(given, keys, strict=True)],
+        schedule=schedule,
+        chains_per_mode=chains,
+        evidence=isinstance(weights, str) and weights == "evidence",
+        progress_bar=progress_bar,
+        keep=pipeline.keep,
+        finish=pipeline.finish,
+        prepare=partial(sampler.fitted, data[0]),
+    )
+    remedy = "Raise thinning, or keep only predictions: predict_at with keep_weights=False."
+    return assemble(
+        sample_modes(
+            plan, join, bytes_per_draw=size, remedy=remedy, executor=executor, resumable=resumable
+        )
+    )

@@ -13,7 +13,7 @@ from pp_bounded._inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 
 from ._checks import check_count, checked_rows
-from ._draws import checked_groups
+from ._draws import checked_groups, predictions_group
 from ._likelihoods import checked_targets, summarize
 from ._model import Mode, NetModel, check_model
 from ._network import Arrays
@@ -116,22 +116,6 @@ def allocate(model: NetModel, x: Any, num_chains: int, num_draws: int) -> dict[s
         "inputs at a time.",
     )
     return {k: np.empty((num_chains, num_draws, *s.shape), s.dtype) for k, s in layout.items()}
-
-
-def predictions_group(results: dict[str, np.ndarray], like: xr.Dataset) -> xr.Dataset:
-    """Label results, with the chain and draw coordinates and the marks of the group ``like``."""
-    variables = {}
-    for name, values in results.items():
-        last = ["class"] if name == "probs" else []
-        count = values.ndim - 3 - len(last)
-        outputs = ["output"] if count == 1 else [f"output_{axis}" for axis in range(count)]
-        variables[name] = (["chain", "draw", "input", *outputs, *last], values)
-    coords = {k: v.variable for k, v in like.coords.items() if set(v.dims) <= {"chain", "draw"}}
-    attrs = {key: like.attrs[key] for key in ("exact", "fine_tuned") if key in like.attrs}
-    group = xr.Dataset(variables, coords, attrs)
-    return group.assign_coords(
-        {dim: np.arange(size) for dim, size in group.sizes.items() if dim not in group.coords}
-    )
 
 
 def _summaries(model: NetModel, block: Arrays, frozen: Arrays, x: jax.Array) -> Arrays:

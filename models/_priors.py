@@ -57,7 +57,9 @@ class GaussianPrior:
             raise TypeError(f"fan_in must be True or False, not {self.fan_in!r}.")
         if isinstance(self.center, Mapping):
             for site, value in self.center.items():
-                if not np.isfinite(np.asarray(value)).all():
+                # A tensor on a GPU cannot become a NumPy array.
+                array = value if hasattr(value, "all") else np.asarray(value)
+                if not (abs(array) < np.inf).all():
                     raise ValueError(f"The prior's center for {site!r} holds NaN or infinity.")
         elif not _is_finite_number(self.center):
             raise ValueError(

@@ -2,17 +2,36 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import optax
+from pp_bounded._options import whole
+from pp_bounded._schedule import Schedule
 
 BATCH_SIZE = 64
+
+# Training, unless told otherwise: Adam, whose rate rises over a share of the steps and then falls
+# along a cosine. With the usual decay of 0.999, the first large gradients would damp a short run.
+LEARNING_RATE = 5e-3
+TRAINING_STEPS = 2500
+WARMUP_SHARE = 0.05
+SQUARES_DECAY = 0.99
 
 # What mini-batch noise may add to the mean loss of a row, in nats.
 _EXCESS_LOSS = 0.0025
 # How far the draws may lie from a mode, as a share of the mode's own length.
 _REACH = 0.25
+# A classifier with more weights than this gets curvature="layers". Its draws then change a logit
+# on the training data by about this much.
+LAYERS_FROM = 10_000
+LOGIT_REACH = 0.15
+
+
+class SGD(NamedTuple):
+    """An optimiser that either back end can build."""
+
+    rate: float
+    momentum: float
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,25 @@ class Recipe:
     thinning: int
     fine_tune_epochs: int
     fine_tuning: Mapping[str, Any]
+    prefers_layers: bool = False
+
+    def with_epochs(self, epochs: float | None, fine_tune_epochs: int | None) -> "Recipe":
+        """This recipe, with the user's lengths of training where they are given."""
+        training = self.training if epochs is None else {**self.training, "epochs": epochs}
+        tuning = self.fine_tune_epochs
+        if fine_tune_epochs is not None:
+            tuning = whole("fine_tune_epochs", fine_tune_epochs, 0)
+        return replace(self, training=training, fine_tune_epochs=tuning)
+
+    def schedule(
+        self, num_warmup: int | None, num_samples: int | None, thinning: int | None
+    ) -> Schedule:
+        """The chain's length, with the user's numbers where they are given."""
+        return Schedule(
+            self.num_warmup if num_warmup is None else num_warmup,
+            self.num_samples if num_samples is None else num_samples,
+            self.thinning if thinning is None else thinning,
+        )
 
 
 PRESETS = {
@@ -50,10 +88,11 @@ PRESETS = {
         thinning=15,
         fine_tune_epochs=0,
         fine_tuning={"learning_rate": 1e-3},
+        prefers_layers=True,
     ),
     "paper": Recipe(
         modes=1,
-        training={"epochs": 10, "optimizer": optax.sgd(1e-3, momentum=0.9)},
+        training={"epochs": 10, "optimizer": SGD(1e-3, momentum=0.9)},
         least_epochs=0,
         sampler={
             "beta": 2.0,
@@ -70,9 +109,20 @@ PRESETS = {
         num_samples=400,
         thinning=80,
         fine_tune_epochs=10,
-        fine_tuning={"optimizer": optax.sgd(1e-4, momentum=0.9)},
+        fine_tuning={"optimizer": SGD(1e-4, momentum=0.9)},
     ),
 }
+
+
+def default_epochs(rows: int, batch_size: int) -> int:
+    return math.ceil(TRAINING_STEPS * min(batch_size, rows) / rows)
+
+
+def diverged(first_loss: float, loss: float, step: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"Training diverged: the loss went from {first_loss:.4g} to {loss:.4g} by step {step}. "
+        "Lower the learning rate, or standardise x and y."
+    )
 
 
 def beta_for(mode_length: float, sigma_length: float) -> float:
@@ -82,6 +132,11 @@ def beta_for(mode_length: float, sigma_length: float) -> float:
     how much noise the weights get. Where the data pins the weights down, β is just under one.
     """
     return min(max(_REACH * mode_length / sigma_length, 0.01), 0.9)
+
+
+def beta_for_logits(logit_sd: float) -> float:
+    """The β at which draws change a logit by ``LOGIT_REACH``, given the change at β = 1."""
+    return LOGIT_REACH / max(logit_sd, LOGIT_REACH / 0.9)
 
 
 def noise_limited_step(informed: float, rows: int, batch_size: int, num_steps: int) -> float:

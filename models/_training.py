@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,16 @@ from ._likelihoods import initial_noise
 from ._model import NOISE_SITE, PLATE, Mode, NetModel, check_model
 from ._network import Arrays
 from ._priors import check_positive
+from ._recipes import (
+    BATCH_SIZE,
+    LEARNING_RATE,
+    SGD,
+    SQUARES_DECAY,
+    WARMUP_SHARE,
+    default_epochs,
+    diverged,
+)
 
-_BATCH_SIZE = 64
-_LEARNING_RATE = 5e-3
-_STEPS = 2500
-_WARMUP_SHARE = 0.05
 _STEPS_PER_CALL = 25
 _BATCHES_FOR_STATISTICS = 100
 
@@ -37,7 +42,7 @@ def train(
     *,
     key: jax.Array,
     start: Mode | Arrays | None = None,
-    epochs: int | None = None,
+    epochs: float | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -57,7 +62,7 @@ def train(
         key: Draws the initial weights and the order of the rows.
         start: A mode, or its weights, to go on from; unsampled layers then stay as they are. By
             default all layers start afresh and are trained, the unsampled ones without a prior.
-        epochs: Passes over the data. By default, enough for 2,500 steps.
+        epochs: Passes over the data, or a fraction of one. By default, enough for 2,500 steps.
         batch_size: By default the model's, or else 64.
         learning_rate: Adam's peak rate, by default 0.005. It rises over the first twentieth of
             the steps, and falls to zero along a cosine.
@@ -75,20 +80,50 @@ def train(
         >>> round(mode.weights["output.kernel"].item(), 2)
         2.0
     """
+    return descend(
+        model, x, y, key=key, start=start, epochs=epochs, batch_size=batch_size,
+        learning_rate=learning_rate, optimizer=optimizer, progress_bar=progress_bar,
+    )  # fmt: skip
+
+
+def descend(
+    model: NetModel,
+    x: Any,
+    y: Any,
+    *,
+    key: jax.Array,
+    start: Mode | Arrays | None,
+    epochs: float | None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    optimizer: optax.GradientTransformation | SGD | None = None,
+    progress_bar: bool,
+    masks: Callable[[int], Arrays] = lambda count: {},
+    visit: Callable[[Arrays], None] | None = None,
+    visits: int = 1,
+) -> Mode:
+    """:func:`train`, with two hooks.
+
+    ``masks(count)`` gives factors for some of the net's arrays, one for each of ``count`` steps.
+    ``visit`` sees the unconstrained weights at ``visits`` evenly spaced steps, the last included.
+    """
     check_model(model)
     check_key(key)
     if y is None:
         raise ValueError("Training needs the targets y.")
     x, y = checked_data(x, y)
     if batch_size is None:
-        batch_size = model.batch_size or _BATCH_SIZE
+        batch_size = model.batch_size or BATCH_SIZE
     check_count(batch_size, "batch_size")
     batch_size = min(batch_size, len(x))
     is_untuned = epochs is None and learning_rate is None and optimizer is None
     if epochs is None:
         epochs = default_epochs(len(x), batch_size)
-    check_count(epochs, "epochs")
+    check_positive(epochs, "epochs")
     rate = _checked_rate(learning_rate, optimizer)
+    if isinstance(optimizer, SGD):
+        # The rate is an argument of the compiled program, and so no part of its identity.
+        rate, optimizer = optimizer.rate, optimizer._replace(rate=0.0)
     x, y = jnp.asarray(x), jnp.asarray(y)
     model._check(x, y)
 
@@ -102,11 +137,11 @@ def train(
     def advance(state: Any, rows: np.ndarray) -> tuple[Any, float]:
         # The number of steps is a value, not a shape, so that a short last call compiles nothing.
         padded = np.resize(rows, (_STEPS_PER_CALL, batch_size))
-        arguments = (state, fixed, x, y, padded, len(rows), rate, num_steps)
+        arguments = (state, fixed, x, y, padded, masks(len(padded)), len(rows), rate, num_steps)
         state, loss = compiled(*arguments, optimizer=optimizer, normalize=normalize)
         return state, float(loss)
 
-    state = (trained, (optimizer or _adam(rate, num_steps)).init(trained))
+    state = (trained, _optimizer(optimizer, rate, num_steps).init(trained))
     probe = next(_batches(order_key, len(x), batch_size))[None]
     first_loss = advance(state, probe)[1]
     if not math.isfinite(first_loss):
@@ -115,53 +150,60 @@ def train(
             "the likelihood gets valid parameters from any output of the net."
         )
     with tqdm(total=num_steps, desc="train", unit="step", disable=not progress_bar) as bar:
-        for done in range(0, num_steps, _STEPS_PER_CALL):
-            count = min(_STEPS_PER_CALL, num_steps - done)
+        seen = {math.ceil(num_steps * (i + 1) / visits) for i in range(visits)}
+        for done, stop in itertools.pairwise(
+            sorted({*range(0, num_steps, _STEPS_PER_CALL), *seen})
+        ):
+            count = stop - done
             state, loss = advance(state, np.stack(list(itertools.islice(batches, count))))
             if not math.isfinite(loss):
-                raise _diverged(first_loss, loss, done + count)
+                raise diverged(first_loss, loss, stop)
+            if visit and stop in seen:
+                visit(state[0])
             bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
             bar.update(count)
     # Adam's steps are bounded, so its divergence stays finite. The same batch shows it.
     last_loss = advance(state, probe)[1]
     if not last_loss <= first_loss + 10 * max(1.0, abs(first_loss)):
-        raise _diverged(first_loss, last_loss, num_steps)
+        raise diverged(first_loss, last_loss, num_steps)
 
     if is_untuned:
         _warn_if_still_moving(trained, state[0], reach=rate * num_steps / 2)
 
     values = fixed | state[0]
     if normalize:
-        count = min(_BATCHES_FOR_STATISTICS, math.ceil(len(x) / batch_size))
-        rows = np.stack(list(itertools.islice(batches, count)))
-        values |= model._jit(_average_statistics)(values, x, rows)
+        values |= statistics_at(model, values, x, batches)
+    return constrained(model, values)
+
+
+def statistics_at(
+    model: NetModel, values: Arrays, x: jax.Array, batches: Iterator[np.ndarray]
+) -> Arrays:
+    """BatchNorm's statistics at these weights, averaged over the next batches."""
+    first = next(batches)
+    count = min(_BATCHES_FOR_STATISTICS, math.ceil(len(x) / len(first)))
+    rows = np.stack([first, *itertools.islice(batches, count - 1)])
+    return model._jit(_average_statistics)(values, x, rows)
+
+
+def constrained(model: NetModel, values: Arrays) -> Mode:
+    """All of a net's arrays as a mode, with learned noise taken out of the unconstrained space."""
     if model._learns_noise:
-        values[NOISE_SITE] = _noise_transform(model)(values[NOISE_SITE])
+        values = values | {NOISE_SITE: _noise_transform(model)(values[NOISE_SITE])}
     return Mode(*({name: values[name] for name in part} for part in model.mode))
 
 
-def default_epochs(rows: int, batch_size: int) -> int:
-    return math.ceil(_STEPS * min(batch_size, rows) / rows)
-
-
 def _checked_rate(learning_rate: float | None, optimizer: Any) -> float:
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation | SGD):
         raise TypeError(f"optimizer must be like optax.sgd(1e-3), not {optimizer!r}.")
     if learning_rate is None:
-        return _LEARNING_RATE
+        return LEARNING_RATE
     if optimizer is not None:
         raise ValueError(
             "Give learning_rate or optimizer, not both: an optimizer has its own rate."
         )
     check_positive(learning_rate, "learning_rate")
     return float(learning_rate)
-
-
-def _diverged(first_loss: float, loss: float, step: int) -> FloatingPointError:
-    return FloatingPointError(
-        f"Training diverged: the loss went from {first_loss:.4g} to {loss:.4g} by step {step}. "
-        "Lower the learning rate, or standardise x and y."
-    )
 
 
 def _warn_if_still_moving(start: Arrays, end: Arrays, reach: float) -> None:
@@ -212,21 +254,29 @@ def _batches(key: jax.Array, num_rows: int, batch_size: int) -> Iterator[np.ndar
         rows = rows[batch_size:]
 
 
+def _optimizer(choice: Any, rate: Any, num_steps: Any) -> optax.GradientTransformation:
+    if isinstance(choice, SGD):
+        return optax.sgd(rate, momentum=choice.momentum)
+    return choice or _adam(rate, num_steps)
+
+
 def _adam(rate: Any, num_steps: Any) -> optax.GradientTransformation:
     """Unlike optax's schedules this takes traced settings, so a new rate compiles nothing."""
 
     def schedule(step: Any) -> jax.Array:
-        warmup = jnp.minimum(1.0, (step + 1) / (_WARMUP_SHARE * num_steps))
+        warmup = jnp.minimum(1.0, (step + 1) / (WARMUP_SHARE * num_steps))
         return rate * warmup * (1 + jnp.cos(jnp.pi * step / num_steps)) / 2
 
-    # With the usual b2 = 0.999, the first large gradients would damp much of a short run.
-    return optax.adam(schedule, b2=0.99)
+    return optax.adam(schedule, b2=SQUARES_DECAY)
 
 
 def _loss(
-    model: NetModel, normalize: bool, fixed: Arrays, x: Any, y: Any, rows: Any, trained: Arrays
+    model: NetModel, normalize: bool, fixed: Arrays, x: Any, y: Any, batch: Any, trained: Arrays
 ) -> jax.Array:
+    rows, masks = batch
+
     def network(arrays: Arrays, inputs: Any) -> jax.Array:
+        arrays = arrays | {name: arrays[name] * mask for name, mask in masks.items()}
         if normalize:
             return model._network.with_batch_statistics(arrays, inputs)[0]
         return model._network(arrays, inputs)
@@ -244,19 +294,21 @@ def _advance(
     x: jax.Array,
     y: jax.Array,
     rows: jax.Array,
+    masks: Arrays,
     count: int,
     rate: float,
     num_steps: int,
     *,
-    optimizer: optax.GradientTransformation | None,
+    optimizer: optax.GradientTransformation | SGD | None,
     normalize: bool,
 ) -> tuple[Any, jax.Array]:
     """Take ``count`` steps, and give their mean loss."""
-    update = optax.with_extra_args_support(optimizer or _adam(rate, num_steps)).update
+    update = optax.with_extra_args_support(_optimizer(optimizer, rate, num_steps)).update
 
     def step(i: jax.Array, carry: Any) -> Any:
         (trained, moments), total = carry
-        loss_fn = partial(_loss, model, normalize, fixed, x, y, rows[i])
+        batch = jax.tree.map(lambda steps: steps[i], (rows, masks))
+        loss_fn = partial(_loss, model, normalize, fixed, x, y, batch)
         loss, grad = jax.value_and_grad(loss_fn)(trained)
         # The extra arguments are those of optax's line searches.
         updates, moments = update(grad, moments, trained, value=loss, grad=grad, value_fn=loss_fn)

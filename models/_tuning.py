@@ -77,7 +77,7 @@ def choose_settings(
     for (row, prior), (column, beta) in itertools.product(enumerate(priors), enumerate(betas)):
         idata = sample_net(model.replace(prior=prior), x, y, beta=beta, **options)
         pointwise = idata["held_out"]["y"]
-        shares = pointwise["weight"].values[:, None, None] / pointwise.sizes["draw"]
+        shares = pointwise["chain_weight"].values[:, None, None] / pointwise.sizes["draw"]
         nll[row, column] = -logsumexp(pointwise.values, axis=(0, 1), b=shares).mean()
     row, column = map(int, np.unravel_index(nll.argmin(), nll.shape))
     labels = [p.scale if np.isscalar(p.scale) else str(p.scale) for p in priors]

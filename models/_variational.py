@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,10 +16,13 @@ import xarray as xr
 from numpyro.infer import SVI, Trace_ELBO, init_to_median
 from tqdm.auto import tqdm
 
+from pp_bounded._checkpoint import Checkpoint
+from pp_bounded._draw_store import Journal
 from pp_bounded._inference_data import InferenceData, assemble
 from pp_bounded._jax import export, sites
 from pp_bounded._jax.density import Density
 from pp_bounded._jax.layout import check_sites
+from pp_bounded._jax.runner import last_state
 from pp_bounded._memory import check_fits
 from pp_bounded._options import check_names
 
@@ -128,7 +131,8 @@ def fit_vi(
     key, export_key = jax.random.split(key)
     request = request_of(problem, groups, export_key)
     label = "VI" if progress_bar else None
-    return assemble(variational_groups(problem, settings, key, start, num_samples, request, label))
+    groups_at = variational_fit(problem, settings, key, start, num_samples, request, label)
+    return assemble(groups_at(slice(0, num_samples)))
 
 
 def request_of(problem: Problem, groups: Mapping[str, Any], key: jax.Array) -> export.Request:
@@ -139,7 +143,7 @@ def request_of(problem: Problem, groups: Mapping[str, Any], key: jax.Array) -> e
     return request
 
 
-def variational_groups(
+def variational_fit(
     problem: Problem,
     settings: Settings,
     key: jax.Array,
@@ -147,26 +151,37 @@ def variational_groups(
     num_samples: int,
     request: export.Request,
     label: str | None,
-) -> export.Groups:
-    """Fit and export. ``label`` names the progress bar; None hides it."""
+    checkpoint: Checkpoint | None = None,
+) -> Callable[[slice], export.Groups]:
+    """Fit, and return what exports a window of the draws. A ``label`` shows the progress bar."""
     density, structure = problem.density, problem.structure
-    check_fits(
-        2 * num_samples * sum(structure.stored_sizes.values()) * density.layout.dtype.itemsize,
-        f"Keeping {num_samples:,} draws",
-        "Lower num_samples.",
-    )
+    if checkpoint is None:
+        size = 2 * num_samples * density.stored_bytes()
+        check_fits(size, f"Keeping {num_samples:,} draws", "Lower num_samples.")
     sites.warn_of_fixed_weights(structure)
     start_key, fit_key, draw_key = jax.random.split(key, 3)
     position = first_position(problem, start_key, start)
     with tqdm(total=settings.num_steps, desc=label, unit="step", disable=label is None) as bar:
-        optimum = optimise(problem, settings, fit_key, position, bar)
+        optimum = optimise(problem, settings, fit_key, position, bar, checkpoint)
     if optimum.unfinished:
         warn_of_unfinished(optimum.unfinished, "VI")
+    keys = jax.random.split(draw_key, num_samples)
+    return partial(_export, problem, settings, optimum, keys, request)
 
-    draw = problem.program.binder.jit("draw", _draw, static_argnums=3)
-    samples = jax.device_get(draw(density, optimum.field, draw_key, num_samples))
+
+def _export(
+    problem: Problem,
+    settings: Settings,
+    optimum: Optimum,
+    keys: jax.Array,
+    request: export.Request,
+    window: slice,
+) -> export.Groups:
+    density, structure = problem.density, problem.structure
+    draw = problem.program.binder.jit("draw", _draw)
+    samples = export.named_leaves(jax.device_get(draw(density, optimum.field, keys[window])))
     labels = request.labels(density)
-    groups = export.draw_groups(density, export.named_leaves(samples), labels, request)
+    groups = export.draw_groups(density, samples, labels, request, window, len(keys))
     groups["posterior"].attrs["exact"] = 0
 
     mean, log_sd = jax.device_get(optimum.field)
@@ -180,7 +195,8 @@ def variational_groups(
         {"step": list(optimum.losses)},
         dataclasses.asdict(settings),
     )
-    labels.warn_of_unused()
+    if not window.start:
+        labels.warn_of_unused()
     return groups
 
 
@@ -210,36 +226,52 @@ def first_position(problem: Problem, key: jax.Array, start: Start) -> jax.Array:
 
 
 def optimise(
-    problem: Problem, settings: Settings, key: jax.Array, position: jax.Array, bar: Any = None
+    problem: Problem,
+    settings: Settings,
+    key: jax.Array,
+    position: jax.Array,
+    bar: Any = None,
+    checkpoint: Checkpoint | None = None,
 ) -> Optimum:
     density, binder, kl_scale = problem.density, problem.program.binder, settings.kl_scale
     if kl_scale == "rows" and not problem.structure.observed:
         raise ValueError('kl_scale="rows" counts observations, but the model has no observed site.')
     order_key, noise_key = jax.random.split(key)
     plate = density.plate
-    batches = None if plate is None else _batches(order_key, plate.size, plate.batch_size)
     first = MeanField(position, jnp.full_like(position, math.log(settings.initial_sd)))
     schedule = (float(settings.learning_rate), settings.num_steps)
     state = binder.jit(("begin", kl_scale), partial(_begin, kl_scale))(density, first, noise_key)
     advance = binder.jit(("advance", kl_scale), partial(_advance, kl_scale))
 
-    losses = {}
-    for done in range(0, settings.num_steps, _STEPS_PER_CALL):
-        count, rows = min(_STEPS_PER_CALL, settings.num_steps - done), None
-        if batches is not None:
-            # Padded, so that a short last call compiles nothing.
-            rows = np.stack(list(itertools.islice(batches, count)))
-            rows = np.resize(rows, (_STEPS_PER_CALL, rows.shape[1]))
-        state, field, loss = advance(density, first, state, rows, count, schedule)
-        losses[done + count] = loss = float(loss)
-        if not math.isfinite(loss):
-            raise FloatingPointError(
-                f"The loss of VI is {loss} by step {done + count}. Check the data for NaN and "
-                "for values outside the likelihood's support, or lower learning_rate."
+    ends = [*range(_STEPS_PER_CALL, settings.num_steps, _STEPS_PER_CALL), settings.num_steps]
+
+    def steps(done: int, carry: Any) -> Iterator[tuple[int, Any]]:
+        state, losses, rows = carry[0], np.array(carry[2]), None
+        if plate is not None:
+            batches = itertools.islice(
+                _batches(order_key, plate.size, plate.batch_size), done, None
             )
-        if bar is not None:
-            bar.set_postfix(loss=f"{loss:.5g}", refresh=False)
-            bar.update(count)
+        for number in range(math.ceil(done / _STEPS_PER_CALL), len(ends)):
+            count, done = ends[number] - done, ends[number]
+            if plate is not None:
+                # Padded, so that a short last call compiles nothing.
+                rows = np.stack(list(itertools.islice(batches, count)))
+                rows = np.resize(rows, (_STEPS_PER_CALL, rows.shape[1]))
+            state, field, losses[number] = advance(density, first, state, rows, count, schedule)
+            if not math.isfinite(losses[number]):
+                raise FloatingPointError(
+                    f"The loss of VI is {losses[number]} by step {done}. Check the data for NaN "
+                    "and for values outside the likelihood's support, or lower learning_rate."
+                )
+            if bar is not None:
+                bar.set_postfix(loss=f"{losses[number]:.5g}", refresh=False)
+                bar.update(done - bar.n)
+            yield done, (state, field, losses)
+
+    journal_for = partial(Journal, checkpoint, 0) if checkpoint else None
+    carry = (state, first, np.zeros(len(ends), position.dtype))
+    _, field, values = last_state(steps, carry, settings.num_steps, journal_for)
+    losses = dict(zip(ends, values.tolist(), strict=True))
     # Adam moves a coordinate by at most about the rate at each step, which averages half the peak.
     reach = settings.learning_rate * settings.num_steps / 2
     moved = np.abs(np.array(field) - np.array(first)).max(axis=0)
@@ -302,10 +334,10 @@ def _advance(
     return state, MeanField(**svi.get_params(state)), loss
 
 
-def _draw(density: Density, field: MeanField, key: jax.Array, count: int) -> sites.Values:
+def _draw(density: Density, field: MeanField, keys: jax.Array) -> sites.Values:
     def one(key: jax.Array) -> sites.Values:
         position = field.mean + jnp.exp(field.log_sd) * jax.random.normal(key, field.mean.shape)
         values = density.layout.unflatten(position)
         return sites.constrain(density.target.function, density.arguments, values)
 
-    return jax.tree.map(lambda draws: draws[None], jax.lax.map(one, jax.random.split(key, count)))
+    return jax.tree.map(lambda draws: draws[None], jax.lax.map(one, keys))

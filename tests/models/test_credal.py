@@ -97,6 +97,7 @@ def test_a_member_that_the_wall_truncates_is_named():
     assert_normal(z, 0, 0.2911**0.5)
 
 
+@pytest.mark.slow
 def test_a_conflicting_prior_on_a_net_is_flagged_and_the_union_restores_coverage():
     model = as_model(MLP([1, 1], key=KEY), likelihood="gaussian", noise=1.0, batch_size=10)
     wide = GaussianPrior(2.0)
@@ -148,7 +149,7 @@ def other_data(x, y):
     ],
 )
 def test_bad_input_is_refused_before_any_fit(priors, options, error, message, monkeypatch):
-    monkeypatch.delattr("pp_bounded.models._credal.variational_groups")
+    monkeypatch.delattr("pp_bounded.models._member.Fitting.fit")
     with pytest.raises(error, match=message):
         fit(priors, **options)
 

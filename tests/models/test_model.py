@@ -86,6 +86,7 @@ def regression():
     return model, y, covariance @ X.T @ y / 4, np.sqrt(np.diag(covariance))
 
 
+@pytest.mark.slow
 def test_nuts_recovers_a_conjugate_posterior(regression):
     model, y, mean, sd = regression
     mcmc = MCMC(NUTS(model), num_warmup=200, num_samples=2000, progress_bar=False)
@@ -96,6 +97,7 @@ def test_nuts_recovers_a_conjugate_posterior(regression):
         np.testing.assert_array_less(abs(values.mean(0) - truth), 4 * error)
 
 
+@pytest.mark.slow
 def test_svi_on_batches_finds_the_whole_datas_mode(regression):
     model, y, mean, sd = regression
     model = model.replace(batch_size=4)

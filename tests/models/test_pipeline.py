@@ -75,11 +75,11 @@ def test_predictions_made_while_sampling_are_those_of_the_kept_weights(model, id
     probs = idata.predictions["probs"]
     again = predict(model, idata, X_TEST, progress_bar=False).predictions["probs"]
     np.testing.assert_allclose(probs, again, atol=1e-6)
-    np.testing.assert_array_equal(probs["weight"], again["weight"])
+    np.testing.assert_array_equal(probs["chain_weight"], again["chain_weight"])
     chosen = probs.values[..., np.arange(200), Y_TEST]
     np.testing.assert_allclose(idata.held_out["y"], np.log(chosen), atol=1e-4)
     # No other split between the two modes predicts the held-out labels better.
-    by_mode, first = chosen.reshape(2, -1, 200).mean(axis=1), 2 * float(probs["weight"][0])
+    by_mode, first = chosen.reshape(2, -1, 200).mean(axis=1), 2 * float(probs["chain_weight"][0])
     scores = [np.log([w, 1 - w] @ by_mode).mean() for w in (first, *np.linspace(0, 1, 21))]
     assert scores[0] >= max(scores) - 1e-5
 
@@ -103,6 +103,7 @@ def test_fine_tuning_trains_chosen_draws_and_marks_them(model, idata):
         fine_tune(model, idata, X, Y, num_draws=11, **QUIET)
 
 
+@pytest.mark.slow
 def test_the_paper_preset_is_algorithm_1(model):
     with pytest.warns(InexactWarning):
         idata = sample_net(model, X, Y, preset="paper", **QUIET)
@@ -141,6 +142,7 @@ def line(scale=1.0):
     return model, params["w"], np.sqrt(np.diag(covariance))
 
 
+@pytest.mark.slow
 def test_the_full_correction_from_one_checkpoint_matches_the_exact_posterior():
     model, mean, sd = line()
     idata = sample_net(
@@ -151,6 +153,7 @@ def test_the_full_correction_from_one_checkpoint_matches_the_exact_posterior():
     assert_normal(idata.posterior["w"].values, mean, sd, min_ess=300)
 
 
+@pytest.mark.slow
 def test_the_step_rule_keeps_noise_below_the_thermal_energy():
     model, mean, sd = line()
     idata = sample_net(
@@ -160,6 +163,7 @@ def test_the_step_rule_keeps_noise_below_the_thermal_energy():
     assert 1.4 < temperature < 2.4
 
 
+@pytest.mark.slow
 def test_the_prior_scale_and_beta_are_chosen_on_validation_data():
     model, mean, _ = line()
     x = RNG.normal(size=(300, 2))
@@ -179,6 +183,7 @@ def normalised():
     return as_model(nnx.Sequential(*layers, nnx.tanh, nnx.Linear(4, 2, rngs=rngs)))
 
 
+@pytest.mark.slow
 def test_batch_norm_statistics_travel_with_their_mode_and_a_broken_mode_is_lost_alone():
     model = normalised()
     modes = [
@@ -201,6 +206,7 @@ def test_batch_norm_statistics_travel_with_their_mode_and_a_broken_mode_is_lost_
     assert np.isfinite(predict(model, tuned, X_TEST, progress_bar=False).predictions["probs"]).all()
 
 
+@pytest.mark.slow
 def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
     trained = as_model(MLP([2, 8, 1], key=KEY), likelihood="gaussian", layers="output")
     idata = sample_net(

@@ -64,14 +64,14 @@ def test_weights_marks_and_other_groups_are_kept_and_the_input_is_not_changed(mo
     assert set(groups) == {"posterior", "frozen", "predictions"}
     assert groups["predictions"].attrs == {"exact": 0, "fine_tuned": 1}
     assert groups["predictions"]["probs"]["mode"].values.tolist() == [3, 5]
-    assert groups["predictions"]["probs"]["weight"].values.tolist() == [0.9, 0.1]
+    assert groups["predictions"]["probs"]["chain_weight"].values.tolist() == [0.9, 0.1]
     assert "predictions" not in groups_of(idata)
 
 
 def test_a_list_of_modes_is_an_equally_weighted_mixture(model):
     result = probs(model, [Mode({"w": w[0]}, {"b": b}) for w, b in zip(W, B, strict=True)], X)
     np.testing.assert_allclose(result, EXACT[:, :1], atol=1e-6)
-    assert result["weight"].values.tolist() == [0.5, 0.5]
+    assert result["chain_weight"].values.tolist() == [0.5, 0.5]
 
 
 def test_one_draw_alone_predicts_the_same(model):

@@ -25,6 +25,7 @@ def check(y, model=normal_mean, **options):
     return refit_conflict(model, y, **({"key": KEY, "progress_bar": False} | options))
 
 
+@pytest.mark.slow
 def test_divergences_and_the_p_value_match_the_conjugate_model_in_mini_batches():
     result = check(
         np.full(N, 1.5),
@@ -43,6 +44,7 @@ def test_divergences_and_the_p_value_match_the_conjugate_model_in_mini_batches()
     )
 
 
+@pytest.mark.slow
 def test_p_values_are_uniform_without_conflict(monkeypatch):
     # One compiled program for all the checks.
     program = Program.of(normal_mean)

@@ -80,6 +80,7 @@ def normalized():
     return as_model(nnx.Sequential(*layers), layers="layers.2")
 
 
+@pytest.mark.slow
 def test_a_fresh_start_depends_on_the_key_alone_and_trains_every_layer(normalized):
     def kernel(seed, epochs=2):
         options = QUIET | {"key": jax.random.key(seed), "epochs": epochs}

@@ -1,0 +1,54 @@
+"""A net's arrays by name, in either back end."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+Arrays: TypeAlias = dict[str, Any]
+
+NOISE_SITE = "sigma"
+OBSERVED_SITE = "y"
+PLATE = "data"
+
+
+class Mode(NamedTuple):
+    """One setting of everything in a net, such as training finds.
+
+    Attributes:
+        weights: Site → value for all that is sampled, learned noise included: a sampler's
+            ``center``.
+        frozen: Name → value for the unsampled layers and the BatchNorm statistics.
+    """
+
+    weights: Arrays
+    frozen: Arrays
+
+    def __repr__(self) -> str:
+        return f"Mode(weights=<{count_of(self.weights)}>, frozen=<{count_of(self.frozen)}>)"
+
+
+def count_of(arrays: Arrays) -> str:
+    return (
+        f"{sum(math.prod(np.shape(value)) for value in arrays.values()):,} in {len(arrays)} arrays"
+    )
+
+
+def check_arrays(given: Any, expected: Mapping[str, Any], what: str) -> None:
+    """Refuse a dict of arrays whose names or shapes are not those of ``expected``."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{what} must be a dict of name → array, not {type(given).__name__}.")
+    missing = [name for name in expected if name not in given]
+    unknown = [name for name in given if name not in expected]
+    if missing or unknown:
+        raise ValueError(
+            f"{what} does not fit this model: missing {missing}, unknown {unknown}. Take it from "
+            "a model of the same net, with the same layers sampled."
+        )
+    for name, value in given.items():
+        if tuple(np.shape(value)) != tuple(np.shape(expected[name])):
+            raise ValueError(
+                f"{what} has {name!r} of shape {tuple(np.shape(value))}, but the model's has shape "
+                f"{tuple(np.shape(expected[name]))}. Give one value, from a model of the same net."
+            )
