@@ -1,0 +1,15 @@
+"""PyTorch modules as probabilistic models. It needs the ``pyro`` extra, and no JAX.
+
+The names and their arguments follow ``pp_bounded.models``, with a ``seed`` for its ``key``.
+"""
+
+# First, because without the extra this is what says so.
+import pp_bounded.pyro  # noqa: F401
+
+from ._model import NetModel, as_model
+from ._pipeline import sample_net
+from ._prediction import predict
+from ._predictor import as_predictor
+from ._training import fine_tune, train
+
+__all__ = ["NetModel", "as_model", "as_predictor", "fine_tune", "predict", "sample_net", "train"]

@@ -1,0 +1,144 @@
+"""Torch as the sampler's back end: arrays on the user's device, single numbers on the host.
+
+A step is a few dozen operations on vectors and over a hundred on single numbers. In torch each of
+those costs about a hundred times what it does on a NumPy scalar, and on a GPU a kernel launch. The
+loops need their values on the host anyway.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import array_api_compat.torch as compat
+import numpy as np
+import torch
+from array_api_compat.torch import linalg
+from torch import Tensor
+
+from pp_bounded._backend import Backend
+
+_HOST_TYPES: dict[type, Any] = {float: np.float64, int: np.int64, bool: np.bool_}
+_CREATE = ("arange", "asarray", "empty", "eye", "full", "linspace", "ones", "zeros")
+
+
+def _lowered(value: Any) -> Any:
+    """A single number as a NumPy scalar, and anything else as it is."""
+    if isinstance(value, Tensor) and not value.ndim:
+        value = value.item()
+    kind = _HOST_TYPES.get(type(value))
+    return value if kind is None else kind(value)
+
+
+def _is_array(value: Any) -> bool:
+    return value.ndim > 0 if isinstance(value, Tensor) else isinstance(value, list)
+
+
+class Namespace:
+    """The array API over tensors of one floating-point type on one device, and NumPy scalars.
+
+    The scalars are float64 whatever that type is, so every floating-point type stands for it.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device, self._limits = dtype, device, torch.finfo(dtype)
+        self.linalg = _Linalg()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(compat, name)
+        if name in _CREATE:
+            found = partial(self._create, found)
+        elif callable(found):
+            found = partial(self._apply, getattr(np, name), found)
+        vars(self)[name] = found
+        return found
+
+    def _torch_type(self, dtype: Any) -> torch.dtype:
+        if isinstance(dtype, torch.dtype):
+            return dtype
+        return {"f": self._dtype, "b": torch.bool}.get(np.dtype(dtype).kind, torch.int64)
+
+    def _host_type(self, dtype: Any) -> Any:
+        dtype = self._torch_type(dtype)
+        return (
+            np.float64 if dtype.is_floating_point else np.bool_ if dtype == torch.bool else np.int64
+        )
+
+    def _lifted(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.generic):
+            return torch.tensor(value, dtype=self._torch_type(value.dtype), device=self._device)
+        return [self._lifted(part) for part in value] if isinstance(value, list) else value
+
+    def _create(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        dtype = options.get("dtype")
+        options |= {"dtype": dtype and self._torch_type(dtype), "device": self._device}
+        return _lowered(function(*args, **options))
+
+    def _apply(self, on_host: Any, on_device: Any, *args: Any, **options: Any) -> Any:
+        on_arrays = any(map(_is_array, args))
+        if "dtype" in options:
+            options["dtype"] = (self._torch_type if on_arrays else self._host_type)(
+                options["dtype"]
+            )
+        if on_arrays:
+            return _lowered(on_device(*map(self._lifted, args), **options))
+        result = on_host(*map(_lowered, args), **options)
+        return self._lifted(np.array(result)) if result.ndim else result[()]
+
+    # The rest are those that every step calls, without the cost of the general route.
+
+    def finfo(self, dtype: Any) -> torch.finfo:
+        return self._limits
+
+    def astype(self, x: Any, dtype: Any) -> Any:
+        if _is_array(x):
+            return x.to(self._torch_type(dtype))
+        return self._host_type(dtype)(_lowered(x))
+
+    def sum(self, x: Any, axis: Any = None) -> Any:
+        if not _is_array(x):
+            return _lowered(x)
+        return _lowered(x.sum() if axis is None else x.sum(axis))
+
+    def stack(self, arrays: Any, axis: int = 0) -> Tensor:
+        if any(map(_is_array, arrays)):
+            return torch.stack(list(arrays), axis)
+        return self._lifted(np.array([_lowered(x) for x in arrays]))
+
+    def clip(self, x: Any, min: Any = None, max: Any = None) -> Any:
+        if _is_array(x):
+            x = x if min is None else x.clamp(min=min)
+            return x if max is None else x.clamp(max=max)
+        x = _lowered(x) if min is None else self.maximum(x, min)
+        return x if max is None else self.minimum(x, max)
+
+    def where(self, flag: Any, yes: Any, no: Any) -> Any:
+        if _is_array(flag) or _is_array(yes) or _is_array(no):
+            return torch.where(*map(self._lifted, (flag, yes, no)))
+        chosen, other = map(_lowered, (yes, no) if flag else (no, yes))
+        return np.float64(chosen) if isinstance(other, float) else chosen
+
+
+class _Linalg:
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        function = getattr(linalg, name)
+        return lambda *args, **options: _lowered(function(*args, **options))
+
+
+@cache
+def backend_for(dtype: torch.dtype, device: torch.device) -> Backend:
+    return Backend(Namespace(dtype, device))
+
+
+def to_numpy(value: Any) -> Any:
+    """Tensors as arrays on the host, also inside dicts and named tuples."""
+    if isinstance(value, Tensor):
+        return value.numpy(force=True)
+    if isinstance(value, dict):
+        return {name: to_numpy(part) for name, part in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(to_numpy, value))
+    return value

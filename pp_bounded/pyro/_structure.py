@@ -1,0 +1,192 @@
+"""What a Pyro model is made of."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import Transform
+
+from pp_bounded._backend import Plate
+from pp_bounded._refusals import latent_in_plate, only_plate
+
+from . import _sites
+from ._layout import Values
+from ._sites import Call, Run, Site
+
+ATTEMPTS = 100
+"""How many random points are tried for one at which the model is valid."""
+
+
+class Latent(NamedTuple):
+    """A site's shape in its own space, and its map from the unconstrained one.
+
+    ``transform`` is None where the support has bounds that may differ from run to run.
+    """
+
+    shape: tuple[int, ...]
+    constrained: bool
+    transform: Transform | None
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """The facts about a model that do not depend on its latent values.
+
+    ``origin`` is a point of the unconstrained space. ``objection`` says why ``BoundedMALA`` cannot
+    sample the model, if it cannot.
+    """
+
+    latent: Mapping[str, Latent]
+    origin: Values
+    observed: tuple[str, ...]
+    deterministic: tuple[str, ...]
+    plate: Plate | None
+    objection: str | None
+    num_terms: int
+    simulable: bool
+    fixed_weights: tuple[str, ...]
+    dims: Mapping[str, tuple[str | None, ...]]
+
+    @property
+    def constrained(self) -> list[str]:
+        return [name for name, site in self.latent.items() if site.constrained]
+
+
+def _is_continuous(site: Site) -> bool:
+    is_delta = isinstance(_sites.wrappers(site["fn"])[-1], dist.Delta)
+    return not (is_delta or site["fn"].support.is_discrete)
+
+
+def _origin(site: Site) -> Tensor:
+    """Zeros in the unconstrained space, with the type and on the device of the site's draws."""
+    fn = site["fn"]
+    parameters = vars(_sites.wrappers(fn)[-1]).values()
+    like = next((p for p in parameters if isinstance(p, Tensor) and p.is_floating_point()), None)
+    if like is None:
+        try:
+            like = fn.sample()
+        except NotImplementedError:
+            like = torch.zeros(())
+    return like.new_zeros(
+        _sites.bijection(fn.support).inverse_shape(fn.batch_shape + fn.event_shape)
+    )
+
+
+def feasible_run(call: Call) -> Run:
+    """A run at the origin or, if torch refuses a parameter there, at some other point."""
+
+    def choose(reach: float, site: Site) -> Tensor:
+        if not _is_continuous(site):
+            return site["fn"].sample()
+        free = _origin(site).uniform_(-reach, reach) if reach else _origin(site)
+        return _sites.bijection(site["fn"].support)(free)
+
+    for reach in [0.0, *[2.0] * ATTEMPTS]:
+        try:
+            return Run(choose=partial(choose, reach)).of(call)
+        except torch.linalg.LinAlgError as error:
+            failure = error
+    raise failure
+
+
+def _latent(site: Site) -> Latent:
+    support = site["fn"].support
+    fixed = _is_continuous(site) and _sites.has_fixed_bounds(support)
+    transform = _sites.bijection(support) if fixed else None
+    return Latent(tuple(site["value"].shape), not _sites.is_real(support), transform)
+
+
+def _objection(run: Run, plate: Plate | None) -> str | None:
+    for name, site in run.sites.items():
+        if plate and any(f.name == plate.name and f.dim is None for f in site["cond_indep_stack"]):
+            return (
+                f"The subsampled plate {plate.name!r} is looped over, so its sites change from "
+                "batch to batch. Use it in a with statement."
+            )
+        if name not in run.latent:
+            continue
+        if site["fn"].support.is_discrete:
+            return (
+                f"The latent site {name!r} is discrete, and BoundedMALA needs gradients. Sum it "
+                "out with a mixture distribution."
+            )
+        if not _is_continuous(site):
+            return f"The latent site {name!r} is a Delta. Use pyro.deterministic for it."
+        if plate and _sites.plate_dim(site, plate) is not None:
+            return latent_in_plate(name, plate)
+    if not sum(value.numel() for value in run.latent.values()):
+        return (
+            "The model has no latent sites, so there is nothing to sample. Give the unknowns a "
+            "prior with pyro.sample or PyroSample; pyro.param and a module's parameters stay fixed."
+        )
+    return None
+
+
+def _can_simulate(site: Site) -> bool:
+    try:
+        return not _sites.is_factor(site) and site["fn"].sample() is not None
+    except NotImplementedError:
+        return False
+
+
+def _dims(site: Site) -> tuple[str | None, ...]:
+    """The names that plates give to the axes of a site's value."""
+    shape = site["value"].shape
+    names: list[str | None] = [None] * len(shape)
+    end = len(shape) - (0 if _sites.is_deterministic(site) else len(site["fn"].event_shape))
+    for frame in site["cond_indep_stack"]:
+        if frame.dim and end + frame.dim >= 0 and shape[end + frame.dim] == frame.size:
+            names[end + frame.dim] = frame.name
+    return tuple(names)
+
+
+def _num_terms(site: Site, plate: Plate | None) -> int:
+    fn, shape = site["fn"], site["value"].shape
+    points = torch.broadcast_shapes(fn.batch_shape, shape[: len(shape) - len(fn.event_shape)])
+    if plate is None or _sites.plate_dim(site, plate) is None:
+        return math.prod(points)
+    return math.prod(points) // plate.batch_size * plate.size
+
+
+def inspect(call: Call) -> Structure:
+    """Run the model once, on one batch."""
+    with torch.no_grad():
+        run = feasible_run(call)
+    for name, site in run.sites.items():
+        if not isinstance(site["value"], Tensor):
+            raise TypeError(
+                f"The value of {name!r} is a {type(site['value']).__name__}. Pyro needs a tensor: "
+                "convert it with torch.as_tensor."
+            )
+    plate = only_plate(list(run.plates.values()))
+    latent = {name: run.sites[name] for name in sorted(run.latent)}
+    scored = {n: site for n, site in run.sites.items() if not _sites.is_deterministic(site)}
+    observed = {name: site for name, site in scored.items() if name not in latent}
+    return Structure(
+        latent={name: _latent(site) for name, site in latent.items()},
+        origin={name: _origin(site) for name, site in latent.items() if _is_continuous(site)},
+        observed=tuple(name for name, site in observed.items() if not _sites.is_factor(site)),
+        deterministic=tuple(name for name in run.sites if name not in scored),
+        plate=plate,
+        objection=_objection(run, plate),
+        num_terms=sum(_num_terms(site, plate) for site in scored.values()),
+        simulable=all(map(_can_simulate, observed.values())),
+        fixed_weights=tuple(run.parameters),
+        dims={name: _dims(site) for name, site in run.sites.items()},
+    )
+
+
+def warn_of_fixed_weights(structure: Any) -> None:
+    if structure and structure.fixed_weights:
+        warnings.warn(
+            "These parameters are not sampled and keep their values: "
+            f"{', '.join(structure.fixed_weights)}. To sample them, give them a prior; in a "
+            "PyroModule, make them PyroSample attributes.",
+            stacklevel=2,
+        )
