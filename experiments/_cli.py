@@ -1,29 +1,38 @@
 """The ``pp-bounded`` command."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 
-from . import _conflict, _demo
-
+# Each module has add_arguments and run. Only the one that is asked for is imported.
 _COMMANDS = {
-    "demo": (_demo, "sample a Bayesian neural net on handwritten digits, in about a minute"),
-    "conflict": (_conflict, "run the study of prior-data conflict and write its report"),
+    "demo": ("_demo", "sample a Bayesian neural net on handwritten digits, in about a minute"),
+    "fit": ("_fit", "fit a table, and save the run"),
+    "predict": ("_predict", "predict new rows from a saved run, with their uncertainty"),
+    "report": ("_report", "write a page of a saved run's diagnostics and calibration"),
+    "benchmark": ("_benchmark", "run the lbMALA paper's benchmark and write its report"),
+    "typicality": ("_typicality", "draw the figures that show why a wall helps"),
+    "conflict": ("_conflict", "run the study of prior-data conflict and write its report"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand. Faults in the user's input end in one line, not in a traceback."""
+    words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="pp-bounded", description="Langevin sampling inside a reflecting wall."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, (module, summary) in _COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    args = parser.parse_args(argv)
+    for name, (source, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            module = importlib.import_module(f".{source}", __package__)
+            module.add_arguments(command)
+    args = parser.parse_args(words)
     try:
-        _COMMANDS[args.command][0].run(args)
-    except (OSError, ValueError, MemoryError) as error:
+        module.run(args)
+    except (OSError, ValueError, MemoryError, FloatingPointError, ImportError) as error:
         print(f"pp-bounded {args.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

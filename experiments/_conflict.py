@@ -2,13 +2,14 @@
 
 import argparse
 import sys
+from concurrent.futures import Executor
 from dataclasses import asdict
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ._conflict_plan import PRESETS, Preset, cases, runs
+from ._cluster import add_scheduler_argument, executor_at
+from ._conflict_plan import PRESETS, Preset, Run, cases, runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,15 +30,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seed", type=_seed, default=0, help="for the data and every fit (default: %(default)s)"
     )
+    add_scheduler_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    print(f"Report: {run_study(args.out, PRESETS[args.preset], args.seed)}")
+    with executor_at(args.scheduler) as executor:
+        print(f"Report: {run_study(args.out, PRESETS[args.preset], args.seed, executor)}")
 
 
-def run_study(out: Path, preset: Preset, seed: int) -> Path:
+def run_study(out: Path, preset: Preset, seed: int, executor: Executor | None = None) -> Path:
     """Make the fits that ``out`` lacks, and return the path of the report."""
     from tqdm.auto import tqdm
+
+    from pp_bounded._jobs import Workers
 
     from ._folder import StudyFolder
 
@@ -58,20 +63,37 @@ def run_study(out: Path, preset: Preset, seed: int) -> Path:
     from ._conflict_report import report
 
     fitter = Fitter(preset, seed)
-    fits: dict[str, Any] = {}
-    with tqdm(total=len(planned), desc="teacher", unit="fit", smoothing=0) as bar:
+
+    def stored(name: str, made: Any = None) -> Any:
+        return folder.result(name, lambda: made)
+
+    def earlier(one: Run) -> Any:
+        after = one.case.after
+        return stored(one._replace(case=cases(preset)[after]).name) if after else None
+
+    with tqdm(total=len(planned), initial=saved, desc="teacher", unit="fit", smoothing=0) as bar:
         data = folder.result("data", fitter.data)
-        for one in planned:
-            bar.set_description(one.name)
-            earlier = None
-            if one.case.after:
-                earlier = fits[one._replace(case=cases(preset)[one.case.after]).name]
-            fits[one.name] = folder.result(one.name, partial(fitter.fit, one, data, earlier))
-            bar.update()
+        missing = [one for one in planned if not folder.has(one.name)]
+        with Workers(executor, (fitter, data)) as workers:
+            # The samplers start from the VI fits.
+            for method, samples in (("VI", False), ("BoundedMALA", True)):
+                bar.set_description(method)
+                ready = [one for one in missing if bool(one.case.after) == samples]
+                for name, fit in workers.run(
+                    _fit, {one.name: (one, earlier(one)) for one in ready}
+                ):
+                    stored(name, fit)
+                    bar.update()
+    fits = {one.name: stored(one.name) for one in planned}
     print("Scoring the fits and drawing the report.", file=sys.stderr)
     study = Study(preset, seed, data, fits)
     folder.write_text("scores.csv", study.scores.to_csv(index=False))
     return folder.write_text("report.html", report(study).html())
+
+
+def _fit(shared: tuple[Any, Any], job: tuple[Run, Any]) -> Any:
+    (fitter, data), (one, earlier) = shared, job
+    return fitter.fit(one, data, earlier)
 
 
 def _seed(text: str) -> int:

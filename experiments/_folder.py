@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ class StudyFolder:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file. Give a folder as --out.")
         self.path.mkdir(parents=True, exist_ok=True)
-        if not any(self.path.iterdir()):
+        # A run that was killed while it wrote its settings has left nothing else.
+        if all(file.name == f"{_MARKER}.part" for file in self.path.iterdir()):
             self.write_text(_MARKER, json.dumps(wanted, indent=2))
             return
         found = self._settings()
@@ -42,10 +44,15 @@ class StudyFolder:
 
     def result(self, name: str, compute: Callable[[], xr.DataTree]) -> xr.DataTree:
         """The saved result of this name, which is computed and saved first if there is none."""
+        if not self.has(name):
+            self.save(name, compute())
+        return self.read(name)
+
+    def save(self, name: str, result: xr.DataTree) -> None:
+        self._write(self.path / f"{name}.nc", partial(result.to_netcdf, engine="h5netcdf"))
+
+    def read(self, name: str) -> xr.DataTree:
         file = self.path / f"{name}.nc"
-        if not file.exists():
-            result = compute()
-            self._write(file, lambda part: result.to_netcdf(part, engine="h5netcdf"))
         try:
             with xr.open_datatree(file, engine="h5netcdf") as saved:
                 return saved.load()

@@ -1,9 +1,11 @@
 import argparse
+import threading
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+from clusters import loopback
 from scipy.stats import norm
 
 from pp_bounded import evaluation as ev
@@ -41,6 +43,7 @@ def command(*words):
     _conflict.run(parser.parse_args(map(str, words)))
 
 
+@pytest.mark.slow
 def test_the_study_writes_its_report_and_a_rerun_makes_only_the_missing_fit(
     tmp_path, monkeypatch, quick_compilation
 ):
@@ -75,6 +78,20 @@ def test_the_study_writes_its_report_and_a_rerun_makes_only_the_missing_fit(
     monkeypatch.setattr("pp_bounded.experiments._conflict_report.report", lambda _: Page(""))
     command("--out", tmp_path)
     assert made == ["long-zero-0"]
+    pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "scores.csv"), scores)
+
+    # The worker is a thread here, so that it has the same stand-ins and compiles nothing.
+    for name in ("few-zero-0", "few-mala-zero-0"):
+        (tmp_path / f"{name}.nc").rename(tmp_path / f"{name}.old")
+
+    def recall(self, run, data, earlier):
+        made.append((run.name, threading.current_thread() is threading.main_thread()))
+        return xr.load_datatree(tmp_path / f"{run.name}.old")
+
+    monkeypatch.setattr(Fitter, "fit", recall)
+    with loopback(1, processes=False) as client:
+        command("--out", tmp_path, "--scheduler", client.scheduler.address)
+    assert made[1:] == [("few-zero-0", False), ("few-mala-zero-0", False)]
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "scores.csv"), scores)
     with pytest.raises(ValueError, match="another seed"):
         command("--out", tmp_path, "--seed", 1)

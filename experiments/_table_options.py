@@ -1,0 +1,63 @@
+"""The options that the commands on tables share. It imports nothing slow."""
+
+import argparse
+import codecs
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What the user said about a file. What is None is told from the file itself."""
+
+    encoding: str | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> "Habits":
+        return cls(args.encoding, args.separator, args.decimal, args.date_order)
+
+
+def add_habits(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("how the table is written (default: told from the file)")
+    group.add_argument("--encoding", type=_encoding, help="such as cp1251 or shift_jis")
+    group.add_argument("--separator", type=_separator, help='one character, or "tab"')
+    group.add_argument("--decimal", choices=["point", "comma"])
+    group.add_argument("--date-order", choices=["day-first", "month-first"])
+
+
+def share(text: str) -> float:
+    """A number strictly between 0 and 1, as an argument's type."""
+    if not 0 < (value := float(text)) < 1:
+        raise argparse.ArgumentTypeError(f"give a number between 0 and 1, not {text}")
+    return value
+
+
+def _encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"Python knows no text encoding {text!r}") from None
+    return codecs.lookup(text).name
+
+
+def _separator(text: str) -> str:
+    text = "\t" if text in ("tab", "\\t") else text
+    if len(text) != 1 or not text.isascii() or text in '"\r\n':
+        raise argparse.ArgumentTypeError(f'give one ASCII character or "tab", not {text!r}')
+    return text
+
+
+def check_output(path: Path, overwrite: bool, *inputs: Path) -> None:
+    """Refuse, before any work, a file that cannot be written or that should not be."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise OSError(
+            f"Cannot write {path}. Give as --out a file in a folder that you can write to."
+        )
+    if path.exists() and any(path.samefile(other) for other in inputs if other.exists()):
+        raise FileExistsError(f"{path} is one of this command's inputs. Give another --out.")
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists. Give another --out, or --overwrite.")
