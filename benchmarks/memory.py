@@ -46,12 +46,12 @@ def prediction(draws: int, inputs: int) -> int:
 
 
 def resnet(draws: int) -> int:
-    """The default recipe around one checkpoint, shortened: memory does not depend on its length."""
+    """A Fisher region around one checkpoint. Memory does not depend on the chain's length."""
     model, x = as_model(ResNet18(key=KEY)), images(4096)
     y = np.arange(len(x)) % 10
     idata = sample_net(
         model, x, y, key=KEY, modes=model.mode, num_steps=2, num_warmup=2, num_samples=draws,
-        thinning=1, progress_bar=False,
+        thinning=1, curvature="fisher", progress_bar=False,
     )  # fmt: skip
     result = predict(model, idata, x[:512], progress_bar=False)
     return int(result["posterior"].nbytes)

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NO_PYRO = "needs the pyro extra"
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -28,7 +29,10 @@ def modules_with_examples():
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text(p))], ids=lambda p: p.name)
+@pytest.mark.slow
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
+    if page.name == "pyro.md":
+        pytest.importorskip("pyro.infer", reason=NO_PYRO)
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for block in BLOCK.findall(text(page)):
@@ -37,7 +41,10 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", list(modules_with_examples()))
+@pytest.mark.slow
 def test_docstring_examples_give_what_they_show(name):
+    if name.startswith(("pp_bounded.pyro.", "pp_bounded.models.torch.")):
+        pytest.importorskip("pyro.infer", reason=NO_PYRO)
     results = doctest.testmod(importlib.import_module(name))
     assert results.attempted
     assert not results.failed
