@@ -32,7 +32,7 @@ MIXTURES = {
 
 
 def ours(draws: xr.DataArray) -> np.ndarray:
-    return ev.hdr(draws, 0.95).limits.values
+    return ev.hdr(draws, 0.95).intervals.values
 
 
 def theirs(draws: xr.DataArray) -> np.ndarray:

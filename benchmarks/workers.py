@@ -76,7 +76,7 @@ def main() -> None:
             executor = client.get_executor(workers=sorted(client.nthreads())[:count])
             began = time.perf_counter()
             idata = sample_mixture(
-                kernel, jax.random.key(0), x, y, modes=centers, num_warmup=length // 10,
+                kernel, x, y, key=jax.random.key(0), modes=centers, num_warmup=length // 10,
                 num_samples=length, thinning=10, executor=executor, progress_bar=False,
             )  # fmt: skip
             seconds[count], draws[count] = time.perf_counter() - began, idata["posterior"]["w"]

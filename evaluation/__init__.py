@@ -15,7 +15,7 @@ from ._gaussian import Gaussian
 from ._hdr import hdr, ihdr, label_set
 from ._layers import layer_summary
 from ._metrics import classification_metrics, regression_metrics, reliability
-from ._ood import ood_auc, ood_report, ood_threshold, risk_coverage
+from ._ood import Threshold, ood_auc, ood_report, ood_threshold, risk_coverage
 from ._plot_conflict import plot_bands, plot_conflict, plot_ihdr, plot_layer_variance
 from ._plot_uncertainty import plot_entropy, plot_radial_profile, plot_reliability, plot_roc
 from ._regions import HDR, LabelSet
@@ -28,6 +28,7 @@ __all__ = [
     "CredalSet",
     "Gaussian",
     "LabelSet",
+    "Threshold",
     "classification_metrics",
     "convergence",
     "credal_decision",

@@ -29,8 +29,8 @@ class Gaussian:
     `mean` and `sd` are each a number, an array, or a mapping from site to either. A number or an
     array applies to every site.
 
-    >>> Gaussian(0.0, {"hidden.kernel": 0.1, "hidden.bias": 1.0}).sites
-    ['hidden.kernel', 'hidden.bias']
+    >>> Gaussian(0.0, {"hidden.kernel": 0.1, "hidden.bias": 1.0})
+    Gaussian(mean=0.0, sd={'hidden.kernel': 0.1, 'hidden.bias': 1.0})
     """
 
     mean: Any
@@ -40,18 +40,18 @@ class Gaussian:
         mappings = [set(part) for part in (self.mean, self.sd) if isinstance(part, Mapping)]
         if mappings and (mappings[0] != mappings[-1] or not mappings[0]):
             raise ValueError(f"mean and sd must name the same sites, at least one: {mappings}.")
-        for site in self.sites or [UNNAMED]:
+        for site in self._sites or [UNNAMED]:
             if self._at(site)[1].min() <= 0:
                 raise ValueError("A Gaussian's sd must be positive.")
 
     @property
-    def sites(self) -> list[str]:
+    def _sites(self) -> list[str]:
         """The sites that it names; none if it applies to any."""
         return next((list(part) for part in (self.mean, self.sd) if isinstance(part, Mapping)), [])
 
     def _at(self, site: str) -> tuple[np.ndarray, np.ndarray]:
-        if self.sites and site not in self.sites:
-            raise ValueError(f"The Gaussian has no site {site!r}, only {self.sites}; add it.")
+        if self._sites and site not in self._sites:
+            raise ValueError(f"The Gaussian has no site {site!r}, only {self._sites}; add it.")
         mean, sd = (
             as_numbers(part[site] if isinstance(part, Mapping) else part, name).astype(float)
             for name, part in (("mean", self.mean), ("sd", self.sd))
@@ -97,7 +97,7 @@ def choose_sites(sources: Sequence[Source], var_name: str | Sequence[str] | None
         if not sites:
             raise ValueError("var_name is empty; name at least one site, or leave it out.")
         return sites
-    named = [source.sites for source in sources if isinstance(source, Gaussian)]
+    named = [source._sites for source in sources if isinstance(source, Gaussian)]
     drawn = [list(map(str, source)) for source in sources if isinstance(source, xr.Dataset)]
     return next((sites for sites in named + drawn if sites), [UNNAMED])
 

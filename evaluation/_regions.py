@@ -22,12 +22,11 @@ class HDR:
     """A union of closed intervals for each input; the result of :func:`hdr` and :func:`ihdr`.
 
     Attributes:
-        limits: (..., interval, bound), ascending. NaN pads inputs with fewer intervals.
         prob: the mass inside; for a union, the least mass under any member.
         members: for a union, each prior's own region.
     """
 
-    limits: xr.DataArray
+    _limits: xr.DataArray
     prob: float
     members: Mapping[str, "HDR"] = field(default_factory=dict)
 
@@ -48,16 +47,16 @@ class HDR:
 
     @property
     def _inputs(self) -> xr.DataArray:
-        return template_of(self.limits, without=["interval", "bound"])
+        return template_of(self._limits, without=["interval", "bound"])
 
     @property
     def _batch(self) -> np.ndarray:
-        return self.limits.values.reshape(-1, *self.limits.shape[-2:])
+        return self._limits.values.reshape(-1, *self._limits.shape[-2:])
 
     @property
     def intervals(self) -> Any:
-        """A k×2 NumPy array for one quantity; `limits` for several."""
-        return self.limits if self.limits.ndim > 2 else self.limits.values[: self.count]
+        """Ascending: k×2 for one quantity; otherwise (..., interval, bound), padded with NaN."""
+        return self._limits if self._limits.ndim > 2 else self._limits.values[: self.count]
 
     @property
     def count(self) -> Any:
@@ -81,7 +80,7 @@ class HDR:
 
     def contains(self, y: Any) -> Any:
         """Whether `y`, a number or one per input, lies inside. One quantity takes any array."""
-        inputs, ends = self._inputs, self.limits.values
+        inputs, ends = self._inputs, self._limits.values
         if inputs.ndim and np.ndim(y):
             values = per_input(y, inputs, "y")[..., None]
         else:
@@ -98,11 +97,11 @@ class HDR:
     def isel(self, **indexers: Any) -> "HDR":
         """The regions of some inputs, chosen by position as in xarray."""
         members = {name: member.isel(**indexers) for name, member in self.members.items()}
-        return HDR(self.limits.isel(indexers), self.prob, members)
+        return HDR(self._limits.isel(indexers), self.prob, members)
 
     def __repr__(self) -> str:
         head = f"HDR({100 * self.prob:g}%" + (f" of {list(self.members)}" if self.members else "")
-        if self.limits.ndim == 2:
+        if self._limits.ndim == 2:
             return f"{head}: " + " ∪ ".join(f"[{a:.5g}, {b:.5g}]" for a, b in self.intervals) + ")"
         return (
             f"{head}, {dict(self._inputs.sizes)}, mean width {float(self.width.mean()):.4g}, "

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ._benchmark_plan import PRESETS, TUNED, Preset, modes_of
 from ._cluster import add_scheduler_argument, executor_at
 from ._data import LabeledImages, load_fashion_mnist, load_mnist
+from ._options import add_data_dir, add_study, duration
 
 if TYPE_CHECKING:
     from pp_bounded._jobs import Workers
@@ -22,20 +23,7 @@ _SEARCH_MINUTES = 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=Path("pp-bounded-benchmark"),
-        metavar="FOLDER",
-        help="where the results and report.html go; a rerun goes on there (default: %(default)s)",
-    )
-    times = ", ".join(f"{name} {_time(sum(p.minutes.values()))}" for name, p in PRESETS.items())
-    parser.add_argument(
-        "--preset",
-        choices=list(PRESETS),
-        default="quick",
-        help=f"on one core: {times} (default: %(default)s)",
-    )
+    add_study(parser, "benchmark", {name: sum(p.minutes.values()) for name, p in PRESETS.items()})
     parser.add_argument(
         "--backbone",
         choices=["cnn", "resnet18"],
@@ -46,12 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="instead, try the CNN's settings on validation digits, and write search.csv",
     )
-    parser.add_argument(
-        "--data-dir",
-        type=Path,
-        metavar="FOLDER",
-        help="with mnist/ and fashion-mnist/ (default: PP_BOUNDED_DATA, or else download them)",
-    )
+    add_data_dir(parser, "mnist/ and fashion-mnist/")
     add_scheduler_argument(parser)
 
 
@@ -89,17 +72,11 @@ def run(args: argparse.Namespace) -> None:
         print(f"Report: {_benchmark(folder, workers, preset, backbones, test, clothes)}")
 
 
-def _time(minutes: float) -> str:
-    if minutes < 180:
-        return f"about {minutes:.0f} minutes"
-    return f"about {minutes / 60:.0f} hours" if minutes < 4320 else f"{minutes / 1440:.0f} days"
-
-
 def _search(
     folder: "StudyFolder", workers: "Workers", preset: Preset, training: LabeledImages
 ) -> Path:
     minutes = max(_SEARCH_MINUTES, preset.minutes["cnn"] / 5)
-    print(f"The search takes {_time(minutes)} on one core.", file=sys.stderr)
+    print(f"The search takes {duration(minutes)} on one core.", file=sys.stderr)
     from ._benchmark_search import search
 
     table = search(folder, workers, "cnn", preset.budgets["cnn"], training)
@@ -127,7 +104,7 @@ def _benchmark(
     names = [cell_name(run.backbone, method, run.seed) for run in runs for method in LABELS]
     saved, minutes = sum(map(folder.has, names)), sum(preset.minutes[name] for name in budgets)
     print(
-        f"The {preset.name} preset makes {len(names)} results, in {_time(minutes)} on one core. "
+        f"The {preset.name} preset makes {len(names)} results, in {duration(minutes)} on one core. "
         f"{saved} of them are in {folder.path} already.",
         file=sys.stderr,
     )

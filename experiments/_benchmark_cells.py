@@ -20,7 +20,7 @@ from ._data import LabeledImages
 FITS = {
     "map": ("map", "max_softmax", "energy"),
     "ensemble": ("ensemble",),
-    "lbmala": ("lbmala",),
+    "bounded_mala": ("bounded_mala",),
     "dropout": ("dropout",),
     "swag": ("swag",),
     "multiswag": ("multiswag",),

@@ -24,7 +24,7 @@ from ._benchmark_results import (
 )
 from ._distortions import AMOUNTS
 
-OURS = "lbmala"
+OURS = "bounded_mala"
 LEAST_ENTROPY = 1e-10
 _WIDTH = 10
 _BINS = 40

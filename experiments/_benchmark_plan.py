@@ -83,7 +83,7 @@ PRESETS = {
 
 TUNED: dict[str, dict[str, Any]] = {
     "laplace": {"curvature": "layers", "beta": None},
-    "lbmala": {"curvature": "layers"},
+    "bounded_mala": {"curvature": "layers"},
 }
 """What ``--search`` chose on the validation digits, besides the laptop's ``swag_rate``."""
 
@@ -114,7 +114,7 @@ def options_of(method: str, budget: Budget) -> dict[str, Any]:
         "laplace_fixed": {"num_draws": each},
         "mala": chain,
         "lbmala_paper": chain,
-        "lbmala": {
+        "bounded_mala": {
             "num_draws": each,
             "num_warmup": budget.warmup,
             "num_samples": each * budget.thinning,

@@ -25,7 +25,7 @@ LABELS = {
     "laplace_fixed": "Laplace, fixed noise",
     "mala": "Unbounded MALA",
     "lbmala_paper": "lbMALA, the paper's",
-    "lbmala": "lbMALA, ours",
+    "bounded_mala": "lbMALA, ours",
     "fine_tuned": "Fine-tuning alone",
     "laplace_equal": "Laplace, equal weights",
     "max_softmax": "MAP, max-softmax",

@@ -38,11 +38,11 @@ class Trial(NamedTuple):
 
 
 def _ours(change: str, options: dict[str, Any] | None = None, **rest: Any) -> Trial:
-    return Trial("lbmala", change, {"curvature": "layers", **(options or {})}, **rest)
+    return Trial("bounded_mala", change, {"curvature": "layers", **(options or {})}, **rest)
 
 
 def _laplace(curvature: str, beta: float | None) -> Trial:
-    options = {"curvature": curvature, "beta": beta, "weights": "equal", "num_draws": 2}
+    options = {"curvature": curvature, "beta": beta, "mode_weights": "equal", "num_draws": 2}
     return Trial("laplace", f"{curvature} curvature, beta {beta or 'by the rule'}", options)
 
 
@@ -104,7 +104,7 @@ def _try(training: LabeledImages, job: tuple[Run, Trial, list[Mode], Digits]) ->
     if trial.fine_tuned:
         idata = fine_tune(model, idata, x, y, num_draws=2, epochs=budget.fine_tune_epochs, **common)
     attrs = {"seconds": time.process_time() - begin}
-    if trial.method == "lbmala":
+    if trial.method == "bounded_mala":
         attrs["beta"] = float((idata["region"]["radius"] / idata["region"]["annulus"]).mean())
     return scored(model, idata, digits).assign_attrs(attrs)
 

@@ -10,26 +10,12 @@ from typing import Any
 
 from ._cluster import add_scheduler_argument, executor_at
 from ._conflict_plan import PRESETS, Preset, Run, cases, runs
+from ._options import add_seed, add_study
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=Path("pp-bounded-conflict"),
-        metavar="FOLDER",
-        help="where the fits and report.html go; a rerun goes on there (default: %(default)s)",
-    )
-    times = ", ".join(f"{name} about {preset.minutes}" for name, preset in PRESETS.items())
-    parser.add_argument(
-        "--preset",
-        choices=list(PRESETS),
-        default="quick",
-        help=f"minutes on one core: {times} (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--seed", type=_seed, default=0, help="for the data and every fit (default: %(default)s)"
-    )
+    add_study(parser, "conflict", {name: preset.minutes for name, preset in PRESETS.items()})
+    add_seed(parser, "the data and every fit")
     add_scheduler_argument(parser)
 
 
@@ -58,9 +44,9 @@ def run_study(out: Path, preset: Preset, seed: int, executor: Executor | None = 
     )
 
     # Late, so that --help and a refused folder need not wait for JAX.
-    from ._conflict_findings import Study
     from ._conflict_fits import Fitter
     from ._conflict_report import report
+    from ._conflict_scores import Study
 
     fitter = Fitter(preset, seed)
 
@@ -94,9 +80,3 @@ def run_study(out: Path, preset: Preset, seed: int, executor: Executor | None = 
 def _fit(shared: tuple[Any, Any], job: tuple[Run, Any]) -> Any:
     (fitter, data), (one, earlier) = shared, job
     return fitter.fit(one, data, earlier)
-
-
-def _seed(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 2**32):
-        raise argparse.ArgumentTypeError(f"give a whole number from 0 to 2**32 - 1, not {text!r}")
-    return int(text)

@@ -8,8 +8,8 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from pp_bounded import evaluation as ev
 
-from ._conflict_findings import PROB, Study, check_of, gaussian
 from ._conflict_plan import PRIORS, cases
+from ._conflict_scores import PROB, Study, check_of, gaussian
 
 _POINTS = 2000
 _CURVES = 30

@@ -44,7 +44,7 @@ class Fitter:
         x = rng.uniform(-10, 10, preset.num_rows)
         first = curve(x) + _FIRST_NOISE * rng.normal(size=len(x))
         # An ordinary net: this prior is too wide to matter.
-        model = self._net(self.teacher_key, noise=_FIRST_NOISE, prior=GaussianPrior(1000.0))
+        model = self._net(self.teacher_key, sigma=_FIRST_NOISE, prior=GaussianPrior(1000.0))
         teacher = train(
             model,
             features(x),
@@ -127,7 +127,7 @@ class Fitter:
                 "num_chains": preset.num_chains,
                 "thinning": max(1, preset.num_chains * preset.num_samples // preset.num_draws),
             }
-        fresh = self._net(jax.random.fold_in(self.start_key, run.repeat), noise=NOISE).weights
+        fresh = self._net(jax.random.fold_in(self.start_key, run.repeat), sigma=NOISE).weights
         return {
             "start": teacher if case.at_teacher else fresh,
             "num_samples": preset.num_draws,
@@ -141,7 +141,7 @@ class Fitter:
 
     @cached_property
     def _student(self) -> NetModel:
-        return self._net(self.start_key, noise=NOISE, batch_size=self.preset.batch_size)
+        return self._net(self.start_key, sigma=NOISE, batch_size=self.preset.batch_size)
 
     def _net(self, key: jax.Array, **options: Any) -> NetModel:
         return as_model(MLP([3, *self.preset.hidden, 1], key=key), likelihood="gaussian", **options)

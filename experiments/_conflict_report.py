@@ -3,8 +3,9 @@
 import numpy as np
 
 from . import _conflict_figures as figures
-from ._conflict_findings import PROB, Study, check_of, describe, findings, span
+from ._conflict_findings import describe, findings, span
 from ._conflict_plan import NARROW, NOISE, PRIORS, cases
+from ._conflict_scores import PROB, Study, check_of
 from ._page import Page
 
 

@@ -79,7 +79,7 @@ class Denoiser:
         self._code = jax.random.normal(code_key, (1, preset.channels, side, side))
         self._target = jnp.reshape(noisy, (1, -1))
         weights = decoder_weights(preset.channels)
-        self._model = as_model(decode, weights, likelihood="gaussian", noise=PICTURE_NOISE)
+        self._model = as_model(decode, weights, likelihood="gaussian", sigma=PICTURE_NOISE)
 
     def fit(self) -> xr.DataTree:
         """The ``pictures`` clean, noisy and map, and the MAP's ``weights``."""

@@ -5,6 +5,8 @@ import itertools
 import tempfile
 from pathlib import Path
 
+from ._options import add_seed
+
 _FOLDER = "pp-bounded-demo"
 _DATA, _FIGURE = "digits.nc", "digits.png"
 
@@ -13,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="FOLDER", help=f"for the results (default: a new ./{_FOLDER})"
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the split, the net and the chain")
+    add_seed(parser, "the split, the net and the chain")
 
 
 def _folder(out: Path | None) -> Path:
@@ -36,8 +38,6 @@ def _folder(out: Path | None) -> Path:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not 0 <= args.seed < 2**32:
-        raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {args.seed}.")
     out = _folder(args.out)
     print(
         "Sampling a Bayesian neural net on handwritten digits. This takes about a minute.",

@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.spatial.distance import cdist
 from tqdm.auto import tqdm
 
-from pp_bounded._options import whole
+from pp_bounded._arguments import whole
 
 from ._strokes import LARGE, SCALE, SIDE, Strokes, find_strokes, neighbours, scikit_image, shrink
 

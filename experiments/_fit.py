@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ._cluster import add_scheduler_argument, executor_at
+from ._options import add_seed
 from ._table_options import Habits, add_habits, share
 
 _SETTINGS = ("modes", "num_warmup", "num_samples", "prior_scale")
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="of ordinary rows that may be flagged as unlike training (default: %(default)s)",
     )
-    parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
+    add_seed(parser, "the split and the fit")
     add_scheduler_argument(parser)
     parser.add_argument(
         "--no-checkpoint",
@@ -64,8 +65,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not 0 <= args.seed < 2**32:
-        raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {args.seed}.")
     if args.num_samples is not None and args.num_samples < 8:
         raise ValueError("--num-samples must be 8 or more, or the chains cannot be judged.")
     # Each import comes as late as it can, so that a fault in the table is found at once.

@@ -92,7 +92,7 @@ def _labels(estimator: Any, x: Any, prob: float) -> dict[str, Any]:
 def _numbers(estimator: Any, x: Any, prob: float, decimal: str) -> dict[str, Any]:
     import numpy as np
 
-    variance, limits = estimator.uncertainty(x), estimator.hdr(x, prob).limits.values
+    variance, limits = estimator.uncertainty(x), estimator.hdr(x, prob).intervals.values
     gaps = [
         " | ".join(
             f"({end:.10g} to {start:.10g})".replace(".", decimal)

@@ -9,35 +9,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ._conflict import _seed
 from ._data import LabeledImages, load_mnist
+from ._options import add_data_dir, add_seed, add_study
 from ._typicality_plan import PRESETS, PRIOR_SD, Preset
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=Path("pp-bounded-typicality"),
-        metavar="FOLDER",
-        help="where the fits and report.html go; a rerun goes on there (default: %(default)s)",
-    )
-    times = ", ".join(f"{name} about {preset.minutes}" for name, preset in PRESETS.items())
-    parser.add_argument(
-        "--preset",
-        choices=list(PRESETS),
-        default="quick",
-        help=f"minutes on one core: {times} (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--seed", type=_seed, default=0, help="for the noise and every fit (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--data-dir",
-        type=Path,
-        metavar="FOLDER",
-        help="holds MNIST's files under mnist/ (default: $PP_BOUNDED_DATA, or else a download)",
-    )
+    add_study(parser, "typicality", {name: preset.minutes for name, preset in PRESETS.items()})
+    add_seed(parser, "the noise and every fit")
+    add_data_dir(parser, "mnist/")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -18,6 +18,5 @@ from ._refits import refit_conflict as refit_conflict
 from ._storage import load as load
 from ._storage import save as save
 from ._training import train as train
-from ._tuning import Choice as Choice
 from ._tuning import choose_settings as choose_settings
 from ._variational import fit_vi as fit_vi

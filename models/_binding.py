@@ -62,7 +62,7 @@ class Problem:
 
     @property
     def structure(self) -> sites.Structure:
-        structure = self.density.target.structure
+        structure = self.density.structure
         assert structure is not None
         return structure
 

@@ -1,7 +1,6 @@
 """Checks of data and arguments. Shapes are checked always, and values wherever they are known."""
 
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
 import jax
@@ -11,12 +10,6 @@ import numpy as np
 from ._mode import check_arrays as check_arrays
 
 _VALUES_PER_SCAN = 2**20
-
-
-def check_count(value: Any, what: str) -> None:
-    """Refuse anything but a positive whole number."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{what} must be a positive whole number, not {value!r}.")
 
 
 def check_key(key: Any) -> None:

@@ -10,23 +10,24 @@ import numpyro.distributions as dist
 import xarray as xr
 from tqdm.auto import tqdm
 
+from pp_bounded._arguments import whole
 from pp_bounded._checkpoint import RESULT, opened
 from pp_bounded._inference_data import assemble, groups_of
 from pp_bounded._jax import export
 from pp_bounded._jax.sharding import compiler_sharded
 from pp_bounded._jobs import checked_executor, run_jobs
 from pp_bounded._labels import DRAWS
-from pp_bounded._options import whole
 from pp_bounded._sealed import PathLike
 from pp_bounded.evaluation import CredalSet
 
 from ._binding import Problem, Program, problem_of
-from ._checks import check_count, check_key, checked_rows
+from ._checks import check_key, checked_rows
 from ._member import Fitting, new_inputs
 from ._model import NetModel
 from ._overrides import net_priors
 from ._priors import Prior
-from ._variational import Settings, Start, request_of, start_values
+from ._svi import Settings, Start, start_values
+from ._variational import request_of
 
 Model = Callable[..., Any]
 Member = Model | Prior | Mapping[str, dist.Distribution]
@@ -93,7 +94,7 @@ def fit_priors(
         {'own': 3, 'high': 5}
     """
     check_key(key)
-    check_count(num_samples, "num_samples")
+    whole("num_samples", num_samples)
     executor = checked_executor(executor)
     model_args, model_kwargs, predict_at = compiler_sharded((model_args, model_kwargs, predict_at))
     options = dict(options or {})

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from pp_bounded._arguments import positive
 from pp_bounded._inference_data import InferenceData
-from pp_bounded._options import positive
 
 from ._layers import belongs, check_layers
 from ._model import Mode, NetModel

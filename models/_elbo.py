@@ -103,5 +103,5 @@ def _log_likelihood(density: Density, trace: Mapping[str, Any]) -> jax.Array:
 
 
 def _num_observations(density: Density, trace: Mapping[str, Any]) -> int:
-    assert density.target.structure is not None
-    return sum(jnp.size(sites.log_prob(trace[name])) for name in density.target.structure.observed)
+    assert density.structure is not None
+    return sum(jnp.size(sites.log_prob(trace[name])) for name in density.structure.observed)

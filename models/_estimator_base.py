@@ -14,9 +14,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from pp_bounded import evaluation as ev
+from pp_bounded._arguments import one_of, positive, whole
 from pp_bounded._inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
-from pp_bounded._options import one_of, positive, whole
 
 from ._table_net import ACTIVATIONS, TableNet
 

@@ -17,7 +17,7 @@ from ._tuned_draws import tuned_draws
 
 def fine_tune(
     model: NetModel,
-    idata: InferenceData,
+    draws: InferenceData,
     x: Any,
     y: Any,
     *,
@@ -36,7 +36,7 @@ def fine_tune(
     """
     check_model(model)
     check_key(key)
-    groups = checked_groups(model, idata)
+    groups = checked_groups(model, draws)
     options: dict[str, Any] = {"learning_rate": learning_rate, "optimizer": optimizer}
     if learning_rate is None and optimizer is None:
         options = dict(PRESETS["default"].fine_tuning)

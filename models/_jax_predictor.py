@@ -56,11 +56,11 @@ def predictor_of(net: Any, params: Any, saved: SavedNet) -> Predictor:
         model = net
     else:
         saved.check_likelihood(None)
-        noise: Any = saved.noise
-        if saved.likelihood == "gaussian" and noise is None:
+        sigma: Any = saved.sigma
+        if saved.likelihood == "gaussian" and sigma is None:
             # Of a learned noise's prior, only the shape matters here.
-            noise = dist.LogNormal().expand(saved.weights[NOISE_SITE].shape[2:])
-        model = as_model(net, params, likelihood=str(saved.likelihood), noise=noise)
+            sigma = dist.LogNormal().expand(saved.weights[NOISE_SITE].shape[2:])
+        model = as_model(net, params, likelihood=str(saved.likelihood), sigma=sigma)
     # Which arrays were sampled is the file's to say. Only a file without a model may have sites
     # that are not the net's, or lack the frozen ones.
     weights: Arrays = saved.weights

@@ -9,12 +9,12 @@ import numpy as np
 from scipy.special import softmax
 from tqdm.auto import tqdm
 
+from pp_bounded._arguments import one_of, positive
 from pp_bounded._inference_data import InferenceData
 from pp_bounded._jax.density import Density
 from pp_bounded._jax.driver import Run
 from pp_bounded._jax.layout import Layout
-from pp_bounded._jax.modes import Seed
-from pp_bounded._options import one_of, positive
+from pp_bounded._mode_plan import Seed
 from pp_bounded._weights import log_evidence
 
 from ._layer_scale import layer_region
@@ -26,10 +26,10 @@ from ._training import constrained
 
 
 def laplace(
-    task: Task, *, curvature: Any = "auto", beta: float | None = 1.0, weights: str = "evidence"
+    task: Task, *, curvature: Any = "auto", beta: float | None = 1.0, mode_weights: str = "evidence"
 ) -> InferenceData:
     """Draws lie at β times the distance of the approximation's own; None is sample_net's rule."""
-    one_of("weights", weights, ("evidence", "equal"))
+    one_of("mode_weights", mode_weights, ("evidence", "equal"))
     model, data = task.model, (task.x, task.y)
     if beta is not None:
         beta = positive("beta", beta, "The approximation's own is 1.")
@@ -56,7 +56,7 @@ def laplace(
             values = mode.frozen | layout.split(center + scale.times(offset))
             chain.append(Mode(constrained(model, values).weights, mode.frozen))
         chains.append(chain)
-        if weights == "evidence":
+        if mode_weights == "evidence":
             density = kernel._bind(data, {"frozen": mode.frozen})
             terms = kernel._binder.jit("terms", Density.terms)(density, center)
             potential = np.asarray(terms, float).sum()

@@ -10,9 +10,10 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
+from pp_bounded._arguments import positive
+
 from . import _targets
 from ._checks import is_known
-from ._priors import check_positive
 
 Likelihood: TypeAlias = str | Callable[..., dist.Distribution]
 Noise: TypeAlias = float | dist.Distribution | None
@@ -46,16 +47,16 @@ _NAMED: dict[str, Callable[..., dist.Distribution]] = {
 }
 
 
-def checked_noise(likelihood: Likelihood, noise: Noise) -> Noise:
-    """Check the pair, and give a Gaussian without ``noise`` its default prior."""
-    _targets.check_likelihood(likelihood, noise, _NAMED, dist.Distribution)
-    if noise is None:
+def checked_noise(likelihood: Likelihood, sigma: Noise) -> Noise:
+    """Check the pair, and give a Gaussian without ``sigma`` its default prior."""
+    _targets.check_likelihood(likelihood, sigma, _NAMED, dist.Distribution)
+    if sigma is None:
         return dist.LogNormal(0.0, 1.0) if likelihood == "gaussian" else None
-    if not isinstance(noise, dist.Distribution):
-        check_positive(noise, "noise, unless it is a NumPyro distribution,")
-        return float(noise)
-    _targets.check_noise_prior(noise)
-    return noise.to_event()
+    if not isinstance(sigma, dist.Distribution):
+        positive("sigma, unless it is a NumPyro distribution,", sigma)
+        return float(sigma)
+    _targets.check_noise_prior(sigma)
+    return sigma.to_event()
 
 
 def initial_noise(prior: dist.Distribution) -> jax.Array:
@@ -72,7 +73,7 @@ class _NoSites(Messenger):
         if msg["type"] in ("sample", "param"):
             raise ValueError(
                 f"The likelihood declares the site {msg['name']!r}, but it may only return a "
-                "distribution. Learn a scale with noise=<its prior>, and anything else as an "
+                "distribution. Learn a scale with sigma=<its prior>, and anything else as an "
                 "output of the net."
             )
 

@@ -33,7 +33,8 @@ from pp_bounded._windows import write_windows
 from ._binding import Problem
 from ._overrides import AllRows
 from ._prediction import bytes_per_draw, predict
-from ._variational import Settings, Start, first_position, variational_fit
+from ._svi import Settings, Start, first_position
+from ._variational import variational_fit
 
 Export = Callable[[slice], Groups]
 """A finished fit, which gives the groups of a window of its draws."""

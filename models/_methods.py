@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 
 import jax
 
+from pp_bounded._arguments import one_of, positive, whole
 from pp_bounded._inference_data import InferenceData
 from pp_bounded._memory import check_fits
-from pp_bounded._options import InexactWarning, one_of, positive, whole
+from pp_bounded._options import InexactWarning
 
 from ._checks import check_key
 from ._dropout import dropout
 from ._fine_tuning import fine_tune
 from ._laplace import fixed_noise, laplace
 from ._model import Mode, NetModel, check_model
-from ._pipeline import _given_modes, checked_pair, sample_net
+from ._net_run import given_modes
+from ._pipeline import checked_pair, sample_net
 from ._recipes import BATCH_SIZE, PRESETS
 from ._swag import swag
 from ._task import Task, mixture
@@ -75,7 +77,9 @@ def _our_recipe(
     task: Task, *, num_samples: int = _OURS.num_samples, **options: Any
 ) -> InferenceData:
     if clash := sorted({"thinning", "preset"} & set(options)):
-        raise TypeError(f'method="lbmala" sets {clash} itself. Give num_draws, or call sample_net.')
+        raise TypeError(
+            f'method="bounded_mala" sets {clash} itself. Give num_draws, or call sample_net.'
+        )
     return _sampled(task, num_samples, **options)
 
 
@@ -98,7 +102,7 @@ _METHODS = {
     # Without a wall nothing needs the curvature.
     "mala": _Method(partial(_algorithm_1, {"radius": math.inf, "curvature": 1.0}), 1, 5),
     "lbmala_paper": _Method(partial(_algorithm_1, {}), 1, 5),
-    "lbmala": _Method(_our_recipe, _OURS.modes, 10),
+    "bounded_mala": _Method(_our_recipe, _OURS.modes, 10),
     "fine_tuned": _Method(_fine_tuning_alone, 1, 5),
 }
 
@@ -123,8 +127,8 @@ def fit_posterior(
         x: The training inputs, one in each row.
         y: Their targets.
         method: ``"map"``, ``"ensemble"``, ``"dropout"``, ``"swag"``, ``"multiswag"``,
-            ``"laplace"``, ``"laplace_fixed"``, ``"mala"``, ``"lbmala_paper"``, ``"lbmala"`` or
-            ``"fine_tuned"``.
+            ``"laplace"``, ``"laplace_fixed"``, ``"mala"``, ``"lbmala_paper"``,
+            ``"bounded_mala"`` or ``"fine_tuned"``.
         key: The random key. Under the same key, methods train the same modes.
         modes: How many nets to train, or modes that are trained already, which methods can share.
             Dropout has to train, and goes on from them.
@@ -149,7 +153,7 @@ def fit_posterior(
     one_of("method", method, tuple(_METHODS))
     chosen = _METHODS[method]
     _check_options(method, chosen.fit, options)
-    given = _given_modes(model, chosen.modes if modes is None else modes)
+    given = given_modes(model, chosen.modes if modes is None else modes)
     if len(given) > 1 and method in ("map", "swag"):
         several = "ensemble" if method == "map" else "multiswag"
         raise ValueError(f"{method!r} takes one mode. For {len(given)}, choose {several!r}.")

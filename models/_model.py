@@ -1,19 +1,18 @@
 """A net, a prior and a likelihood as an ordinary NumPyro model."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from flax import nnx
 
-from ._checks import check_arrays, check_count, check_finite, checked_data
+from ._base_model import STANDARD_NORMAL, BaseModel, check_free_names
+from ._checks import check_arrays, check_finite, checked_data
 from ._layers import belongs, check_layers
 from ._likelihoods import (
     Likelihood,
@@ -23,46 +22,22 @@ from ._likelihoods import (
     distribution,
     initial_noise,
 )
-from ._mode import NOISE_SITE, OBSERVED_SITE, PLATE, Mode, count_of
+from ._mode import NOISE_SITE, OBSERVED_SITE, PLATE, Mode
 from ._network import Arrays, Network, from_function, from_module
-from ._priors import GaussianPrior, Moments, Prior, check_prior
-
-_STANDARD_NORMAL = GaussianPrior()
+from ._priors import Prior, Site
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class NetModel:
+class NetModel(BaseModel[Network]):
     """A net as a NumPyro model, ``model(x, y=None, *, frozen=None)``. :func:`as_model` makes one.
 
     Each sampled array is a site, and the targets are the site ``y`` in the plate ``data``.
     """
 
-    _network: Network
-    _values: Arrays
-    likelihood: Likelihood
-    noise: Noise
-    prior: Prior
-    layers: tuple[str, ...] | None
-    batch_size: int | None
-    _moments: dict[str, Moments] = field(init=False)
     _compiled: dict[Callable[..., Any], Any] = field(init=False, default_factory=dict)
 
-    def __post_init__(self) -> None:
-        check_prior(self.prior, "prior")
-        if self.batch_size is not None:
-            check_count(self.batch_size, "batch_size")
-        sites = self._network.sites
-        if self.layers is not None:
-            layers = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
-            if not layers:
-                raise ValueError("layers is empty. Name a layer, or leave it out to sample all.")
-            check_layers(layers, sites, "layers")
-            sites = {k: v for k, v in sites.items() if any(belongs(k, name) for name in layers)}
-            object.__setattr__(self, "layers", layers)
-        object.__setattr__(self, "_moments", self.prior.moments(sites))
-
     def __call__(self, x: Any, y: Any = None, *, frozen: Arrays | None = None) -> None:
-        """Run the model. ``frozen`` stands in for :attr:`frozen`, as in another mode.
+        """Run the model. ``frozen`` stands in for the model's own, as in another mode.
 
         Only a run with targets is subsampled, so that ``Predictive`` covers every input.
         """
@@ -72,57 +47,15 @@ class NetModel:
         check_arrays(frozen, self.frozen, "frozen")
         self._run(self._network, frozen, x, y, None if y is None else self.batch_size)
 
-    @property
-    def weights(self) -> Arrays:
-        """Site → present value of all that is sampled: a sampler's ``center``."""
-        return {name: value for name, value in self._values.items() if self._is_sampled(name)}
+    def _sampled_sites(self) -> dict[str, Site]:
+        sites = self._network.sites
+        if self.layers is None:
+            return sites
+        check_layers(self.layers, sites, "layers")
+        return {k: v for k, v in sites.items() if any(belongs(k, name) for name in self.layers)}
 
-    @property
-    def frozen(self) -> Arrays:
-        """Name → present value of the unsampled layers and the BatchNorm statistics."""
-        return {name: value for name, value in self._values.items() if not self._is_sampled(name)}
-
-    @property
-    def mode(self) -> Mode:
-        """:attr:`weights` and :attr:`frozen` together."""
-        return Mode(self.weights, self.frozen)
-
-    def replace(self, **changes: Any) -> "NetModel":
-        """This model with another ``prior``, ``batch_size``, ``layers`` or ``mode``.
-
-        No array is copied.
-        """
-        unknown = sorted(set(changes) - {"prior", "batch_size", "layers", "mode"})
-        if unknown:
-            raise TypeError(
-                f"replace takes prior, batch_size, layers and mode, not {', '.join(unknown)}. "
-                "Call as_model again for anything else."
-            )
-        if "mode" in changes:
-            weights, frozen = self._checked_mode(changes.pop("mode"), "mode")
-            changes["_values"] = self._values | weights | frozen
-        return dataclasses.replace(self, **changes)
-
-    def __repr__(self) -> str:
-        likelihood = getattr(self.likelihood, "__name__", self.likelihood)
-        return (
-            f"NetModel(weights=<{count_of(self.weights)}>, frozen=<{count_of(self.frozen)}>, "
-            f"likelihood={likelihood!r}, prior={self.prior}, batch_size={self.batch_size})"
-        )
-
-    def __getstate__(self) -> bytes:
-        # Plain pickle refuses what nets commonly hold: lambdas, and even jax.nn.relu.
-        return cloudpickle.dumps(self.__dict__ | {"_compiled": {}})
-
-    def __setstate__(self, state: bytes) -> None:
-        self.__dict__.update(cloudpickle.loads(state))
-
-    def _is_sampled(self, name: str) -> bool:
-        return name in self._moments or (name == NOISE_SITE and self._learns_noise)
-
-    @property
-    def _learns_noise(self) -> bool:
-        return isinstance(self.noise, dist.Distribution)
+    def _portable(self) -> dict[str, Any]:
+        return self.__dict__ | {"_compiled": {}}
 
     @property
     def _learns_statistics(self) -> bool:
@@ -149,7 +82,7 @@ class NetModel:
             prior = dist.Normal(mean, sd, validate_args=False)
             shape = self._network.sites[name].shape
             weights[name] = numpyro.sample(name, prior.expand(shape).to_event())
-        sigma: Any = self.noise
+        sigma: Any = self.sigma
         if self._learns_noise:
             sigma = numpyro.sample(NOISE_SITE, sigma)
 
@@ -168,7 +101,7 @@ class NetModel:
 
     def _targets(self, weights: Arrays, frozen: Arrays, x: Any) -> dist.Distribution:
         """The distribution of the targets at ``x``, under one setting of the net."""
-        sigma = weights[NOISE_SITE] if self._learns_noise else self.noise
+        sigma = weights[NOISE_SITE] if self._learns_noise else self.sigma
         return distribution(self.likelihood, self._network(frozen | weights, x), sigma)
 
     def _checked_mode(self, mode: Any, what: str) -> Mode:
@@ -193,8 +126,8 @@ def as_model(
     params: Any = None,
     *,
     likelihood: Likelihood = "categorical",
-    noise: Noise = None,
-    prior: Prior = _STANDARD_NORMAL,
+    sigma: Noise = None,
+    prior: Prior = STANDARD_NORMAL,
     layers: str | Sequence[str] | None = None,
     batch_size: int | None = None,
 ) -> NetModel:
@@ -206,7 +139,7 @@ def as_model(
         params: The function's parameters: a pytree, Linen's variables or an Equinox module.
         likelihood: ``"categorical"`` or ``"bernoulli"`` for outputs that are logits,
             ``"gaussian"`` for means, or a function from the output to a NumPyro distribution.
-        noise: The Gaussian's sd if it is known, or the prior under which it is learned as the
+        sigma: The noise's sd if it is known, or the prior under which it is learned as the
             site ``sigma``; by default LogNormal(0, 1). Given with a likelihood of your own, the
             sd is that function's second argument.
         prior: The prior of the sampled weights.
@@ -233,15 +166,10 @@ def as_model(
         )
     check_finite(values, "The net")
 
-    noise = checked_noise(likelihood, noise)
-    reserved = {OBSERVED_SITE, PLATE}
-    if isinstance(noise, dist.Distribution):
-        reserved.add(NOISE_SITE)
-    if clash := sorted(reserved & set(values)):
-        raise ValueError(f"The model needs the name {clash[0]!r} itself. Rename the net's array.")
-    if isinstance(noise, dist.Distribution):
-        values[NOISE_SITE] = initial_noise(noise)
-    return NetModel(network, values, likelihood, noise, prior, layers, batch_size)  # type: ignore[arg-type]
+    sigma = checked_noise(likelihood, sigma)
+    learned = {NOISE_SITE: initial_noise(sigma)} if isinstance(sigma, dist.Distribution) else {}
+    check_free_names(values, learned)
+    return NetModel(network, values | learned, likelihood, sigma, prior, layers, batch_size)
 
 
 def check_model(model: object) -> None:

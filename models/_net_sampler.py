@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pp_bounded._arguments import positive
 from pp_bounded._jax.kernel import BoundedMALA
 from pp_bounded._jax.layout import Layout
-from pp_bounded._jax.modes import Seed
 from pp_bounded._jax.start import Start
 from pp_bounded._jax.state import BoundedMALAState
-from pp_bounded._options import positive
+from pp_bounded._mode_plan import Seed
 from pp_bounded._warmup import first_pace
 
 from ._layer_scale import layer_region, prior_sds

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ._checks import check_count, check_key
+from pp_bounded._arguments import whole
+
+from ._checks import check_key
 
 _CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
 _ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
@@ -37,7 +39,7 @@ class MLP(nnx.Module):
         if not hasattr(sizes, "__len__") or len(sizes) < 2:
             raise ValueError(f"sizes must be [inputs, hidden units…, outputs], not {sizes!r}.")
         for size in sizes:
-            check_count(size, "Each of sizes")
+            whole("Each of sizes", size)
         if not callable(activation) and activation not in _ACTIVATIONS:
             raise ValueError(
                 f"activation must be a function or one of {list(_ACTIVATIONS)}, not {activation!r}."
@@ -81,7 +83,7 @@ class CNN(nnx.Module):
     def __init__(
         self, num_outputs: int = 10, *, key: jax.Array, input_shape: Sequence[int] = (28, 28, 1)
     ) -> None:
-        check_count(num_outputs, "num_outputs")
+        whole("num_outputs", num_outputs)
         self.input_shape = height, width, channels = _image_shape(input_shape, smallest=4)
         rngs = _rngs(key)
         self.conv1 = nnx.Conv(channels, 16, (3, 3), rngs=rngs)
@@ -117,7 +119,7 @@ class ResNet18(nnx.Module):
     def __init__(
         self, num_outputs: int = 10, *, key: jax.Array, input_shape: Sequence[int] = (28, 28, 1)
     ) -> None:
-        check_count(num_outputs, "num_outputs")
+        whole("num_outputs", num_outputs)
         self.input_shape = _image_shape(input_shape, smallest=1)
         rngs = _rngs(key)
         self.stem = _NormalizedConv(self.input_shape[-1], 64, 7, 2, rngs)

@@ -9,10 +9,11 @@ import numpy as np
 import xarray as xr
 from tqdm.auto import tqdm
 
+from pp_bounded._arguments import whole
 from pp_bounded._inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 
-from ._checks import check_count, checked_rows
+from ._checks import checked_rows
 from ._draws import checked_groups, predictions_group
 from ._likelihoods import checked_targets, summarize
 from ._model import Mode, NetModel, check_model
@@ -57,7 +58,7 @@ def predict(
         {'chain': 1, 'draw': 1, 'input': 5, 'class': 3}
     """
     check_model(model)
-    check_count(batch_size, "batch_size")
+    whole("batch_size", batch_size)
     x = checked_rows(x, "x")
     groups = checked_groups(model, draws)
     posterior, frozen_group = groups["posterior"], groups.get("frozen")

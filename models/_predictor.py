@@ -51,13 +51,13 @@ class SavedNet:
     frozen: dict[str, np.ndarray]
     shares: np.ndarray
     likelihood: str | None
-    noise: float | None
+    sigma: float | None
     threshold: Threshold | None
     score: str
 
     def check_likelihood(self, model: Any) -> None:
         """Refuse a model with another likelihood; for None, a file that does not name its own."""
-        saved = {"likelihood": self.likelihood, "noise": self.noise}
+        saved = {"likelihood": self.likelihood, "sigma": self.sigma}
         if model is None and self.likelihood in (None, "custom"):
             cause = "a likelihood of your own" if self.likelihood else "no model=, so no likelihood"
             raise ValueError(
@@ -170,6 +170,6 @@ def _saved_net(path: PathLike, groups: Groups, header: dict[str, Any]) -> SavedN
         weights = {k: v.reshape(-1, 1, *v.shape[2:]) for k, v in weights.items()}
         shares = shares.reshape(-1, 1)
     threshold = Threshold(**header["threshold"]) if "threshold" in header else None
-    likelihood, noise = model.get("likelihood"), model.get("noise")
+    likelihood, sigma = model.get("likelihood"), model.get("sigma")
     score = header.get("score", "total")
-    return SavedNet(path, weights, fixed, shares, likelihood, noise, threshold, score)
+    return SavedNet(path, weights, fixed, shares, likelihood, sigma, threshold, score)

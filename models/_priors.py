@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from pp_bounded._arguments import positive
+
 from ._layers import belongs, check_layers
 
 
@@ -50,9 +52,9 @@ class GaussianPrior:
     def __post_init__(self) -> None:
         if isinstance(self.scale, Mapping):
             for layer, scale in self.scale.items():
-                check_positive(scale, f"The prior's scale for {layer!r}")
+                positive(f"The prior's scale for {layer!r}", scale)
         else:
-            check_positive(self.scale, "The prior's scale")
+            positive("The prior's scale", self.scale)
         if not isinstance(self.fan_in, bool):
             raise TypeError(f"fan_in must be True or False, not {self.fan_in!r}.")
         if isinstance(self.center, Mapping):
@@ -71,7 +73,7 @@ class GaussianPrior:
         center = f"<{len(self.center)} arrays>" if isinstance(self.center, Mapping) else self.center
         return f"GaussianPrior(scale={self.scale}, fan_in={self.fan_in}, center={center})"
 
-    def moments(self, sites: Mapping[str, Site]) -> dict[str, Moments]:
+    def _moments(self, sites: Mapping[str, Site]) -> dict[str, Moments]:
         """The mean and sd of each of the sampled ``sites``."""
         if isinstance(self.scale, Mapping):
             check_layers(self.scale, sites, "The prior's scale")
@@ -113,14 +115,12 @@ class GaussianPrior:
 class ConflictingPrior:
     """Another prior, put in the wrong place or made too sure of itself by a stated amount.
 
+    ``ConflictingPrior(GaussianPrior(2.0), shift=3, narrowing=4)`` has mean 6 and sd 0.5.
+
     Args:
         base: The prior to distort.
         shift: How far every weight's mean moves, in sds of ``base``.
         narrowing: What every sd is divided by.
-
-    Example:
-        >>> ConflictingPrior(GaussianPrior(2.0), shift=3, narrowing=4).moments({"w": Site((), 1)})
-        {'w': Moments(mean=6.0, sd=0.5)}
     """
 
     base: "Prior"
@@ -131,13 +131,13 @@ class ConflictingPrior:
         check_prior(self.base, "base")
         if not _is_finite_number(self.shift):
             raise ValueError(f"shift must be a finite number of sds, not {self.shift!r}.")
-        check_positive(self.narrowing, "narrowing")
+        positive("narrowing", self.narrowing)
 
-    def moments(self, sites: Mapping[str, Site]) -> dict[str, Moments]:
+    def _moments(self, sites: Mapping[str, Site]) -> dict[str, Moments]:
         """The mean and sd of each of the sampled ``sites``."""
         return {
             name: Moments(mean + self.shift * sd, sd / self.narrowing)
-            for name, (mean, sd) in self.base.moments(sites).items()
+            for name, (mean, sd) in self.base._moments(sites).items()
         }
 
 
@@ -151,12 +151,6 @@ def check_prior(prior: object, argument: str) -> None:
             f"{argument} must be a GaussianPrior or a ConflictingPrior, such as "
             f"GaussianPrior(scale=1.0), not {prior!r}."
         )
-
-
-def check_positive(value: Any, what: str) -> None:
-    """Refuse anything but one positive, finite number."""
-    if not (_is_finite_number(value) and value > 0):
-        raise ValueError(f"{what} must be a positive, finite number, not {value!r}.")
 
 
 def _is_finite_number(value: Any) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from pp_bounded._options import whole
+from pp_bounded._arguments import positive
 from pp_bounded._schedule import Schedule
 
 BATCH_SIZE = 64
@@ -48,16 +48,18 @@ class Recipe:
     num_warmup: int
     num_samples: int
     thinning: int
-    fine_tune_epochs: int
+    fine_tune_epochs: float
     fine_tuning: Mapping[str, Any]
     prefers_layers: bool = False
 
-    def with_epochs(self, epochs: float | None, fine_tune_epochs: int | None) -> "Recipe":
+    def with_epochs(self, epochs: float | None, fine_tune_epochs: float | None) -> "Recipe":
         """This recipe, with the user's lengths of training where they are given."""
         training = self.training if epochs is None else {**self.training, "epochs": epochs}
         tuning = self.fine_tune_epochs
         if fine_tune_epochs is not None:
-            tuning = whole("fine_tune_epochs", fine_tune_epochs, 0)
+            tuning = fine_tune_epochs and positive(
+                "fine_tune_epochs", fine_tune_epochs, "0 is none."
+            )
         return replace(self, training=training, fine_tune_epochs=tuning)
 
     def schedule(

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
+from pp_bounded._arguments import whole
 from pp_bounded._jax import simulation, sites
 from pp_bounded._jax.density import Density
 from pp_bounded.evaluation import ConflictCheck, divergence_conflict
 
 from ._binding import Problem, Program, problem_of
-from ._checks import check_count, check_key
+from ._checks import check_key
 from ._elbo import kl_from_prior
-from ._variational import Settings, Start, first_position, optimise, warn_of_unfinished
+from ._svi import Settings, Start, first_position, optimise, warn_of_unfinished
 
 
 def refit_conflict(
@@ -57,7 +58,7 @@ def refit_conflict(
         (0.05, 'misplaced')
     """
     check_key(key)
-    check_count(num_refits, "num_refits")
+    whole("num_refits", num_refits)
     # Refuses too few refits for this false_alarm before any is made.
     divergence_conflict(0.0, np.zeros(num_refits), false_alarm=false_alarm)
     settings = Settings.of(options or {})

@@ -8,9 +8,9 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded import _netcdf
+from pp_bounded._arguments import one_of
 from pp_bounded._inference_data import InferenceData, assemble, groups_of
 from pp_bounded._memory import check_fits
-from pp_bounded._options import one_of
 from pp_bounded._sealed import PathLike, check_writable
 from pp_bounded.evaluation._credal_set import CredalSet
 from pp_bounded.evaluation._ood import Threshold
@@ -54,7 +54,10 @@ def save(
         [[1.0, 2.0]]
     """
     check_writable(path, overwrite)
-    header = _describe_threshold(threshold, score) | _describe_model(model)
+    check_threshold(threshold, score)
+    header = _describe_model(model)
+    if threshold is not None:
+        header |= {"threshold": dataclasses.asdict(threshold), "score": score}
 
     def stored(groups: Groups) -> Groups:
         kept = {name: group for name, group in groups.items() if name not in _DATA_GROUPS}
@@ -142,23 +145,20 @@ def _put_together(groups: Groups) -> InferenceData:
     return idata
 
 
-def _describe_threshold(threshold: Any, score: str) -> dict[str, Any]:
+def check_threshold(threshold: Any, score: str) -> None:
     one_of("score", score, SCORES)
-    if threshold is None:
-        if score != "total":
-            raise ValueError("score says what a threshold applies to. Give threshold too.")
-        return {}
-    if not isinstance(threshold, Threshold):
+    if threshold is None and score != "total":
+        raise ValueError("score says what a threshold applies to. Give threshold too.")
+    if not isinstance(threshold, Threshold | None):
         raise TypeError(
             f"threshold must come from evaluation.ood_threshold, not be {type(threshold).__name__}."
         )
-    return {"threshold": dataclasses.asdict(threshold), "score": score}
 
 
 def _describe_model(model: Any) -> dict[str, Any]:
     if model is None:
         return {}
-    if not all(hasattr(model, name) for name in ("likelihood", "noise", "weights", "frozen")):
+    if not all(hasattr(model, name) for name in ("likelihood", "sigma", "weights", "frozen")):
         raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
     return {"model": likelihood_of(model) | {"sites": list(model.weights)}}
 
@@ -167,7 +167,7 @@ def likelihood_of(model: Any) -> dict[str, Any]:
     """A likelihood's name, and its noise if that is fixed. A function's code is not stored."""
     return {
         "likelihood": model.likelihood if isinstance(model.likelihood, str) else "custom",
-        "noise": float(model.noise) if isinstance(model.noise, int | float) else None,
+        "sigma": float(model.sigma) if isinstance(model.sigma, int | float) else None,
     }
 
 

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
+from pp_bounded._arguments import positive, whole
 from pp_bounded._inference_data import InferenceData
 from pp_bounded._jax.layout import Layout
-from pp_bounded._options import positive, whole
 
 from ._model import Mode
 from ._recipes import SGD
+from ._stochastic import shuffled_batches
 from ._task import Task, mixture
-from ._training import _batches, constrained, descend, statistics_at
+from ._training import constrained, descend, statistics_at
 
 
 class Iterates:
@@ -67,7 +68,7 @@ def swag(
             progress_bar=task.progress_bar, visits=max(rank, math.ceil(swag_epochs)),
             visit=lambda weights: iterates.add(np.asarray(layout.flatten(weights))),
         )  # fmt: skip
-        batches = _batches(key, len(task.x), batch_size)
+        batches = shuffled_batches(key, len(task.x), batch_size)
         for _ in range(task.num_draws):
             position = iterates.mean + beta * iterates.deviation(generator)
             values = mode.frozen | layout.split(jnp.asarray(position, layout.dtype))

@@ -11,7 +11,7 @@ ONE_OUTPUT = (
 )
 
 
-def check_likelihood(likelihood: Any, noise: Any, named: Collection[str], base: type) -> None:
+def check_likelihood(likelihood: Any, sigma: Any, named: Collection[str], base: type) -> None:
     """``base`` is the class of the back end's distributions, which are callable too."""
     is_named = isinstance(likelihood, str) and likelihood in named
     if isinstance(likelihood, base) or not (is_named or callable(likelihood)):
@@ -19,9 +19,9 @@ def check_likelihood(likelihood: Any, noise: Any, named: Collection[str], base: 
             f"likelihood must be one of {list(named)} or a function from the net's output to a "
             f"distribution, not {likelihood!r}."
         )
-    if noise is not None and likelihood in ("categorical", "bernoulli"):
+    if sigma is not None and likelihood in ("categorical", "bernoulli"):
         raise ValueError(
-            f"The {likelihood} likelihood has no noise. Drop it, or choose likelihood='gaussian'."
+            f"The {likelihood} likelihood has no noise. Drop sigma, or choose 'gaussian'."
         )
 
 
@@ -29,7 +29,7 @@ def check_noise_prior(prior: Any) -> None:
     lowest: Any = getattr(prior.support, "lower_bound", -1)
     if prior.support.is_discrete or float(lowest.min() if np.ndim(lowest) else lowest) < 0:
         raise ValueError(
-            "noise is the prior of an sd, so it must be continuous and positive, such as "
+            "sigma is the prior of an sd, so it must be continuous and positive, such as "
             f"HalfNormal(1.0); {type(prior).__name__} is not."
         )
 

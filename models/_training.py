@@ -4,32 +4,30 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from numpyro import handlers
 from numpyro.distributions import biject_to
-from numpyro.infer.util import potential_energy
 from tqdm.auto import tqdm
 
-from ._checks import check_count, check_key, checked_data
+from pp_bounded._arguments import positive, whole
+
+from ._checks import check_key, checked_data
 from ._likelihoods import initial_noise
-from ._model import NOISE_SITE, PLATE, Mode, NetModel, check_model
+from ._model import NOISE_SITE, Mode, NetModel, check_model
 from ._network import Arrays
-from ._priors import check_positive
 from ._recipes import (
     BATCH_SIZE,
     LEARNING_RATE,
     SGD,
-    SQUARES_DECAY,
-    WARMUP_SHARE,
     default_epochs,
     diverged,
 )
+from ._stochastic import shuffled_batches
+from ._training_steps import average_statistics, optimizer_of, take_steps
 
 _STEPS_PER_CALL = 25
 _BATCHES_FOR_STATISTICS = 100
@@ -75,7 +73,7 @@ def train(
     Example:
         >>> from pp_bounded.models import MLP, as_model
         >>> key, x = jax.random.key(0), np.linspace(-1, 1, 50)
-        >>> model = as_model(MLP([1, 1], key=key), likelihood="gaussian", noise=0.01)
+        >>> model = as_model(MLP([1, 1], key=key), likelihood="gaussian", sigma=0.01)
         >>> mode = train(model, x, 2 * x, key=key, progress_bar=False)
         >>> round(mode.weights["output.kernel"].item(), 2)
         2.0
@@ -114,12 +112,12 @@ def descend(
     x, y = checked_data(x, y)
     if batch_size is None:
         batch_size = model.batch_size or BATCH_SIZE
-    check_count(batch_size, "batch_size")
+    whole("batch_size", batch_size)
     batch_size = min(batch_size, len(x))
     is_untuned = epochs is None and learning_rate is None and optimizer is None
     if epochs is None:
         epochs = default_epochs(len(x), batch_size)
-    check_positive(epochs, "epochs")
+    positive("epochs", epochs)
     rate = _checked_rate(learning_rate, optimizer)
     if isinstance(optimizer, SGD):
         # The rate is an argument of the compiled program, and so no part of its identity.
@@ -131,8 +129,8 @@ def descend(
     trained, fixed = _starting_point(model, start_key, start)
     normalize = model._network.normalize is not None and set(model._network.sites) <= set(trained)
     num_steps = math.ceil(epochs * len(x) / batch_size)
-    batches = _batches(order_key, len(x), batch_size)
-    compiled = model._jit(_advance, static_argnames=("optimizer", "normalize"))
+    batches = shuffled_batches(order_key, len(x), batch_size)
+    compiled = model._jit(take_steps, static_argnames=("optimizer", "normalize"))
 
     def advance(state: Any, rows: np.ndarray) -> tuple[Any, float]:
         # The number of steps is a value, not a shape, so that a short last call compiles nothing.
@@ -141,8 +139,8 @@ def descend(
         state, loss = compiled(*arguments, optimizer=optimizer, normalize=normalize)
         return state, float(loss)
 
-    state = (trained, _optimizer(optimizer, rate, num_steps).init(trained))
-    probe = next(_batches(order_key, len(x), batch_size))[None]
+    state = (trained, optimizer_of(optimizer, rate, num_steps).init(trained))
+    probe = next(shuffled_batches(order_key, len(x), batch_size))[None]
     first_loss = advance(state, probe)[1]
     if not math.isfinite(first_loss):
         raise FloatingPointError(
@@ -183,7 +181,7 @@ def statistics_at(
     first = next(batches)
     count = min(_BATCHES_FOR_STATISTICS, math.ceil(len(x) / len(first)))
     rows = np.stack([first, *itertools.islice(batches, count - 1)])
-    return model._jit(_average_statistics)(values, x, rows)
+    return model._jit(average_statistics)(values, x, rows)
 
 
 def constrained(model: NetModel, values: Arrays) -> Mode:
@@ -202,7 +200,7 @@ def _checked_rate(learning_rate: float | None, optimizer: Any) -> float:
         raise ValueError(
             "Give learning_rate or optimizer, not both: an optimizer has its own rate."
         )
-    check_positive(learning_rate, "learning_rate")
+    positive("learning_rate", learning_rate)
     return float(learning_rate)
 
 
@@ -219,7 +217,7 @@ def _warn_if_still_moving(start: Arrays, end: Arrays, reach: float) -> None:
 
 
 def _noise_transform(model: NetModel) -> Any:
-    prior: Any = model.noise
+    prior: Any = model.sigma
     return biject_to(prior.support)
 
 
@@ -239,86 +237,5 @@ def _starting_point(
 
 def _initial_weights(model: NetModel, key: jax.Array, present: Arrays) -> Arrays:
     weights = model._network.initial_weights(key, present)
-    prior: Any = model.noise
+    prior: Any = model.sigma
     return weights | ({NOISE_SITE: initial_noise(prior)} if model._learns_noise else {})
-
-
-def _batches(key: jax.Array, num_rows: int, batch_size: int) -> Iterator[np.ndarray]:
-    """Shuffled epochs end to end, so that every batch is full and no row is dropped."""
-    generator = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
-    rows = np.empty(0, np.int32)
-    while True:
-        if len(rows) < batch_size:
-            rows = np.concatenate([rows, generator.permutation(num_rows)], dtype=np.int32)
-        yield rows[:batch_size]
-        rows = rows[batch_size:]
-
-
-def _optimizer(choice: Any, rate: Any, num_steps: Any) -> optax.GradientTransformation:
-    if isinstance(choice, SGD):
-        return optax.sgd(rate, momentum=choice.momentum)
-    return choice or _adam(rate, num_steps)
-
-
-def _adam(rate: Any, num_steps: Any) -> optax.GradientTransformation:
-    """Unlike optax's schedules this takes traced settings, so a new rate compiles nothing."""
-
-    def schedule(step: Any) -> jax.Array:
-        warmup = jnp.minimum(1.0, (step + 1) / (WARMUP_SHARE * num_steps))
-        return rate * warmup * (1 + jnp.cos(jnp.pi * step / num_steps)) / 2
-
-    return optax.adam(schedule, b2=SQUARES_DECAY)
-
-
-def _loss(
-    model: NetModel, normalize: bool, fixed: Arrays, x: Any, y: Any, batch: Any, trained: Arrays
-) -> jax.Array:
-    rows, masks = batch
-
-    def network(arrays: Arrays, inputs: Any) -> jax.Array:
-        arrays = arrays | {name: arrays[name] * mask for name, mask in masks.items()}
-        if normalize:
-            return model._network.with_batch_statistics(arrays, inputs)[0]
-        return model._network(arrays, inputs)
-
-    sampled = {name: trained[name] for name in model.weights}
-    frozen = {name: (fixed | trained)[name] for name in model.frozen}
-    run = handlers.substitute(model._run, data={PLATE: rows} if len(rows) < len(x) else {})
-    return potential_energy(run, (network, frozen, x, y, len(rows)), {}, sampled) / len(x)
-
-
-def _advance(
-    model: NetModel,
-    state: Any,
-    fixed: Arrays,
-    x: jax.Array,
-    y: jax.Array,
-    rows: jax.Array,
-    masks: Arrays,
-    count: int,
-    rate: float,
-    num_steps: int,
-    *,
-    optimizer: optax.GradientTransformation | SGD | None,
-    normalize: bool,
-) -> tuple[Any, jax.Array]:
-    """Take ``count`` steps, and give their mean loss."""
-    update = optax.with_extra_args_support(_optimizer(optimizer, rate, num_steps)).update
-
-    def step(i: jax.Array, carry: Any) -> Any:
-        (trained, moments), total = carry
-        batch = jax.tree.map(lambda steps: steps[i], (rows, masks))
-        loss_fn = partial(_loss, model, normalize, fixed, x, y, batch)
-        loss, grad = jax.value_and_grad(loss_fn)(trained)
-        # The extra arguments are those of optax's line searches.
-        updates, moments = update(grad, moments, trained, value=loss, grad=grad, value_fn=loss_fn)
-        return (optax.apply_updates(trained, updates), moments), total + loss
-
-    state, total = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(())))
-    return state, total / count
-
-
-def _average_statistics(model: NetModel, values: Arrays, x: jax.Array, rows: jax.Array) -> Arrays:
-    """Unlike running averages, these owe nothing to earlier weights, however short the run."""
-    statistics = jax.lax.map(lambda r: model._network.with_batch_statistics(values, x[r])[1], rows)
-    return {name: value.mean(axis=0) for name, value in statistics.items()}

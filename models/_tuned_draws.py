@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pp_bounded._arguments import whole
 from pp_bounded._inference_data import InferenceData, assemble
 from pp_bounded._labels import DRAWS, Labels
-from pp_bounded._options import whole
 
 from ._mode import Mode
 

@@ -11,7 +11,7 @@ import numpy as np
 import xarray as xr
 from scipy.special import logsumexp
 
-from pp_bounded._options import positive
+from pp_bounded._arguments import positive
 
 from ._model import Mode, NetModel, check_model
 from ._pipeline import sample_net
@@ -20,7 +20,7 @@ from ._priors import GaussianPrior
 
 @dataclass(frozen=True)
 class Choice:
-    """The best ``prior`` and ``beta``, and the validation ``nll`` of each (scale, beta) tried."""
+    """The best ``prior`` and ``beta``, and the validation ``nll`` of each pair tried."""
 
     prior: GaussianPrior
     beta: float
@@ -35,7 +35,7 @@ def choose_settings(
     held_out: tuple[Any, Any],
     key: jax.Array,
     modes: Mode | Sequence[Mode] | None = None,
-    scales: Sequence[float] | None = None,
+    prior_scales: Sequence[float] | None = None,
     betas: Sequence[float] = (0.03, 0.1, 0.3, 0.9),
     **options: Any,
 ) -> Choice:
@@ -51,7 +51,7 @@ def choose_settings(
         held_out: Validation data ``(x, y)``.
         key: The random key.
         modes: Trained weights; by default the model's own.
-        scales: Values for the prior's ``scale``; by default only the present one.
+        prior_scales: Values for the prior's ``scale``; by default only the present one.
         betas: Values for β.
         **options: Further arguments of :func:`sample_net`.
     """
@@ -63,11 +63,11 @@ def choose_settings(
     if clash := sorted({"beta", "radius", "keep_weights", "predict_at"} & set(options)):
         raise TypeError(f"choose_settings sets {clash} itself. Give the candidates as betas.")
     priors = [model.prior]
-    if scales is not None:
-        priors = [dataclasses.replace(model.prior, scale=scale) for scale in scales]
+    if prior_scales is not None:
+        priors = [dataclasses.replace(model.prior, scale=scale) for scale in prior_scales]
     betas = [positive("Each of betas", beta, "Try 0.03 to 1.") for beta in betas]
     if not (priors and betas):
-        raise ValueError("scales and betas must each hold at least one value.")
+        raise ValueError("prior_scales and betas must each hold at least one value.")
     if held_out is None:
         raise TypeError("held_out must be validation inputs and their targets, (x, y).")
     options |= {"key": key, "held_out": held_out, "keep_weights": False}
@@ -81,5 +81,5 @@ def choose_settings(
         nll[row, column] = -logsumexp(pointwise.values, axis=(0, 1), b=shares).mean()
     row, column = map(int, np.unravel_index(nll.argmin(), nll.shape))
     labels = [p.scale if np.isscalar(p.scale) else str(p.scale) for p in priors]
-    table = xr.DataArray(nll, coords={"scale": labels, "beta": betas}, name="nll")
+    table = xr.DataArray(nll, coords={"prior_scale": labels, "beta": betas}, name="nll")
     return Choice(priors[row], betas[column], table)

@@ -1,8 +1,4 @@
-"""Langevin sampling inside a reflecting wall around a mode.
-
-The public names are listed in ``__init__.pyi``. They load on first use, so that
-``pp_bounded.evaluation`` starts without JAX.
-"""
+"""Langevin sampling inside a reflecting wall around a mode."""
 
 import pkgutil
 
@@ -12,4 +8,6 @@ import lazy_loader
 # experiments exist under this name only in the installed copy.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+# The public names are listed in __init__.pyi. They load on first use, so that nothing imports a
+# back end that it does not need.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

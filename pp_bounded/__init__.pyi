@@ -1,4 +1,3 @@
-from ._diagnosis import Diagnosis as Diagnosis
 from ._diagnosis import diagnose as diagnose
 from ._export import to_inference_data as to_inference_data
 from ._jax.kernel import BoundedMALA as BoundedMALA

@@ -74,11 +74,13 @@ def _wall_notes(notes: _Notes, region: xr.Dataset, sites: tuple[str, ...]) -> No
     if np.isinf(region["radius"]).all():
         notes.add("Wall: none. The target is the full posterior.")
     elif region["binds"].any():
+        advice = 'For the full posterior pass radius=float("inf"); a larger beta restricts less.'
         notes.add(
             f"Wall: it binds. {contact:.0%} of the proposals met it and {near:.0%} of the draws "
             f"lie in the outer tenth of the radius, mostly through {', '.join(sites)}. The draws "
             "come from a restricted posterior, narrower than the full one.",
-            'For the full posterior pass radius=float("inf"); a larger beta restricts less.',
+            # A wall that the user or a recipe chose is meant to bind.
+            advice if region.attrs["default_wall"] else None,
         )
     elif contact > 0:
         notes.add(
@@ -141,7 +143,7 @@ def _mixture_notes(notes: _Notes, region: xr.Dataset, count: int) -> None:
         text += f" {attrs['merged_modes']} more coincided with them."
     if attrs["lost_modes"]:
         text += f" {attrs['lost_modes']} more failed and were left out."
-    lopsided = attrs["weights"] == "evidence" and count > 1 and attrs["effective_modes"] < 1.1
+    lopsided = attrs["mode_weights"] == "evidence" and count > 1 and attrs["effective_modes"] < 1.1
     notes.add(text, 'One mode has all the evidence; for nets use "stacking".' if lopsided else None)
     if "overlap" in region and (overlap := float(region["overlap"] @ region["chain_weight"])) > 0:
         notes.add(

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from types import ModuleType
 from typing import Any, Self
 
+from pp_bounded._arguments import whole
 from pp_bounded._inference_data import InferenceData, assemble
-from pp_bounded._options import whole
 from pp_bounded._report import warn_of_wall
 
 NO_DRAWS = "The MCMC has no draws yet. Call run() first."

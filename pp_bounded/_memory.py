@@ -1,9 +1,10 @@
 """Refuse, before the work starts, a result that the machine cannot hold."""
 
-import os
 from pathlib import Path
 
-_MEMINFO = Path("/proc/meminfo")
+import psutil
+from tqdm import tqdm
+
 _CGROUP = Path("/sys/fs/cgroup")
 # The files of cgroup versions 2 and 1: the limit, and the statistics with their entry for
 # memory that cannot be reclaimed.
@@ -22,26 +23,21 @@ def check_fits(num_bytes: float, what: str, remedy: str) -> None:
         remedy: A sentence on what to change.
     """
     free = available_bytes()
-    if free is not None and num_bytes > free:
+    if num_bytes > free:
         raise MemoryError(
             f"{what} would take {readable(num_bytes)}, but only {readable(free)} of memory is "
             f"free. {remedy}"
         )
 
 
-def available_bytes() -> int | None:
-    """The host memory that is free, within a container's limit; None where that is unknown."""
-    bounds = []
-    kibibytes = _entry(_MEMINFO, "MemAvailable:")
-    if kibibytes is not None:
-        bounds.append(1024 * kibibytes)
-    elif "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ()):
-        bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+def available_bytes() -> int:
+    """The host memory that is free, within a container's limit, which psutil does not see."""
+    bounds = [psutil.virtual_memory().available]
     for limit_file, statistics, used in _CGROUP_FILES:
         limit = _words(_CGROUP / limit_file)
         if limit and limit[0].isdigit():
             bounds.append(max(0, int(limit[0]) - (_entry(_CGROUP / statistics, used) or 0)))
-    return min(bounds, default=None)
+    return min(bounds)
 
 
 def _words(path: Path) -> list[str]:
@@ -57,7 +53,4 @@ def _entry(path: Path, name: str) -> int | None:
 
 
 def readable(num_bytes: float) -> str:
-    units = ["bytes", "KiB", "MiB", "GiB", "TiB"]
-    while num_bytes >= 1024 and len(units) > 1:
-        num_bytes, units = num_bytes / 1024, units[1:]
-    return f"{num_bytes:,.1f} {units[0]}"
+    return tqdm.format_sizeof(num_bytes, "B")

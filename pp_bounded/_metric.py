@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pp_bounded._options import check_names
+from pp_bounded._arguments import check_names
 
 Slices = Mapping[str, slice]
 

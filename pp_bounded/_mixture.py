@@ -76,7 +76,7 @@ def combine(runs: Sequence[ModeRun], weighting: Any, requested: int) -> Groups:
     if weighting == "evidence":
         region["log_evidence"] = ("chain", np.array([run.score for run in runs])[mode])
     region.attrs |= {
-        "weights": weighting,
+        "mode_weights": weighting,
         "effective_modes": float(1 / np.sum(weights**2)),
         "merged_modes": sum(len(run.members) - 1 for run in runs),
         "lost_modes": requested - sum(len(run.members) for run in runs),

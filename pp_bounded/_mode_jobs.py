@@ -30,6 +30,7 @@ class Found(NamedTuple):
     region: Region
     sigma: np.ndarray
     start: Any
+    evidence: float | None = None
 
 
 def mode_folder(number: int) -> str:
@@ -104,7 +105,7 @@ def _heads(runs: Sequence[ModeRun], found: Sequence[Found]) -> dict[int, int]:
     """For each found mode, the first distinct one with which it coincides: maybe itself."""
     distinct = {run.members[0]: (run.region.center, run.sigma) for run in runs}
     heads = {}
-    for number, region, sigma, _ in found:
+    for number, region, sigma, *_ in found:
         twins = (n for n, other in distinct.items() if coincide(region.center, sigma, *other))
         heads[number] = next(twins, number)
         if heads[number] == number:

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pp_bounded._arguments import check_names
 from pp_bounded._backend import Plate
-from pp_bounded._options import Options, check_names
+from pp_bounded._options import Options
 
 OWN_SPACE = "Give it in the model's own space."
 FREE_SPACE = "It is unconstrained, and with several chains has a leading chain axis."

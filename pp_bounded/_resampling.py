@@ -3,8 +3,8 @@
 import numpy as np
 import xarray as xr
 
+from pp_bounded._arguments import whole
 from pp_bounded._inference_data import InferenceData, assemble, groups_of
-from pp_bounded._options import whole
 
 
 def resample(idata: InferenceData, *, seed: int, num_draws: int | None = None) -> InferenceData:

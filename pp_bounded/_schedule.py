@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pp_bounded._options import whole
+from pp_bounded._arguments import whole
 from pp_bounded._tally import Tally
 
 _WARMUP_BLOCKS = 50

@@ -91,13 +91,17 @@ def stacking(log_density: np.ndarray) -> np.ndarray:
 def check_weighting(weights: Any, count: int, *, held_out: bool) -> None:
     if isinstance(weights, str):
         if weights not in WEIGHTINGS:
-            raise ValueError(f"weights must be one of {WEIGHTINGS} or numbers, not {weights!r}.")
+            raise ValueError(
+                f"mode_weights must be one of {WEIGHTINGS} or numbers, not {weights!r}."
+            )
         if weights == "stacking" and not held_out:
-            raise ValueError('weights="stacking" needs data that the modes were not fitted to.')
+            raise ValueError('mode_weights="stacking" needs data to predict. Give it as held_out.')
         return
     array = np.asarray(weights, float)
     if array.shape != (count,) or not (np.isfinite(array) & (array > 0)).all():
-        raise ValueError(f"weights must be {count} positive numbers, one per mode, not {weights}.")
+        raise ValueError(
+            f"mode_weights must be {count} positive numbers, one per mode, not {weights}."
+        )
 
 
 def mode_weights(weighting: Any, scores: list[Any], members: list[list[int]]) -> np.ndarray:

@@ -28,7 +28,9 @@ def mixture(model=two_roots, y=OBSERVED, beta=2.0, seed=0, **options):
     kernel = BoundedMALA(model, beta=beta, curvature={"x": 0.03, "sd": 0.2}, num_steps=1)
     centers = [{"x": x, "sd": 0.3} for x in (2.0, -2.0, 2.001)]
     sizes = {"modes": centers, "num_warmup": 4, "num_samples": 7, "thinning": 2}
-    return sample_mixture(kernel, jax.random.key(seed), y, **sizes | options, progress_bar=False)
+    return sample_mixture(
+        kernel, y, key=jax.random.key(seed), **sizes | options, progress_bar=False
+    )
 
 
 @cache

@@ -158,7 +158,7 @@ def _read(loader: Any, signature: Signature) -> Data:
             dataset, loader.batch_size or BATCH_SIZE, sampler=order, collate_fn=collate,
             num_workers=loader.num_workers, worker_init_fn=loader.worker_init_fn,
         )  # fmt: skip
-    room, size, held = (available_bytes() or 2**62) // 4, 0, 0
+    room, size, held = available_bytes() // 4, 0, 0
     kept: list[Inputs] | None = []
     targets = []
     for batch in tqdm(batches, "reading the data", delay=5, leave=False):

@@ -31,7 +31,7 @@ class NetDensity(ModelDensity):
         if extra := sorted(set(self.structure.latent) - set(model.weights)):
             raise ValueError(
                 f"The net or its likelihood declares the sites {extra}. Give the model that has "
-                "them to BoundedMALA itself, or learn a scale with noise=<its prior>."
+                "them to BoundedMALA itself, or learn a scale with sigma=<its prior>."
             )
         self.model, self.data, self.frozen = model, data, frozen
         mean, self._precision, self._constant = self.layout.zeros(), self.layout.zeros(), 0.0
@@ -49,11 +49,11 @@ class NetDensity(ModelDensity):
         """One more part, ``"rest"``, is all but the weights' prior."""
         model, weights, terms = self.model, self.layout.unflatten(position), Terms()
         if model._learns_noise:
-            transform, free = biject_to(model.noise.support), weights[NOISE_SITE]
+            transform, free = biject_to(model.sigma.support), weights[NOISE_SITE]
             weights[NOISE_SITE] = sigma = transform(free)
             if part != "rows":
                 jacobian = transform.log_abs_det_jacobian(free, sigma).sum()
-                terms[NOISE_SITE] = model.noise.log_prob(sigma) + jacobian, 1
+                terms[NOISE_SITE] = model.sigma.log_prob(sigma) + jacobian, 1
         if part not in ("rows", "rest"):
             terms["the weights' prior"] = self._precision * self._deviation(position) ** 2, -0.5
             terms["its normaliser"] = position.new_full((), self._constant), -1
@@ -79,5 +79,5 @@ class NetDensity(ModelDensity):
     def constrain(self, position: Tensor) -> Arrays:
         weights = self.layout.unflatten(position)
         if self.model._learns_noise:
-            weights[NOISE_SITE] = biject_to(self.model.noise.support)(weights[NOISE_SITE])
+            weights[NOISE_SITE] = biject_to(self.model.sigma.support)(weights[NOISE_SITE])
         return weights

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, biject_to
 
+from pp_bounded._arguments import positive
 from pp_bounded.models import _targets
-from pp_bounded.models._priors import check_positive
 from pp_bounded.pyro._sites import has_fixed_bounds, wrappers
 
 Likelihood: TypeAlias = str | Callable[..., Any]
@@ -40,16 +40,16 @@ _NAMED: dict[str, Callable[..., Any]] = {
 }
 
 
-def checked_noise(likelihood: Likelihood, noise: Any, like: Tensor) -> Any:
-    """Check the pair, and give a Gaussian without ``noise`` its default prior."""
-    _targets.check_likelihood(likelihood, noise, _NAMED, Distribution)
-    if noise is None:
+def checked_noise(likelihood: Likelihood, sigma: Any, like: Tensor) -> Any:
+    """Check the pair, and give a Gaussian without ``sigma`` its default prior."""
+    _targets.check_likelihood(likelihood, sigma, _NAMED, Distribution)
+    if sigma is None:
         return dist.LogNormal(like.new_zeros(()), 1.0) if likelihood == "gaussian" else None
-    if not isinstance(noise, dist.Distribution):
-        check_positive(noise, "noise, unless it is a Pyro distribution,")
-        return float(noise)
-    _targets.check_noise_prior(noise)
-    prior: Any = noise
+    if not isinstance(sigma, dist.Distribution):
+        positive("sigma, unless it is a Pyro distribution,", sigma)
+        return float(sigma)
+    _targets.check_noise_prior(sigma)
+    prior: Any = sigma
     return prior.to_event()
 
 

@@ -2,17 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pp_bounded._options import whole
+from pp_bounded.models._base_model import STANDARD_NORMAL, BaseModel, check_free_names
 from pp_bounded.models._layers import belongs, check_layers
 from pp_bounded.models._mode import (
     NOISE_SITE,
@@ -21,111 +20,41 @@ from pp_bounded.models._mode import (
     Arrays,
     Mode,
     check_arrays,
-    count_of,
 )
-from pp_bounded.models._priors import GaussianPrior, Moments, Prior, check_prior
+from pp_bounded.models._priors import Prior, Site
 
 from ._data import Data, read
 from ._density import NetDensity
 from ._likelihoods import Likelihood, checked_noise, checked_targets, distribution, initial_noise
 from ._network import Inputs, Network
 
-_STANDARD_NORMAL = GaussianPrior()
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class NetModel:
+class NetModel(BaseModel[Network]):
     """A module as a Pyro model, ``model(x, y=None, *, frozen=None)``. :func:`as_model` makes one.
 
     Each sampled parameter is a site, and the targets are the site ``y`` in the plate ``data``.
+    Wherever it takes a mode, a module or its ``state_dict`` will do.
     """
-
-    _network: Network
-    _values: Arrays
-    likelihood: Likelihood
-    noise: Any
-    prior: Prior
-    layers: tuple[str, ...] | None
-    batch_size: int | None
-    _moments: dict[str, Moments] = field(init=False)
 
     # Fine-tuning leaves BatchNorm's statistics as they are.
     _learns_statistics = False
 
-    def __post_init__(self) -> None:
-        check_prior(self.prior, "prior")
-        if self.batch_size is not None:
-            whole("batch_size", self.batch_size)
-        network, chosen = self._network, self._network.trainable or list(self._network.sites)
-        if self.layers is not None:
-            layers = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
-            if not layers:
-                raise ValueError("layers is empty. Name a layer, or leave it out to sample all.")
-            names = {n: first for n, first in network.aliases.items() if first in network.sites}
-            check_layers(layers, names, "layers")
-            chosen = [first for n, first in names.items() if any(belongs(n, k) for k in layers)]
-            object.__setattr__(self, "layers", layers)
-        sites = {name: network.sites[name] for name in sorted(chosen)}
-        object.__setattr__(self, "_moments", self.prior.moments(sites))
-
     def __call__(self, x: Any, y: Any = None, *, frozen: Arrays | None = None) -> None:
-        """Run the model. ``frozen`` stands in for :attr:`frozen`, as in another mode.
+        """Run the model. ``frozen`` stands in for the model's own, as in another mode.
 
         Only a run with targets is subsampled, so that ``Predictive`` covers every input.
         """
         data = read(x, y, self._network.signature, scan=False)
         self._run(data, self._checked_frozen(frozen), checked=False)
 
-    @property
-    def weights(self) -> Arrays:
-        """Site → present value of all that is sampled: a sampler's ``center``."""
-        return {name: value for name, value in self._values.items() if self._is_sampled(name)}
-
-    @property
-    def frozen(self) -> Arrays:
-        """Name → present value of the unsampled parameters and the floating-point buffers."""
-        return {name: value for name, value in self._values.items() if not self._is_sampled(name)}
-
-    @property
-    def mode(self) -> Mode:
-        """:attr:`weights` and :attr:`frozen` together."""
-        return Mode(self.weights, self.frozen)
-
-    def replace(self, **changes: Any) -> "NetModel":
-        """This model with another ``prior``, ``batch_size``, ``layers`` or ``mode``.
-
-        A ``mode`` may also be a module or its ``state_dict``. No tensor is copied.
-        """
-        if unknown := sorted(set(changes) - {"prior", "batch_size", "layers", "mode"}):
-            raise TypeError(
-                f"replace takes prior, batch_size, layers and mode, not {', '.join(unknown)}. "
-                "Call as_model again for anything else."
-            )
-        if "mode" in changes:
-            weights, frozen = self._checked_mode(changes.pop("mode"), "mode")
-            changes["_values"] = self._values | weights | frozen
-        return dataclasses.replace(self, **changes)
-
-    def __repr__(self) -> str:
-        likelihood = getattr(self.likelihood, "__name__", self.likelihood)
-        return (
-            f"NetModel(weights=<{count_of(self.weights)}>, frozen=<{count_of(self.frozen)}>, "
-            f"likelihood={likelihood!r}, prior={self.prior}, batch_size={self.batch_size})"
-        )
-
-    def __getstate__(self) -> bytes:
-        # Plain pickle refuses lambdas, and classes that were defined in a notebook.
-        return cloudpickle.dumps(self.__dict__)
-
-    def __setstate__(self, state: bytes) -> None:
-        self.__dict__.update(cloudpickle.loads(state))
-
-    def _is_sampled(self, name: str) -> bool:
-        return name in self._moments or (name == NOISE_SITE and self._learns_noise)
-
-    @property
-    def _learns_noise(self) -> bool:
-        return isinstance(self.noise, dist.Distribution)
+    def _sampled_sites(self) -> dict[str, Site]:
+        network, chosen = self._network, self._network.trainable or list(self._network.sites)
+        if self.layers is not None:
+            names = {n: first for n, first in network.aliases.items() if first in network.sites}
+            check_layers(self.layers, names, "layers")
+            chosen = [v for n, v in names.items() if any(belongs(n, k) for k in self.layers)]
+        return {name: network.sites[name] for name in sorted(chosen)}
 
     @property
     def _like(self) -> Tensor:
@@ -139,7 +68,7 @@ class NetModel:
             prior = dist.Normal(_like(mean, like), sd, validate_args=False).expand(like.shape)
             weights[name] = pyro.sample(name, prior.to_event())
         if self._learns_noise:
-            weights[NOISE_SITE] = pyro.sample(NOISE_SITE, self.noise)
+            weights[NOISE_SITE] = pyro.sample(NOISE_SITE, self.sigma)
 
         whole_data = data.y is None or (self.batch_size or data.size) >= data.size
         batch_size = None if whole_data else self.batch_size
@@ -152,7 +81,7 @@ class NetModel:
 
     def _targets(self, weights: Arrays, frozen: Arrays, inputs: Inputs) -> Any:
         """The distribution of the targets at ``inputs``, under one setting of the net."""
-        sigma = weights[NOISE_SITE] if self._learns_noise else self.noise
+        sigma = weights[NOISE_SITE] if self._learns_noise else self.sigma
         output = self._network(frozen | weights, inputs)
         return distribution(self.likelihood, output, sigma, inputs.rows)
 
@@ -222,8 +151,8 @@ def as_model(
     net: nn.Module,
     *,
     likelihood: Likelihood = "categorical",
-    noise: Any = None,
-    prior: Prior = _STANDARD_NORMAL,
+    sigma: Any = None,
+    prior: Prior = STANDARD_NORMAL,
     layers: str | Sequence[str] | None = None,
     batch_size: int | None = None,
 ) -> NetModel:
@@ -234,7 +163,7 @@ def as_model(
             copy of it is put in evaluation mode.
         likelihood: ``"categorical"`` or ``"bernoulli"`` for outputs that are logits,
             ``"gaussian"`` for means, or a function from the output to a Pyro distribution.
-        noise: The Gaussian's sd if it is known, or the prior under which it is learned as the
+        sigma: The noise's sd if it is known, or the prior under which it is learned as the
             site ``sigma``; by default LogNormal(0, 1). Given with a likelihood of your own, the
             sd is that function's second argument.
         prior: The prior of the sampled weights.
@@ -259,11 +188,10 @@ def as_model(
     like = values[next(iter(network.sites))]
     if like.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"The net is {like.dtype}, too coarse to sample in. Give net.float().")
-    noise = checked_noise(likelihood, noise, like)
-    learned = {NOISE_SITE: initial_noise(noise).to(like)} if hasattr(noise, "support") else {}
-    if clash := sorted({OBSERVED_SITE, PLATE, *learned} & set(values)):
-        raise ValueError(f"The model needs the name {clash[0]!r} itself. Rename the net's tensor.")
-    return NetModel(network, values | learned, likelihood, noise, prior, layers, batch_size)  # type: ignore[arg-type]
+    sigma = checked_noise(likelihood, sigma, like)
+    learned = {NOISE_SITE: initial_noise(sigma).to(like)} if hasattr(sigma, "support") else {}
+    check_free_names(values, learned)
+    return NetModel(network, values | learned, likelihood, sigma, prior, layers, batch_size)
 
 
 def check_model(model: object) -> None:

@@ -9,9 +9,9 @@ import torch
 import xarray as xr
 from tqdm.auto import tqdm
 
+from pp_bounded._arguments import whole
 from pp_bounded._inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
-from pp_bounded._options import whole
 from pp_bounded.models import _draws
 from pp_bounded.models._mode import Arrays, Mode
 from pp_bounded.pyro._backend import to_numpy

@@ -17,6 +17,7 @@ from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._mode import NOISE_SITE, Arrays, Mode, check_arrays
 from pp_bounded.models._predictor import Prediction, SavedNet, mixture_prediction
 from pp_bounded.models._priors import GaussianPrior
+from pp_bounded.models._storage import check_threshold
 
 from ._data import inputs_of
 from ._model import NetModel, as_model, check_finite
@@ -96,6 +97,7 @@ def as_predictor(
     draws: InferenceData | Mode | Sequence[Any],
     *,
     threshold: Threshold | None = None,
+    score: str = "total",
 ) -> nn.Module:
     """The mixture as a module, which runs frozen layers once for all the draws.
 
@@ -106,16 +108,17 @@ def as_predictor(
     Args:
         model: From :func:`as_model`.
         draws: As for :func:`predict`.
-        threshold: From ``evaluation.ood_threshold``, for the total.
+        threshold: From ``evaluation.ood_threshold``.
+        score: The part on which it was set: ``"total"``, ``"aleatoric"`` or ``"epistemic"``.
     """
-    if not isinstance(threshold, Threshold | None):
-        raise TypeError(f"threshold must come from evaluation.ood_threshold, not {threshold!r}.")
+    check_threshold(threshold, score)
     groups = checked_groups(model, draws)
     posterior = groups["posterior"][list(model.weights)]
     remedy = "Give fewer draws, as in idata.isel(draw=slice(None, None, 10))."
     check_fits(posterior.nbytes, "A copy of the draws", remedy)
     weights = {name: posterior[name].transpose(*DRAWS, ...).values for name in model.weights}
-    return Predictor(model, weights, families_of(model, groups), draw_weights(posterior), threshold)
+    shares = draw_weights(posterior)
+    return Predictor(model, weights, families_of(model, groups), shares, threshold, score)
 
 
 def predictor_of(net: Any, saved: SavedNet) -> nn.Module:
@@ -123,7 +126,7 @@ def predictor_of(net: Any, saved: SavedNet) -> nn.Module:
     saved.check_likelihood(net if isinstance(net, NetModel) else None)
     model = net
     if not isinstance(net, NetModel):
-        model = as_model(net, likelihood=str(saved.likelihood), noise=saved.noise)
+        model = as_model(net, likelihood=str(saved.likelihood), sigma=saved.sigma)
     weights, shape = saved.weights, (saved.shares.shape[0], saved.shares.shape[1])
     # Only a file without a model may have sites that are not the net's, or lack the frozen ones.
     if saved.likelihood is None:

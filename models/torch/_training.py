@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
+from pp_bounded._arguments import positive, whole
 from pp_bounded._inference_data import InferenceData
-from pp_bounded._options import whole
 from pp_bounded.models import _recipes
 from pp_bounded.models._mode import NOISE_SITE, Arrays, Mode
-from pp_bounded.models._priors import check_positive
 from pp_bounded.models._tuned_draws import tuned_draws
 from pp_bounded.pyro._backend import to_numpy
 from pp_bounded.pyro._density import Rows
@@ -49,7 +48,7 @@ def _optimizer(
     """The optimiser, and the schedule of its rate if it has one."""
     if optimizer is None:
         rate = _recipes.LEARNING_RATE if learning_rate is None else learning_rate
-        check_positive(rate, "learning_rate")
+        positive("learning_rate", rate)
         adam = torch.optim.Adam([position], rate, betas=(0.9, _recipes.SQUARES_DECAY))
 
         def share(step: int) -> float:
@@ -106,7 +105,7 @@ def _descend(
 def _afresh(model: NetModel) -> Arrays:
     values = model._network.fresh_values()
     if model._learns_noise:
-        values[NOISE_SITE] = initial_noise(model.noise).to(model._like)
+        values[NOISE_SITE] = initial_noise(model.sigma).to(model._like)
     return {name: values[name] for name in model.weights}
 
 
@@ -129,7 +128,7 @@ def train(
     *,
     seed: int,
     start: Any = None,
-    epochs: int | None = None,
+    epochs: float | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
     optimizer: MakeOptimizer | None = None,
@@ -146,7 +145,7 @@ def train(
         y: The targets.
         seed: Draws the initial weights and the order of the rows.
         start: A mode to go on from. By default the sampled layers are initialised anew.
-        epochs: Passes over the data. By default, enough for 2,500 steps.
+        epochs: Passes over the data, or a fraction of one. By default, enough for 2,500 steps.
         batch_size: By default the model's, the loader's, or else 64.
         learning_rate: Adam's peak rate, by default 0.005, after a rise and before a cosine.
         optimizer: A function from parameters to a torch optimiser, in place of Adam.
@@ -162,7 +161,7 @@ def train(
             batch_size = model.batch_size or data.batch_size or _recipes.BATCH_SIZE
         batch_size = min(whole("batch_size", batch_size), data.size)
         epochs = _recipes.default_epochs(data.size, batch_size) if epochs is None else epochs
-        steps = math.ceil(whole("epochs", epochs) * data.size / batch_size)
+        steps = math.ceil(positive("epochs", epochs) * data.size / batch_size)
 
         trained = model = model.replace(batch_size=batch_size)
         network = model._network
@@ -184,13 +183,13 @@ def train(
 
 def fine_tune(
     model: NetModel,
-    idata: InferenceData,
+    draws: InferenceData,
     x: Any,
     y: Any = None,
     *,
     seed: int,
     num_draws: int = 5,
-    epochs: int = 1,
+    epochs: float = 1,
     learning_rate: float | None = None,
     optimizer: MakeOptimizer | None = None,
     progress_bar: bool = True,
@@ -201,7 +200,7 @@ def fine_tune(
     ``fine_tuned`` = 1. The other arguments are those of :func:`train`, with a rate of 0.001 by
     default. Frozen layers and BatchNorm's statistics stay as they are.
     """
-    groups = checked_groups(model, idata)
+    groups = checked_groups(model, draws)
     options: dict[str, Any] = {"learning_rate": learning_rate, "optimizer": optimizer}
     if learning_rate is None and optimizer is None:
         options = dict(_recipes.PRESETS["default"].fine_tuning)

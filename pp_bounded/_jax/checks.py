@@ -31,7 +31,7 @@ def _differ(a: Any, b: Any) -> Any:
 
 def _random_sites(density: Density, position: jax.Array, rows: Rows | None) -> Flags:
     """Sites that change between two runs at one point, as under dropout or a learning BatchNorm."""
-    structure = density.target.structure
+    structure = density.structure
     if structure is None or not structure.stateful:
         return {}
     first = sites.Repeatable(density.target.function, rows.indices if rows else None)

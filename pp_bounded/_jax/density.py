@@ -47,6 +47,10 @@ class Density:
     target: Target = field(metadata={"static": True})
 
     @property
+    def structure(self) -> sites.Structure | None:
+        return self.target.structure
+
+    @property
     def layout(self) -> Layout:
         return self.target.layout
 

@@ -29,7 +29,7 @@ class Derivatives:
         return self.density.over_data(lambda part: _product(part, position, vector))
 
     def prior_times(self, position: jax.Array, vector: jax.Array) -> jax.Array:
-        if self.density.target.structure is None:
+        if self.density.structure is None:
             return jnp.zeros_like(position)
         prior = self.density.potential(self.density.batch(self.key), "prior")
         return _product(prior, position, vector)
@@ -43,7 +43,7 @@ class Derivatives:
         return signs * _product(potential, position, signs)
 
     def score(self, position: jax.Array, number: jax.Array) -> jax.Array:
-        density, structure = self.density, self.density.target.structure
+        density, structure = self.density, self.density.structure
         assert structure is not None
 
         def simulated(position: jax.Array) -> jax.Array:

@@ -23,7 +23,7 @@ Groups = dict[str, xr.Dataset]
 
 class Request(_export.Request):
     def labels(self, density: Density | None) -> Labels:
-        structure = density.target.structure if density else None
+        structure = density.structure if density else None
         return Labels(self.coords or {}, self.dims or {}, structure.dims if structure else {})
 
 
@@ -47,7 +47,7 @@ def draw_groups(
     groups = {"posterior": labels.dataset(samples, DRAWS)}
     if request.constant_data:
         groups["constant_data"] = labels.dataset(request.constant_data, ())
-    structure = density.target.structure if density else None
+    structure = density.structure if density else None
     request.check(structure, samples)
     if density is None or structure is None:
         return groups
@@ -92,7 +92,7 @@ def region_groups(
     labels: Labels,
 ) -> Groups:
     """The groups that describe the regions of a ``state`` with a leading chain axis."""
-    layout, structure = density.layout, density.target.structure
+    layout, structure = density.layout, density.structure
     summary = _report.Summary(state.tally, state.fit, state.region.center, state.region.radius)
     summary = jax.device_get(summary)
     stale = np.asarray(state.data_changed) & kernel._fits_region(kernel._center)

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pp_bounded._arguments import check_names
 from pp_bounded._jax.density import Density
 from pp_bounded._jax.layout import Layout, as_array, check_sites
-from pp_bounded._options import check_names
 from pp_bounded._refusals import FREE_SPACE, OWN_SPACE
 
 
@@ -46,7 +46,7 @@ def _like_layout(argument: str, values: Any, layout: Layout, chains: tuple[int, 
 
 
 def checked_center(density: Density, center: Any) -> Any:
-    structure = density.target.structure
+    structure = density.structure
     if center is None:
         return None
     if structure is None:
@@ -59,7 +59,7 @@ def checked_center(density: Density, center: Any) -> Any:
 def checked_start(
     density: Density, init_params: Any, chains: tuple[int, ...], *, constrained: bool
 ) -> Any:
-    structure = density.target.structure
+    structure = density.structure
     if init_params is None:
         return None
     if structure is None:
@@ -75,9 +75,9 @@ def checked_start(
 def check_strategy(density: Density, strategy: Any, siblings: Mapping[str, Any] | None) -> None:
     """``init_to_value`` itself passes over misspelt names and wrong shapes."""
     values = getattr(strategy, "keywords", {}).get("values")
-    if not values or density.target.structure is None:
+    if not values or density.structure is None:
         return
-    latent = density.target.structure.latent
+    latent = density.structure.latent
     check_names("init_strategy", values, [*latent, *(siblings or ())])
     own = {name: value for name, value in values.items() if name in latent}
     shapes = {name: latent[name].shape for name in own}

@@ -144,8 +144,8 @@ class BoundedMALA(MCMCKernel):
 
     def _bind(self, args: Args, kwargs: Kwargs) -> Density:
         density = self._binder.model(self._function, args, kwargs or {}, self._options.temperature)
-        if density.target.structure and density.target.structure.objection:
-            raise ValueError(density.target.structure.objection)
+        if density.structure and density.structure.objection:
+            raise ValueError(density.structure.objection)
         self._subsampled = density.plate is not None
         return density
 
@@ -221,7 +221,7 @@ class BoundedMALA(MCMCKernel):
         start = inputs.checked_start(density, init_params, chains, constrained=siblings is not None)
         inputs.check_strategy(density, self._strategy, siblings)
         given = self._given(density, center, start, args, kwargs)
-        if structure := density.target.structure:
+        if structure := density.structure:
             sites.warn_of_fixed_weights(structure)
         # MCMC holds about three copies of the draws at its peak.
         check_fits(

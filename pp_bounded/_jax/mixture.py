@@ -1,67 +1,32 @@
 """``sample_mixture``: bounded chains in several modes of any NumPyro model."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from pp_bounded import _report
+from pp_bounded._arguments import whole
 from pp_bounded._draw_store import Record
 from pp_bounded._fingerprint import Fingerprint
-from pp_bounded._inference_data import InferenceData, assemble
+from pp_bounded._inference_data import InferenceData
 from pp_bounded._jax import export, identity, inputs, simulation
 from pp_bounded._jax.density import Density
 from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._jax.modes import Chains, Plan, Resumable, Seed, sample_modes
+from pp_bounded._jax.modes import Plan
 from pp_bounded._jax.sharding import compiler_sharded
 from pp_bounded._jax.state import BoundedMALAState
 from pp_bounded._jobs import checked_executor
-from pp_bounded._mixture import Groups, combine
-from pp_bounded._options import whole
+from pp_bounded._mixture import Groups
+from pp_bounded._mixture_call import held_out_density, run_mixture, seeds_of
+from pp_bounded._mode_plan import Chains, Resumable
 from pp_bounded._schedule import Schedule
 from pp_bounded._sealed import PathLike
 from pp_bounded._weights import check_weighting, log_predictive
-
-
-def _seeds(
-    kernel: BoundedMALA, modes: Any, init_params: Any, args: Any, kwargs: Mapping[str, Any]
-) -> list[Seed]:
-    if kernel._center is not None:
-        raise ValueError("The kernel has a center. In a mixture, give the centres as modes.")
-    if isinstance(modes, Mapping) or (isinstance(modes, Sized) and not len(modes)):
-        raise ValueError("modes must be a number, or a list with one centre for each mode.")
-    if np.iterable(modes):
-        if init_params is not None:
-            raise ValueError("init_params starts the searches, but modes gives the centres.")
-        for center in modes:
-            inputs.checked_center(kernel._first_density(center, None, (), args, kwargs), center)
-        return [Seed(center, None, {}) for center in modes]
-    count = whole("modes", modes)
-    if any(np.shape(leaf)[:1] != (count,) for leaf in jax.tree.leaves(init_params)):
-        raise ValueError(
-            f"init_params must be arrays with a leading axis of {count}, one per mode."
-        )
-    starts = [jax.tree.map(lambda leaf, i=i: leaf[i], init_params) for i in range(count)]
-    return [Seed(None, start, {}) for start in starts]
-
-
-def _held_out_density(kernel: BoundedMALA, held_out: Any, weights: Any) -> Density | None:
-    if held_out is None:
-        return None
-    if not (isinstance(weights, str) and weights == "stacking") or not kernel._is_model:
-        raise ValueError('held_out is for weights="stacking", and needs a model.')
-    if not isinstance(held_out, tuple | Mapping):
-        raise TypeError("held_out must be a tuple of the model's arguments, or a dict of them.")
-    args, kwargs = ((), held_out) if isinstance(held_out, Mapping) else (held_out, {})
-    density = kernel._bind(args, kwargs)
-    if not (density.target.structure and density.target.structure.observed):
-        raise ValueError("With held_out the model observes nothing. Include the targets.")
-    return density
 
 
 def _predictive_density(density: Density, samples: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -76,7 +41,7 @@ def derived_bytes(density: Density, request: export.Request) -> int:
     """About how much the groups that were asked for add to each draw."""
     copies, structure = (
         request.log_likelihood + request.posterior_predictive,
-        density.target.structure,
+        density.structure,
     )
     if not (copies and structure):
         return 0
@@ -111,7 +76,7 @@ class _Mixture:
         labels = request.labels(density)
         own = dataclasses.replace(request, key=jax.random.fold_in(request.key, chains.number))
         found = export.draw_groups(density, samples, labels, own, chains.window, self.num_draws)
-        found |= export.region_groups(self.kernel, density, chains.state, samples, labels)
+        found |= export.region_groups(self.kernel, density, chains.end, samples, labels)
         found["posterior"].attrs["exact"] = int(self.kernel._options.exact)
         if not chains.window.start:
             labels.warn_of_unused()
@@ -120,14 +85,14 @@ class _Mixture:
 
 def sample_mixture(
     kernel: BoundedMALA,
-    key: jax.Array,
     *model_args: Any,
+    key: jax.Array,
     modes: int | Sequence[Any],
     num_warmup: int = 500,
     num_samples: int = 1000,
     thinning: int = 1,
     chains_per_mode: int = 1,
-    weights: str | Sequence[float] = "equal",
+    mode_weights: str | Sequence[float] = "equal",
     held_out: tuple[Any, ...] | Mapping[str, Any] | None = None,
     init_params: Any = None,
     model_kwargs: Mapping[str, Any] | None = None,
@@ -144,15 +109,15 @@ def sample_mixture(
 
     Args:
         kernel: The settings for every mode, without a ``center``.
-        key: The random key.
         *model_args: The model's positional arguments.
+        key: The random key.
         modes: How many searches to run, or a list of centres.
         num_warmup: As for ``MCMC``, for each chain.
         num_samples: As for ``MCMC``.
         thinning: As for ``MCMC``.
         chains_per_mode: Chains that share each mode's region.
-        weights: ``"equal"``; ``"evidence"``, the Laplace evidence times the Gaussian's mass inside
-            the region; ``"stacking"`` on ``held_out``; or a number for each of ``modes``.
+        mode_weights: ``"equal"``; ``"evidence"``, the Laplace evidence times the Gaussian's mass
+            inside the region; ``"stacking"`` on ``held_out``; or a number for each mode.
         held_out: The model's arguments for other data, as a tuple or a dict.
         init_params: The searches' starts: unconstrained, with a leading axis of ``modes``.
         model_kwargs: The model's keyword arguments.
@@ -167,7 +132,7 @@ def sample_mixture(
         >>> def model():
         ...     x = numpyro.sample("x", dist.Normal(0, 3))
         ...     numpyro.sample("y", dist.Normal(x**2, 0.5), obs=4.0)
-        >>> idata = sample_mixture(BoundedMALA(model, beta=3), jax.random.key(0), modes=6,
+        >>> idata = sample_mixture(BoundedMALA(model, beta=3), key=jax.random.key(0), modes=6,
         ...                        num_samples=100, progress_bar=False)
         >>> idata.posterior["chain_weight"].values
         array([0.5, 0.5])
@@ -181,9 +146,11 @@ def sample_mixture(
     run_key, export_key = jax.random.split(key)
     request = export.Request.of(groups, export_key)
     schedule = Schedule(num_warmup, num_samples, thinning)
-    seeds = _seeds(kernel, modes, init_params, args, kwargs)
-    check_weighting(weights, len(seeds), held_out=held_out is not None)
-    other = _held_out_density(kernel, held_out, weights)
+    seeds = seeds_of(kernel._center, modes, init_params, jax.tree.map)
+    for center in [seed.center for seed in seeds] if np.iterable(modes) else ():
+        inputs.checked_center(kernel._first_density(center, None, (), args, kwargs), center)
+    check_weighting(mode_weights, len(seeds), held_out=held_out is not None)
+    other = held_out_density(held_out, mode_weights, kernel._bind if kernel._is_model else None)
     chains = whole("chains_per_mode", chains_per_mode)
     density = kernel._first_density(seeds[0].center, seeds[0].init_params, (), args, kwargs)
 
@@ -199,7 +166,7 @@ def sample_mixture(
             **vars(schedule),
             **identity.options_of(kernel._options),
         )
-        output = identity.output_of(request) | {"weights": weights, "held_out": held_out}
+        output = identity.output_of(request) | {"mode_weights": mode_weights, "held_out": held_out}
         fingerprint = Fingerprint(settings, {"the model": identity.probe(density)}, output)
         resumable = Resumable(checkpoint, "sample_mixture", fingerprint)
 
@@ -209,22 +176,14 @@ def sample_mixture(
         key=run_key,
         args=args,
         kwargs=kwargs,
-        seeds=[lambda _, seed=seed: seed for seed in seeds],  # type: ignore[misc]
+        count=len(seeds),
+        seed_of=lambda number, _: seeds[number],
         schedule=schedule,
         chains_per_mode=chains,
-        evidence=isinstance(weights, str) and weights == "evidence",
+        mode_weights=mode_weights,
         progress_bar=progress_bar,
         keep=mixture.keep,
         finish=mixture.finish,
         derived_bytes=0 if checkpoint is None else derived_bytes(density, request),
     )
-    result = sample_modes(
-        plan,
-        partial(combine, weighting=weights, requested=len(seeds)),
-        bytes_per_draw=density.stored_bytes() + plan.derived_bytes,
-        remedy="Raise thinning, or keep fewer draws or modes.",
-        executor=executor,
-        resumable=resumable,
-    )
-    _report.warn_of_wall(result["region"])
-    return assemble(result)
+    return run_mixture(plan, density.stored_bytes(), executor, resumable)

@@ -34,7 +34,7 @@ class _Unobserved(Messenger):
 
 def _observed(density: Density, model: sites.Model, key: jax.Array | None) -> sites.Values:
     """The observed sites' log densities or, with a ``key``, new values for them."""
-    structure, plate = density.target.structure, density.plate
+    structure, plate = density.structure, density.plate
     assert structure is not None
     axes: dict[str, int] = {}
 
@@ -92,8 +92,8 @@ def prior(density: Density, key: jax.Array) -> sites.Values:
 
 def observations(density: Density) -> sites.Values:
     trace = sites.run(sites.filled(density.target.function, jax.random.key(0)), density.arguments)
-    assert density.target.structure is not None
-    return {name: trace[name]["value"] for name in density.target.structure.observed}
+    assert density.structure is not None
+    return {name: trace[name]["value"] for name in density.structure.observed}
 
 
 def over_draws(

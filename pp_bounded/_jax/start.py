@@ -55,7 +55,7 @@ class Start(NamedTuple):
 
 
 def _unconstrained(density: Density, values: Any) -> jax.Array:
-    if density.target.structure is not None:
+    if density.structure is not None:
         values = sites.unconstrain(density.target.function, density.arguments, values)
     return density.layout.flatten(values)
 

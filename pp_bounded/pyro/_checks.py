@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 from pp_bounded import _findings
-from pp_bounded._options import check_names
+from pp_bounded._arguments import check_names
 from pp_bounded._refusals import FREE_SPACE, OWN_SPACE, checked_sites
 
 from . import _sites

@@ -12,9 +12,10 @@ from torch.distributions import Transform
 from torch.distributions.transforms import identity_transform
 
 from pp_bounded import _refusals, _report
+from pp_bounded._arguments import check_names, whole
 from pp_bounded._labels import Labels
 from pp_bounded._memory import check_fits
-from pp_bounded._options import DEFAULT_BETA, Options, check_names, whole
+from pp_bounded._options import DEFAULT_BETA, Options
 from pp_bounded._progress import heartbeat
 from pp_bounded._state import ChainState
 

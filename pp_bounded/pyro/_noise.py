@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pp_bounded._options import whole
+from pp_bounded._arguments import whole
 
 
 class Noise:

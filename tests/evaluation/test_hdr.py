@@ -64,7 +64,7 @@ def test_a_conflicting_prior_is_flagged_and_the_union_restores_coverage(rng, mak
     union = ev.ihdr(ev.CredalSet(members))
 
     def exact_coverage(region):
-        ends = region.limits.values - 2 * new_x[:, None, None]
+        ends = region.intervals.values - 2 * new_x[:, None, None]
         return np.nansum(np.diff(stats.norm.cdf(ends))) / len(new_x)
 
     assert exact_coverage(union.members["wrong"]) < 0.5
@@ -85,7 +85,7 @@ DRAWS = np.linspace(0, 1, 100)
         (np.append(DRAWS, np.nan), {}, "NaN"),
         (DRAWS, {"bounds": (0.5, 1)}, "outside bounds"),
         (DRAWS, {"bounds": (1, 0)}, "lower < upper"),
-        (DRAWS, {"weights": [1, 2]}, "one per chain"),
+        (DRAWS, {"mode_weights": [1, 2]}, "one per chain"),
         (DRAWS, {"var_name": "y"}, "var_name applies only"),
         (DRAWS, {"group": "prior"}, "group applies only"),
         (stats.norm(), {"sigma": 1}, "sigma cannot apply"),

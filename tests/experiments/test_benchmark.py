@@ -110,7 +110,7 @@ def test_the_search_scores_validation_digits_under_two_distortions(tiny, tmp_pat
     monkeypatch.setattr(_benchmark_search, "scored", scored)
     assert main(["benchmark", "--search", "--out", str(tmp_path)]) == 0
     table = pd.read_csv(tmp_path / "search.csv")
-    assert table["method"].tolist() == ["ensemble", "lbmala", "lbmala"]
+    assert table["method"].tolist() == ["ensemble", "bounded_mala", "bounded_mala"]
     assert table["auc_fragility"].between(0, 1).all()
     assert set(seen[0].images["kind"].values) == {"clean", "thickening", "fracture"}
     np.testing.assert_array_equal(seen[0].inputs[:20], tiny_benchmark.strokes("train").x[128:148])

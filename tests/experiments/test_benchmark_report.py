@@ -78,7 +78,7 @@ def cells():
     both = ("entropy", "mutual_information")
     return [
         *(cell("ensemble", seed, 0.3 + 0.01 * seed, both) for seed in range(2)),
-        *(cell("lbmala", seed, 0.6 + 0.01 * seed, both, nll=0.04) for seed in range(2)),
+        *(cell("bounded_mala", seed, 0.6 + 0.01 * seed, both, nll=0.04) for seed in range(2)),
         *(cell("ink", seed, 0.1, ["ink"]) for seed in range(2)),
     ]
 
@@ -119,7 +119,7 @@ def test_a_score_that_only_hurts_the_ensemble_is_no_gain_over_its_best():
     both = ("entropy", "fragility")
     ensemble, page = cell("ensemble", 0, 0.5, both), Page("")
     ensemble["values"][1] = cell("ensemble", 0, 0.1)["values"].values[0]
-    rows = tidy([ensemble, cell("lbmala", 0, 0.5, both)])
+    rows = tidy([ensemble, cell("bounded_mala", 0, 0.5, both)])
     assert findings(summary(_with_best_reference(rows), "fragility"))[1][1] == "missed"
     _add_each_score(page, rows)
     (gain, over_best) = rows_of(page.html(), "fragility")[0][2:]
@@ -132,7 +132,7 @@ def test_the_verdicts_follow_the_results(cells):
         return [verdict for _, verdict, _ in findings(summary(tidy(cells)))]
 
     assert verdicts(cells) == ["met", "met", "met", "met", "missed"]
-    worse = [cell("lbmala", s, 0.2 + 0.01 * s, accuracy=0.98 + 0.015 * s) for s in range(2)]
+    worse = [cell("bounded_mala", s, 0.2 + 0.01 * s, accuracy=0.98 + 0.015 * s) for s in range(2)]
     expected = ["missed", "missed", "missed", "missed, within the noise", "met"]
     assert verdicts(cells[:2] + worse) == expected
 
@@ -140,7 +140,7 @@ def test_the_verdicts_follow_the_results(cells):
 def test_the_severity_figure_draws_each_methods_mean(cells):
     line = figures.severity(results_of(cells), "cnn").axes[0].lines[1]
     expected = ndtr(np.outer([0.6, 0.61], [1, 2, 3]) / 2**0.5).mean(axis=0)
-    assert line.get_label() == LABELS["lbmala"]
+    assert line.get_label() == LABELS["bounded_mala"]
     np.testing.assert_allclose(line.get_ydata(), expected, atol=0.002)
 
 

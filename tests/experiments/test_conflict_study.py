@@ -10,9 +10,10 @@ from scipy.stats import norm
 
 from pp_bounded import evaluation as ev
 from pp_bounded.experiments import _conflict
-from pp_bounded.experiments._conflict_findings import coverage, findings
+from pp_bounded.experiments._conflict_findings import findings
 from pp_bounded.experiments._conflict_fits import Fitter, features
 from pp_bounded.experiments._conflict_plan import PRESETS, Preset, cases
+from pp_bounded.experiments._conflict_scores import coverage
 from pp_bounded.experiments._page import Page
 
 # One shape of data and one chain, so that there is little to compile.

@@ -99,7 +99,7 @@ def test_a_member_that_the_wall_truncates_is_named():
 
 @pytest.mark.slow
 def test_a_conflicting_prior_on_a_net_is_flagged_and_the_union_restores_coverage():
-    model = as_model(MLP([1, 1], key=KEY), likelihood="gaussian", noise=1.0, batch_size=10)
+    model = as_model(MLP([1, 1], key=KEY), likelihood="gaussian", sigma=1.0, batch_size=10)
     wide = GaussianPrior(2.0)
     priors = {"wide": wide, "wrong": ConflictingPrior(wide, shift=-1, narrowing=10)}
     credal = fit(priors, model=model, predict_at=NEW_X, num_samples=200)

@@ -34,8 +34,8 @@ def log_likelihood(model, x, y, **sites):
             Y > 0,
             stats.bernoulli.logpmf(Y, special.expit(COLUMN)),
         ),
-        ({"likelihood": "gaussian", "noise": 2}, X[:, :1], Y, stats.norm.logpdf(Y, COLUMN, 2)),
-        ({"likelihood": "gaussian", "noise": 2}, X, -X, stats.norm.logpdf(-X, X, 2)),
+        ({"likelihood": "gaussian", "sigma": 2}, X[:, :1], Y, stats.norm.logpdf(Y, COLUMN, 2)),
+        ({"likelihood": "gaussian", "sigma": 2}, X, -X, stats.norm.logpdf(-X, X, 2)),
         (
             {"likelihood": lambda out: dist.Poisson(jnp.exp(out))},
             COLUMN,
@@ -43,7 +43,7 @@ def log_likelihood(model, x, y, **sites):
             stats.poisson.logpmf(Y, np.exp(COLUMN)),
         ),
         (
-            {"likelihood": lambda out, sigma: dist.StudentT(4, out, sigma), "noise": 3},
+            {"likelihood": lambda out, sigma: dist.StudentT(4, out, sigma), "sigma": 3},
             COLUMN,
             Y,
             stats.t.logpdf(Y, 4, COLUMN, 3),
@@ -56,7 +56,7 @@ def test_the_likelihood_is_scipys(options, x, y, expected):
 
 
 def test_learned_noise_is_a_site_under_its_prior():
-    model = identity(likelihood="gaussian", noise=dist.HalfCauchy(2.0))
+    model = identity(likelihood="gaussian", sigma=dist.HalfCauchy(2.0))
     expected = stats.norm.logpdf(Y, COLUMN, 0.3).sum() + stats.halfcauchy.logpdf(0.3, scale=2)
     assert log_likelihood(model, COLUMN, Y, sigma=0.3) == pytest.approx(expected, rel=1e-5)
     assert 0 < model.weights["sigma"] < np.inf
@@ -86,11 +86,11 @@ def with_a_site(output):
     ("options", "x", "y", "message"),
     [
         ({"likelihood": "normal"}, X, Y, "one of"),
-        ({"noise": 1.0}, X, Y, "has no noise"),
+        ({"sigma": 1.0}, X, Y, "has no noise"),
         ({}, X[:, :1], Y, "one output"),
         ({"likelihood": "bernoulli"}, COLUMN, 2 * Y - 1, "label -1"),
-        ({"likelihood": "gaussian", "noise": -1}, COLUMN, Y, "positive"),
-        ({"likelihood": "gaussian", "noise": dist.Normal()}, COLUMN, Y, "positive"),
+        ({"likelihood": "gaussian", "sigma": -1}, COLUMN, Y, "positive"),
+        ({"likelihood": "gaussian", "sigma": dist.Normal()}, COLUMN, Y, "positive"),
         ({"likelihood": "gaussian"}, X[:, :1], Y[:, None], r"broadcast.*y\[\.\.\., 0\]"),
         ({"likelihood": dist.Normal}, X[:, :1], Y, r"broadcast.*output\[\.\.\., 0\]"),
         ({"likelihood": lambda out: dist.Poisson(jnp.exp(out))}, COLUMN, -Y, "support"),

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from pp_bounded import _memory
@@ -6,8 +8,7 @@ from pp_bounded import _memory
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """Stand-ins for Linux's files, on a host with 2 MiB free."""
-    (tmp_path / "meminfo").write_text("MemTotal: 9999 kB\nMemAvailable: 2048 kB\n")
-    monkeypatch.setattr(_memory, "_MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**21))
     monkeypatch.setattr(_memory, "_CGROUP", tmp_path)
     return tmp_path
 
@@ -15,7 +16,7 @@ def machine(tmp_path, monkeypatch):
 def test_only_more_than_is_free_is_refused(machine):
     (machine / "memory.max").write_text("max\n")
     _memory.check_fits(2**21, "The draws", "Thin them.")
-    with pytest.raises(MemoryError, match=r"The draws would take 3\.0 GiB.* 2\.0 MiB.*Thin them"):
+    with pytest.raises(MemoryError, match=r"The draws would take 3\.22GB.* 2\.10MB.*Thin them"):
         _memory.check_fits(3 * 2**30, "The draws", "Thin them.")
 
 

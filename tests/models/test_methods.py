@@ -19,7 +19,7 @@ Y = X @ [1.5, -1] + RNG.normal(size=60)
 
 
 def regression(apply, params, **options):
-    return as_model(apply, params, **{"likelihood": "gaussian", "noise": 1.0, **options})
+    return as_model(apply, params, **{"likelihood": "gaussian", "sigma": 1.0, **options})
 
 
 def assert_covariance(draws, expected):
@@ -91,7 +91,7 @@ def test_laplace_on_linear_models_is_their_posterior_weighted_by_their_evidence(
 
 
 def test_fixed_noise_moves_every_weight_alike_and_leaves_the_learned_noise():
-    model = regression(lambda p, x: x @ p["w"], {"w": np.ones(2)}, noise=None)
+    model = regression(lambda p, x: x @ p["w"], {"w": np.ones(2)}, sigma=None)
     options = {"method": "laplace_fixed", "modes": model.mode, "num_draws": 2000}
     posterior = fit_posterior(model, X, Y, **options, **QUIET).posterior
     assert_covariance(posterior["w"].values[0], 0.01**2 * np.eye(2))
@@ -153,8 +153,8 @@ LINEAR = as_model(MLP([2, 2], key=KEY))
         ({"method": "dropout", "rate": 1}, ValueError, "under 1"),
         ({"method": "dropout"}, ValueError, "no dense layer after the first"),
         ({"method": "dropout", "layers": "top"}, ValueError, "unknown layer"),
-        ({"method": "laplace", "weights": "stacking"}, ValueError, "weights must be one of"),
-        ({"method": "lbmala", "thinning": 2}, TypeError, "Give num_draws"),
+        ({"method": "laplace", "mode_weights": "stacking"}, ValueError, "weights must be one of"),
+        ({"method": "bounded_mala", "thinning": 2}, TypeError, "Give num_draws"),
         ({"method": "lbmala_paper", "num_samples": 3}, ValueError, "5 or more"),
     ],
 )

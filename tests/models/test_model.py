@@ -82,7 +82,7 @@ def regression():
     """A conjugate model, its targets, and the exact posterior's mean and sd."""
     y = X @ np.array([1.0, -2.0])
     covariance = np.linalg.inv(X.T @ X / 4 + np.eye(2))
-    model = as_model(linear, np.zeros(2), likelihood="gaussian", noise=2.0)
+    model = as_model(linear, np.zeros(2), likelihood="gaussian", sigma=2.0)
     return model, y, covariance @ X.T @ y / 4, np.sqrt(np.diag(covariance))
 
 
@@ -152,7 +152,7 @@ def test_bad_data_stops_a_sampler_before_it_starts(model, x, y, message):
         ({"batch_size": 0}, "batch_size"),
         ({"prior": 1.0}, "GaussianPrior"),
         ({"mode": {"output.bias": np.zeros(3)}}, "missing.*hidden.0.bias"),
-        ({"noise": 1.0}, "not noise"),
+        ({"sigma": 1.0}, "not noise"),
     ],
 )
 def test_bad_options_are_refused(model, change, message):

@@ -50,7 +50,7 @@ def test_the_mlp_activates_hidden_layers_but_not_the_output():
     ("run", "message"),
     [
         (lambda: MLP([4], key=KEY), "sizes"),
-        (lambda: MLP([4, 0, 2], key=KEY), "positive whole"),
+        (lambda: MLP([4, 0, 2], key=KEY), "whole number"),
         (lambda: MLP([4, 2], key=KEY, activation="rleu"), "activation"),
         (lambda: MLP([4, 2], key=0), r"jax.random.key\(0\)"),
         (lambda: MLP([4, 2], key=KEY)(np.ones((4, 3))), "takes 4 features"),

@@ -48,7 +48,7 @@ def idata(model):
         warnings.simplefilter("error", InexactWarning)
         return sample_net(
             model, X, Y, modes=2, chains_per_mode=2, predict_at=X_TEST, held_out=(X_TEST, Y_TEST),
-            weights="stacking", **QUIET,
+            mode_weights="stacking", **QUIET,
         )  # fmt: skip
 
 
@@ -136,7 +136,7 @@ def line(scale=1.0):
         lambda p, x: x @ p["w"],
         params,
         likelihood="gaussian",
-        noise=1.0,
+        sigma=1.0,
         prior=GaussianPrior(scale),
     )
     return model, params["w"], np.sqrt(np.diag(covariance))
@@ -169,12 +169,12 @@ def test_the_prior_scale_and_beta_are_chosen_on_validation_data():
     x = RNG.normal(size=(300, 2))
     y = x @ [1.5, -1] + RNG.normal(size=300)
     choice = choose_settings(
-        model, LINE_X, LINE_Y, held_out=(x, y), scales=[0.01, 1.0], betas=[30.0], **QUIET
+        model, LINE_X, LINE_Y, held_out=(x, y), prior_scales=[0.01, 1.0], betas=[30.0], **QUIET
     )
     assert (choice.prior.scale, choice.beta) == (1.0, 30.0)
     exact = -stats.norm(x @ mean).logpdf(y).mean()
-    assert float(choice.nll.sel(scale=1.0, beta=30.0)) == pytest.approx(exact, abs=0.01)
-    assert choice.nll.sel(scale=0.01, beta=30.0) > exact + 0.05
+    assert float(choice.nll.sel(prior_scale=1.0, beta=30.0)) == pytest.approx(exact, abs=0.01)
+    assert choice.nll.sel(prior_scale=0.01, beta=30.0) > exact + 0.05
 
 
 def normalised():
@@ -228,7 +228,7 @@ def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
         ({"modes": []}, "empty list"),
         ({"modes": {"w": 1}}, "does not fit"),
         ({"keep_weights": False}, "nothing would be kept"),
-        ({"weights": "stacking"}, "needs data"),
+        ({"mode_weights": "stacking"}, "needs data"),
         ({"held_out": X}, r"\(x, y\)"),
         ({"held_out": (X, Y + 1)}, "label 2"),
         ({"predict_at": X[:0]}, "empty"),

@@ -115,7 +115,7 @@ def test_memory_beside_the_result_is_flat_in_draws_and_inputs():
 
 def test_a_result_that_cannot_fit_is_refused_with_its_size(model, monkeypatch):
     monkeypatch.setattr(_memory, "available_bytes", lambda: 1024)
-    with pytest.raises(MemoryError, match=r"140 draws at 11 inputs would take 18\.0 KiB.*Thin"):
+    with pytest.raises(MemoryError, match=r"140 draws at 11 inputs would take 18\.5kB.*Thin"):
         probs(model, mixture(), X)
 
 

@@ -58,10 +58,10 @@ def test_a_run_saved_in_format_1_predicts_what_it_did_then():
         (1, {"likelihood": "bernoulli", "layers": "output"}, {"chain": 2}),
         (
             2,
-            {"likelihood": "gaussian", "layers": "output", "noise": TWO_SDS},
+            {"likelihood": "gaussian", "layers": "output", "sigma": TWO_SDS},
             {"chain": 2, "draw": 3},
         ),
-        (1, {"likelihood": "gaussian", "noise": 0.3}, {}),
+        (1, {"likelihood": "gaussian", "sigma": 0.3}, {}),
     ],
 )
 def test_the_bare_net_with_other_weights_predicts_as_the_sampled_one(
@@ -112,11 +112,11 @@ def test_a_member_of_a_credal_set_saved_without_a_model_predicts(tmp_path):
 
 def test_another_net_or_likelihood_is_refused(tmp_path):
     net, wider, path = MLP([2, 4, 1], key=KEY), MLP([2, 5, 1], key=KEY), tmp_path / "run.nc"
-    model = as_model(net, likelihood="gaussian", noise=0.3)
+    model = as_model(net, likelihood="gaussian", sigma=0.3)
     with pytest.raises(ValueError, match=r"no draws of the model's 'hidden.0.bias'"):
         save(draws_of(model), path, model=as_model(wider, likelihood="gaussian"))
     save(draws_of(model), path, model=model)
     with pytest.raises(ValueError, match=r"'hidden.0.bias' of shape \(4,\)"):
         load_predictor(path, wider)
     with pytest.raises(ValueError, match=r"saved with .*0\.3.* has .*0\.5"):
-        load_predictor(path, as_model(net, likelihood="gaussian", noise=0.5))
+        load_predictor(path, as_model(net, likelihood="gaussian", sigma=0.5))

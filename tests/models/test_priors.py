@@ -11,7 +11,7 @@ SITES = {"a.kernel": Site((4, 2), 4), "a.bias": Site((2,), 1), "ab.kernel": Site
 
 
 def sds(prior):
-    return [sd for _, sd in prior.moments(SITES).values()]
+    return [sd for _, sd in prior._moments(SITES).values()]
 
 
 def test_fan_in_divides_only_the_kernels_sd():
@@ -26,7 +26,7 @@ def test_the_longest_whole_name_sets_an_arrays_scale():
 def test_a_conflict_is_measured_in_the_base_priors_sds():
     center = {name: np.ones(site.shape) for name, site in SITES.items()}
     base = GaussianPrior(6.0, fan_in=True, center=center)
-    mean, sd = ConflictingPrior(base, shift=-2, narrowing=10).moments(SITES)["a.kernel"]
+    mean, sd = ConflictingPrior(base, shift=-2, narrowing=10)._moments(SITES)["a.kernel"]
     np.testing.assert_array_equal(mean, np.full((4, 2), 1 - 2 * 3))
     assert sd == pytest.approx(0.3)
 
@@ -48,7 +48,7 @@ def test_a_conflict_is_measured_in_the_base_priors_sds():
 )
 def test_a_bad_prior_is_refused_with_its_cause(make, message):
     with pytest.raises(ValueError, match=message):
-        make().moments(SITES)
+        make()._moments(SITES)
 
 
 def test_priors_load_without_jax_or_torch():

@@ -23,7 +23,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:VI may have stopped"),
 ]
 
-MIXTURE = {"posterior_predictive": True, "weights": "evidence"}
+MIXTURE = {"posterior_predictive": True, "mode_weights": "evidence"}
 VI = {"options": {"num_steps": 250}, "predict_at": (X[:2, 0],)}
 
 

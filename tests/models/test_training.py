@@ -8,7 +8,7 @@ from scipy import optimize
 from sklearn.linear_model import LogisticRegression
 
 from pp_bounded.models import MLP, GaussianPrior, as_model, train
-from pp_bounded.models._training import _batches
+from pp_bounded.models._stochastic import shuffled_batches
 
 pytestmark = pytest.mark.filterwarnings("error:Training may have stopped short")
 
@@ -30,7 +30,7 @@ def ridge():
         return x @ w
 
     prior = GaussianPrior(0.3)
-    model = as_model(linear, np.zeros((2, 1)), likelihood="gaussian", noise=1.0, prior=prior)
+    model = as_model(linear, np.zeros((2, 1)), likelihood="gaussian", sigma=1.0, prior=prior)
     return model, np.linalg.solve(X.T @ X + np.eye(2) / 0.09, X.T @ Y), traces
 
 
@@ -66,7 +66,7 @@ def test_the_mode_of_a_logistic_model_is_scikit_learns():
 
 def test_learned_noise_ends_at_the_mode_of_its_logarithm():
     model = as_model(
-        lambda w, x: 0 * w * x, np.zeros(()), likelihood="gaussian", noise=dist.Exponential(1.0)
+        lambda w, x: 0 * w * x, np.zeros(()), likelihood="gaussian", sigma=dist.Exponential(1.0)
     )
     # The Jacobian takes one from the number of rows.
     exact = optimize.brentq(lambda s: (Y**2).sum() / s**2 - (20 - 1) - s, 0.1, 10)
@@ -105,7 +105,7 @@ def test_fine_tuning_chosen_layers_leaves_the_rest_as_given(normalized):
 
 
 def test_batches_use_every_row_once_an_epoch():
-    batches = _batches(KEY, 7, 3)
+    batches = shuffled_batches(KEY, 7, 3)
     epochs = np.concatenate([next(batches) for _ in range(7)]).reshape(3, 7)
     np.testing.assert_array_equal(np.sort(epochs), np.tile(np.arange(7), (3, 1)))
     assert not np.array_equal(epochs[0], epochs[1])

@@ -213,7 +213,7 @@ def test_a_linear_net_has_the_conjugate_posterior():
     x = torch.randn(30, 2)
     y = x @ torch.tensor([[1.0], [-1.0]]) + torch.randn(30, 1)
     net, prior = nn.Linear(2, 1, bias=False), GaussianPrior(0.3)
-    model = as_model(net, likelihood="gaussian", noise=1.0, prior=prior)
+    model = as_model(net, likelihood="gaussian", sigma=1.0, prior=prior)
     covariance = (x.T @ x + torch.eye(2) / 0.09).inverse()
     mean = (covariance @ x.T @ y).T
     mode = train(model, x, y, seed=0, epochs=150, learning_rate=0.05, **QUIET)
@@ -227,7 +227,7 @@ def test_a_linear_net_has_the_conjugate_posterior():
 def test_several_checkpoints_keep_their_own_frozen_layers(net, tmp_path):
     model, other = as_model(net, layers="8"), cnn()
     options = {"modes": [net, other.state_dict()], "curvature": 0.1, **SHORT}
-    idata = sample_net(model, *TRAINING, weights="stacking", held_out=TEST, **options)
+    idata = sample_net(model, *TRAINING, mode_weights="stacking", held_out=TEST, **options)
     assert idata.posterior["chain_weight"][0] > 0.9
     np.testing.assert_array_equal(idata.frozen["0.weight"][1], other[0].weight.detach())
     shares = torch.tensor(idata.posterior["chain_weight"].values).repeat_interleave(2).float() / 2
@@ -277,7 +277,7 @@ def with_a_site(output):
         (lambda model: as_model(nn.LazyLinear(2)), "Run it once"),
         (lambda model: model.replace(layers="head"), "unknown layer 'head'"),
         (lambda model: train(as_model(cnn(), likelihood=with_a_site), *TEST, seed=0), "'spread'"),
-        (lambda model: as_model(cnn(), noise=1.0), "has no noise"),
+        (lambda model: as_model(cnn(), sigma=1.0), "has no noise"),
         (lambda model: sample_net(cnn(), *TEST, seed=0), "must come from"),
         (lambda model: sample_net(model, *TEST, seed=0.5), "seed must be a whole number"),
         (lambda model: sample_net(model, TEST[0], seed=0), "has no targets"),

@@ -226,7 +226,7 @@ def test_a_thinned_run_of_many_weights_stores_only_its_draws():
 
 def test_a_run_that_cannot_fit_in_memory_is_refused_at_the_start():
     kernel = BoundedMALA(potential_fn=standard_normal, center=np.zeros(10**6))
-    with pytest.raises(MemoryError, match=r"TiB.*thinning"):
+    with pytest.raises(MemoryError, match=r"TB.*thinning"):
         run(kernel, draws=10**7)
 
 

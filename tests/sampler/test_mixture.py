@@ -34,7 +34,7 @@ def kernel():
 
 def mixture(kernel, *args, **options):
     return sample_mixture(
-        kernel, KEY, *args, **{"num_warmup": 200, "progress_bar": False} | options
+        kernel, *args, key=KEY, **{"num_warmup": 200, "progress_bar": False} | options
     )
 
 
@@ -42,7 +42,7 @@ def mixture(kernel, *args, **options):
 def found(kernel):
     starts = {"x": np.array([-8.0, 3, -5, 7, 6])}
     return mixture(
-        kernel, modes=5, init_params=starts, chains_per_mode=2, weights="evidence",
+        kernel, modes=5, init_params=starts, chains_per_mode=2, mode_weights="evidence",
         num_samples=2000, thinning=2, log_prior=True, prior_predictive=50,
     )  # fmt: skip
 
@@ -98,10 +98,12 @@ def test_resampling_gives_each_mode_its_share_for_arviz(found):
 def test_weights_are_equal_by_default_and_stacking_follows_held_out_data(kernel):
     equal = mixture(kernel, modes=CENTERS, num_samples=50)
     np.testing.assert_array_equal(equal.posterior["chain_weight"], [0.5, 0.5])
-    given = mixture(kernel, modes=CENTERS + CENTERS[:1], num_samples=50, weights=[1, 2, 5])
+    given = mixture(kernel, modes=CENTERS + CENTERS[:1], num_samples=50, mode_weights=[1, 2, 5])
     np.testing.assert_allclose(given.posterior["chain_weight"], [0.75, 0.25])
     held_out = (np.repeat(MEANS, [3, 7]),)
-    stacked = mixture(kernel, modes=CENTERS, num_samples=50, weights="stacking", held_out=held_out)
+    stacked = mixture(
+        kernel, modes=CENTERS, num_samples=50, mode_weights="stacking", held_out=held_out
+    )
     np.testing.assert_allclose(stacked.posterior["chain_weight"], [0.3, 0.7], atol=1e-4)
 
 
@@ -147,9 +149,9 @@ def test_a_chain_that_blows_up_says_so_and_loses_no_other_mode(capsys):
         ({"modes": []}, "one centre for each"),
         ({"modes": CENTERS[0]}, "one centre for each"),
         ({"modes": [CENTERS[0], {"z": 1}]}, r"center names \['z'\]"),
-        ({"modes": 2, "weights": "best"}, "'stacking'"),
-        ({"modes": 2, "weights": [1]}, "2 positive numbers"),
-        ({"modes": 2, "weights": "stacking"}, "needs data"),
+        ({"modes": 2, "mode_weights": "best"}, "'stacking'"),
+        ({"modes": 2, "mode_weights": [1]}, "2 positive numbers"),
+        ({"modes": 2, "mode_weights": "stacking"}, "needs data"),
         ({"modes": 2, "held_out": (np.zeros(2),)}, "held_out is for"),
         ({"modes": 2, "init_params": {"x": np.zeros(3)}}, "leading axis of 2"),
         ({"modes": 2, "y": 1}, "model_kwargs"),

@@ -1,0 +1,41 @@
+"""Sphinx's settings. The pages are plain Markdown, so the sidebar is made from their links."""
+
+import re
+from importlib.metadata import version as version_of
+from importlib.util import find_spec
+from typing import Any
+
+project = "pp_bounded"
+release = version_of("pp-bounded")
+copyright = "The pp_bounded developers"
+html_title, html_theme = project, "furo"
+
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 3
+
+default_role = "code"
+add_module_names = False
+autodoc_typehints = "none"
+autodoc_inherit_docstrings = False
+autodoc_member_order = "bysource"
+autodoc_mock_imports = [name for name in ("torch", "pyro") if find_spec(name) is None]
+napoleon_use_ivar = True
+toc_object_entries_show_parents = "hide"
+
+# A table's row that begins with a link to a page makes that page a child of this one.
+_CHILD = re.compile(r"^\| \[[^\]]+\]\(([\w/-]+)\.md\)", re.MULTILINE)
+
+
+def _add_toctrees(app: Any, name: str, source: list[str]) -> None:
+    if name not in ("index", "api"):
+        return
+    for section in re.split(r"^## ", source[0], flags=re.MULTILINE):
+        if pages := _CHILD.findall(section):
+            caption = [f":caption: {section.splitlines()[0]}"] * (name == "index")
+            source[0] += "\n".join(["", "```{toctree}", ":hidden:", *caption, "", *pages, "```\n"])
+
+
+def setup(app: Any) -> None:
+    app.connect("source-read", _add_toctrees)
