@@ -171,8 +171,8 @@ def _pooch() -> Any:
         import pooch
     except ImportError as error:
         raise ImportError(
-            "Downloading data needs pooch: pip install pooch, or install pp-bounded with its "
-            f"[studies] extra. Or name a folder with the files in data_dir or {_FOLDER_VARIABLE}."
+            "Downloading data needs pooch. In a clone of pp_bounded: pip install '.[studies]'. "
+            f"Or name a folder with the files in data_dir or {_FOLDER_VARIABLE}."
         ) from error
     return pooch
 

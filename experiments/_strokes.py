@@ -69,8 +69,7 @@ def scikit_image() -> Any:
         import skimage
     except ImportError as error:
         raise ImportError(
-            "This study needs scikit-image: pip install scikit-image, or install pp-bounded with "
-            "its [studies] extra."
+            "This study needs scikit-image. In a clone of pp_bounded: pip install '.[studies]'"
         ) from error
     return skimage
 

@@ -1,5 +1,8 @@
+import gc
 import os
+import shutil
 import signal
+import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +16,14 @@ flags = [os.environ.get("XLA_FLAGS", ""), "--xla_force_host_platform_device_coun
 if version("jaxlib").startswith("0.10."):
     flags.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join(flags)
+os.environ["JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS"] = "0"
 os.environ["MPLBACKEND"] = "Agg"
+
+# Tracing makes millions of objects, and the collector would keep walking over them.
+gc.set_threshold(100_000, 50, 100)
+
+# NumPyro turns its progress bar off under xdist, and with the bar its MCMC takes another path.
+os.environ.pop("PYTEST_XDIST_WORKER", None)
 
 # A shell's background job, as in .ci/run, starts with Ctrl-C ignored. Several tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -48,6 +58,14 @@ def quick_compilation():
     yield
     jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()
+
+
+def pytest_configure(config):
+    """Many tests compile the same programs, so all the processes of a run share them."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 def pytest_collection_modifyitems(items):

@@ -121,7 +121,7 @@ def test_a_cut_off_download_is_named_and_not_cached(server, tmp_path):
 
 def test_only_downloading_needs_pooch(server, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pooch", None)
-    with pytest.raises(ImportError, match=r"pip install pooch.*\[studies\]"):
+    with pytest.raises(ImportError, match=r"needs pooch.*\[studies\]"):
         load_mnist("test")
     write(tmp_path)
     assert_is_the_sample(load_mnist("test", data_dir=tmp_path))

@@ -38,5 +38,5 @@ def test_a_bars_thickness_is_its_width(width):
 
 def test_without_scikit_image_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "skimage", None)
-    with pytest.raises(ImportError, match=r"pip install scikit-image.*\[studies\]"):
+    with pytest.raises(ImportError, match=r"needs scikit-image.*\[studies\]"):
         strokes.scikit_image()

@@ -39,7 +39,7 @@ def client():
 @pytest.fixture(scope="module", params=["dask", "processes"])
 def executor(request, client):
     if request.param == "dask":
-        yield client.get_executor()
+        yield client.get_executor(pure=False)
         return
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         yield pool
@@ -157,5 +157,5 @@ def test_the_scheduler_option_connects_or_says_why_not(client, monkeypatch):
         with pytest.raises(ConnectionError, match="No Dask scheduler answers"):
             _cluster.executor_at(address).__enter__()
         monkeypatch.setitem(sys.modules, "distributed", None)
-        with pytest.raises(ImportError, match=r"pp-bounded\[cluster\]"):
+        with pytest.raises(ImportError, match=r"\.\[cluster\]"):
             _cluster.executor_at(address).__enter__()

@@ -1,0 +1,74 @@
+"""Each tutorial runs as it is written, and what its prose says of the results is true."""
+
+import numpy as np
+import pages
+import pytest
+
+from pp_bounded import WallWarning
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch):
+    def run(name):
+        page = pages.TUTORIALS / f"{name}.md"
+        outcome = pages.run_page(page)
+        assert len(outcome.pictures) == len(pages.PICTURE.findall(pages.text_of(page)))
+        shown = [bool(block["output"]) for block in pages.blocks_of(page)]
+        assert [bool(output) for output in outcome.outputs] == shown
+        return outcome.names
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def test_nuts_agrees_without_a_wall_and_the_wall_cuts_one_directions_tails(follow):
+    with pytest.warns(WallWarning):
+        page = follow("nuts")
+    summary = page["summary"]
+    # Both samplers have an effective size above 400, so a mean's difference has an sd below 0.07.
+    assert (abs(summary["mean"] - summary["NUTS mean"]) < 0.28 * summary["sd"]).all()
+    assert summary["r_hat"].max() < 1.02
+    walled, nuts = (page[name]["posterior"]["w"].sel(feature="s1") for name in ("walled", "nuts"))
+    assert np.ptp(walled.values) < 0.85 * np.ptp(nuts.values)
+
+
+def test_draws_press_on_the_wall_and_a_wider_one_predicts_worse(follow):
+    page = follow("typical-set")
+    for name, distance in {"free": 1, "walled": 0.5}.items():
+        ratio = page["ev"].radial_profile(page[name])["mean_ratio"].item()
+        assert ratio == pytest.approx(distance, abs=0.01)
+    assert (page["choice"].nll.diff("beta") > 0).all()
+
+
+def test_the_flax_net_flags_strange_digits_about_as_well_as_its_modes_do(follow):
+    page = follow("flax")
+    mixture, _, modes = (page["ev"].ood_auc(*pair) for pair in page["scores"].values())
+    assert mixture > 0.95
+    assert mixture == pytest.approx(modes, abs=0.01)
+    # A threshold from 257 inputs, tried on 386: the rate has an sd of 0.018.
+    assert page["predictor"](page["x_test"]).flagged.mean() < 0.05 + 3 * 0.018
+    assert page["predictor"](page["x_strange"]).flagged.mean() > 0.8
+
+
+def test_the_pytorch_draws_are_level_on_clean_images_and_better_on_noisy_ones(follow):
+    pytest.importorskip("pyro.infer", reason="needs the pyro extra")
+    page = follow("pytorch")
+    draws, checkpoint = page["nll"]["draws"], page["nll"]["checkpoint"]
+    assert draws[0] == pytest.approx(checkpoint[0], rel=0.1)
+    assert draws[-1] < 0.95 * checkpoint[-1]
+
+
+def test_the_sure_prior_alone_is_convicted_and_the_union_covers(follow):
+    page = follow("conflict")
+    assert [check.p_value < 0.05 for check in page["checks"].values()] == [True, False, False]
+    union, y = page["union"], page["new_y"]
+    assert union.members["sure"].coverage(y) < 0.5
+    assert union.coverage(y) > 0.9
+
+
+def test_a_table_resumes_and_runs_on_a_cluster_and_the_wrong_unit_is_flagged(follow, tmp_path):
+    assert follow("table")["new"]["unlike_training"].iloc[-1]
+    files = ["new-predictions.csv", "resumed.csv", "cluster.csv"]
+    assert len({(tmp_path / name).read_bytes() for name in files}) == 1
