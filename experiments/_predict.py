@@ -69,8 +69,8 @@ def run(args: argparse.Namespace) -> None:
     frame = pd.concat([own, added], axis=1)
     write_whole(out, lambda part: write_table(part, frame, table.separator, decimal))
     print(
-        f"Wrote {len(x):,} rows to {out}. {sum(map(bool, reasons)):,} are flagged as unlike the "
-        f"training data, at a false-alarm rate of {100 * saved.about['false_alarm']:g}%."
+        f"Wrote {out}. Flagged as unlike the training data: {sum(map(bool, reasons)):,} of "
+        f"{len(x):,}, at a false-alarm rate of {100 * saved.about['false_alarm']:g}%."
     )
 
 
