@@ -31,11 +31,11 @@ def typicality(
     epsilon: float | None = None,
     prob: float | None = None,
 ) -> xr.Dataset:
-    """Whether each chain is a `typical` sequence of a Gaussian p: |−mean log p(θ) − H(p)| ≤ ε.
+    """Whether each chain is a `typical` sequence of a Gaussian p.
 
-    `surprisal` is −mean log p(θ). It, `entropy` and `epsilon` are in nats. A chain held near the
-    mode is not typical: its surprisal is under the entropy by up to d/2. `share` is the weight of
-    the typical chains.
+    It is if its `surprisal`, −mean log p(θ), is within `epsilon` of p's `entropy`, all in nats. A
+    chain held near the mode is not typical: its surprisal is under the entropy by up to d/2.
+    `share` is the weight of the typical chains.
 
     Args:
         idata: inference data, draws, or a site → draws mapping.

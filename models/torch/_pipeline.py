@@ -142,7 +142,7 @@ def sample_net(
         x: The training inputs, or a data set or loader with the targets.
         y: The targets.
         seed: For all that is random. Torch's global generator is left as it was.
-        modes: By default the net's own weights. Or a list of modules, ``state_dict``s or modes of
+        modes: By default the net's own weights. Or a list of modules, state dicts or modes of
             the same architecture; or how many times to :func:`train` the sampled layers afresh.
         held_out: Validation data: ``(x, y)``, a data set or a loader.
         predict_at: Inputs at which to predict while sampling, in any form that ``x`` can have.

@@ -85,7 +85,7 @@ DRAWS = np.linspace(0, 1, 100)
         (np.append(DRAWS, np.nan), {}, "NaN"),
         (DRAWS, {"bounds": (0.5, 1)}, "outside bounds"),
         (DRAWS, {"bounds": (1, 0)}, "lower < upper"),
-        (DRAWS, {"mode_weights": [1, 2]}, "one per chain"),
+        (DRAWS, {"weights": [1, 2]}, "one per chain"),
         (DRAWS, {"var_name": "y"}, "var_name applies only"),
         (DRAWS, {"group": "prior"}, "group applies only"),
         (stats.norm(), {"sigma": 1}, "sigma cannot apply"),

@@ -156,7 +156,7 @@ def test_draws_that_cannot_fit_on_the_disk_are_refused_at_the_start(model, tmp_p
         ({"epochs": 4}, "epochs"),
         ({"temperature": 0.5}, "temperature"),
         ({"predict_at": X[:2]}, "predict_at"),
-        ({"mode_weights": [1, 2]}, "weights"),
+        ({"mode_weights": [1, 2]}, "mode_weights"),
         ({"prior": GaussianPrior(1.01)}, "the model"),
     ],
 )

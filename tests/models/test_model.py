@@ -152,7 +152,7 @@ def test_bad_data_stops_a_sampler_before_it_starts(model, x, y, message):
         ({"batch_size": 0}, "batch_size"),
         ({"prior": 1.0}, "GaussianPrior"),
         ({"mode": {"output.bias": np.zeros(3)}}, "missing.*hidden.0.bias"),
-        ({"sigma": 1.0}, "not noise"),
+        ({"sigma": 1.0}, "not sigma"),
     ],
 )
 def test_bad_options_are_refused(model, change, message):

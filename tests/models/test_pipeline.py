@@ -237,7 +237,7 @@ def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
         ({"bta": 1}, "bta"),
         ({"beta": -1}, "beta must be positive"),
         ({"num_steps": "auto"}, "give a step_size"),
-        ({"num_samples": 10**9, "thinning": 1}, r"TiB.*keep_weights=False"),
+        ({"num_samples": 10**9, "thinning": 1}, r"TB.*keep_weights=False"),
     ],
 )
 def test_bad_requests_are_refused_before_training(model, options, message, monkeypatch):

@@ -25,7 +25,7 @@ def records(x_key, y_key):
     return data.DataLoader(rows, 4)
 
 
-@pytest.mark.parametrize("room", [None, 100], ids=["in memory", "too large for it"])
+@pytest.mark.parametrize("room", [2**40, 100], ids=["in memory", "too large for it"])
 @pytest.mark.parametrize(
     "given",
     [
