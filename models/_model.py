@@ -1,6 +1,6 @@
 """A net, a prior and a likelihood as an ordinary NumPyro model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -47,7 +47,7 @@ class NetModel(BaseModel[Network]):
         check_arrays(frozen, self.frozen, "frozen")
         self._run(self._network, frozen, x, y, None if y is None else self.batch_size)
 
-    def _sampled_sites(self) -> dict[str, Site]:
+    def _sampled_sites(self) -> Mapping[str, Site]:
         sites = self._network.sites
         if self.layers is None:
             return sites

@@ -116,5 +116,5 @@ def test_namesakes_differ_only_in_a_seed_for_the_key_and_in_how_data_and_nets_co
     ours = calls(jax_side)
     for name, rest in calls(torch_side).items():
         if name != "as_predictor":
-            same = rest.replace("seed", "key").replace("y=None", "y")
-            assert same == ours[name].replace("params=None, ", ""), name
+            same = rest.replace("seed", "key").replace(" y=None", " y")
+            assert same == ours[name].replace(" params=None,", ""), name

@@ -43,6 +43,10 @@ class Namespace:
         self._dtype, self._device, self._limits = dtype, device, torch.finfo(dtype)
         self.linalg = _Linalg()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a worker. Neither ``torch.finfo`` nor every cached function can be pickled."""
+        return Namespace, (self._dtype, self._device)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)

@@ -44,10 +44,11 @@ class Plan(ModePlan):
     @contextmanager
     def setting(self, number: int) -> Iterator[None]:
         before, store = torch.get_default_dtype(), pyro.get_param_store()
+        params: Any = {name: dict(part) for name, part in self.params.items()}
         torch.set_default_dtype(self.default_dtype)
         try:
             with (
-                store.scope({name: dict(part) for name, part in self.params.items()}),
+                store.scope(params),
                 pyro.validation_enabled(False),
                 seeded(self.seed, number, _SEED),
             ):
