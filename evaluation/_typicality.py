@@ -39,7 +39,8 @@ def typicality(
 
     Args:
         idata: inference data, draws, or a site → draws mapping.
-        reference: p. By default each chain's own N(`center`, `scale`²), in the unconstrained space.
+        reference: p. By default each chain's own, with mean `center` and sd `scale`, in the
+            unconstrained space.
         epsilon: the tolerance. By default, the one that a chain from p with the same effective
             size would meet with probability `prob` (0.95), by the central limit theorem.
 

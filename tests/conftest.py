@@ -18,6 +18,8 @@ if version("jaxlib").startswith("0.10."):
 os.environ["XLA_FLAGS"] = " ".join(flags)
 os.environ["JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS"] = "0"
 os.environ["MPLBACKEND"] = "Agg"
+# The cores go to pytest's workers. Threads that spin would only take turns with them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Tracing makes millions of objects, and the collector would keep walking over them.
 gc.set_threshold(100_000, 50, 100)

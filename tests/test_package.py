@@ -99,6 +99,7 @@ def test_python_started_in_the_checkout_finds_the_installed_subpackages(installe
     assert models.startswith(installed["PYTHONPATH"].split(os.pathsep)[0])
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_the_wheel_beside_a_users_own_modules(installed, tmp_path):
     for name in ("models.py", "evaluation.py"):
         (tmp_path / name).write_text("raise ImportError('the user has this name')")

@@ -104,6 +104,7 @@ def test_after_ctrl_c_no_draw_or_training_is_repeated(model, unbroken, folder, m
     assert_same(load(folder / "result.nc"), again)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_twice_gives_the_same_draws(model, unbroken, tmp_path):
     folder, chance = tmp_path / "run", random.Random(0)
     environment = os.environ | {

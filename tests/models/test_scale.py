@@ -69,6 +69,7 @@ def credal():
     return resumable.credal(**VI)
 
 
+@pytest.mark.slow
 def test_a_worker_gives_a_nets_modes_as_they_are_here_and_compiles_once(
     client, model, net, tmp_path
 ):
