@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 # code generator halves the time of the suite, which is mostly compilation.
 flags = [os.environ.get("XLA_FLAGS", ""), "--xla_force_host_platform_device_count=2"]
 if version("jaxlib").startswith("0.10."):
-    flags.append("--xla_cpu_use_fusion_emitters=false")
+    flags += ["--xla_cpu_use_fusion_emitters=false", "--xla_cpu_parallel_codegen_split_count=1"]
 os.environ["XLA_FLAGS"] = " ".join(flags)
 os.environ["JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS"] = "0"
 os.environ["MPLBACKEND"] = "Agg"
@@ -57,7 +57,9 @@ def quick_compilation():
     import jax
 
     jax.config.update("jax_disable_most_optimizations", True)
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the processes that tests start
+        yield
     jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()
 
