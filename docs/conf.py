@@ -20,7 +20,7 @@ add_module_names = False
 autodoc_typehints = "none"
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
-autodoc_mock_imports = [name for name in ("torch", "pyro") if find_spec(name) is None]
+autodoc_mock_imports = [] if find_spec("pyro") else ["torch", "pyro", "array_api_compat.torch"]
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
 
