@@ -5,6 +5,8 @@ from importlib.metadata import version as version_of
 from importlib.util import find_spec
 from typing import Any
 
+from sphinx.ext.autodoc.mock import _MockObject
+
 project = "pp_bounded"
 release = version_of("pp-bounded")
 copyright = "The pp_bounded developers"
@@ -23,6 +25,9 @@ autodoc_member_order = "bysource"
 autodoc_mock_imports = [] if find_spec("pyro") else ["torch", "pyro", "array_api_compat.torch"]
 napoleon_use_ivar = True
 toc_object_entries_show_parents = "hide"
+
+# Sphinx's stand-ins for torch's types would fail in an annotation such as Tensor | None.
+_MockObject.__or__ = _MockObject.__ror__ = lambda self, other: self
 
 # A table's row that begins with a link to a page makes that page a child of this one.
 _CHILD = re.compile(r"^\| \[[^\]]+\]\(([\w/-]+)\.md\)", re.MULTILINE)
