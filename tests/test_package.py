@@ -125,3 +125,11 @@ def test_the_type_check_catches_a_wrong_type_across_two_folders(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
     assert "models/use.py:2: error: Argument 1" in done.stdout
+
+
+def test_a_torch_that_breaks_pyro_is_named_as_the_cause(tmp_path):
+    (tmp_path / "torch.py").touch()
+    (tmp_path / "pyro.py").write_text("import torch\ntorch.jit.script\n")
+    command = [sys.executable, "-c", "import pp_bounded.pyro"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "ImportError: Pyro does not work with this release of torch" in done.stderr

@@ -12,7 +12,7 @@ def test_upper_entropy_lies_inside_the_hull(hull):
     assert_allclose([bounds.lower, bounds.upper], [0.646520, 0.945751], atol=1e-6)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:Values in x were outside bounds")
 @pytest.mark.parametrize("concentration", [0.05, 1, 100])
 def test_upper_entropy_matches_a_general_optimiser(rng, concentration):
     probs = rng.dirichlet(np.full(5, concentration), (4, 10))

@@ -87,7 +87,8 @@ def test_the_study_writes_its_report_and_a_rerun_makes_only_the_missing_fit(
 
     def recall(self, run, data, earlier):
         made.append((run.name, threading.current_thread() is threading.main_thread()))
-        return xr.load_datatree(tmp_path / f"{run.name}.old")
+        with xr.open_datatree(tmp_path / f"{run.name}.old") as tree:
+            return tree.load()
 
     monkeypatch.setattr(Fitter, "fit", recall)
     with loopback(1, processes=False) as client:

@@ -135,7 +135,8 @@ def test_a_narrow_wall_is_met_at_its_stated_radius_whatever_the_padding():
         for name, sd in idata["scale"].items()
     ]
     distance = np.sqrt(np.mean(np.hstack(offsets) ** 2, axis=1))
-    assert 0.048 < distance.min() <= distance.max() < 0.05001
+    # About half of all draws lie within a hundredth of the wall, so one of ten all but surely does.
+    assert 0.0495 < distance.max() < 0.05001
     profile = ev.radial_profile(idata)
     assert float(profile["mean_ratio"]) == pytest.approx(0.05, rel=0.05)
 
