@@ -58,7 +58,7 @@ def test_the_statistics_describe_the_draws(idata, mcmc):
         "lp", "acceptance_rate", "step_size", "diverging", "num_gradients", "num_reflections",
         "distance",
     }  # fmt: skip
-    density = idata.log_likelihood["y"].sum("row") + idata.log_prior.to_array().sum("variable")
+    density = idata.log_likelihood["y"].sum("row") + sum(idata.log_prior.data_vars.values())
     np.testing.assert_allclose(found["lp"], density + free, atol=1e-4)
     np.testing.assert_allclose(idata.unconstrained_posterior["sd"], free, atol=1e-6)
     offsets = (
@@ -80,7 +80,7 @@ def test_predictives_follow_the_model_and_the_seed_and_leave_the_generator_alone
     ):
         noise = (idata[name]["y"] - source["net.mean"]) / source["sd"]
         assert stats.kstest(noise.values.ravel(), "norm").pvalue > 1e-4
-    assert stats.kstest(idata.prior["net.mean"].values[0], "norm", (0, 2)).pvalue > 1e-4
+    assert stats.kstest(idata.prior["net.mean"].values[0] / 2, "norm").pvalue > 1e-4
     before = torch.get_rng_state()
     again = to_inference_data(mcmc, posterior_predictive=True, seed=0)
     np.testing.assert_array_equal(again.posterior_predictive["y"], idata.posterior_predictive["y"])

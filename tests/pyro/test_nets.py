@@ -111,7 +111,7 @@ def test_fine_tuning_trains_chosen_draws_and_marks_them(sampled):
     model, idata = sampled.model, sampled.idata
     tuned = fine_tune(model, idata, *TRAINING, seed=0, num_draws=2, **QUIET)
     assert tuned.posterior.attrs["fine_tuned"] == 1
-    assert "predictions" not in tuned.groups()
+    assert "predictions" not in tuned
 
     def loss(draws):
         probs = predict(model, draws, TRAINING[0], **QUIET).predictions["probs"].sel(draw=[1, 3])
@@ -245,7 +245,7 @@ def test_the_paper_preset_trains_samples_and_fine_tunes():
     options = {"modes": 2, "epochs": 2, "fine_tune_epochs": 1, "keep_weights": False}
     with pytest.warns(UserWarning, match="biased"):
         idata = sample_net(model, x, x[:, 0] > 0, preset="paper", predict_at=x, **options, **SHORT)
-    assert "posterior" not in idata.groups()
+    assert "posterior" not in idata
     assert idata.predictions["probs"].shape == (2, 2, 80, 2)
     assert idata.predictions.attrs == {"exact": 0, "fine_tuned": 1}
     xr.testing.assert_allclose(

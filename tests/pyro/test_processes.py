@@ -39,7 +39,6 @@ if __name__ == "__main__":
         assert scale.min() > 0 and (scale[0] != scale[1]).any()
         assert idata.center["x"].values.round().tolist() == [-2, 2]
         assert idata.sample_stats["lp"].shape == (2, 10)
-        assert not pp_bounded.diagnose(mcmc).shared_mode
 
     from pp_bounded import models
     from pp_bounded.models import torch as nets
@@ -53,6 +52,8 @@ if __name__ == "__main__":
     models.save(idata, "net.nc", model=model)
     models.load_predictor("net.nc", net)(x)
     print("jax" in sys.modules)
+    # Last, because it needs ArviZ, whose 1.x imports JAX.
+    assert not pp_bounded.diagnose(mcmc).shared_mode
 """
 
 
@@ -66,7 +67,7 @@ def python(*arguments, **options):
 def test_forked_and_spawned_chains_keep_their_own_starts_and_nothing_imports_jax(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = python("script.py", cwd=tmp_path)
-    assert done.stdout.strip() == "False", done.stderr
+    assert (done.returncode, done.stdout.strip()) == (0, "False"), done.stderr
 
 
 @pytest.mark.parametrize("module", ["pp_bounded.pyro", "pp_bounded.models.torch"])
