@@ -71,7 +71,9 @@ class Namespace:
 
     def _lifted(self, value: Any) -> Any:
         if isinstance(value, np.ndarray | np.generic):
-            return torch.tensor(value, dtype=self._torch_type(value.dtype), device=self._device)
+            # Older releases of torch read NumPy's scalar bool as an index, which NumPy has dropped.
+            plain = value if value.ndim else value.item()
+            return torch.tensor(plain, dtype=self._torch_type(value.dtype), device=self._device)
         return [self._lifted(part) for part in value] if isinstance(value, list) else value
 
     def _create(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
