@@ -123,6 +123,28 @@ class Spring(NamedTuple):
         return Spring(*(xp.where(moved, a, b) for a, b in zip(new, self, strict=True)))
 
 
+class WallForce(NamedTuple):
+    """Running sums of g·n and x·n at the wall, whose normal is n.
+
+    Their ratio is ω² for the spring about the centre that pushes as hard there as the target does.
+    ``share`` is that over the ``Spring``'s ω². A skewed target has much less than one.
+    """
+
+    force: Array
+    reach: Array
+    share: Array
+
+    def add(
+        self, xp: Namespace, force: Array, reach: Array, met: Array, frequency: Array, count: Array
+    ) -> "WallForce":
+        kept, met = 1 - 3 / (count + 2), met & xp.isfinite(force)
+        force = kept * self.force + xp.where(met, force, 0)
+        reach = kept * self.reach + xp.where(met, reach, 0)
+        spring = reach * frequency**2
+        share = xp.clip(force, min=0) / xp.where(spring > 0, spring, 1)
+        return WallForce(force, reach, xp.where(spring > 0, share, self.share))
+
+
 class Moments(NamedTuple):
     """Welford's running mean and sum of squares (or of outer products)."""
 

@@ -5,12 +5,14 @@ exactly a kick of length tan(ωε/2)/ω, a straight flight of length sin(ωε)/�
 With those two lengths in place of ε/2 and ε, a step errs only by what is not Gaussian.
 
 At a binding wall that is not enough, because the kicks push a particle off the wall that the
-flight should have held it to. There the spring's part of both kicks is undone, and the particle
-swings on the spring, about the centre, from one contact with the wall to the next. Each contact
-draws the speed along the wall's normal anew, which is what mixes the distance from the wall. Like
-a mirror, such a wall leaves the law of position and velocity unchanged.
+flight should have held it to. So a second spring, about the centre, is fitted to the force along
+the wall's normal. Its part of both kicks is undone, and the particle swings on it from one contact
+with the wall to the next. Each contact draws the speed along the normal anew, which is what mixes
+the distance from the wall. Like a mirror, such a wall leaves the law of position and velocity
+unchanged.
 """
 
+import math
 from typing import NamedTuple
 
 from pp_bounded._backend import Backend, Noise
@@ -23,18 +25,32 @@ WIDEST_TURN = 2.2
 
 
 class Beat(NamedTuple):
-    """A step of length ``time`` for a spring of this ``frequency``, and its two lengths."""
+    """A step's ``kick`` and ``flight``, and the swing that stands in for that flight at the wall.
 
-    time: Array
-    frequency: Array
+    The swing has a ``frequency`` and lasts a ``time``, between two pushes of ``undo`` · position.
+    """
+
     kick: Array
     flight: Array
+    frequency: Array
+    time: Array
+    undo: Array
 
 
-def beat(xp: Namespace, time: Array, frequency: Array) -> Beat:
+def beat(xp: Namespace, time: Array, frequency: Array, at_wall: Array) -> Beat:
+    """The step of length ``time`` for a spring of this ``frequency``.
+
+    ``at_wall`` is the force along the wall's normal, as a share of that spring's about the centre.
+    """
     # Below the floor the step is the leapfrog's to within rounding.
     turn = xp.clip(frequency * time, min=1e-4, max=WIDEST_TURN)
-    return Beat(time, turn / time, time * xp.tan(turn / 2) / turn, time * xp.sin(turn) / turn)
+    kick, flight = time * xp.tan(turn / 2) / turn, time * xp.sin(turn) / turn
+    # The pushes cancel the kicks along the normal if undo = kick·ω²·at_wall. With a swing through
+    # θ between them they make the straight flight if undo·flight = 2·sin²(θ/2).
+    sine = xp.clip(xp.sqrt(at_wall) * xp.sin(turn / 2), min=5e-5, max=math.sin(WIDEST_TURN / 2))
+    swing = 2 * xp.asin(sine)
+    rate = xp.sin(swing) / flight
+    return Beat(kick, flight, rate, swing / rate, 2 * sine**2 / flight)
 
 
 class _Arc(NamedTuple):
@@ -85,7 +101,7 @@ def fly(
     heading = shape.solve(metric.times(v))
     xx, xh, hh = dot(xp, x, x), dot(xp, x, heading), dot(xp, heading, heading)
     slack, inward = anchor(xp, particle.slack, xx, region.radius)
-    undo, rim = step.kick * frequency**2, (frequency * region.radius) ** 2
+    undo, rim = step.undo, (frequency * region.radius) ** 2
     excess = hh + undo * (2 * xh + undo * xx) - rim
     first = _Arc(x, heading, slack, xh + undo * xx, excess, step.time, particle.contacts)
 

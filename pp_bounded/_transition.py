@@ -35,11 +35,12 @@ class Info(NamedTuple):
 
 
 class Course(NamedTuple):
-    """A trajectory's steps. With a ``frequency`` they are fitted to a Gaussian that has it."""
+    """A trajectory's steps. With a ``frequency`` they are fitted: see ``_swing.beat``."""
 
     step_size: Array
     num_steps: int | Array
     frequency: Array | None = None
+    at_wall: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -119,8 +120,8 @@ def transition(
 ) -> tuple[Point, Info]:
     """Propose the course's Langevin steps, and accept them all or none."""
     backend, xp = density.backend, density.backend.xp
-    step_size, num_steps, frequency = course
-    beat = None if frequency is None else _swing.beat(xp, step_size, frequency)
+    step_size, num_steps, frequency, at_wall = course
+    beat = None if frequency is None else _swing.beat(xp, step_size, frequency, at_wall)
     half, flight = (step_size / 2, step_size) if beat is None else (beat.kick, beat.flight)
     single = isinstance(num_steps, int) and num_steps == 1
     tests_all_data, tests_batches = rules.tests_all_data, rules.correction == "batch"

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from pp_bounded import _adaptation, _energy
-from pp_bounded._adaptation import Moments, Search, Slowest, Spring
+from pp_bounded._adaptation import Moments, Search, Slowest, Spring, WallForce
 from pp_bounded._options import Options
 from pp_bounded._region import Region, confine, longest_step
-from pp_bounded._scale import Array, Namespace, Scale
+from pp_bounded._scale import Array, Namespace, Scale, dot
 from pp_bounded._swing import WIDEST_TURN
 from pp_bounded._transition import Course, Info, Point, Rules
 
@@ -27,6 +27,7 @@ class Pace(NamedTuple):
     duration_search: Search
     slowest: Slowest | None
     spring: Spring
+    wall: WallForce
     count: Array
 
 
@@ -53,8 +54,8 @@ def first_pace(xp: Namespace, options: Options, region: Region, metric: Scale) -
     step_search = _adaptation.begin_search(xp, step_size)
     duration_search = _adaptation.begin_search(xp, duration)
     zero = xp.zeros_like(step_size)
-    spring = Spring(zero, zero, zero + 1)
-    return Pace(step_size, duration, longest, step_search, duration_search, slowest, spring, zero)
+    forces = Spring(zero, zero, zero + 1), WallForce(zero, zero, zero + 1)
+    return Pace(step_size, duration, longest, step_search, duration_search, slowest, *forces, zero)
 
 
 def begin_window(xp: Namespace, region: Region, metric: Scale) -> Window:
@@ -72,7 +73,8 @@ def course(xp: Namespace, options: Options, rules: Rules, pace: Pace, uniform: A
         return Course(pace.step_size, xp.clip(steps, min=1, max=most))
     time = pace.duration * (1 + _JITTER * (2 * uniform - 1))
     steps = xp.clip(xp.ceil(time / pace.step_size), min=1, max=most)
-    return Course(xp.minimum(time / steps, pace.step_size), steps, pace.spring.frequency)
+    step_size = xp.minimum(time / steps, pace.step_size)
+    return Course(step_size, steps, pace.spring.frequency, pace.wall.share)
 
 
 class Outcome(NamedTuple):
@@ -111,6 +113,11 @@ def adapt_pace(
         spring = pace.spring.add(xp, xp.where(info.verdict.accepted, move, 0), change, count)
         pace = pace._replace(spring=spring)
         longest = xp.minimum(longest, WIDEST_TURN / spring.frequency)
+    if rules.fitted and rules.boundary == "reflect":
+        normal = metric.transpose_times(region.shape.transpose_solve(point.offset))
+        force = dot(xp, metric.transpose_times(point.gradient), normal)
+        reach, met = dot(xp, point.offset, point.offset), info.contacts > 0
+        pace = pace._replace(wall=pace.wall.add(xp, force, reach, met, spring.frequency, count))
     if options.adapts_step:
         shortfall = options.target_acceptance - probability
         search = _adaptation.adapt_step(xp, pace.step_search, shortfall, count, longest)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpyro.diagnostics import effective_sample_size
 from scipy import stats
+from scipy.linalg import expm
 from targets import INF, assert_mean, assert_normal, run, standard_normal
 
 from pp_bounded import BoundedMALA, _swing
@@ -47,27 +48,57 @@ def test_at_a_binding_wall_a_gaussian_is_always_accepted_and_the_gap_mixes():
     assert_mean(x[..., :20], 0, min_ess=1000)
 
 
+def test_a_wall_off_the_mode_gets_its_own_spring_and_keeps_long_exact_steps():
+    size, radius, shift = 100, 5.0, 8.0
+    mean = shift * np.eye(size)[0]
+    kernel = BoundedMALA(
+        potential_fn=lambda x: standard_normal(x - mean), center=np.zeros(size), radius=radius,
+        curvature=1.0, adapt_mass_matrix=False,
+    )  # fmt: skip
+    mcmc = run(kernel, warmup=500, draws=3000)
+    x = np.asarray(mcmc.get_samples(True), float)
+    first = np.linspace(-radius, radius, 10**4)
+    weights = stats.norm(shift).pdf(first) * stats.chi2(size - 1).cdf(radius**2 - first**2)
+    exact = np.average(first, weights=weights)
+    assert_mean(x[..., 0], exact, min_ess=500)
+    assert_mean(x[..., 0] ** 2, np.average(first**2, weights=weights), min_ess=500)
+    # The force along the normal x is (x − mean)·x, and the first spring's is x·x.
+    share = mcmc.last_state.pace.wall.share
+    assert share == pytest.approx(1 - shift * exact / radius**2, abs=0.1)
+    assert mcmc.get_extra_fields()["num_gradients"].mean() < 8
+
+
+@pytest.mark.parametrize("at_wall", [0, 0.3, 1, 1.2, 50])
+def test_away_from_the_wall_any_swing_between_its_pushes_is_the_straight_flight(at_wall):
+    step = _swing.beat(np, np.float64(1.2), np.float64(1.3), np.float64(at_wall))
+    push = np.array([[1, 0], [step.undo, 1]])
+    swing = expm(step.time * np.array([[0, 1], [-(step.frequency**2), 0]]))
+    np.testing.assert_allclose(push @ swing @ push, [[1, np.sin(1.56) / 1.3], [0, 1]], atol=1e-9)
+    if at_wall < 50:
+        assert step.undo == pytest.approx(step.kick * 1.3**2 * at_wall, abs=1e-8)
+
+
 class _Noise:
     def at_wall(self, contact):
         return (0.37 * (contact + 1)) % 1
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_swing_follows_the_springs_motion_in_small_steps(seed):
+@pytest.mark.parametrize(("seed", "at_wall"), list(enumerate([1, 1, 0.3, 0])))
+def test_a_swing_follows_the_springs_motion_in_small_steps(seed, at_wall):
     rng = np.random.default_rng(seed)
     factor = np.eye(3) + 0.3 * rng.normal(size=(3, 3))
     metric, widths = Scale(factor, np.linalg.inv(factor)), np.array([0.5, 1, 2])
     region = Region(np.zeros(3), Scale(widths), np.float64(0.6))
     offset, velocity = rng.uniform(-0.3, 0.3, 3), 2 * rng.normal(size=3)
-    step = _swing.beat(np, np.float64(1.2), np.float64(1.3))
+    step = _swing.beat(np, np.float64(1.2), np.float64(1.3), np.float64(at_wall))
     start = Particle(offset, velocity, 0.36 - offset @ offset, np.float64(0))
     end, work = _swing.fly(NUMPY, region, metric, start, step, _Noise())
 
-    to_offset, undo = factor / widths[:, None], step.kick * 1.3**2
+    to_offset, undo = factor / widths[:, None], step.undo
     y = np.linalg.solve(to_offset, offset)
-    v, contacts, heat, dt = velocity + undo * y, 0, 0.0, 1.2 / 20_000
+    v, contacts, heat, dt = velocity + undo * y, 0, 0.0, step.time / 20_000
     for _ in range(20_000):
-        v = v - dt * 1.3**2 * y
+        v = v - dt * step.frequency**2 * y
         y = y + dt * v
         normal = to_offset.T @ to_offset @ y
         if y @ normal > 0.36 and v @ normal > 0:
