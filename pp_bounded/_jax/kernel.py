@@ -138,7 +138,9 @@ class BoundedMALA(MCMCKernel):
         return ("z", *FIELDS)
 
     def get_diagnostics_str(self, state: BoundedMALAState) -> str:
-        step_size, tally = jax.device_get((state.step_size, state.tally._replace(pressure=None)))
+        # MCMC asks at every step, and this takes a fraction of device_get's time.
+        shown = (state.step_size, state.tally._replace(pressure=None))
+        step_size, tally = jax.tree.map(np.asarray, shown)
         text = f"step size {step_size:.2e}. acc. prob={tally.mean('acceptance'):.2f}"
         return text + (f". wall={tally.mean('contact'):.0%}" if self._options.bounded else "")
 
@@ -271,7 +273,7 @@ class BoundedMALA(MCMCKernel):
         if fitted or self._options.default_wall:
             clock = jax.tree.map(lambda a: a.ravel()[0], state.clock)
             fitted &= gibbs.siblings(model_kwargs or {}) is None
-            announce(self._options, density.layout, new, clock, fitted=fitted)
+            new = announce(self._options, density.layout, new, clock, fitted=fitted)
         return new
 
     def postprocess_fn(self, model_args: Args, model_kwargs: Kwargs) -> Callable[[Any], Any]:

@@ -1,10 +1,10 @@
 """Warnings at the end of a plain ``MCMC`` run, sent from inside its compiled loop."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pp_bounded import _wall
@@ -20,13 +20,17 @@ def pressure_by_site(layout: Layout, pressure: Any) -> dict[str, Any]:
 
 def announce(
     options: Options, layout: Layout, state: BoundedMALAState, clock: Clock, *, fitted: bool
-) -> None:
-    """Warn after the last draw if the default wall bound, or if a ``fitted`` region is stale."""
+) -> BoundedMALAState:
+    """Warn after the last draw if the default wall bound, or if a ``fitted`` region is stale.
 
-    def warn(ended: Any, near: Any, contact: Any, pressure: dict[str, Any], changed: Any) -> None:
+    A callback with a declared effect would put every step of MCMC's progress bar on JAX's slow
+    dispatch, at milliseconds each. So this one claims to be pure, and the state depends on it.
+    """
+
+    def warn(ended: Any, near: Any, contact: Any, pressure: dict[str, Any], changed: Any) -> Any:
         # Under vmap the branch below becomes unconditional.
         if not ended:
-            return
+            return changed
         if fitted and np.any(changed):
             warnings.warn(_wall.STALE_REGION, _wall.WallWarning, stacklevel=1)
         bound = _wall.binds(near, contact)
@@ -34,12 +38,15 @@ def announce(
             shares = {name: float(np.sum(value)) for name, value in pressure.items()}
             text = _wall.notice(float(np.mean(near)), _wall.pressing_sites(shares))
             warnings.warn(text, _wall.WallWarning, stacklevel=1)
+        return changed
 
-    def send() -> None:
-        tally = state.tally
+    def send() -> jax.Array:
+        tally, changed = state.tally, state.data_changed
         shares = (tally.mean("near_wall"), tally.mean("contact"))
         pressure = pressure_by_site(layout, tally.pressure)
-        jax.debug.callback(warn, ended, *shares, pressure, jnp.any(state.data_changed))
+        like = jax.ShapeDtypeStruct(changed.shape, changed.dtype)
+        values = (ended, *shares, pressure, changed)
+        return jax.pure_callback(warn, like, *values, vmap_method="sequential")
 
     ended = (clock.remaining == 1) & (clock.done >= clock.num_warmup)
-    jax.lax.cond(ended, send, lambda: None)
+    return replace(state, data_changed=jax.lax.cond(ended, send, lambda: state.data_changed))

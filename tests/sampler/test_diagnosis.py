@@ -1,5 +1,6 @@
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -73,3 +74,10 @@ def test_chains_in_different_modes_are_pointed_to_the_mixture():
 def test_other_objects_are_refused():
     with pytest.raises(TypeError, match="MCMC or inference data"):
         diagnose({"x": [1]})
+
+
+def test_the_default_walls_notice_is_no_effect_that_would_slow_each_call_of_a_step():
+    kernel = BoundedMALA(potential_fn=lambda x: (x**2).sum())
+    step = jax.make_jaxpr(kernel.sample)(kernel.init(jax.random.key(0), 10, np.zeros(2)))
+    assert "callback" in str(step)
+    assert not step.effects
