@@ -3,7 +3,6 @@
 import sys
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 
@@ -46,6 +45,5 @@ def install(patch):
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_disable_most_optimizations", True)
     install(pytest.MonkeyPatch())
     sys.exit(main(sys.argv[1:]))

@@ -24,9 +24,8 @@ from pp_bounded.models import GaussianPrior, _pipeline, load
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 CHILD = """
-import sys, jax, resumable
+import sys, resumable
 from pp_bounded import _draw_store
-jax.config.update("jax_disable_most_optimizations", True)
 _draw_store.SAVE_SECONDS, _draw_store.SAVE_SHARE = 0, 1
 resumable.net(resumable.net_model(), checkpoint=sys.argv[1])
 """

@@ -30,7 +30,6 @@ VI = {"options": {"num_steps": 250}, "predict_at": (X[:2, 0],)}
 @pytest.fixture(scope="module")
 def client():
     def watch_the_compiler():
-        jax.config.update("jax_disable_most_optimizations", True)
         _worker.compiled = []
         jax.monitoring.register_event_duration_secs_listener(
             lambda event, _, **more: (
