@@ -11,7 +11,7 @@ from scipy import ndimage
 from skimage import draw, morphology, transform
 
 from pp_bounded.experiments import load_mnist
-from pp_bounded.experiments._distortions import AMOUNTS, CONDITIONS, distort_all
+from pp_bounded.experiments._benchmark.distortions import AMOUNTS, CONDITIONS, distort_all
 
 TARGET_MS = 15
 

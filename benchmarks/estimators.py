@@ -20,8 +20,8 @@ from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
 
 from pp_bounded import evaluation as ev
 from pp_bounded.models import BoundedClassifier, BoundedRegressor, Mode, train
-from pp_bounded.models import _table_sampling as sampling
-from pp_bounded.models._table_net import noise_sd
+from pp_bounded.models._estimators import sampling
+from pp_bounded.models._estimators.net import noise_sd
 
 NAMES = ("iris", "wine", "breast_cancer", "digits", "diabetes")
 PROB = 0.9

@@ -18,7 +18,7 @@ import numpy as np
 
 from pp_bounded import BoundedMALA, InexactWarning
 from pp_bounded.models import CNN, ResNet18, as_model
-from pp_bounded.models._layer_scale import layer_region
+from pp_bounded.models._jax.layer_scale import layer_region
 
 NETS = {"CNN": (CNN, 20, 5), "ResNet18": (ResNet18, 4, 3)}
 """Each with its steps per trajectory and its number of rounds."""

@@ -17,7 +17,7 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded import evaluation as ev
-from pp_bounded._labels import DRAWS, Labels
+from pp_bounded._io.labels import DRAWS, Labels
 from pp_bounded.models import CNN, MLP, as_model, load_predictor, save
 
 CHAINS, KEPT, REPEATS = 5, 10, 15

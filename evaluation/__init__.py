@@ -4,21 +4,21 @@ Functions take inference data of either ArviZ generation, xarray objects, or pla
 (chain, draw, ...), and honour the `chain_weight` coordinate of a mixture's chains.
 """
 
-from ._conflict import ConflictCheck, prior_conflict
+from ._conflict.divergence import divergence, divergence_conflict
+from ._conflict.prior_predictive import ConflictCheck, prior_conflict
 from ._convergence import convergence
-from ._credal_bounds import credal_decision, credal_expectation
-from ._credal_entropy import credal_entropy
-from ._credal_labels import credal_label_set
-from ._credal_set import CredalSet
-from ._divergence import divergence, divergence_conflict
+from ._credal.bounds import credal_decision, credal_expectation
+from ._credal.credal_set import CredalSet
+from ._credal.entropy import credal_entropy
+from ._credal.labels import credal_label_set
 from ._gaussian import Gaussian
-from ._hdr import hdr, ihdr, label_set
+from ._hdr.dispatch import hdr, ihdr, label_set
+from ._hdr.regions import HDR, LabelSet
 from ._layers import layer_summary
 from ._metrics import classification_metrics, regression_metrics, reliability
 from ._ood import Threshold, ood_auc, ood_report, ood_threshold, risk_coverage
-from ._plot_conflict import plot_bands, plot_conflict, plot_ihdr, plot_layer_variance
-from ._plot_uncertainty import plot_entropy, plot_radial_profile, plot_reliability, plot_roc
-from ._regions import HDR, LabelSet
+from ._plots.conflict import plot_bands, plot_conflict, plot_ihdr, plot_layer_variance
+from ._plots.uncertainty import plot_entropy, plot_radial_profile, plot_reliability, plot_roc
 from ._typicality import radial_profile, typicality
 from ._uncertainty import entropy, fragility, variance
 

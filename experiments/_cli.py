@@ -8,13 +8,16 @@ from importlib.metadata import version
 
 # Each module has add_arguments and run. Only the one that is asked for is imported.
 _COMMANDS = {
-    "demo": ("_demo", "sample a Bayesian neural net on handwritten digits, in about a minute"),
-    "fit": ("_fit", "fit a table, and save the run"),
-    "predict": ("_predict", "predict new rows from a saved run, with their uncertainty"),
-    "report": ("_report", "write a page of a saved run's diagnostics and calibration"),
-    "benchmark": ("_benchmark", "run the lbMALA paper's benchmark and write its report"),
-    "typicality": ("_typicality", "draw the figures that show why a wall helps"),
-    "conflict": ("_conflict", "run the study of prior-data conflict and write its report"),
+    "demo": (
+        "_demo.command",
+        "sample a Bayesian net on handwritten digits, in about a minute",
+    ),
+    "fit": ("_tables.fit", "fit a table, and save the run"),
+    "predict": ("_tables.predict", "predict new rows from a saved run, with their uncertainty"),
+    "report": ("_tables.report", "write a page of a saved run's diagnostics and calibration"),
+    "benchmark": ("_benchmark.command", "run the lbMALA paper's benchmark and write its report"),
+    "typicality": ("_typicality.command", "draw the figures that show why a wall helps"),
+    "conflict": ("_conflict.command", "run the study of prior-data conflict and write its report"),
 }
 
 

@@ -2,8 +2,8 @@ import gc
 import os
 import shutil
 import signal
+import sys
 import tempfile
-import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -64,6 +64,34 @@ def quick_compilation():
     jax.clear_caches()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _tiny_models(request):
+    """Every model in the tests of the core is."""
+    if request.path.parent.name in ("io", "jax", "mixture", "placement", "run", "sampler"):
+        request.getfixturevalue("quick_compilation")
+
+
+@pytest.fixture
+def float64():
+    import jax
+
+    # JAX keeps a NumPy constant in one precision for as long as code that was traced with it lives.
+    gc.collect()
+    with jax.enable_x64():
+        yield
+    gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _one_thread_and_one_seed(monkeypatch):
+    """Pyro's chains run one after another whatever the machine, so that the draws are the same."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    monkeypatch.setattr("torch.multiprocessing.cpu_count", lambda: 1)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
 def pytest_configure(config):
     """Many tests compile the same programs, so all the processes of a run share them."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -75,10 +103,3 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The longest files are beside this one. Begun first, they let all workers end together."""
     items.sort(key=lambda item: item.path.parent != Path(__file__).parent)
-
-
-def pytest_runtest_setup(item):
-    """CI runs the slow tests last, and on a slow machine leaves out those that would overrun."""
-    deadline = float(os.environ.get("PP_BOUNDED_DEADLINE", "inf"))
-    if item.get_closest_marker("slow") and time.time() > deadline:
-        pytest.skip("slow, and PP_BOUNDED_DEADLINE has passed")

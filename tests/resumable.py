@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 import xarray as xr
 
 from pp_bounded import BoundedMALA, sample_mixture
-from pp_bounded._inference_data import groups_of
+from pp_bounded._io.inference_data import groups_of
 from pp_bounded.models import MLP, as_model, fit_priors, sample_net
 
 X = np.random.default_rng(0).normal(size=(40, 2)).astype("f4")

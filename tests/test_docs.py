@@ -16,8 +16,8 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
-GUIDES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-PAGES = [*GUIDES, *sorted(DOCS.glob("*/*.md"))]
+PAGES = [ROOT / "README.md", DOCS / "index.md", *sorted(DOCS.glob("[a-z]*/*.md"))]
+GUIDES = [page for page in PAGES if page.parent != pages.TUTORIALS]
 SOURCES = [
     path
     for folder in ("pp_bounded", "models", "evaluation", "experiments")
@@ -36,16 +36,14 @@ def pinned_lines():
 
 
 @pytest.mark.parametrize("page", list(filter(pages.blocks_of, GUIDES)), ids=lambda p: p.name)
-@pytest.mark.slow
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
-    if page.name == "pyro.md":
+    if re.search(r"^(import|from) (torch|pyro)", text_of(page), re.MULTILINE):
         pytest.importorskip("pyro.infer", reason=NO_PYRO)
     monkeypatch.chdir(tmp_path)
     assert len(pages.run_page(page).outputs) == text_of(page).count("```python\n")
 
 
 @pytest.mark.parametrize("name", [module_of(path) for path in SOURCES if ">>> " in text_of(path)])
-@pytest.mark.slow
 def test_docstring_examples_give_what_they_show(name):
     if name.startswith(("pp_bounded.pyro.", "pp_bounded.models.torch.")):
         pytest.importorskip("pyro.infer", reason=NO_PYRO)
@@ -64,7 +62,9 @@ def test_links_between_pages_lead_somewhere():
 def test_every_message_under_troubleshooting_is_one_that_we_give():
     nodes = (node for path in SOURCES for node in ast.walk(ast.parse(text_of(path))))
     strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    fragments = re.findall(r"^\| `([^`]+)` \|", text_of(DOCS / "troubleshooting.md"), re.MULTILINE)
+    fragments = re.findall(
+        r"^\| `([^`]+)` \|", text_of(DOCS / "reference/troubleshooting.md"), re.MULTILINE
+    )
     assert len(fragments) > 30
     assert not [fragment for fragment in fragments if fragment not in strings]
 
@@ -72,11 +72,11 @@ def test_every_message_under_troubleshooting_is_one_that_we_give():
 def test_the_command_lines_page_has_every_option_and_no_other():
     option = re.compile(r"--[a-z][a-z-]+")
     real = {*option.findall("\n".join(pinned_lines())), "--help", "--version"}
-    assert set(option.findall(text_of(DOCS / "command-line.md"))) == real
+    assert set(option.findall(text_of(DOCS / "reference/command-line.md"))) == real
 
 
 def test_the_architecture_names_real_modules():
-    named = re.findall(r"`([\w/]+\.pyi?)`", text_of(DOCS / "architecture.md"))
+    named = re.findall(r"`([\w/]+\.pyi?)`", text_of(DOCS / "background/architecture.md"))
     assert len(named) > 20
     files = [path.as_posix() for path in ROOT.glob("[a-z]*/**/*.py*")]
     assert not [name for name in named if not any(file.endswith(f"/{name}") for file in files)]
@@ -86,7 +86,7 @@ def test_the_site_builds_without_a_warning_and_has_every_public_name(tmp_path):
     command = [sys.executable, "-m", "sphinx", "--quiet", "--fail-on-warning", DOCS, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    reference = "".join(map(text_of, (tmp_path / "api").glob("*.html")))
+    reference = text_of(tmp_path / "reference/api.html")
     for module in ("pp_bounded", "pp_bounded.models", "pp_bounded.evaluation"):
         names = importlib.import_module(module).__all__
         assert not [name for name in names if f'id="{module}.{name}"' not in reference]

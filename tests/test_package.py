@@ -48,8 +48,13 @@ def test_each_folder_imports_only_the_layers_below_it(folder):
 
 
 def test_evaluation_and_the_shared_mathematics_start_without_jax_or_torch(tmp_path):
-    shared = [f"pp_bounded.{path.stem}" for path in (ROOT / "pp_bounded").glob("_[a-z]*.py")]
-    names = [*shared, "pp_bounded.evaluation", "pp_bounded.models._priors"]
+    paths = (path.relative_to(ROOT) for path in (ROOT / "pp_bounded").rglob("*.py"))
+    shared = [
+        ".".join(path.with_suffix("").parts)
+        for path in paths
+        if path.parts[1] not in ("_jax", "pyro")
+    ]
+    names = [*shared, "pp_bounded.evaluation", "pp_bounded.models._net.priors"]
     code = f"import sys, {', '.join(names)}; print({{'jax', 'torch'}} & set(sys.modules))"
     assert python("-c", code, cwd=tmp_path).strip() == "set()"
 
@@ -99,7 +104,6 @@ def test_python_started_in_the_checkout_finds_the_installed_subpackages(installe
     assert models.startswith(installed["PYTHONPATH"].split(os.pathsep)[0])
 
 
-@pytest.mark.slow
 def test_the_demo_runs_from_the_wheel_beside_a_users_own_modules(installed, tmp_path):
     for name in ("models.py", "evaluation.py"):
         (tmp_path / name).write_text("raise ImportError('the user has this name')")

@@ -16,9 +16,9 @@ TORCH_SIDE = {"pp_bounded.pyro": "pp_bounded", "pp_bounded.models.torch": "pp_bo
 # Users get these from functions. Their members are public, and their constructors are not.
 MADE_BY_US = {"NetModel", "HDR", "LabelSet", "ConflictCheck", "Threshold"}
 UNNAMED_RESULTS = [
-    "pp_bounded._diagnosis.Diagnosis",
-    "pp_bounded.models._tuning.Choice",
-    "pp_bounded.models._predictor.Prediction",
+    "pp_bounded._run.diagnosis.Diagnosis",
+    "pp_bounded.models._jax.tuning.Choice",
+    "pp_bounded.models._pipeline.predictor.Prediction",
     "pp_bounded.evaluation._metrics.ClassificationMetrics",
     "pp_bounded.evaluation._metrics.RegressionMetrics",
     "pp_bounded.evaluation._ood.OODReport",

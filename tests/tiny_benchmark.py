@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pp_bounded.experiments import _benchmark, _benchmark_modes, _benchmark_plan
+from pp_bounded.experiments._benchmark import command, modes, plan
 from pp_bounded.experiments._cli import main
 from pp_bounded.experiments._data import LabeledImages
 from pp_bounded.models import MLP
 
 BUDGET = replace(
-    _benchmark_plan.PRESETS["quick"].budgets["cnn"],
+    plan.PRESETS["quick"].budgets["cnn"],
     seeds=2, training_digits=128, epochs=20, start_epochs=20, swag_epochs=2, test_digits=20,
     distorted_digits=4,
 )  # fmt: skip
@@ -36,12 +36,12 @@ class Coarse(MLP):
 
 
 def install(patch):
-    patch.setattr(_benchmark, "load_mnist", strokes)
-    patch.setattr(_benchmark, "load_fashion_mnist", strokes)
-    patch.setitem(_benchmark_modes.NETS, "cnn", Coarse)
-    preset = _benchmark_plan.Preset("quick", {"cnn": BUDGET}, {"cnn": 1})
-    patch.setitem(_benchmark_plan.PRESETS, "quick", preset)
-    _benchmark_modes.model_of.cache_clear()
+    patch.setattr(command, "load_mnist", strokes)
+    patch.setattr(command, "load_fashion_mnist", strokes)
+    patch.setitem(modes.NETS, "cnn", Coarse)
+    preset = plan.Preset("quick", {"cnn": BUDGET}, {"cnn": 1})
+    patch.setitem(plan.PRESETS, "quick", preset)
+    modes.model_of.cache_clear()
 
 
 if __name__ == "__main__":

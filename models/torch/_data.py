@@ -14,7 +14,7 @@ from torch.utils import data as loading
 from tqdm.auto import tqdm
 
 from pp_bounded._memory import available_bytes, check_fits
-from pp_bounded.models._recipes import BATCH_SIZE
+from pp_bounded.models._pipeline.recipes import BATCH_SIZE
 
 from ._network import Inputs
 

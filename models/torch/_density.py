@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import biject_to
 
-from pp_bounded._backend import Energy, fold
-from pp_bounded.models._mode import NOISE_SITE, OBSERVED_SITE, Arrays
+from pp_bounded._sampler.backend import Energy, fold
+from pp_bounded.models._net.mode import NOISE_SITE, OBSERVED_SITE, Arrays
 from pp_bounded.pyro._density import ModelDensity, Rows, Terms
 from pp_bounded.pyro._sites import Call
 from pp_bounded.pyro._structure import inspect

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, biject_to
 
 from pp_bounded._arguments import positive
-from pp_bounded.models import _targets
+from pp_bounded.models._net import targets as _targets
 from pp_bounded.pyro._sites import has_fixed_bounds, wrappers
 
 Likelihood: TypeAlias = str | Callable[..., Any]

@@ -11,17 +11,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
-from pp_bounded.models._base_model import STANDARD_NORMAL, BaseModel, check_free_names
-from pp_bounded.models._layers import belongs, check_layers
-from pp_bounded.models._mode import (
-    NOISE_SITE,
-    OBSERVED_SITE,
-    PLATE,
-    Arrays,
-    Mode,
-    check_arrays,
-)
-from pp_bounded.models._priors import Prior, Site
+from pp_bounded.models._net.layers import belongs, check_layers
+from pp_bounded.models._net.mode import NOISE_SITE, OBSERVED_SITE, PLATE, Arrays, Mode, check_arrays
+from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel, check_free_names
+from pp_bounded.models._net.priors import Prior, Site
 
 from ._data import Data, read
 from ._density import NetDensity

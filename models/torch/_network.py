@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvTransposeNd
 
-from pp_bounded.models._mode import Arrays
-from pp_bounded.models._priors import Site
+from pp_bounded.models._net.mode import Arrays
+from pp_bounded.models._net.priors import Site
 
 IN_USE = threading.RLock()
 """Held while a module has one draw's tensors in place of its own."""

@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from pp_bounded._checkpoint import Checkpoint
-from pp_bounded._draw_store import Record
-from pp_bounded._export import Request
-from pp_bounded._inference_data import InferenceData
-from pp_bounded._labels import DRAWS
-from pp_bounded._mixture import Groups
-from pp_bounded._mode_plan import Chains, Resumable, Seed
-from pp_bounded._sealed import PathLike
-from pp_bounded._state import ChainState
-from pp_bounded.models._mode import OBSERVED_SITE, Arrays, Mode
-from pp_bounded.models._net_run import NetRun, given_modes
-from pp_bounded.models._recipe_rules import RecipeRules
-from pp_bounded.models._recipes import BATCH_SIZE
+from pp_bounded._io.atomic import PathLike
+from pp_bounded._io.export import Request
+from pp_bounded._io.inference_data import InferenceData
+from pp_bounded._io.labels import DRAWS
+from pp_bounded._mixture.join import Groups
+from pp_bounded._mixture.plan import Chains, Resumable, Seed
+from pp_bounded._run.checkpoint import Checkpoint
+from pp_bounded._run.store import Record
+from pp_bounded._sampler.state import ChainState
+from pp_bounded.models._net.mode import OBSERVED_SITE, Arrays, Mode
+from pp_bounded.models._pipeline.recipe_rules import RecipeRules
+from pp_bounded.models._pipeline.recipes import BATCH_SIZE
+from pp_bounded.models._pipeline.run import NetRun, given_modes
 from pp_bounded.pyro import BoundedMALA, _export
 from pp_bounded.pyro._backend import to_numpy
 from pp_bounded.pyro._density import Density

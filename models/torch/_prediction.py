@@ -10,10 +10,10 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import whole
-from pp_bounded._inference_data import InferenceData, assemble
+from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
-from pp_bounded.models import _draws
-from pp_bounded.models._mode import Arrays, Mode
+from pp_bounded.models._net.mode import Arrays, Mode
+from pp_bounded.models._pipeline import draws as _draws
 from pp_bounded.pyro._backend import to_numpy
 from pp_bounded.pyro._noise import seeded
 

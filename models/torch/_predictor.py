@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pp_bounded._inference_data import InferenceData
-from pp_bounded._labels import DRAWS
+from pp_bounded._io.inference_data import InferenceData
+from pp_bounded._io.labels import DRAWS
 from pp_bounded._memory import check_fits
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.evaluation._ood import Threshold
-from pp_bounded.models._mode import NOISE_SITE, Arrays, Mode, check_arrays
-from pp_bounded.models._predictor import Prediction, SavedNet, mixture_prediction
-from pp_bounded.models._priors import GaussianPrior
-from pp_bounded.models._storage import check_threshold
+from pp_bounded.models._net.mode import NOISE_SITE, Arrays, Mode, check_arrays
+from pp_bounded.models._net.priors import GaussianPrior
+from pp_bounded.models._pipeline.predictor import Prediction, SavedNet, mixture_prediction
+from pp_bounded.models._pipeline.storage import check_threshold
 
 from ._data import inputs_of
 from ._model import NetModel, as_model, check_finite

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from pp_bounded.models._mode import Arrays
+from pp_bounded.models._net.mode import Arrays
 
 from ._likelihoods import summarize
 from ._model import NetModel

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import positive, whole
-from pp_bounded._inference_data import InferenceData
-from pp_bounded.models import _recipes
-from pp_bounded.models._mode import NOISE_SITE, Arrays, Mode
-from pp_bounded.models._tuned_draws import tuned_draws
+from pp_bounded._io.inference_data import InferenceData
+from pp_bounded.models._net.mode import NOISE_SITE, Arrays, Mode
+from pp_bounded.models._pipeline import recipes
+from pp_bounded.models._pipeline.tuned_draws import tuned_draws
 from pp_bounded.pyro._backend import to_numpy
 from pp_bounded.pyro._density import Rows
 from pp_bounded.pyro._noise import new_seed, seeded
@@ -47,12 +47,12 @@ def _optimizer(
 ) -> tuple[Optimizer, Any]:
     """The optimiser, and the schedule of its rate if it has one."""
     if optimizer is None:
-        rate = _recipes.LEARNING_RATE if learning_rate is None else learning_rate
+        rate = recipes.LEARNING_RATE if learning_rate is None else learning_rate
         positive("learning_rate", rate)
-        adam = torch.optim.Adam([position], rate, betas=(0.9, _recipes.SQUARES_DECAY))
+        adam = torch.optim.Adam([position], rate, betas=(0.9, recipes.SQUARES_DECAY))
 
         def share(step: int) -> float:
-            rise = min(1.0, (step + 1) / (_recipes.WARMUP_SHARE * steps))
+            rise = min(1.0, (step + 1) / (recipes.WARMUP_SHARE * steps))
             return rise * (1 + math.cos(math.pi * step / steps)) / 2
 
         return adam, torch.optim.lr_scheduler.LambdaLR(adam, share)
@@ -60,7 +60,7 @@ def _optimizer(
         raise ValueError(
             "Give learning_rate or optimizer, not both: an optimizer has its own rate."
         )
-    if isinstance(optimizer, _recipes.SGD):
+    if isinstance(optimizer, recipes.SGD):
         return torch.optim.SGD([position], optimizer.rate, optimizer.momentum), None
     made = optimizer([position]) if callable(optimizer) else None
     if not isinstance(made, Optimizer):
@@ -92,14 +92,14 @@ def _descend(
     for step in range(steps):
         loss: Any = optimizer.step(partial(loss_on, next(batches)))
         if not math.isfinite(loss):
-            raise _recipes.diverged(first, loss, step + 1)
+            raise recipes.diverged(first, loss, step + 1)
         if schedule:
             schedule.step()
         bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
         bar.update()
     # Adam's steps are bounded, so its divergence stays finite. The same batch shows it.
     if not (last := loss_on(probe)) <= first + 10 * max(1.0, abs(first)):
-        raise _recipes.diverged(first, last, steps)
+        raise recipes.diverged(first, last, steps)
 
 
 def _afresh(model: NetModel) -> Arrays:
@@ -158,9 +158,9 @@ def train(
     with seeded(seed), torch.inference_mode(False), torch.no_grad(), pyro.validation_enabled(False):
         data = model._labelled(x, y, "The training data")
         if batch_size is None:
-            batch_size = model.batch_size or data.batch_size or _recipes.BATCH_SIZE
+            batch_size = model.batch_size or data.batch_size or recipes.BATCH_SIZE
         batch_size = min(whole("batch_size", batch_size), data.size)
-        epochs = _recipes.default_epochs(data.size, batch_size) if epochs is None else epochs
+        epochs = recipes.default_epochs(data.size, batch_size) if epochs is None else epochs
         steps = math.ceil(positive("epochs", epochs) * data.size / batch_size)
 
         trained = model = model.replace(batch_size=batch_size)
@@ -203,7 +203,7 @@ def fine_tune(
     groups = checked_groups(model, draws)
     options: dict[str, Any] = {"learning_rate": learning_rate, "optimizer": optimizer}
     if learning_rate is None and optimizer is None:
-        options = dict(_recipes.PRESETS["default"].fine_tuning)
+        options = dict(recipes.PRESETS["default"].fine_tuning)
     options |= {"epochs": epochs, "progress_bar": progress_bar}
     with seeded(seed):
         data = model._labelled(x, y, "The training data")

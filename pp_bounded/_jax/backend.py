@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pp_bounded._backend import Backend, T
+from pp_bounded._sampler.backend import Backend, T
 
 
 class _Traced(Backend):

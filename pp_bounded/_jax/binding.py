@@ -9,11 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pp_bounded._backend import num_sums
-from pp_bounded._jax import sites
-from pp_bounded._jax.arguments import Arguments
-from pp_bounded._jax.density import Density, Target
-from pp_bounded._jax.layout import Layout
+from pp_bounded._sampler.backend import num_sums
+
+from . import sites
+from .arguments import Arguments
+from .density import Density, Target
+from .layout import Layout
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,

@@ -5,14 +5,15 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from pp_bounded import _chain
-from pp_bounded._jax.backend import JAX
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.noise import Noise
-from pp_bounded._jax.state import BoundedMALAState
-from pp_bounded._options import Options
-from pp_bounded._state import Clock
-from pp_bounded._transition import Point, settle
+from pp_bounded._sampler import chain
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.state import Clock
+from pp_bounded._sampler.transition import Point, settle
+
+from .backend import JAX
+from .density import Density
+from .noise import Noise
+from .state import BoundedMALAState
 
 
 def refresh(density: Density, state: BoundedMALAState) -> BoundedMALAState:
@@ -45,5 +46,5 @@ def step(
     key, noise = Noise.draw(state.rng_key, layout.size, layout.dtype)
     point, data_changed = _resume(density, state, clock.stale)
     state = replace(state, point=point, data_changed=data_changed, rng_key=key)
-    state = _chain.step(options, density, state, clock, noise)
+    state = chain.step(options, density, state, clock, noise)
     return replace(state, z=layout.unflatten(state.position))

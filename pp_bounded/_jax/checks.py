@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from pp_bounded._findings import Findings, Flags, raise_for
-from pp_bounded._fit import FULL_HESSIAN
-from pp_bounded._jax import sites
-from pp_bounded._jax.convolution import loop_safe
-from pp_bounded._jax.density import Density, Rows
-from pp_bounded._mode_search import Mode
-from pp_bounded._options import Options
-from pp_bounded._transition import Point
+from pp_bounded._placement.findings import Findings, Flags, raise_for
+from pp_bounded._placement.fit import FULL_HESSIAN
+from pp_bounded._placement.mode_search import Mode
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.transition import Point
+
+from . import sites
+from .convolution import loop_safe
+from .density import Density, Rows
 
 
 def _site_totals(density: Density, position: jax.Array, rows: Rows | None, **choice: Any) -> Flags:

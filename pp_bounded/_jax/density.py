@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from numpyro import handlers
 from numpyro.infer.util import potential_energy
 
-from pp_bounded._backend import Backend, Energy, Plate, fold
-from pp_bounded._jax import sites
-from pp_bounded._jax.arguments import Arguments
-from pp_bounded._jax.backend import JAX
-from pp_bounded._jax.convolution import loop_safe
-from pp_bounded._jax.layout import Layout
+from pp_bounded._sampler.backend import Backend, Energy, Plate, fold
+
+from . import sites
+from .arguments import Arguments
+from .backend import JAX
+from .convolution import loop_safe
+from .layout import Layout
 
 Potential = Callable[[jax.Array], jax.Array]
 

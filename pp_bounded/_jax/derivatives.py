@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from pp_bounded._descent import ADAM_RATE, adam_steps
-from pp_bounded._jax import sites
-from pp_bounded._jax.convolution import loop_safe
-from pp_bounded._jax.density import Density, Potential
+from pp_bounded._placement.descent import ADAM_RATE, adam_steps
+
+from . import sites
+from .convolution import loop_safe
+from .density import Density, Potential
 
 
 def _product(potential: Potential, position: jax.Array, vector: jax.Array) -> jax.Array:
@@ -20,7 +21,7 @@ def _product(potential: Potential, position: jax.Array, vector: jax.Array) -> ja
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Derivatives:
-    """See ``pp_bounded._backend.Derivatives``."""
+    """See ``pp_bounded._sampler.backend.Derivatives``."""
 
     density: Density
     key: jax.Array

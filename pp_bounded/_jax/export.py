@@ -8,20 +8,21 @@ import numpy as np
 import xarray as xr
 from numpyro.infer import MCMC
 
-from pp_bounded import _export, _report
-from pp_bounded._jax import simulation, sites
-from pp_bounded._jax.binding import Binder
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.driver import arguments_of
-from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._jax.layout import Layout
-from pp_bounded._jax.state import BoundedMALAState
-from pp_bounded._labels import DRAWS, Labels
+from pp_bounded._io import export, report
+from pp_bounded._io.labels import DRAWS, Labels
+
+from . import simulation, sites
+from .binding import Binder
+from .density import Density
+from .driver import arguments_of
+from .kernel import BoundedMALA
+from .layout import Layout
+from .state import BoundedMALAState
 
 Groups = dict[str, xr.Dataset]
 
 
-class Request(_export.Request):
+class Request(export.Request):
     def labels(self, density: Density | None) -> Labels:
         structure = density.structure if density else None
         return Labels(self.coords or {}, self.dims or {}, structure.dims if structure else {})
@@ -93,13 +94,13 @@ def region_groups(
 ) -> Groups:
     """The groups that describe the regions of a ``state`` with a leading chain axis."""
     layout, structure = density.layout, density.structure
-    summary = _report.Summary(state.tally, state.fit, state.region.center, state.region.radius)
+    summary = report.Summary(state.tally, state.fit, state.region.center, state.region.radius)
     summary = jax.device_get(summary)
     stale = np.asarray(state.data_changed) & kernel._fits_region(kernel._center)
     bent = (
         [name for name, site in structure.latent.items() if site.constrained] if structure else []
     )
-    groups = _report.region_groups(kernel._options, summary, stale, layout, bent, labels)
+    groups = report.region_groups(kernel._options, summary, stale, layout, bent, labels)
     centers = layout.split(summary.center)
     if bent:
         model = density.target.function
@@ -126,7 +127,7 @@ def groups_of_run(mcmc: MCMC, request: Request | None = None) -> Groups:
     bounded = isinstance(kernel, BoundedMALA)
     # After warmup() alone, MCMC holds draws of zeros.
     if state is None or (bounded and np.all(state.clock.done <= state.clock.num_warmup)):
-        raise ValueError(_export.NO_DRAWS)
+        raise ValueError(export.NO_DRAWS)
     args, kwargs = arguments_of(mcmc)
     density = None
     if bounded:
@@ -139,7 +140,7 @@ def groups_of_run(mcmc: MCMC, request: Request | None = None) -> Groups:
     labels = request.labels(density)
     groups = draw_groups(density, samples, labels, request)
     if extra := mcmc.get_extra_fields(group_by_chain=True):
-        groups["sample_stats"] = _report.sample_stats(extra)
+        groups["sample_stats"] = report.sample_stats(extra)
     if bounded and density is not None:
         groups |= region_groups(kernel, density, state, samples, labels)
     groups["posterior"].attrs["exact"] = int(not bounded or kernel._options.exact)

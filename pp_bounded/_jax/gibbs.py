@@ -10,8 +10,8 @@ from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer.gibbs import GIBBS_SITES_KWARG
 
-from pp_bounded._jax import sites
-from pp_bounded._jax.arguments import Arguments
+from . import sites
+from .arguments import Arguments
 
 
 def siblings(kwargs: Mapping[str, Any]) -> Mapping[str, Any] | None:

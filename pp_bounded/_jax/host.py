@@ -11,10 +11,11 @@ import array_api_compat.numpy
 import jax
 import numpy as np
 
-from pp_bounded._backend import Backend, Energy
-from pp_bounded._jax.binding import Binder
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.derivatives import Derivatives
+from pp_bounded._sampler.backend import Backend, Energy
+
+from .binding import Binder
+from .density import Density
+from .derivatives import Derivatives
 
 NUMPY = Backend(array_api_compat.numpy)
 

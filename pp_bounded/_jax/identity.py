@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pp_bounded._fingerprint import probe_point
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.leaves import without_keys
-from pp_bounded._options import Options
+from pp_bounded._run.fingerprint import probe_point
+from pp_bounded._sampler.options import Options
+
+from .density import Density
+from .leaves import without_keys
 
 
 def _terms(density: Density, position: jax.Array) -> dict[str, jax.Array]:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from pp_bounded._arguments import check_names
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.layout import Layout, as_array, check_sites
-from pp_bounded._refusals import FREE_SPACE, OWN_SPACE
+from pp_bounded._sampler.refusals import FREE_SPACE, OWN_SPACE
+
+from .density import Density
+from .layout import Layout, as_array, check_sites
 
 
 def layout_of_potential(center: Any, init_params: Any, chains: tuple[int, ...]) -> Layout:

@@ -11,21 +11,22 @@ import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import identity, is_prng_key
 
-from pp_bounded._jax import binding, chain, gibbs, inputs, sites
-from pp_bounded._jax.arguments import Arguments
-from pp_bounded._jax.checks import require
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.driver import Run, current_run
-from pp_bounded._jax.layout import Layout
-from pp_bounded._jax.notices import announce
-from pp_bounded._jax.start import Given, Start, first_states
-from pp_bounded._jax.state import BoundedMALAState
 from pp_bounded._memory import check_fits
-from pp_bounded._metric import given_metric, given_scales
-from pp_bounded._options import DEFAULT_BETA, Options
 from pp_bounded._progress import heartbeat
-from pp_bounded._refusals import check_correction, check_no_data, checked_function
-from pp_bounded._state import FIELDS, Clock
+from pp_bounded._sampler.metric import given_metric, given_scales
+from pp_bounded._sampler.options import DEFAULT_BETA, Options
+from pp_bounded._sampler.refusals import check_correction, check_no_data, checked_function
+from pp_bounded._sampler.state import FIELDS, Clock
+
+from . import binding, chain, gibbs, inputs, sites
+from .arguments import Arguments
+from .checks import require
+from .density import Density
+from .driver import Run, current_run
+from .layout import Layout
+from .notices import announce
+from .start import Given, Start, first_states
+from .state import BoundedMALAState
 
 Args = tuple[Any, ...]
 Kwargs = Mapping[str, Any] | None

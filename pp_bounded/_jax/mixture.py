@@ -11,22 +11,23 @@ import jax
 import numpy as np
 
 from pp_bounded._arguments import whole
-from pp_bounded._draw_store import Record
-from pp_bounded._fingerprint import Fingerprint
-from pp_bounded._inference_data import InferenceData
-from pp_bounded._jax import export, identity, inputs, simulation
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._jax.modes import Plan
-from pp_bounded._jax.sharding import compiler_sharded
-from pp_bounded._jax.state import BoundedMALAState
-from pp_bounded._jobs import checked_executor
-from pp_bounded._mixture import Groups
-from pp_bounded._mixture_call import held_out_density, run_mixture, seeds_of
-from pp_bounded._mode_plan import Chains, Resumable
-from pp_bounded._schedule import Schedule
-from pp_bounded._sealed import PathLike
-from pp_bounded._weights import check_weighting, log_predictive
+from pp_bounded._io.atomic import PathLike
+from pp_bounded._io.inference_data import InferenceData
+from pp_bounded._mixture.call import held_out_density, run_mixture, seeds_of
+from pp_bounded._mixture.join import Groups
+from pp_bounded._mixture.plan import Chains, Resumable
+from pp_bounded._mixture.weights import check_weighting, log_predictive
+from pp_bounded._run.fingerprint import Fingerprint
+from pp_bounded._run.jobs import checked_executor
+from pp_bounded._run.schedule import Schedule
+from pp_bounded._run.store import Record
+
+from . import export, identity, inputs, simulation
+from .density import Density
+from .kernel import BoundedMALA
+from .modes import Plan
+from .sharding import compiler_sharded
+from .state import BoundedMALAState
 
 
 def _predictive_density(density: Density, samples: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -9,16 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pp_bounded._draw_store import Draws, Record
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._jax.runner import Runner, repeated, run_of
-from pp_bounded._jax.start import Start
-from pp_bounded._jax.state import BoundedMALAState
-from pp_bounded._mode_jobs import Found
-from pp_bounded._mode_plan import ModePlan, Ran, Seed
-from pp_bounded._schedule import check_survived, watched_draws
-from pp_bounded._weights import log_evidence
+from pp_bounded._mixture.jobs import Found
+from pp_bounded._mixture.plan import ModePlan, Ran, Seed
+from pp_bounded._mixture.weights import log_evidence
+from pp_bounded._run.schedule import check_survived, watched_draws
+from pp_bounded._run.store import Draws, Record
+
+from .density import Density
+from .kernel import BoundedMALA
+from .runner import Runner, repeated, run_of
+from .start import Start
+from .state import BoundedMALAState
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from pp_bounded import _wall
-from pp_bounded._jax.layout import Layout
-from pp_bounded._jax.state import BoundedMALAState
-from pp_bounded._options import Options
-from pp_bounded._state import Clock
+from pp_bounded._sampler import wall
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.state import Clock
+
+from .layout import Layout
+from .state import BoundedMALAState
 
 
 def pressure_by_site(layout: Layout, pressure: Any) -> dict[str, Any]:
@@ -32,12 +33,12 @@ def announce(
         if not ended:
             return changed
         if fitted and np.any(changed):
-            warnings.warn(_wall.STALE_REGION, _wall.WallWarning, stacklevel=1)
-        bound = _wall.binds(near, contact)
+            warnings.warn(wall.STALE_REGION, wall.WallWarning, stacklevel=1)
+        bound = wall.binds(near, contact)
         if options.default_wall and bound.any():
             shares = {name: float(np.sum(value)) for name, value in pressure.items()}
-            text = _wall.notice(float(np.mean(near)), _wall.pressing_sites(shares))
-            warnings.warn(text, _wall.WallWarning, stacklevel=1)
+            text = wall.notice(float(np.mean(near)), wall.pressing_sites(shares))
+            warnings.warn(text, wall.WallWarning, stacklevel=1)
         return changed
 
     def send() -> jax.Array:

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pp_bounded._draw_store import Draws, Journal, Record
-from pp_bounded._interrupt import deferred_interrupt
-from pp_bounded._jax import leaves
-from pp_bounded._jax.driver import Run
-from pp_bounded._schedule import Schedule
+from pp_bounded._run.interrupt import deferred_interrupt
+from pp_bounded._run.schedule import Schedule
+from pp_bounded._run.store import Draws, Journal, Record
+
+from . import leaves
+from .driver import Run
 
 Steps = Callable[[int, Any], Iterator[tuple[int, Any]]]
 """Goes on from a state that has made so many steps, and now and then yields both anew."""

@@ -11,11 +11,12 @@ from numpyro import handlers
 from numpyro.primitives import Messenger
 from tqdm.auto import tqdm
 
-from pp_bounded._export import IMPROPER_PRIOR
-from pp_bounded._jax import sites
-from pp_bounded._jax.convolution import loop_safe
-from pp_bounded._jax.density import Density
+from pp_bounded._io.export import IMPROPER_PRIOR
 from pp_bounded._memory import check_fits
+
+from . import sites
+from .convolution import loop_safe
+from .density import Density
 
 _BLOCK_BYTES = 2**25
 

@@ -16,9 +16,10 @@ from numpyro.infer import init_to_feasible
 from numpyro.infer.util import constrain_fn
 from numpyro.primitives import Messenger
 
-from pp_bounded._backend import Plate
-from pp_bounded._jax.arguments import Arguments
-from pp_bounded._refusals import latent_in_plate, only_plate
+from pp_bounded._sampler.backend import Plate
+from pp_bounded._sampler.refusals import latent_in_plate, only_plate
+
+from .arguments import Arguments
 
 Model = Callable[..., Any]
 Values = dict[str, Any]

@@ -11,19 +11,21 @@ import numpy as np
 from numpyro.infer import init_to_uniform
 from numpyro.util import is_prng_key
 
-from pp_bounded import _curvature, _start
-from pp_bounded._fit import Curvature, Search
-from pp_bounded._jax import host, sites
-from pp_bounded._jax.backend import JAX
-from pp_bounded._jax.binding import Binder
-from pp_bounded._jax.checks import Findings, examine
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.derivatives import Derivatives
-from pp_bounded._jax.state import BoundedMALAState
-from pp_bounded._mode_search import Mode, find_mode
-from pp_bounded._options import Options
-from pp_bounded._scale import Scale, from_covariance
-from pp_bounded._state import Clock
+from pp_bounded._placement import curvature
+from pp_bounded._placement import start as _start
+from pp_bounded._placement.fit import Curvature, Search
+from pp_bounded._placement.mode_search import Mode, find_mode
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.scale import Scale, from_covariance
+from pp_bounded._sampler.state import Clock
+
+from . import host, sites
+from .backend import JAX
+from .binding import Binder
+from .checks import Findings, examine
+from .density import Density
+from .derivatives import Derivatives
+from .state import BoundedMALAState
 
 _ATTEMPTS = 100
 # More chains than this search faster side by side, in one compiled program.
@@ -84,7 +86,7 @@ def _block_of_joint_mode(options: Options, density: Density, given: Given, key: 
     """
     joint = given.joint
     assert joint is not None
-    method = _curvature.choose(joint, options.curvature if given.scales is None else "auto")
+    method = curvature.choose(joint, options.curvature if given.scales is None else "auto")
     start = _unconstrained(joint, given.joint_start)
     mode = find_mode(Derivatives(joint, key), start, method, search=True)
     parts = [joint.layout.slices[name] for name in density.layout.names]

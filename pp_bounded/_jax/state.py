@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pp_bounded._jax.driver import current_run
-from pp_bounded._state import ChainState
+from pp_bounded._sampler.state import ChainState
+
+from .driver import current_run
 
 
 @jax.tree_util.register_dataclass

@@ -15,7 +15,7 @@ import torch
 from array_api_compat.torch import linalg
 from torch import Tensor
 
-from pp_bounded._backend import Backend
+from pp_bounded._sampler.backend import Backend
 
 _HOST_TYPES: dict[type, Any] = {float: np.float64, int: np.int64, bool: np.bool_}
 _CREATE = ("arange", "asarray", "empty", "eye", "full", "linspace", "ones", "zeros")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pp_bounded import _chain
-from pp_bounded._options import Options
-from pp_bounded._report import Summary
-from pp_bounded._state import FIELDS, ChainState
+from pp_bounded._io.report import Summary
+from pp_bounded._sampler import chain as _chain
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.state import FIELDS, ChainState
 
 from ._backend import to_numpy
 from ._density import Density

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from pp_bounded import _findings
 from pp_bounded._arguments import check_names
-from pp_bounded._refusals import FREE_SPACE, OWN_SPACE, checked_sites
+from pp_bounded._placement import findings
+from pp_bounded._sampler.refusals import FREE_SPACE, OWN_SPACE, checked_sites
 
 from . import _sites
 from ._density import Density, ModelDensity, Rows
@@ -22,7 +22,7 @@ START = "initial_params"
 
 
 def refuse(kind: str, sites: Any) -> None:
-    _findings.refuse(kind, sites, START)
+    findings.refuse(kind, sites, START)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pp_bounded._backend import Energy, Plate, fold, num_sums
+from pp_bounded._sampler.backend import Energy, Plate, fold, num_sums
 
 from . import _sites
 from ._backend import backend_for
@@ -39,7 +39,7 @@ def gradient_of(total: Tensor, position: Tensor, **options: Any) -> Tensor:
 
 
 class Density:
-    """See ``pp_bounded._backend.Density``. A subclass gives ``log_terms``.
+    """See ``pp_bounded._sampler.backend.Density``. A subclass gives ``log_terms``.
 
     The parts of a density are ``"all"``, the ``"prior"``, the ``"rows"`` of the subsampled plate,
     and what is ``"shared"`` among those.

@@ -7,15 +7,15 @@ import array_api_compat.torch
 import torch
 from torch import Tensor
 
-from pp_bounded._backend import Backend
-from pp_bounded._descent import ADAM_RATE, adam_steps
+from pp_bounded._placement.descent import ADAM_RATE, adam_steps
+from pp_bounded._sampler.backend import Backend
 
 from ._density import Density, ModelDensity, Rows, gradient_of
 from ._noise import new_seed
 
 
 class Derivatives:
-    """See ``pp_bounded._backend.Derivatives``."""
+    """See ``pp_bounded._sampler.backend.Derivatives``."""
 
     def __init__(self, density: Density) -> None:
         # The search joins single flags with arrays of them, which torch does only for tensors.

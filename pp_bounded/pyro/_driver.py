@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pyro.infer.mcmc import api
 
-from pp_bounded._export import NO_DRAWS
+from pp_bounded._io.export import NO_DRAWS
 
 
 def _caller(kind: type) -> Any:

@@ -9,10 +9,10 @@ import torch
 import xarray as xr
 from torch.distributions.transforms import identity_transform
 
-from pp_bounded import _report
-from pp_bounded._export import Request
-from pp_bounded._labels import DRAWS, Labels
-from pp_bounded._options import Options
+from pp_bounded._io import report
+from pp_bounded._io.export import Request
+from pp_bounded._io.labels import DRAWS, Labels
+from pp_bounded._sampler.options import Options
 
 from . import _chain, _driver, _simulation
 from ._backend import to_numpy
@@ -87,7 +87,7 @@ def draw_groups(
 def region_groups(
     options: Options,
     density: Density,
-    summary: _report.Summary,
+    summary: report.Summary,
     samples: Draws,
     labels: Labels,
     transforms: Mapping[str, Any] | None = None,
@@ -108,7 +108,7 @@ def region_groups(
         centers = layout.split(summary.center)
         centers |= {name: to_numpy(t(tensor(centers[name]))) for name, t in maps.items() if t}
     stale = np.zeros(len(summary.center), bool)
-    groups = _report.region_groups(options, summary, stale, layout, list(maps), labels)
+    groups = report.region_groups(options, summary, stale, layout, list(maps), labels)
     groups["center"] = labels.dataset(centers, ("chain",))
     if maps and set(centers) <= set(samples):
         name = "unconstrained_posterior"
@@ -146,12 +146,12 @@ def groups_of_run(mcmc: Any, request: Request | None = None) -> Groups:
             _chain.stacked([chain[entry] for chain in run.diagnostics])
             for entry in ("sample stats", "last state")
         )
-        groups["sample_stats"] = _report.sample_stats(fields)
+        groups["sample_stats"] = report.sample_stats(fields)
         groups |= region_groups(kernel._options, density, summary, samples, labels, mcmc.transforms)
     elif "divergences" in run.diagnostics[0]:
         draws = np.arange(mcmc.num_samples)
         diverging = np.stack([np.isin(draws, chain["divergences"]) for chain in run.diagnostics])
-        groups["sample_stats"] = _report.sample_stats({"diverging": diverging})
+        groups["sample_stats"] = report.sample_stats({"diverging": diverging})
     if not samples:
         del groups["posterior"]
     labels.warn_of_unused()

@@ -11,13 +11,14 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch.distributions import Transform
 from torch.distributions.transforms import identity_transform
 
-from pp_bounded import _refusals, _report
 from pp_bounded._arguments import check_names, whole
-from pp_bounded._labels import Labels
+from pp_bounded._io import report
+from pp_bounded._io.labels import Labels
 from pp_bounded._memory import check_fits
-from pp_bounded._options import DEFAULT_BETA, Options
 from pp_bounded._progress import heartbeat
-from pp_bounded._state import ChainState
+from pp_bounded._sampler import refusals
+from pp_bounded._sampler.options import DEFAULT_BETA, Options
+from pp_bounded._sampler.state import ChainState
 
 from . import _chain, _checks, _driver
 from ._density import Density, ModelDensity, PotentialDensity
@@ -83,7 +84,7 @@ class BoundedMALA(MCMCKernel):
         target_accept_prob: float | None = None,
         init_strategy: Callable[..., Any] | None = None,
     ) -> None:
-        _refusals.checked_function(model, potential_fn, init_strategy, "initial_params to MCMC")
+        refusals.checked_function(model, potential_fn, init_strategy, "initial_params to MCMC")
         self.model, self.potential_fn = model, potential_fn
         self.transforms: dict[str, Transform] | None = None
         self._center, self._strategy = center, init_strategy
@@ -114,7 +115,7 @@ class BoundedMALA(MCMCKernel):
         density: Density
         if self.model is None:
             assert self.potential_fn is not None
-            _refusals.check_no_data(args, kwargs)
+            refusals.check_no_data(args, kwargs)
             layout = _checks.layout_of_potential(center, initial)
             density = PotentialDensity(self.potential_fn, layout, self._options.temperature)
         else:
@@ -122,7 +123,7 @@ class BoundedMALA(MCMCKernel):
                 density = bind(Call(self.model, args, kwargs), self._options.temperature)
             if density.structure.objection:
                 raise ValueError(density.structure.objection)
-        _refusals.check_correction(self._options, density.plate)
+        refusals.check_correction(self._options, density.plate)
         return density
 
     def _start(self, density: Density, center: Any, initial: Any, num_warmup: int) -> Start:
@@ -223,10 +224,10 @@ class BoundedMALA(MCMCKernel):
         fields, summary = _chain.by_field(self._statistics), _chain.summary(state)
         if self._options.default_wall:
             alone = _chain.stacked([summary])
-            groups = _report.region_groups(
+            groups = report.region_groups(
                 self._options, alone, [False], density.layout, (), Labels()
             )
-            _report.warn_of_wall(groups["region"])
+            report.warn_of_wall(groups["region"])
         return {
             "divergences": np.flatnonzero(fields["diverging"]).tolist(),
             "acceptance rate": float(summary.tally.mean("acceptance")),

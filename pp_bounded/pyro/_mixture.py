@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from pp_bounded._arguments import whole
-from pp_bounded._draw_store import Record
-from pp_bounded._export import Request
-from pp_bounded._inference_data import InferenceData
-from pp_bounded._jobs import checked_executor
-from pp_bounded._mixture import Groups
-from pp_bounded._mixture_call import held_out_density, run_mixture, seeds_of
-from pp_bounded._mode_plan import Chains, Resumable
-from pp_bounded._schedule import Schedule
-from pp_bounded._sealed import PathLike
-from pp_bounded._state import ChainState
-from pp_bounded._weights import check_weighting, log_predictive
+from pp_bounded._io.atomic import PathLike
+from pp_bounded._io.export import Request
+from pp_bounded._io.inference_data import InferenceData
+from pp_bounded._mixture.call import held_out_density, run_mixture, seeds_of
+from pp_bounded._mixture.join import Groups
+from pp_bounded._mixture.plan import Chains, Resumable
+from pp_bounded._mixture.weights import check_weighting, log_predictive
+from pp_bounded._run.jobs import checked_executor
+from pp_bounded._run.schedule import Schedule
+from pp_bounded._run.store import Record
+from pp_bounded._sampler.state import ChainState
 
 from . import _checks, _export, _simulation
 from ._density import Density, ModelDensity

@@ -10,13 +10,13 @@ import numpy as np
 import pyro
 import torch
 
-from pp_bounded._draw_store import Draws, Record
-from pp_bounded._fingerprint import Fingerprint, probe_point
-from pp_bounded._mode_jobs import Found
-from pp_bounded._mode_plan import ModePlan, Ran, Seed
-from pp_bounded._schedule import check_survived, watched_draws
-from pp_bounded._state import ChainState
-from pp_bounded._weights import log_evidence
+from pp_bounded._mixture.jobs import Found
+from pp_bounded._mixture.plan import ModePlan, Ran, Seed
+from pp_bounded._mixture.weights import log_evidence
+from pp_bounded._run.fingerprint import Fingerprint, probe_point
+from pp_bounded._run.schedule import check_survived, watched_draws
+from pp_bounded._run.store import Draws, Record
+from pp_bounded._sampler.state import ChainState
 
 from . import _chain
 from ._backend import to_numpy

@@ -12,7 +12,7 @@ from pp_bounded._arguments import whole
 
 
 class Noise:
-    """See ``pp_bounded._backend.Noise``. Single numbers are on the host, as in ``Namespace``."""
+    """See the sampler's ``Noise``. Single numbers are on the host, as in ``Namespace``."""
 
     def __init__(self, like: Tensor) -> None:
         self._like = like

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pp_bounded._draw_store import Draws, Record
-from pp_bounded._interrupt import deferred_interrupt
-from pp_bounded._options import Options
-from pp_bounded._schedule import Schedule
-from pp_bounded._state import ChainState
+from pp_bounded._run.interrupt import deferred_interrupt
+from pp_bounded._run.schedule import Schedule
+from pp_bounded._run.store import Draws, Record
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.state import ChainState
 
 from . import _chain
 from ._backend import to_numpy

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pp_bounded._export import IMPROPER_PRIOR
+from pp_bounded._io.export import IMPROPER_PRIOR
 from pp_bounded._memory import check_fits
 
 from . import _sites

@@ -11,7 +11,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
 
-from pp_bounded._backend import Plate
+from pp_bounded._sampler.backend import Plate
 
 from ._layout import Values
 

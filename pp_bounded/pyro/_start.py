@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pp_bounded import _start
-from pp_bounded._findings import check_region
-from pp_bounded._metric import block_mask, given_metric, given_scales
-from pp_bounded._options import Options
-from pp_bounded._scale import Scale
-from pp_bounded._state import ChainState, Clock
+from pp_bounded._placement import start as _start
+from pp_bounded._placement.findings import check_region
+from pp_bounded._sampler.metric import block_mask, given_metric, given_scales
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.scale import Scale
+from pp_bounded._sampler.state import ChainState, Clock
 
 from . import _checks
 from ._backend import to_numpy

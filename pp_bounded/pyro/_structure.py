@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform
 
-from pp_bounded._backend import Plate
-from pp_bounded._refusals import latent_in_plate, only_plate
+from pp_bounded._sampler.backend import Plate
+from pp_bounded._sampler.refusals import latent_in_plate, only_plate
 
 from . import _sites
 from ._layout import Values

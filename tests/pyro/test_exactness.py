@@ -19,7 +19,7 @@ from pyro_targets import (
 from targets import INF, PLAIN, assert_mean, assert_normal
 
 from pp_bounded import InexactWarning, to_inference_data
-from pp_bounded._transition import settle
+from pp_bounded._sampler.transition import settle
 from pp_bounded.pyro import _chain
 
 COVARIANCE = np.array([[1.0, 0.9, 0.1], [0.9, 2.25, -0.3], [0.1, -0.3, 0.49]])

@@ -7,7 +7,7 @@ from targets import INF
 
 from pp_bounded import diagnose, to_inference_data
 from pp_bounded import evaluation as ev
-from pp_bounded._inference_data import groups_of
+from pp_bounded._io.inference_data import groups_of
 
 Y = torch.tensor([0.3, 1.9, 1.2, 0.4, 2.2, 1.0, 0.1])
 EVERYTHING = {"log_likelihood": True, "log_prior": True, "posterior_predictive": True, "seed": 0}
@@ -107,7 +107,7 @@ def test_arviz_own_converter_works_where_it_exists():
 
 def test_under_arviz_1_it_is_a_data_tree_with_the_same_groups(mcmc, monkeypatch, tmp_path):
     expected = groups_of(to_inference_data(mcmc))
-    monkeypatch.setattr("pp_bounded._inference_data.version", lambda name: "1.3.0")
+    monkeypatch.setattr("pp_bounded._io.inference_data.version", lambda name: "1.3.0")
     tree = to_inference_data(mcmc)
     assert isinstance(tree, xr.DataTree)
     tree.to_netcdf(tmp_path / "run.nc", engine="h5netcdf")

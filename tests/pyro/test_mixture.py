@@ -5,7 +5,7 @@ from clusters import loopback
 from pyro_targets import BoundedMALA, dist, pyro, torch
 
 from pp_bounded import ModeWarning
-from pp_bounded._inference_data import groups_of
+from pp_bounded._io.inference_data import groups_of
 from pp_bounded.models.torch import as_model, sample_net
 from pp_bounded.pyro import _chain, sample_mixture
 
@@ -93,7 +93,7 @@ def test_a_stopped_run_goes_on_to_the_very_draws_of_an_unbroken_one(tmp_path, mo
         return step(*arguments)
 
     monkeypatch.setattr(_chain, "step", failing)
-    monkeypatch.setattr("pp_bounded._draw_store.Journal.due", property(lambda _: len(steps) == 45))
+    monkeypatch.setattr("pp_bounded._run.store.Journal.due", property(lambda _: len(steps) == 45))
     with pytest.raises(KeyboardInterrupt):
         sample(checkpoint=tmp_path)
     with pytest.raises(ValueError, match="differs in seed"):

@@ -63,7 +63,6 @@ def python(*arguments, **options):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs the pyro extra")
-@pytest.mark.slow
 def test_forked_and_spawned_chains_keep_their_own_starts_and_nothing_imports_jax(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = python("script.py", cwd=tmp_path)

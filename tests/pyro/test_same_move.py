@@ -13,7 +13,7 @@ from pyro_targets import BoundedMALA, dist, pyro, torch
 
 import pp_bounded
 from pp_bounded._jax.noise import Noise
-from pp_bounded._state import FIELDS
+from pp_bounded._sampler.state import FIELDS
 from pp_bounded.pyro._density import Rows
 
 pytestmark = [

@@ -195,7 +195,6 @@ def test_one_step_is_the_papers_proposal_and_acceptance(radius, float64):
     assert {(True, radius < INF), (False, radius < INF)} <= outcomes
 
 
-@pytest.mark.slow
 def test_unbounded_agrees_with_nuts_on_a_badly_scaled_correlated_regression():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(100, 4))

@@ -9,11 +9,12 @@ from scipy import stats
 from scipy.linalg import expm
 from targets import INF, assert_mean, assert_normal, run, standard_normal
 
-from pp_bounded import BoundedMALA, _swing
-from pp_bounded._flight import Particle
+from pp_bounded import BoundedMALA
 from pp_bounded._jax.host import NUMPY
-from pp_bounded._region import Region
-from pp_bounded._scale import Scale
+from pp_bounded._placement.region import Region
+from pp_bounded._sampler import harmonic
+from pp_bounded._sampler.flight import Particle
+from pp_bounded._sampler.scale import Scale
 
 
 def test_a_gaussian_of_any_width_and_place_takes_about_one_gradient_a_draw():
@@ -70,7 +71,7 @@ def test_a_wall_off_the_mode_gets_its_own_spring_and_keeps_long_exact_steps():
 
 @pytest.mark.parametrize("at_wall", [0, 0.3, 1, 1.2, 50])
 def test_away_from_the_wall_any_swing_between_its_pushes_is_the_straight_flight(at_wall):
-    step = _swing.beat(np, np.float64(1.2), np.float64(1.3), np.float64(at_wall))
+    step = harmonic.beat(np, np.float64(1.2), np.float64(1.3), np.float64(at_wall))
     push = np.array([[1, 0], [step.undo, 1]])
     swing = expm(step.time * np.array([[0, 1], [-(step.frequency**2), 0]]))
     np.testing.assert_allclose(push @ swing @ push, [[1, np.sin(1.56) / 1.3], [0, 1]], atol=1e-9)
@@ -90,9 +91,9 @@ def test_a_swing_follows_the_springs_motion_in_small_steps(seed, at_wall):
     metric, widths = Scale(factor, np.linalg.inv(factor)), np.array([0.5, 1, 2])
     region = Region(np.zeros(3), Scale(widths), np.float64(0.6))
     offset, velocity = rng.uniform(-0.3, 0.3, 3), 2 * rng.normal(size=3)
-    step = _swing.beat(np, np.float64(1.2), np.float64(1.3), np.float64(at_wall))
+    step = harmonic.beat(np, np.float64(1.2), np.float64(1.3), np.float64(at_wall))
     start = Particle(offset, velocity, 0.36 - offset @ offset, np.float64(0))
-    end, work = _swing.fly(NUMPY, region, metric, start, step, _Noise())
+    end, work = harmonic.fly(NUMPY, region, metric, start, step, _Noise())
 
     to_offset, undo = factor / widths[:, None], step.undo
     y = np.linalg.solve(to_offset, offset)

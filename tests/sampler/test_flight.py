@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pp_bounded import _flight
-from pp_bounded._flight import Particle
-from pp_bounded._scale import Scale
+from pp_bounded._sampler import flight as _flight
+from pp_bounded._sampler.flight import Particle
+from pp_bounded._sampler.scale import Scale
 
 ONE = Scale(np.float64(1.0))
 RADIUS = np.float64(1.5)

@@ -1,0 +1,1 @@
+"""Credal sets, and the bounds that they give."""

@@ -1,0 +1,150 @@
+"""Lower and upper expectations over a credal set, and the decisions that they support.
+
+An expectation is linear in the distribution, so over the hull it is extreme at a member.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pp_bounded.evaluation._convergence import mean_error
+from pp_bounded.evaluation._draws import (
+    as_dataset,
+    as_draws,
+    as_numbers,
+    draw_weights,
+    groups_of,
+    labelled,
+    read_draws,
+    template_of,
+    weighted_mean,
+)
+from pp_bounded.evaluation._predictions import mean_probs
+
+from .credal_set import check_same_inputs, members_of
+
+
+def credal_expectation(
+    members: Any,
+    function: Callable[[Any], Any] | None = None,
+    *,
+    var_name: str | None = None,
+    group: str | None = None,
+) -> xr.Dataset:
+    """The `lower` and `upper` expectation of a function of the draws, or probability of an event.
+
+    `lower_prior` and `upper_prior` name the members that attain them, and `lower_mcse` and
+    `upper_mcse` are those members' Monte Carlo errors. `expectation` and `mcse` hold every
+    member's, along `prior`.
+
+    Args:
+        members: a :class:`CredalSet`, or a list or mapping of inference data or draws.
+        function: maps the draws of `var_name` to values per draw; true and false make an event.
+            Without `var_name` it gets the whole `group` (`posterior` by default), or a member
+            that is a single array. Without a function, the bounds are those of the mean.
+
+    >>> members = {"a": [0.0, 1.0, 2.0, 3.0], "b": [2.0, 3.0, 4.0, 5.0]}
+    >>> bounds = credal_expectation(members, lambda theta: theta > 2.5)
+    >>> float(bounds.lower), float(bounds.upper), bounds.upper_prior.item()
+    (0.25, 0.75, 'b')
+    """
+    draws = {
+        name: _apply(function, member, var_name, group)
+        for name, member in members_of(members).items()
+    }
+    check_same_inputs(draws)
+    names, inputs = np.array(list(draws)), template_of(next(iter(draws.values())))
+    mean = np.array([_mean(own) for own in draws.values()])
+    error = np.array([mean_error(own) for own in draws.values()])
+    result = {}
+    for side, best in (("lower", mean.argmin(0)), ("upper", mean.argmax(0))):
+        result[side] = labelled(np.take_along_axis(mean, best[None], 0), inputs)
+        result[f"{side}_mcse"] = labelled(np.take_along_axis(error, best[None], 0), inputs)
+        result[f"{side}_prior"] = labelled(names[best], inputs)
+    each = inputs.expand_dims(prior=names)
+    return xr.Dataset(result | {"expectation": labelled(mean, each), "mcse": labelled(error, each)})
+
+
+def _mean(draws: xr.DataArray) -> np.ndarray:
+    """Kept within the draws' range, or rounding could give a probability above one."""
+    values = draws.values
+    return np.clip(
+        weighted_mean(values, draw_weights(draws)), values.min((0, 1)), values.max((0, 1))
+    )
+
+
+def _apply(
+    function: Callable[[Any], Any] | None, member: Any, var_name: str | None, group: str | None
+) -> xr.DataArray:
+    if groups_of(member) is not None and var_name is None:
+        member, group = as_dataset(member, group or "posterior"), None
+    if function is None:
+        return read_draws(member, var_name, group)
+    whole = isinstance(member, xr.Dataset) and var_name is None and group is None
+    source = member if whole else read_draws(member, var_name, group)
+    values = as_draws(function(source), "The function's result")
+    if values.shape[:2] != (source.sizes.get("chain", 1), source.sizes["draw"]):
+        raise ValueError(
+            f"The function must keep the (chain, draw) dimensions, but gave shape {values.shape}."
+        )
+    # A function that returns a NumPy array has dropped the weights.
+    marks = {
+        name: source[name].variable for name in ("mode", "chain_weight") if name in source.coords
+    }
+    return values.assign_coords({name: mark for name, mark in marks.items() if mark.ndim})
+
+
+def member_probs(members: Any) -> tuple[np.ndarray, xr.DataArray]:
+    """The members' predictive distributions (member, ..., class), and the first one's labels."""
+    means = {name: mean_probs(member) for name, member in members_of(members).items()}
+    check_same_inputs(means)
+    return np.array([mean.values for mean in means.values()]), next(iter(means.values()))
+
+
+def credal_decision(members: Any, loss: Any) -> xr.Dataset:
+    """Each input's `maximal` actions and its `gamma_maximin` action.
+
+    An action is maximal unless one other has a lower expected loss under every member. The
+    Γ-maximin action has the least `upper_loss`. `lower_loss` is given too.
+
+    Args:
+        members: a :class:`CredalSet`, list or mapping of classifiers' inference data or `probs`.
+        loss: a matrix (action, class). A DataArray's `action` labels name the actions.
+
+    >>> members = [[[[0.9, 0.1]]], [[[0.3, 0.7]]]]
+    >>> decision = credal_decision(members, [[0, 1], [1, 0], [0.4, 0.4]])
+    >>> decision.maximal.values.tolist(), int(decision.gamma_maximin)
+    ([True, True, True], 2)
+    """
+    probs, classes = member_probs(members)
+    if isinstance(loss, xr.DataArray) and set(loss.dims) == {"action", "class"}:
+        loss = loss.transpose("action", "class")
+        if "class" in loss.indexes and "class" in classes.indexes:
+            if set(loss.indexes["class"]) != set(classes.indexes["class"]):
+                raise ValueError(f"loss must have the classes {classes['class'].values.tolist()}.")
+            loss = loss.sel({"class": classes["class"].values})
+    matrix = as_numbers(loss, "loss")
+    if matrix.ndim != 2 or matrix.shape[1] != probs.shape[-1]:
+        raise ValueError(
+            f"loss must be a matrix (action, class) with {probs.shape[-1]} columns, "
+            f"but has shape {matrix.shape}."
+        )
+    named = isinstance(loss, xr.DataArray)
+    actions = loss[loss.dims[0]].values if named else np.arange(len(matrix))
+    expected = probs @ matrix.T
+    rounding = 1e-12 * np.abs(matrix).max()
+    beaten = np.zeros(expected.shape[1:], dtype=bool)
+    for rival in range(len(actions)):
+        beaten |= (expected - expected[..., [rival]]).min(0) > rounding
+    inputs = template_of(classes, without=["class"])
+    each = inputs.expand_dims({"action": actions}, axis=-1)
+    return xr.Dataset(
+        {
+            "maximal": labelled(~beaten, each),
+            "gamma_maximin": labelled(actions[expected.max(0).argmin(-1)], inputs),
+            "lower_loss": labelled(expected.min(0), each),
+            "upper_loss": labelled(expected.max(0), each),
+        }
+    )

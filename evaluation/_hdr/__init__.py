@@ -1,0 +1,1 @@
+"""Highest density regions."""

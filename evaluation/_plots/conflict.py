@@ -1,0 +1,210 @@
+"""Plots of prediction regions, layer variances and conflict checks. Each takes and returns axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import xarray as xr
+
+from pp_bounded.evaluation._conflict.prior_predictive import ConflictCheck
+from pp_bounded.evaluation._credal.credal_set import CredalSet
+from pp_bounded.evaluation._draws import as_numbers, groups_of
+from pp_bounded.evaluation._gaussian import Gaussian, read_source
+from pp_bounded.evaluation._hdr.dispatch import hdr, ihdr
+from pp_bounded.evaluation._hdr.regions import HDR
+from pp_bounded.evaluation._layers import layer_moments
+
+from .axes import axes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def plot_bands(
+    draws: Any,
+    x: Any = None,
+    prob: float | Sequence[float] = (0.5, 0.95),
+    *,
+    label: str | None = None,
+    color: str = "C0",
+    ax: Axes | None = None,
+    **options: Any,
+) -> Axes:
+    """Nested highest density regions of a prediction along one input.
+
+    Args:
+        draws, options: as for :func:`hdr`.
+        x: each input's place on the horizontal axis; by default its label or position.
+        prob: one mass per band.
+    """
+    regions = [hdr(draws, float(mass), **options) for mass in np.sort(np.atleast_1d(prob))[::-1]]
+    places, name = _places(regions[0], x)
+    ax = axes(ax)
+    for number, region in enumerate(regions):
+        text = f"{label or ''} {100 * region.prob:g}%".strip()
+        _fill(ax, region, places, facecolor=color, alpha=1 - 0.7 ** (number + 1), label=text)
+    ax.set(xlabel=name, ylabel="prediction")
+    ax.legend()
+    return ax
+
+
+def plot_ihdr(region: Any, x: Any = None, *, ax: Sequence[Axes] | None = None) -> np.ndarray:
+    """Each prior's region on the left and their union on the right; gaps stay gaps.
+
+    Args:
+        region: the result of :func:`ihdr`, or the members for a 95% one.
+        x: each input's place on the horizontal axis; by default its label or position.
+        ax: a pair of axes. The pair is returned.
+    """
+    region = region if isinstance(region, HDR) else ihdr(region)
+    places, name = _places(region, x)
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots(1, 2, sharex=True, sharey=True, figsize=(10, 4), layout="constrained")[1]
+    pair = np.ravel(np.array(ax, dtype=object))
+    if len(pair) != 2:
+        raise ValueError("ax must be a pair of axes: one for the members and one for the union.")
+    for number, (prior, member) in enumerate((region.members or {"region": region}).items()):
+        _fill(pair[0], member, places, facecolor=f"C{number}", alpha=0.45, label=prior)
+    _fill(pair[1], region, places, facecolor="0.3", alpha=0.6)
+    pair[0].set(xlabel=name, ylabel="prediction", title=f"{100 * region.prob:g}% HDR of each prior")
+    pair[1].set(xlabel=name, title="Their union")
+    pair[0].legend()
+    return pair
+
+
+def _places(region: Any, x: Any) -> tuple[np.ndarray, str]:
+    if not isinstance(region, HDR):
+        raise ValueError("Label sets have no bands; plot a regression's predictions.")
+    inputs = region._inputs
+    if inputs.ndim > 1 and inputs.size != inputs.shape[0]:
+        raise ValueError(
+            f"Bands need one dimension of inputs, but got {dict(inputs.sizes)}; select one output."
+        )
+    if x is None:
+        x = inputs[inputs.dims[0]] if inputs.ndim else 0.0
+    places = as_numbers(x, "x").astype(float).ravel()
+    if len(places) != inputs.size:
+        raise ValueError(f"x has shape {np.shape(x)}; supply {inputs.size} numbers, one per input.")
+    return places, str(getattr(x, "name", None) or "x")
+
+
+def _fill(ax: Axes, region: HDR, places: np.ndarray, **style: Any) -> None:
+    """Draw each interval over the half-steps either side of its input.
+
+    An interval leans towards its counterpart at the next input only where both inputs have the
+    same number of intervals. Where a region splits or joins there is a step, not a bridge.
+    """
+    from matplotlib.patches import PathPatch
+    from matplotlib.path import Path
+
+    order = np.argsort(places, kind="stable")
+    x, batch = places[order], region._batch[order]
+    count = np.isfinite(batch[..., 0]).sum(-1)
+    inner = (x[1:] + x[:-1]) / 2
+    borders = np.concatenate([x[:1], inner, x[-1:]]) if np.ptp(x) else x[0] + np.array([-0.5, 0.5])
+    starts = np.flatnonzero(np.diff(count, prepend=-1))
+    outlines = []
+    for start, stop in zip(starts, np.append(starts[1:], len(x)), strict=True):
+        along = np.concatenate(
+            [[borders[start]], x[start:stop], [borders[min(stop, len(borders) - 1)]]]
+        )
+        for interval in range(count[start]):
+            lower, upper = np.pad(batch[start:stop, interval], ((1, 1), (0, 0)), mode="edge").T
+            ring = np.array([np.append(along, along[::-1]), np.append(lower, upper[::-1])]).T
+            outlines.append(Path(np.vstack([ring, ring[:1]]), closed=True))
+    # One compound path leaves no seams between the pieces.
+    ax.add_patch(PathPatch(Path.make_compound_path(*outlines), linewidth=0, **style))
+    ax.autoscale_view()
+
+
+def plot_layer_variance(
+    posterior: Any,
+    *,
+    var_name: str | Sequence[str] | None = None,
+    by: Literal["layer", "site"] = "layer",
+    ax: Axes | None = None,
+) -> Axes:
+    """Box plots of the weights' posterior variances in each layer; whiskers span the full range.
+
+    Args:
+        posterior: as for :func:`layer_summary`; or a :class:`CredalSet`, or a mapping from names
+            to inference data or Gaussians, whose members stand side by side.
+    """
+    several = isinstance(posterior, CredalSet) or (
+        isinstance(posterior, Mapping)
+        and not isinstance(posterior, xr.Dataset | xr.DataTree)
+        and groups_of(posterior) is None
+        and all(isinstance(one, Gaussian | Mapping) for one in posterior.values())
+    )
+    members = {
+        name: layer_moments([read_source(member, "posterior")], var_name, by)
+        for name, member in (posterior if several else {"": posterior}).items()
+    }
+    layers = list(dict.fromkeys(layer for member in members.values() for layer in member))
+    if not layers:
+        raise ValueError("The set is empty; supply at least one posterior.")
+    ax = axes(ax)
+    width = 0.8 / len(members)
+    for number, (name, member) in enumerate(members.items()):
+        ax.boxplot(
+            [rows[1] for rows in member.values()],
+            positions=[layers.index(layer) - 0.4 + (number + 0.5) * width for layer in member],
+            widths=0.85 * width,
+            whis=(0, 100),
+            patch_artist=True,
+            boxprops={"facecolor": f"C{number}"},
+            medianprops={"color": "black"},
+            manage_ticks=False,
+            label=name,
+        )
+    if all(rows[1].min() > 0 for member in members.values() for rows in member.values()):
+        ax.set_yscale("log")
+    ax.set_xticks(range(len(layers)), layers, rotation=30, ha="right")
+    ax.set_ylabel("posterior variance")
+    if several:
+        ax.legend()
+    return ax
+
+
+def plot_conflict(
+    check: ConflictCheck,
+    statistic: str | None = None,
+    *,
+    num_bins: int = 50,
+    ax: Axes | None = None,
+) -> Axes:
+    """A statistic's reference distribution under the prior, and its observed value.
+
+    Args:
+        check: the result of :func:`prior_conflict` or :func:`divergence_conflict`.
+        statistic: a name from the check's table; by default the one behind the verdict.
+    """
+    statistic = statistic or check.statistic
+    names = check.table["statistic"].values.tolist()
+    if statistic not in names:
+        raise ValueError(f"The check has no statistic {statistic!r}; choose one of {names}.")
+    row = check.table.sel(statistic=statistic)
+    reference, observed = row["reference"].values, float(row["observed"])
+    weights = row["weight"].values if "weight" in row.coords else np.ones(len(reference))
+    ax = axes(ax)
+    least = min(reference.min(), observed)
+    if least > 0 and max(reference.max(), observed) > 100 * least:
+        edges = np.exp(np.histogram_bin_edges(np.log(reference), num_bins))
+        ax.set_xscale("log")
+    else:
+        edges = np.histogram_bin_edges(reference, num_bins)
+        # Far from the observed value, bins over the reference alone would be too thin to see.
+        both = np.append(reference, observed)
+        if np.ptp(both) > 5 * np.ptp(reference):
+            edges = np.histogram_bin_edges(both, num_bins)
+    shares = weights / weights.sum()
+    ax.hist(reference, edges.tolist(), weights=shares, alpha=0.7, label="under the prior")
+    ax.axvline(observed, color="C3", label=f"observed, p = {float(row['p_value']):.2g}")
+    title = f"{check.verdict.capitalize()}: p = {check.p_value:.2g} ± {check.mcse:.1g} overall"
+    ax.set(xlabel=statistic, ylabel="share of data sets", title=title)
+    ax.legend()
+    return ax

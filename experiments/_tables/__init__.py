@@ -1,0 +1,1 @@
+"""``pp-bounded fit``, ``predict`` and ``report``."""

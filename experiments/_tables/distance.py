@@ -1,0 +1,83 @@
+"""How far a row lies from the training rows, without keeping them.
+
+A net can be sure of itself far from its data, so its own uncertainty would not do.
+"""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+from scipy.spatial.distance import cdist
+
+from pp_bounded import evaluation as ev
+from pp_bounded.models._estimators.base import input_scaling
+
+_MOST_CLUSTERS = 16
+_ROWS_PER_CLUSTER = 20
+_LEAST_FITTED = 5
+# No direction counts as narrower than a tenth of a column's sd.
+_LEAST_VARIANCE = 0.01
+
+
+@dataclass(frozen=True)
+class Distance:
+    """The Mahalanobis distance to the nearest of a few cluster means, and where it gets flagged."""
+
+    mean: np.ndarray
+    whitening: np.ndarray
+    clusters: np.ndarray
+    threshold: float
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return cdist((x - self.mean) @ self.whitening, self.clusters).min(axis=1)
+
+    def flags(self, distances: np.ndarray) -> np.ndarray:
+        # Equal rows must tie with the threshold, however the matrix product rounds.
+        return distances > self.threshold * (1 + 1e-9) + 1e-9
+
+    def to_group(self) -> xr.Dataset:
+        return xr.Dataset(
+            {
+                "mean": ("feature", self.mean),
+                "whitening": (("feature", "axis"), self.whitening),
+                "clusters": (("cluster", "axis"), self.clusters),
+                "threshold": self.threshold,
+            }
+        )
+
+    @classmethod
+    def from_group(cls, group: xr.Dataset) -> "Distance":
+        arrays = (group[name].values for name in ("mean", "whitening", "clusters"))
+        mean, whitening, clusters = arrays
+        return cls(mean, whitening, clusters, float(group["threshold"]))
+
+
+def fit_distance(x: np.ndarray, false_alarm: float, seed: int) -> Distance:
+    """Half of the rows place the clusters, and the others set the split-conformal threshold."""
+    from sklearn.cluster import KMeans
+    from sklearn.covariance import ledoit_wolf
+    from sklearn.exceptions import ConvergenceWarning
+
+    needed = math.ceil(1 / false_alarm - 1 - 1e-9)
+    if len(x) < needed + _LEAST_FITTED:
+        raise ValueError(
+            f"--false-alarm {false_alarm:g} needs {needed + _LEAST_FITTED:,} training rows, but "
+            f"there are {len(x):,}. Add rows, or allow more false alarms."
+        )
+    shuffled = np.random.default_rng(seed).permutation(x)
+    calibration, fitted = np.split(shuffled, [max(needed, len(x) // 2)])
+    mean, scale = input_scaling(fitted)
+    scaled = (fitted - mean) / scale
+    count = min(max(len(fitted) // _ROWS_PER_CLUSTER, 1), _MOST_CLUSTERS)
+    with warnings.catch_warnings():
+        # With few distinct rows some clusters coincide, which does no harm.
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        means = KMeans(count, n_init=3, random_state=seed).fit(scaled)
+    residuals = scaled - means.cluster_centers_[means.labels_]
+    variances, axes = np.linalg.eigh(ledoit_wolf(residuals, assume_centered=True)[0])
+    whitening = axes / np.sqrt(np.maximum(variances, _LEAST_VARIANCE))
+    parts = mean, whitening / scale[:, None], means.cluster_centers_ @ whitening
+    distances = Distance(*parts, math.inf)(calibration)
+    return Distance(*parts, ev.ood_threshold(distances, false_alarm).value)

@@ -1,0 +1,24 @@
+"""``pp-bounded report``: a saved run's page of diagnostics and calibration."""
+
+import argparse
+from pathlib import Path
+
+from .options import check_output
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, help="the folder that `pp-bounded fit` wrote")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="(default: RUN/report.html)")
+    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+
+
+def run(args: argparse.Namespace) -> None:
+    from .run import Run, write_whole
+
+    saved, out = Run.read(args.run), args.out or args.run / "report.html"
+    check_output(out, args.overwrite, *args.run.glob("*.nc"))
+    from .page import page
+
+    html = page(saved).html()
+    write_whole(out, lambda part: part.write_text(html, "utf-8", errors="replace"))
+    print(f"Report: {out}")

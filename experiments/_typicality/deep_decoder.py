@@ -1,0 +1,131 @@
+"""Denoising one picture with a Deep Decoder (Heckel and Hand, 2019): the paper's Figure 1."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+from numpyro.infer import MCMC
+
+from pp_bounded import BoundedMALA
+from pp_bounded.experiments._benchmark.strokes import scikit_image
+from pp_bounded.models import as_model, train
+from pp_bounded.models._jax.prediction import predict_draw
+from pp_bounded.models._pipeline.draws import stacked
+
+from .plan import PICTURE_BETA, PICTURE_NOISE, STEPS_PER_TRAJECTORY, Preset
+
+_DOUBLINGS = 4
+_LEARNING_RATE = 0.02
+_DRAWS = 50
+_PICTURE = ("row", "column", "colour")
+
+
+def decoder_weights(channels: int) -> dict[str, Any]:
+    """Weights of the right shapes. ``train`` draws the kernels afresh."""
+    layer = {
+        "kernel": np.zeros((channels, channels)),
+        "scale": np.ones(channels),
+        "bias": np.zeros(channels),
+    }
+    return {"layers": [layer] * _DOUBLINGS, "output": {"kernel": np.zeros((channels, 3))}}
+
+
+def decode(weights: dict[str, Any], code: jax.Array) -> jax.Array:
+    """From one code (1, channels, s, s) to one flattened colour picture, 16 s pixels a side.
+
+    Each layer mixes the channels, doubles the size, and applies ReLU and channel normalisation.
+    Channels come first and resizing is a matrix product, which on a CPU is faster.
+    """
+    channels, side = code.shape[1:3]
+    h = code.reshape(channels, -1)
+    for layer in weights["layers"]:
+        double = _doubling(side)
+        mixed = (layer["kernel"].T @ h).reshape(channels, side, side)
+        h = jax.nn.relu(double @ mixed @ double.T).reshape(channels, -1)
+        h = h - h.mean(axis=1, keepdims=True)
+        gain = layer["scale"] * jax.lax.rsqrt(jnp.mean(h**2, axis=1) + 1e-6)
+        h, side = gain[:, None] * h + layer["bias"][:, None], 2 * side
+    return jax.nn.sigmoid(h.T @ weights["output"]["kernel"]).reshape(1, -1)
+
+
+def _doubling(side: int) -> np.ndarray:
+    """The matrix that interpolates linearly between pixels' centres."""
+    centres = np.arange(2 * side) / 2 - 0.25
+    return np.stack([np.interp(centres, np.arange(side), unit) for unit in np.eye(side)], axis=1)
+
+
+def psnr(pictures: Any, clean: Any) -> np.ndarray:
+    """In decibels, for pictures (…, row, column, colour) whose white is 1."""
+    return -10 * np.log10(np.mean((np.asarray(pictures) - np.asarray(clean)) ** 2, (-3, -2, -1)))
+
+
+def sample_picture(side: int) -> np.ndarray:
+    """The face in NASA's portrait of Eileen Collins, which is installed with scikit-image."""
+    skimage = scikit_image()
+    return skimage.transform.resize(skimage.data.astronaut()[:256, 96:352], (side, side))
+
+
+class Denoiser:
+    """The noisy picture, its MAP, and chains that start there."""
+
+    def __init__(self, preset: Preset, key: jax.Array) -> None:
+        code_key, noise_key, self._train_key, self._chain_key = jax.random.split(key, 4)
+        self._preset, side = preset, preset.picture_side >> _DOUBLINGS
+        self._clean = sample_picture(preset.picture_side)
+        # Not clipped, so that the likelihood is the true one.
+        noisy = self._clean + PICTURE_NOISE * jax.random.normal(noise_key, self._clean.shape)
+        self._code = jax.random.normal(code_key, (1, preset.channels, side, side))
+        self._target = jnp.reshape(noisy, (1, -1))
+        weights = decoder_weights(preset.channels)
+        self._model = as_model(decode, weights, likelihood="gaussian", sigma=PICTURE_NOISE)
+
+    def fit(self) -> xr.DataTree:
+        """The ``pictures`` clean, noisy and map, and the MAP's ``weights``."""
+        options: dict[str, Any] = {"key": self._train_key, "learning_rate": _LEARNING_RATE}
+        mode = train(
+            self._model, self._code, self._target, epochs=self._preset.picture_steps, **options
+        )
+        pictures: dict[str, Any] = {"clean": self._clean, "noisy": self._target}
+        pictures["map"] = self._render(mode.weights)
+        shaped = {
+            name: (_PICTURE, np.reshape(a, self._clean.shape)) for name, a in pictures.items()
+        }
+        return xr.DataTree.from_dict(
+            {"pictures": xr.Dataset(shaped), "weights": stacked([mode.weights])}
+        )
+
+    def sample(self, fit: xr.DataTree, *, bounded: bool) -> xr.DataTree:
+        """An exact chain's ``last`` draw, the ``mean`` of its pictures, and their course."""
+        center = {str(name): value.values[0] for name, value in fit["weights"].data_vars.items()}
+        wall: dict[str, Any] = (
+            {"region": "ellipsoid", "beta": PICTURE_BETA} if bounded else {"radius": np.inf}
+        )
+        kernel = BoundedMALA(
+            self._model, center=center, curvature="fisher", num_steps=STEPS_PER_TRAJECTORY, **wall
+        )
+        length = self._preset.picture_samples
+        thinning = max(length // _DRAWS, 1)
+        mcmc = MCMC(kernel, num_warmup=length, num_samples=length, thinning=thinning)
+        mcmc.run(self._chain_key, self._code, self._target)
+        draws, stats = jax.device_get((mcmc.get_samples(), mcmc.get_extra_fields()))
+        count = len(stats["accept_prob"])
+        pictures = np.stack(
+            [self._render({k: v[i] for k, v in draws.items()}) for i in range(count)]
+        )
+        offset = np.concatenate(
+            [np.ravel(draws[name][-1] - center[name]) for name in sorted(center)]
+        )
+        course = {
+            "last": (_PICTURE, pictures[-1]),
+            "mean": (_PICTURE, pictures.mean(axis=0)),
+            "psnr": ("trajectory", psnr(pictures, self._clean)),
+            "acceptance": stats["accept_prob"].mean(),
+            "distance": np.sqrt(np.mean((offset / np.asarray(mcmc.last_state.fit.sigma)) ** 2)),
+        }
+        done = 2 * length - thinning * np.arange(count)[::-1]
+        return xr.DataTree(xr.Dataset(course, coords={"trajectory": done}))
+
+    def _render(self, weights: dict[str, Any]) -> np.ndarray:
+        return predict_draw(self._model, weights, {}, self._code)["mu"].reshape(self._clean.shape)

@@ -1,0 +1,180 @@
+"""The methods that the lbMALA paper compares, behind one call."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+
+from pp_bounded._arguments import one_of, positive, whole
+from pp_bounded._io.inference_data import InferenceData
+from pp_bounded._memory import check_fits
+from pp_bounded._sampler.options import InexactWarning
+from pp_bounded.models._jax.checks import check_key
+from pp_bounded.models._jax.fine_tuning import fine_tune
+from pp_bounded.models._jax.model import Mode, NetModel, check_model
+from pp_bounded.models._jax.pipeline import checked_pair, sample_net
+from pp_bounded.models._pipeline.recipes import BATCH_SIZE, PRESETS
+from pp_bounded.models._pipeline.run import given_modes
+
+from .dropout import dropout
+from .laplace import fixed_noise, laplace
+from .swag import swag
+from .task import Task, mixture
+
+_PAPER, _OURS = PRESETS["paper"], PRESETS["default"]
+
+
+def _modes_alone(task: Task) -> InferenceData:
+    return mixture([[mode] for mode in task.modes()])
+
+
+def _sampled(task: Task, num_samples: int, **options: Any) -> InferenceData:
+    """``num_draws`` evenly spaced states of a chain in each mode."""
+    thinning = whole("num_samples", num_samples, task.num_draws) // task.num_draws
+    return sample_net(
+        task.model, task.x, task.y, key=task.method_key(0), modes=task.modes(), thinning=thinning,
+        num_samples=thinning * task.num_draws, progress_bar=task.progress_bar, **options,
+    )  # fmt: skip
+
+
+def _tuned(task: Task, idata: InferenceData, epochs: float) -> InferenceData:
+    return fine_tune(
+        task.model, idata, task.x, task.y, key=task.method_key(1), num_draws=task.num_draws,
+        epochs=epochs, progress_bar=task.progress_bar, **_PAPER.fine_tuning,
+    )  # fmt: skip
+
+
+def _algorithm_1(
+    settings: dict[str, Any],
+    task: Task,
+    *,
+    num_warmup: int = _PAPER.num_warmup,
+    num_samples: int = _PAPER.num_samples,
+    fine_tune_epochs: float = _PAPER.fine_tune_epochs,
+) -> InferenceData:
+    positive("fine_tune_epochs", fine_tune_epochs, "To leave that stage out, call sample_net.")
+    with warnings.catch_warnings():
+        # Whoever names the paper's method wants it as it is. The result is marked inexact.
+        warnings.simplefilter("ignore", InexactWarning)
+        options = {"preset": "paper", "num_warmup": num_warmup, "fine_tune_epochs": 0, **settings}
+        idata = _sampled(task, num_samples, **options)
+    return _tuned(task, idata, fine_tune_epochs)
+
+
+def _fine_tuning_alone(
+    task: Task, *, fine_tune_epochs: float = _PAPER.fine_tune_epochs
+) -> InferenceData:
+    positive("fine_tune_epochs", fine_tune_epochs, "The paper's is 10.")
+    copies = mixture([[mode] * task.num_draws for mode in task.modes()])
+    return _tuned(task, copies, fine_tune_epochs)
+
+
+def _our_recipe(
+    task: Task, *, num_samples: int = _OURS.num_samples, **options: Any
+) -> InferenceData:
+    if clash := sorted({"thinning", "preset"} & set(options)):
+        raise TypeError(
+            f'method="bounded_mala" sets {clash} itself. Give num_draws, or call sample_net.'
+        )
+    return _sampled(task, num_samples, **options)
+
+
+class _Method(NamedTuple):
+    """``draws`` is for each mode; None if the modes are the draws."""
+
+    fit: Callable[..., InferenceData]
+    modes: int
+    draws: int | None
+
+
+_METHODS = {
+    "map": _Method(_modes_alone, 1, None),
+    "ensemble": _Method(_modes_alone, 5, None),
+    "dropout": _Method(dropout, 1, 30),
+    "swag": _Method(swag, 1, 30),
+    "multiswag": _Method(swag, 5, 10),
+    "laplace": _Method(laplace, 5, 10),
+    "laplace_fixed": _Method(fixed_noise, 5, 10),
+    # Without a wall nothing needs the curvature.
+    "mala": _Method(partial(_algorithm_1, {"radius": math.inf, "curvature": 1.0}), 1, 5),
+    "lbmala_paper": _Method(partial(_algorithm_1, {}), 1, 5),
+    "bounded_mala": _Method(_our_recipe, _OURS.modes, 10),
+    "fine_tuned": _Method(_fine_tuning_alone, 1, 5),
+}
+
+
+def fit_posterior(
+    model: NetModel,
+    x: Any,
+    y: Any,
+    *,
+    method: str,
+    key: jax.Array,
+    modes: int | Mode | Sequence[Mode] | None = None,
+    epochs: float | None = None,
+    num_draws: int | None = None,
+    progress_bar: bool = True,
+    **options: Any,
+) -> InferenceData:
+    """Draws of a net's weights by one of the benchmark's methods, with a chain for each mode.
+
+    Args:
+        model: From :func:`as_model`. Without a ``batch_size``, batches have 64 rows.
+        x: The training inputs, one in each row.
+        y: Their targets.
+        method: ``"map"``, ``"ensemble"``, ``"dropout"``, ``"swag"``, ``"multiswag"``,
+            ``"laplace"``, ``"laplace_fixed"``, ``"mala"``, ``"lbmala_paper"``,
+            ``"bounded_mala"`` or ``"fine_tuned"``.
+        key: The random key. Under the same key, methods train the same modes.
+        modes: How many nets to train, or modes that are trained already, which methods can share.
+            Dropout has to train, and goes on from them.
+        epochs: Of training, for each mode; by default as for :func:`train`.
+        num_draws: For each mode.
+        progress_bar: Whether to show progress.
+        **options: The method's own, which the guide to nets lists.
+
+    Example:
+        >>> import numpy as np
+        >>> from pp_bounded.models import MLP, as_model
+        >>> model, key = as_model(MLP([1, 2], key=jax.random.key(0))), jax.random.key(1)
+        >>> idata = fit_posterior(
+        ...     model, np.ones((4, 1)), [0, 1, 0, 1], method="laplace_fixed", key=key,
+        ...     modes=model.mode, num_draws=3,
+        ... )
+        >>> idata["posterior"]["output.bias"].shape
+        (1, 3, 2)
+    """
+    check_model(model)
+    check_key(key)
+    one_of("method", method, tuple(_METHODS))
+    chosen = _METHODS[method]
+    _check_options(method, chosen.fit, options)
+    given = given_modes(model, chosen.modes if modes is None else modes)
+    if len(given) > 1 and method in ("map", "swag"):
+        several = "ensemble" if method == "map" else "multiswag"
+        raise ValueError(f"{method!r} takes one mode. For {len(given)}, choose {several!r}.")
+    if epochs is not None and given[0] is not None and method != "dropout":
+        raise ValueError("epochs is for training, but modes gives trained weights. Drop it.")
+    if num_draws is not None and chosen.draws is None:
+        raise ValueError(f"{method!r} has one draw for each mode. Drop num_draws, and set modes.")
+    num_draws = whole("num_draws", (chosen.draws or 1) if num_draws is None else num_draws)
+    count, size = num_draws * len(given), sum(value.nbytes for value in model.weights.values())
+    # Twice, because joining the draws copies them.
+    check_fits(2 * count * size, f"Keeping {count:,} draws", "Lower num_draws, or modes.")
+
+    model = model if model.batch_size else model.replace(batch_size=BATCH_SIZE)
+    x, y = checked_pair(model, (x, y), "The training data")
+    return chosen.fit(Task(model, x, y, key, given, epochs, num_draws, progress_bar), **options)
+
+
+def _check_options(method: str, fit: Callable[..., Any], options: dict[str, Any]) -> None:
+    parameters = inspect.signature(fit).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return
+    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    if unknown := sorted(set(options) - set(known)):
+        raise TypeError(f"{method!r} has no option {unknown}. It has {known or 'none'}.")

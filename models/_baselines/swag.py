@@ -1,0 +1,81 @@
+"""SWAG (Maddox et al., 2019): a Gaussian, diagonal plus low rank, fitted to SGD's iterates."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+from pp_bounded._arguments import positive, whole
+from pp_bounded._io.inference_data import InferenceData
+from pp_bounded._jax.layout import Layout
+from pp_bounded.models._jax.model import Mode
+from pp_bounded.models._jax.stochastic import shuffled_batches
+from pp_bounded.models._jax.training import constrained, descend, statistics_at
+from pp_bounded.models._pipeline.recipes import SGD
+
+from .task import Task, mixture
+
+
+class Iterates:
+    """The moments of a stream of vectors, and the last ``rank`` of them.
+
+    The sums are Welford's, in float64. E[θ²] − E[θ]² would lose a small spread about a large mean.
+    """
+
+    def __init__(self, size: int, rank: int) -> None:
+        self.count = 0
+        self.mean, self._squares = np.zeros((2, size))
+        self._last: deque[np.ndarray] = deque(maxlen=rank)
+
+    def add(self, vector: np.ndarray) -> None:
+        self.count += 1
+        step = vector - self.mean
+        self.mean += step / self.count
+        self._squares += step * (vector - self.mean)
+        self._last.append(vector)
+
+    def deviation(self, generator: np.random.Generator) -> np.ndarray:
+        """A draw minus the mean. Its covariance is half diagonal, and half the last iterates'."""
+        total = np.sqrt(self._squares / self.count) * generator.standard_normal(self.mean.size)
+        for vector in self._last:
+            share = generator.standard_normal() / math.sqrt(len(self._last) - 1)
+            total += share * (vector - self.mean)
+        return total / math.sqrt(2)
+
+
+def swag(
+    task: Task,
+    *,
+    swag_epochs: float = 10,
+    learning_rate: float = 0.01,
+    rank: int = 20,
+    beta: float = 1.0,
+) -> InferenceData:
+    model, batch_size = task.model, min(task.model.batch_size or len(task.x), len(task.x))
+    rank, beta = whole("rank", rank, 2), positive("beta", beta, "SWAG's own is 1.")
+    optimizer = SGD(positive("learning_rate", learning_rate, "The paper's is 0.01."), momentum=0.9)
+    if positive("swag_epochs", swag_epochs, "Try 10.") * len(task.x) <= batch_size:
+        raise ValueError("SWAG needs at least two steps to find a spread. Raise swag_epochs.")
+    layout = Layout.of(model.weights)
+
+    def draws(number: int, mode: Mode) -> Iterator[Mode]:
+        iterates, generator = Iterates(layout.size, rank), task.generator(number)
+        key = task.method_key(number)
+        descend(
+            model, task.x, task.y, key=key, start=mode, epochs=swag_epochs, optimizer=optimizer,
+            progress_bar=task.progress_bar, visits=max(rank, math.ceil(swag_epochs)),
+            visit=lambda weights: iterates.add(np.asarray(layout.flatten(weights))),
+        )  # fmt: skip
+        batches = shuffled_batches(key, len(task.x), batch_size)
+        for _ in range(task.num_draws):
+            position = iterates.mean + beta * iterates.deviation(generator)
+            values = mode.frozen | layout.split(jnp.asarray(position, layout.dtype))
+            if model._learns_statistics:
+                # The mode's statistics do not fit weights that SGD has carried away from it.
+                yield constrained(model, values | statistics_at(model, values, task.x, batches))
+            else:
+                yield Mode(constrained(model, values).weights, mode.frozen)
+
+    return mixture([list(draws(number, mode)) for number, mode in enumerate(task.modes())])

@@ -1,0 +1,1 @@
+"""Flax and Equinox nets."""

@@ -1,0 +1,1 @@
+"""A net as a probabilistic model, whichever library built it."""

@@ -1,0 +1,1 @@
+"""Training, sampling, predicting and serving: what JAX and torch share."""

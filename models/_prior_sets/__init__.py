@@ -1,0 +1,1 @@
+"""Fitting one model under several priors."""

@@ -1,0 +1,1 @@
+"""Inference data, and the files that hold it."""

@@ -1,0 +1,1 @@
+"""Several modes as one posterior."""

@@ -1,0 +1,1 @@
+"""Where a chain runs: the mode, its curvature, and the region around it."""

@@ -1,0 +1,132 @@
+"""Descent to a mode, in loops that can be traced, as parallel chains require."""
+
+from typing import Any, NamedTuple
+
+from pp_bounded._sampler.backend import Backend, Density, Energy, Plate
+from pp_bounded._sampler.scale import Array, Namespace, Scale, dot, norm
+
+ADAM_RATE = 0.01
+"""The first rate of Adam, used where a pass over the data is costly. It falls along a cosine."""
+
+
+def adam_steps(plate: Plate) -> int:
+    """Five epochs, or more on little data."""
+    return max(2000, 5 * plate.size // plate.batch_size)
+
+
+class Descent(NamedTuple):
+    """Where a descent ended, and by how much the potential fell on the way."""
+
+    position: Array
+    energy: Energy
+    fall: Array
+
+
+class _Memory(NamedTuple):
+    """L-BFGS's last moves and changes of slope, in rings. Empty rows have zero weight."""
+
+    moves: Array
+    changes: Array
+    weights: Array
+    stored: Array
+    length: Array
+
+    def remember(self, backend: Backend, move: Array, change: Array) -> "_Memory":
+        xp = backend.xp
+        bend = dot(xp, move, change)
+        convex = bend > 1e-6 * norm(xp, move) * norm(xp, change)
+        row = self.stored % self.weights.shape[0]
+        # Where the potential is not convex, forget everything and take longer steps.
+        return _Memory(
+            backend.put(self.moves, row, move),
+            backend.put(self.changes, row, change),
+            xp.where(convex, backend.put(self.weights, row, 1 / bend), 0),
+            self.stored + 1,
+            xp.where(convex, bend / dot(xp, change, change), 2 * self.length),
+        )
+
+    def direction(self, backend: Backend, slope: Array) -> Array:
+        """The two-loop recursion (Nocedal, 1980)."""
+        xp, count = backend.xp, self.weights.shape[0]
+
+        def backward(age: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (vector, amounts), row = carry, (self.stored + count - 1 - age) % count
+            amount = self.weights[row] * dot(xp, self.moves[row], vector)
+            return vector - amount * self.changes[row], backend.put(amounts, row, amount)
+
+        def forward(number: Any, vector: Array) -> Array:
+            row = (self.stored + number) % count
+            amount = amounts[row] - self.weights[row] * dot(xp, self.changes[row], vector)
+            return vector + amount * self.moves[row]
+
+        vector, amounts = backend.repeat(count, backward, (-slope, xp.zeros_like(self.weights)))
+        return backend.repeat(count, forward, self.length * vector)
+
+
+class _State(NamedTuple):
+    best: Descent
+    memory: _Memory
+    direction: Array
+    stride: Array
+    evaluations: Array
+    idle: Array
+
+
+def _tamed(xp: Namespace, slope: Array) -> Array:
+    """The slope, shortened if its square would overflow, as it can at a random start."""
+    return slope / xp.clip(xp.max(xp.abs(slope)) / 1e14, min=1)
+
+
+def lbfgs(density: Density, start: Array, scale: Scale, budget: int) -> Descent:
+    """L-BFGS with backtracking, preconditioned by ``scale``, for at most ``budget`` gradients.
+
+    ``optax.lbfgs`` compiles the model several times over and stops at a NaN. Here one loop serves
+    the first evaluation, the line search and the iterations, and backs away from NaN.
+    """
+    backend, xp = density.backend, density.backend.xp
+    eps = xp.finfo(start.dtype).eps
+
+    def advance(state: _State) -> _State:
+        best, first = state.best, state.evaluations == 0
+        move = state.stride * state.direction
+        position = best.position + scale.times(move)
+        trial = density.energy(position)
+        old, new = (_tamed(xp, scale.transpose_times(e.gradient)) for e in (best.energy, trial))
+        fall = xp.where(first, 0, xp.sum(best.energy.terms - trial.terms))
+        promised = -dot(xp, old, move)
+        # Near the mode the fall drowns in rounding, and only the slope can tell (Hager and Zhang).
+        noise = 4 * eps * norm(xp, trial.terms)
+        flatter = (xp.abs(fall) <= noise) & (xp.abs(dot(xp, new, move)) < 0.9 * promised)
+        finite = xp.isfinite(fall + dot(xp, new, new))
+        taken = first | (finite & ((fall > 1e-4 * promised) | flatter))
+
+        def go_on() -> tuple[Descent, _Memory, Array]:
+            memory = state.memory.remember(backend, move, new - old)
+            opening = 1 / xp.clip(norm(xp, new), min=1)
+            memory = memory._replace(length=xp.where(first, opening, memory.length))
+            descent = Descent(position, trial, best.fall + fall)
+            return descent, memory, memory.direction(backend, new)
+
+        best, memory, direction = backend.cond(taken, go_on, lambda: state[:3])
+        return _State(
+            best,
+            memory,
+            direction,
+            stride=xp.where(taken, 1, state.stride / 4),
+            evaluations=state.evaluations + 1,
+            idle=xp.where(promised > 1e-8, 0, state.idle + 1),
+        )
+
+    def running(state: _State) -> Array:
+        return (state.evaluations < budget) & (state.idle < 6) & (state.stride > 1e-12)
+
+    zeros, zero = xp.zeros_like(start), xp.zeros_like(start[0])
+    none = xp.astype(zero, xp.int32)
+    count = 10 if start.shape[0] <= 10**6 else 3
+    moves, changes, weights = (
+        xp.zeros_like(xp.broadcast_to(like, (count, *like.shape))) for like in (zeros, zeros, zero)
+    )
+    blank = Energy(xp.broadcast_to(zero, (density.num_sums,)), zeros)
+    memory = _Memory(moves, changes, weights, none, zero)
+    state = _State(Descent(start, blank, zero), memory, zeros, zero + 1, none, none)
+    return backend.while_loop(running, advance, state).best

@@ -1,0 +1,126 @@
+"""The Laplace approximation that a region is built on: a centre, a scale, and how each fared."""
+
+from typing import NamedTuple
+
+from pp_bounded._sampler.backend import Density, Derivatives
+from pp_bounded._sampler.scale import Array, Scale, as_dense, norm
+
+from . import curvature as _curvature
+from .curvature import Laplace
+from .descent import lbfgs
+from .fit import Curvature, Search, code, first_of
+
+
+class Mode(NamedTuple):
+    """``blame`` is large for the parameters behind a failure.
+
+    ``funnel`` says that the density is a million times narrower here than on the way here.
+    """
+
+    position: Array
+    scale: Scale
+    search: Array
+    curvature: Array
+    blame: Array
+    funnel: Array
+
+
+class _Round(NamedTuple):
+    position: Array
+    laplace: Laplace
+    gradient: Array
+    fall: Array
+    number: Array
+
+    @property
+    def slope(self) -> Array:
+        """The Newton step back to the mode, in standard deviations."""
+        return self.laplace.scale.transpose_times(self.gradient)
+
+
+def find_mode(derivatives: Derivatives, start: Array, method: str | Scale, *, search: bool) -> Mode:
+    """Descend from ``start`` if asked to, and take the curvature there.
+
+    Descent and curvature alternate, each estimate preconditioning the next round. ``method``
+    names a kind of curvature or is the scale itself.
+    """
+    density = derivatives.density
+    backend, xp = density.backend, density.backend.xp
+    ones, given = xp.ones_like(start), isinstance(method, Scale)
+    costly = density.num_chunks > 1 and not _curvature.is_cheap(density)
+    if search and costly:
+        start = derivatives.approach(start)
+    budget = 20 if costly else 500
+    dense = not given and method == "full"
+    rounds = 5 if dense else 2 if search and not costly else 1
+
+    def advance(last: _Round) -> _Round:
+        position, gradient, fall = last.position, last.gradient, last.fall
+        if search:
+            descent = lbfgs(density, position, last.laplace.scale, budget)
+            position, gradient = descent.position, descent.energy.gradient
+            fall = fall + descent.fall
+        if given:
+            laplace = last.laplace
+        elif dense:
+            laplace = _curvature.full(derivatives, position, last.laplace.scale)
+        else:
+            estimate = _curvature.fisher if method == "fisher" else _curvature.diagonal
+            laplace = estimate(derivatives, position)
+        return _Round(position, laplace, gradient, fall, last.number + 1)
+
+    def running(last: _Round) -> Array:
+        settled = (xp.sum(last.slope**2) < 1e-4) & (last.laplace.status == int(Curvature.USABLE))
+        if dense:
+            # Strong correlations need a second look, in the frame of the first.
+            inexact = xp.max(last.laplace.flat) ** 2 * xp.finfo(start.dtype).eps > 1e-4
+            settled = settled & ((last.number > 1) | ~inexact)
+        return (last.number == 0) | ((last.number < rounds) & ~settled)
+
+    frame = method if isinstance(method, Scale) else Scale(ones)
+    frame = as_dense(xp, frame, ones) if dense else frame
+    zero = 0 * ones[0]
+    blank = Laplace(frame, code(xp, Curvature.USABLE, zero), frame.sd(xp), 0 * ones)
+    first = _Round(start, blank, 0 * ones, zero, code(xp, 0, zero))
+    last = backend.while_loop(running, advance, first) if rounds > 1 else advance(first)
+    if search:
+        return _judge(density, start, last, measured=not given)
+    scale, status, _, flat = last.laplace
+    return Mode(start, scale, code(xp, Search.GIVEN, zero), status, flat, zero > 0)
+
+
+def _judge(density: Density, start: Array, last: _Round, *, measured: bool) -> Mode:
+    """Tell a mode from a search that needed longer, and both from one that can never end."""
+    backend, xp = density.backend, density.backend.xp
+    position, laplace, slope = last.position, last.laplace, last.slope
+    distance = norm(xp, slope)
+    close = distance**2 < 0.01 * max(1, position.shape[0] / 100)
+
+    # In a funnel the search narrows some widths to the spacing of floating-point numbers, or at
+    # least until the curvature here predicts a far greater fall from the start than there was.
+    widths, eps = laplace.conditional, xp.finfo(position.dtype).eps
+    funnel = xp.abs(position - start) > 1e6 * widths * xp.sqrt(1 + last.fall)
+    funnel = funnel & measured & ~(close & (widths == 0))
+    collapsed = (funnel & ~close) | ((widths > 0) & (widths < 16 * eps * abs(position)) & measured)
+    # A slope that never ends has no curvature, and one more step along it is no worse. One that
+    # flattens out looks like a very wide mode, but one sd up its other side is a cliff.
+    sigma = laplace.scale.sd(xp)
+    onward = -laplace.scale.times(slope / xp.where(distance > 0, distance, 1))
+    places = xp.arange(sigma.shape[0], device=getattr(sigma, "device", None))
+    widest = xp.where(places == xp.argmax(sigma), 1 / sigma, 0)
+    across = laplace.scale.times(laplace.scale.transpose_times(widest))
+    terms = backend.map(density.terms, position + xp.stack([0 * onward, onward, across, -across]))
+    rise = xp.sum(terms[1:] - terms[0], axis=1)
+    endless = ~close & (laplace.status == int(Curvature.SINGULAR)) & (rise[0] < 0.01)
+    cliff = xp.max(xp.where(xp.isfinite(rise[1:]), rise[1:], 0)) > 1e3
+    flattening = close & measured & (laplace.status == int(Curvature.USABLE)) & cliff
+
+    lost = xp.any(collapsed) | endless | flattening
+    converged = close & (laplace.status != int(Curvature.INDEFINITE))
+    status = first_of(
+        xp, [(lost, Search.NO_MODE), (converged, Search.CONVERGED)], Search.UNFINISHED
+    )
+    blame = xp.abs(xp.where(endless, onward, across)) / sigma
+    blame = xp.where(xp.any(collapsed), xp.astype(collapsed, blame.dtype), blame)
+    blame = xp.where(lost, blame, laplace.flat)
+    return Mode(position, laplace.scale, status, laplace.status, blame, xp.any(funnel))

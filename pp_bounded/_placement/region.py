@@ -1,0 +1,66 @@
+"""The region to which the posterior is restricted, and how a metric fits into it."""
+
+from typing import NamedTuple
+
+from pp_bounded._sampler.scale import Array, Namespace, Scale, eigh, stretch
+
+
+class Region(NamedTuple):
+    """The points ``center + shape.times(offset)`` with ‖offset‖ ≤ radius.
+
+    ``shape`` is the identity for the ball and the Laplace scale for the ellipsoid, so in terms of
+    the offset every region is a ball.
+    """
+
+    center: Array
+    shape: Scale
+    radius: Array
+
+    def position(self, offset: Array) -> Array:
+        return self.center + self.shape.times(offset)
+
+    def offset(self, position: Array) -> Array:
+        return self.shape.solve(position - self.center)
+
+
+def _relative(region: Region, metric: Scale) -> Array:
+    """The metric in units of the offset: a matrix, or its diagonal when that is all of it."""
+    shape = region.shape
+    if shape.inverse is not None:
+        return shape.inverse @ metric.factor if metric.dense else shape.inverse * metric.factor
+    return (metric.factor.T / shape.factor).T if metric.dense else metric.factor / shape.factor
+
+
+def _squared_speeds(xp: Namespace, region: Region, metric: Scale) -> Array:
+    """How fast a unit velocity along each axis of the metric moves the offset, squared."""
+    squares = _relative(region, metric) ** 2
+    if squares.ndim == 2:
+        return xp.sum(squares, axis=0)
+    return xp.broadcast_to(squares, region.center.shape)
+
+
+def typical_distance(xp: Namespace, region: Region, scale: Scale) -> Array:
+    """The root mean square of ‖offset‖ under a Gaussian of this scale: its annulus."""
+    return xp.sqrt(xp.sum(_squared_speeds(xp, region, scale)))
+
+
+def longest_step(xp: Namespace, region: Region, metric: Scale) -> Array:
+    """The step that flies about a quarter of the way round the wall.
+
+    Where the wall alone shapes the target every proposal is accepted, and adaptation would
+    lengthen the step for ever.
+    """
+    return 1.5 * region.radius / typical_distance(xp, region, metric)
+
+
+def confine(xp: Namespace, region: Region, metric: Scale) -> Scale:
+    """Narrow the metric so that it is in no direction wider than the region.
+
+    A width s becomes s / √(1 + s²/R²). Otherwise one very wide direction would set the step.
+    """
+    if not metric.dense:
+        widths = _squared_speeds(xp, region, metric) / region.radius**2
+        return Scale(metric.factor / xp.sqrt(1 + widths))
+    relative = _relative(region, metric) / region.radius
+    widths, axes = eigh(xp, relative.T @ relative)
+    return stretch(xp, metric, axes, 1 / xp.sqrt(1 + xp.abs(widths)))

@@ -1,0 +1,1 @@
+"""Running chains: the driver, workers, checkpoints and the diagnosis."""

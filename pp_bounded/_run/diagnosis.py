@@ -1,0 +1,265 @@
+"""A run's health, in plain words."""
+
+import textwrap
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pp_bounded._io.export import exporter_of
+from pp_bounded._io.inference_data import groups_of
+from pp_bounded._io.report import pressing_sites
+from pp_bounded._mixture.modes import count_modes, unconstrained
+from pp_bounded._placement.fit import Curvature, Search
+from pp_bounded._sampler import wall
+
+_WATCHED = 200
+_MAX_R_HAT = 1.05
+_MIN_ESS = 100
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """What :func:`diagnose` found. Printing it gives ``findings`` and ``advice``.
+
+    Attributes:
+        wall_binds: Whether the wall narrows any chain's draws.
+        near_wall: The share of draws in the outer tenth of the radius.
+        sites: The sites that press against the wall, if it binds.
+        moved: Whether every chain's steps add up to the width of what it had to explore.
+        shared_mode: Whether the chains have the same centre, as those of a mixture's mode do.
+        mode_converged: Whether every mode search converged; None if the centres were given.
+        r_hat: The largest R-hat within a mode; None with single chains or too few draws.
+        ess: The smallest bulk effective sample size within a mode; None with too few draws.
+        divergences: Proposals rejected for an energy error that was huge or not finite.
+    """
+
+    wall_binds: bool
+    near_wall: float
+    sites: tuple[str, ...]
+    moved: bool
+    shared_mode: bool
+    mode_converged: bool | None
+    r_hat: float | None
+    ess: float | None
+    divergences: int
+    findings: tuple[str, ...]
+    advice: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        def wrap(line: str, bullet: str = "") -> str:
+            return textwrap.fill(line, 100, initial_indent=bullet, subsequent_indent="  ")
+
+        advice = ["What to change:", *(wrap(line, "- ") for line in self.advice)]
+        return "\n".join(
+            [*map(wrap, self.findings), *(advice if self.advice else ["Nothing to change."])]
+        )
+
+
+class _Notes:
+    def __init__(self) -> None:
+        self.findings: list[str] = []
+        self.advice: list[str] = []
+
+    def add(self, finding: str, advice: str | None = None) -> None:
+        self.findings.append(finding)
+        if advice:
+            self.advice.append(advice)
+
+
+def _wall_notes(notes: _Notes, region: xr.Dataset, sites: tuple[str, ...]) -> None:
+    near, contact = float(region["near_wall"].mean()), float(region["contact"].mean())
+    if np.isinf(region["radius"]).all():
+        notes.add("Wall: none. The target is the full posterior.")
+    elif region["binds"].any():
+        advice = 'For the full posterior pass radius=float("inf"); a larger beta restricts less.'
+        notes.add(
+            f"Wall: it binds. {contact:.0%} of the proposals met it and {near:.0%} of the draws "
+            f"lie in the outer tenth of the radius, mostly through {', '.join(sites)}. The draws "
+            "come from a restricted posterior, narrower than the full one.",
+            # A wall that the user or a recipe chose is meant to bind.
+            advice if region.attrs["default_wall"] else None,
+        )
+    elif contact > 0:
+        notes.add(
+            f"Wall: touched by {contact:.2%} of the proposals, too rarely to narrow the draws."
+        )
+    else:
+        notes.add("Wall: never touched.")
+    if region["stale"].any():
+        notes.add("Region: fitted to other data than the draws.", wall.STALE_REGION)
+
+
+def _movement_notes(notes: _Notes, region: xr.Dataset) -> bool:
+    # Without a curvature there is no annulus to compare with.
+    measured = (region["curvature"] != Curvature.SINGULAR) & (region["search"] != Search.NO_MODE)
+    reach = np.where(measured, np.minimum(region["radius"], region["annulus"]), 0)
+    stuck = np.flatnonzero(~(region["path"] > reach))
+    text = f"The draws lie {float(region['travel'].mean()):.3g} from the centre"
+    if np.isfinite(region["radius"]).all():
+        text += f", {float((region['travel'] / region['radius']).mean()):.1%} of the radius"
+    text += f"; {float(region['acceptance'].mean()):.0%} of the proposals were accepted."
+    if stuck.size:
+        notes.add(
+            f"Movement: chains {stuck.tolist()} hardly moved, so their spread is not the "
+            f"posterior's. {text}",
+            "Let the warm-up adapt the step size and num_steps, or run for longer.",
+        )
+    else:
+        notes.add(f"Movement: every chain moved. {text}")
+    return not stuck.size
+
+
+def _search_notes(notes: _Notes, region: xr.Dataset) -> bool | None:
+    search = region["search"].values
+    if (search == Search.GIVEN).all():
+        notes.add("Mode search: not run, because the centre was given.")
+    elif (search == Search.NO_MODE).any():
+        notes.add(
+            "Mode search: it found no finite mode, or only the bottom of a funnel, so sampling "
+            "began from the start with the identity metric.",
+            "Reparameterise the model; a centred hierarchy samples better non-centred.",
+        )
+    elif (search == Search.UNFINISHED).any():
+        notes.add(
+            "Mode search: it did not converge, as is usual for a net or a density with kinks. The "
+            "centre is the best point that it reached.",
+            "If the centre matters, optimise the model yourself and pass center.",
+        )
+    else:
+        notes.add("Mode search: it converged.")
+    if (region["curvature"] == Curvature.INDEFINITE).any():
+        notes.add("Curvature: the Hessian is indefinite, so the scales come from its diagonal.")
+    return None if (search == Search.GIVEN).all() else bool((search == Search.CONVERGED).all())
+
+
+def _mixture_notes(notes: _Notes, region: xr.Dataset, count: int) -> None:
+    attrs = region.attrs
+    text = f"Mixture: {count} mode{'s' * (count > 1)}, worth {attrs['effective_modes']:.1f}"
+    text += " of equal weight (1/Σw²)."
+    if attrs["merged_modes"]:
+        text += f" {attrs['merged_modes']} more coincided with them."
+    if attrs["lost_modes"]:
+        text += f" {attrs['lost_modes']} more failed and were left out."
+    lopsided = attrs["mode_weights"] == "evidence" and count > 1 and attrs["effective_modes"] < 1.1
+    notes.add(text, 'One mode has all the evidence; for nets use "stacking".' if lopsided else None)
+    if "overlap" in region and (overlap := float(region["overlap"] @ region["chain_weight"])) > 0:
+        notes.add(
+            f"Overlap: {overlap:.0%} of the draws lie in another mode's region too, where the "
+            "mixture counts the posterior twice.",
+            "Lower beta until the regions are apart.",
+        )
+
+
+def _mode_notes(notes: _Notes, groups: dict[str, xr.Dataset], modes: list[np.ndarray]) -> bool:
+    region = groups["region"]
+    if "effective_modes" in region.attrs:
+        _mixture_notes(notes, region, len(modes))
+        return True
+    if region.sizes["chain"] == 1:
+        notes.add("Modes: there is one chain, so other modes would go unnoticed.")
+        return True
+    if (region["search"] == Search.NO_MODE).any():
+        return True
+    centers, scales = unconstrained(groups, "center"), unconstrained(groups, "scale")
+    count = count_modes(centers, scales)
+    if count > 1:
+        notes.add(
+            f"Modes: the chains found {count} different modes, so they are not replicates.",
+            "Use sample_mixture, which weights the modes, or give all the chains one center.",
+        )
+    else:
+        notes.add("Modes: the chains share their mode.")
+    return count == 1
+
+
+def _watched(groups: dict[str, xr.Dataset]) -> np.ndarray:
+    """The log density and an even selection of the parameters, as (chain, draw, quantity)."""
+    lp, posterior = groups["sample_stats"]["lp"], groups.get("posterior", xr.Dataset())
+    drawn = posterior.sizes.get("draw") == lp.sizes["draw"] and not posterior.attrs.get(
+        "fine_tuned"
+    )
+    sites = [posterior[name] for name in groups["scale"] if drawn and name in posterior]
+    columns = [lp.values[..., None]]
+    for site in sites:
+        values = site.values.reshape(*site.shape[:2], -1)
+        columns.append(values[..., :: 1 + values.shape[-1] * len(sites) // _WATCHED])
+    values = np.concatenate(columns, axis=-1)
+    # A Cholesky factor's fixed entries have no R-hat.
+    return values[..., np.ptp(values, axis=(0, 1)) > 0]
+
+
+def _mixing_notes(
+    notes: _Notes, groups: dict[str, xr.Dataset], modes: list[np.ndarray]
+) -> tuple[float | None, float | None]:
+    # Only here: importing ArviZ takes seconds, and under 1.x imports JAX.
+    import arviz
+
+    values = _watched(groups)
+    if values.shape[1] < 8 or not values.shape[2]:
+        notes.add("Mixing: too few distinct draws to judge.")
+        return None, None
+    parts = [xr.Dataset({"x": (("chain", "draw", "quantity"), values[chains])}) for chains in modes]
+    with warnings.catch_warnings():
+        # A chain that stands still divides by zero, and has been reported under Movement.
+        warnings.simplefilter("ignore", RuntimeWarning)
+        ess = min(float(arviz.ess(part)["x"].fillna(0).min()) for part in parts)
+        r_hats = [float(arviz.rhat(p)["x"].max()) for p in parts if p.sizes["chain"] > 1]
+    r_hat = max(r_hats, default=None)
+    text = f"Mixing: the smallest effective sample size is {ess:.0f}"
+    text += "." if r_hat is None else f", and the largest R-hat {r_hat:.2f}."
+    poor = ess < _MIN_ESS or (r_hat or 1) > _MAX_R_HAT
+    notes.add(
+        text, "Run a longer warm-up and more draws before trusting summaries." if poor else None
+    )
+    return r_hat, ess
+
+
+def diagnose(run: Any) -> Diagnosis:
+    """Say how far the wall binds, whether the chains moved and agree, and what to change.
+
+    Args:
+        run: NumPyro's or Pyro's ``MCMC`` that has run ``BoundedMALA``, or inference data from
+            such a run.
+    """
+    if hasattr(run, "sampler"):
+        groups = exporter_of(run).groups_of_run(run)
+    elif isinstance(run, xr.DataTree) or hasattr(run, "groups"):
+        groups = groups_of(run)
+    else:
+        raise TypeError(f"diagnose takes an MCMC or inference data, not {type(run).__name__}.")
+    if "region" not in groups:
+        raise ValueError(
+            "The run has no region group. Give an MCMC whose kernel is BoundedMALA, or the result "
+            "of pp_bounded.to_inference_data."
+        )
+    region, notes = groups["region"], _Notes()
+    labels = region["mode"].values if "mode" in region.coords else np.zeros(region.sizes["chain"])
+    modes = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+    binds = bool(region["binds"].any())
+    sites = pressing_sites(region) if binds else ()
+
+    _wall_notes(notes, region, sites)
+    moved = _movement_notes(notes, region)
+    converged = _search_notes(notes, region)
+    shared = _mode_notes(notes, groups, modes)
+    r_hat, ess = _mixing_notes(notes, groups, modes)
+    if divergences := int(region["divergences"].sum()):
+        notes.add(
+            f"Divergences: {divergences} proposals were rejected for a huge or non-finite energy.",
+            "Raise target_accept_prob, lower the step size, or reparameterise.",
+        )
+    if not region.attrs["exact"]:
+        notes.add(
+            "Exactness: these settings are biased, even for the restricted posterior.",
+            'For exact draws use boundary="reflect" and correction="full".',
+        )
+    if any(group.attrs.get("fine_tuned") for group in groups.values()):
+        notes.add("Fine-tuning: the weights kept are no longer posterior draws.")
+    near_wall = float(region["near_wall"].mean())
+    return Diagnosis(
+        binds, near_wall, sites, moved, shared, converged, r_hat, ess, divergences,
+        tuple(notes.findings), tuple(notes.advice),
+    )  # fmt: skip

@@ -1,0 +1,1 @@
+"""The mathematics of one chain, written once for any array library."""

@@ -1,0 +1,124 @@
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny_benchmark
+import xarray as xr
+
+from pp_bounded.experiments._benchmark import cells as _benchmark_cells
+from pp_bounded.experiments._benchmark import command, modes, report, search
+from pp_bounded.experiments._benchmark.plan import PRESETS, modes_of, options_of
+from pp_bounded.experiments._benchmark.results import LABELS, read_results, summary
+from pp_bounded.experiments._cli import main
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+
+def stamps(folder):
+    return {file.name: file.stat().st_mtime_ns for file in folder.glob("*.nc")}
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    with pytest.MonkeyPatch.context() as patch:
+        tiny_benchmark.install(patch)
+        patch.setattr(report, "write_report", lambda folder: folder / "report.html")
+        yield
+    modes.model_of.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def resumed(tiny, tmp_path_factory):
+    """A folder whose first run was killed, and the files that this left."""
+    folder = tmp_path_factory.mktemp("benchmark")
+    words = ["benchmark", "--out", str(folder)]
+    with subprocess.Popen([sys.executable, tiny_benchmark.__file__, *words]) as process:
+        while not (folder / "cell-cnn-map-0.nc").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    left = stamps(folder)
+    assert main(words) == 0
+    return folder, left
+
+
+def test_a_killed_run_keeps_its_results_and_the_next_makes_the_rest(resumed):
+    folder, left = resumed
+    assert "cell-cnn-map-0.nc" in left
+    assert "cell-cnn-ink-0.nc" not in left
+    assert left.items() <= stamps(folder).items()
+    assert set(read_results(folder).cells) == {("cnn", m, seed) for m in LABELS for seed in (0, 1)}
+
+
+def test_what_the_killed_run_made_is_what_another_makes_through_an_executor(resumed, monkeypatch):
+    file = resumed[0] / "cell-cnn-map-0.nc"
+    before = xr.load_dataset(file, engine="h5netcdf")
+    file.unlink()
+    (resumed[0] / "mode-cnn-20-epochs-0-0.nc").unlink()
+    with ThreadPoolExecutor(1) as executor:
+        monkeypatch.setattr(command, "executor_at", lambda address: nullcontext(executor))
+        assert main(["benchmark", "--out", str(resumed[0])]) == 0
+    xr.testing.assert_allclose(before, xr.load_dataset(file, engine="h5netcdf"), rtol=1e-3)
+
+
+def test_every_method_learns_the_strokes_and_the_csv_holds_its_figures(resumed):
+    table = pd.read_csv(resumed[0] / "scores.csv")
+    scores = summary(table).drop(index="ink", level="method")
+    assert scores.notna().all(axis=None)
+    # Laplace draws lie on the distant shell. Guessing gets 15 of the 20 right once in 50 times.
+    distant = scores.index.get_level_values("method").isin(["laplace", "laplace_equal"])
+    assert (scores["accuracy"] >= np.where(distant, 0.75, 0.9)).all()
+    assert set(table.loc[table["score"] == "fragility", "method"]) == set(LABELS) - {
+        "map", "max_softmax", "energy", "ink",
+    }  # fmt: skip
+    ink = table.query("method == 'ink' and kind == 'thickening'")
+    assert (ink["value"] == 1).all()
+
+
+def test_the_controls_score_the_maps_own_logits(resumed):
+    cells = read_results(resumed[0]).cells
+    odds, entropy = (cells["cnn", name, 0]["values"].values for name in ("max_softmax", "map"))
+    doubt = 1 / (1 + np.exp(-odds.astype(float)))
+    expected = -doubt * np.log(doubt) - (1 - doubt) * np.log1p(-doubt)
+    np.testing.assert_allclose(entropy, expected, rtol=1e-3, atol=1e-7)
+
+
+def test_the_search_scores_validation_digits_under_two_distortions(tiny, tmp_path, monkeypatch):
+    seen = []
+
+    def scored(model, idata, digits):
+        seen.append(digits)
+        return _benchmark_cells.scored(model, idata, digits)
+
+    trials = [trial for trial in search.TRIALS if trial.change in ("none", "fine-tuned")]
+    monkeypatch.setattr(search, "TRIALS", trials)
+    monkeypatch.setattr(search, "TRAINING_DIGITS", 128)
+    monkeypatch.setattr(search, "_CLEAN_DIGITS", 20)
+    monkeypatch.setattr(search, "_DISTORTED_DIGITS", 4)
+    monkeypatch.setattr(search, "scored", scored)
+    assert main(["benchmark", "--search", "--out", str(tmp_path)]) == 0
+    table = pd.read_csv(tmp_path / "search.csv")
+    assert table["method"].tolist() == ["ensemble", "bounded_mala", "bounded_mala"]
+    assert table["auc_fragility"].between(0, 1).all()
+    assert set(seen[0].images["kind"].values) == {"clean", "thickening", "fracture"}
+    np.testing.assert_array_equal(seen[0].inputs[:20], tiny_benchmark.strokes("train").x[128:148])
+
+
+def test_the_paper_preset_has_the_papers_epochs_and_rates():
+    budget = PRESETS["paper"].budgets["resnet18"]
+    assert (budget.sgd_rate, budget.training_digits, budget.layers) == (1e-3, 54_000, None)
+    assert modes_of("ensemble", budget) == [(20, number) for number in range(5)]
+    assert modes_of("lbmala_paper", budget) == modes_of("swag", budget) == [(10, 0)]
+    assert options_of("lbmala_paper", budget) == {
+        "num_warmup": 1000, "num_samples": 400, "num_draws": 5, "fine_tune_epochs": 10,
+    }  # fmt: skip
+
+
+def test_a_backbone_that_the_preset_lacks_is_refused_before_anything_is_made(tmp_path, capsys):
+    assert main(["benchmark", "--backbone", "resnet18", "--out", str(tmp_path / "new")]) == 2
+    assert "has no resnet18" in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()

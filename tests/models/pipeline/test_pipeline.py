@@ -1,0 +1,245 @@
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from scipy import stats
+from targets import INF, assert_normal
+
+from pp_bounded import BoundedMALA, InexactWarning, ModeWarning, diagnose, resample
+from pp_bounded import evaluation as ev
+from pp_bounded.models import (
+    MLP,
+    GaussianPrior,
+    Mode,
+    as_model,
+    choose_settings,
+    fine_tune,
+    predict,
+    sample_net,
+    train,
+)
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+KEY = jax.random.key(0)
+RNG = np.random.default_rng(0)
+QUIET = {"key": KEY, "progress_bar": False}
+
+
+def moons(count):
+    y = RNG.integers(2, size=count)
+    angle = RNG.uniform(0, np.pi, count) + np.pi * y
+    return np.c_[np.cos(angle) + y, np.sin(angle) + y / 2] + RNG.normal(0, 0.15, (count, 2)), y
+
+
+(X, Y), (X_TEST, Y_TEST) = moons(400), moons(200)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return as_model(MLP([2, 16, 2], key=KEY))
+
+
+@pytest.fixture(scope="module")
+def idata(model):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", InexactWarning)
+        return sample_net(
+            model, X, Y, modes=2, chains_per_mode=2, predict_at=X_TEST, held_out=(X_TEST, Y_TEST),
+            mode_weights="stacking", **QUIET,
+        )  # fmt: skip
+
+
+def test_by_default_the_wall_binds_the_chains_move_and_the_mixture_predicts_well(idata):
+    diagnosis = diagnose(idata)
+    assert diagnosis.wall_binds
+    assert diagnosis.moved
+    theta, sigma = (
+        np.sqrt(sum((group[n].values.reshape(4, -1) ** 2).sum(axis=1) for n in group.data_vars))
+        for group in (idata.center, idata.scale)
+    )
+    np.testing.assert_allclose(idata.region["radius"], theta / sigma / 4 * 82**0.5, rtol=1e-4)
+    assert idata.region.attrs["beta"] == pytest.approx(np.mean(theta / sigma / 4), rel=1e-4)
+    assert not idata.region["overlap"].any()
+    assert idata.posterior["mode"].values.tolist() == [0, 0, 1, 1]
+    assert idata.posterior.attrs["exact"] == idata.predictions.attrs["exact"] == 0
+    assert "fine_tuned" not in idata.posterior.attrs
+    assert ev.classification_metrics(idata, Y_TEST).accuracy > 0.95
+    assert ev.entropy(idata.predictions["probs"][:1])["epistemic"].max() > 1e-3
+    assert resample(idata, seed=0).predictions["probs"].shape[0] == 1
+
+
+def test_predictions_made_while_sampling_are_those_of_the_kept_weights(model, idata):
+    probs = idata.predictions["probs"]
+    again = predict(model, idata, X_TEST, progress_bar=False).predictions["probs"]
+    np.testing.assert_allclose(probs, again, atol=1e-6)
+    np.testing.assert_array_equal(probs["chain_weight"], again["chain_weight"])
+    chosen = probs.values[..., np.arange(200), Y_TEST]
+    np.testing.assert_allclose(idata.held_out["y"], np.log(chosen), atol=1e-4)
+    # No other split between the two modes predicts the held-out labels better.
+    by_mode, first = chosen.reshape(2, -1, 200).mean(axis=1), 2 * float(probs["chain_weight"][0])
+    scores = [np.log([w, 1 - w] @ by_mode).mean() for w in (first, *np.linspace(0, 1, 21))]
+    assert scores[0] >= max(scores) - 1e-5
+
+
+def test_fine_tuning_trains_chosen_draws_and_marks_them(model, idata):
+    tuned = fine_tune(model, idata, X, Y, num_draws=2, epochs=20, **QUIET)
+    assert tuned.posterior.attrs["fine_tuned"] == 1
+    assert tuned.posterior["draw"].values.tolist() == [4, 9]
+    assert not hasattr(tuned, "predictions")
+    assert "no longer posterior draws" in str(diagnose(tuned))
+    assert "fine_tuned" not in idata.posterior.attrs
+
+    def energy(draws):
+        probs = predict(model, draws, X, progress_bar=False).predictions["probs"].sel(draw=[4, 9])
+        weights = [draws.posterior[name].sel(draw=[4, 9]).values for name in model.weights]
+        prior = sum((w**2).reshape(4, 2, -1).sum(axis=-1) / 2 for w in weights)
+        return prior - np.log(probs.values[..., np.arange(400), Y]).sum(axis=-1)
+
+    assert np.all(energy(tuned) < energy(idata))
+    with pytest.raises(ValueError, match="only 10 draws"):
+        fine_tune(model, idata, X, Y, num_draws=11, **QUIET)
+
+
+def test_the_paper_preset_is_algorithm_1(model):
+    with pytest.warns(InexactWarning):
+        idata = sample_net(model, X, Y, preset="paper", **QUIET)
+    settings = {
+        "beta": 2, "region": "ball", "curvature": "diagonal", "boundary": "project", "num_steps": 1,
+        "correction": "batch", "adapt_step_size": 0, "adapt_mass_matrix": 0, "exact": 0,
+    }  # fmt: skip
+    assert settings.items() <= idata.region.attrs.items()
+    assert idata.posterior["output.bias"].shape == (1, 5, 2)
+    assert idata.posterior.attrs["fine_tuned"] == 1
+    assert np.all(idata.sample_stats["step_size"] == np.float32(1e-6))
+    assert idata.sample_stats["num_gradients"].sum() == 2 * 400
+    sigma = np.concatenate([idata.scale[name].values.ravel() for name in model.weights])
+    assert sigma.max() <= 1 + 1e-6
+    assert idata.region["radius"] == pytest.approx(2 * np.linalg.norm(sigma), rel=1e-5)
+    # 400 accepted steps of ε·η in 82 dimensions.
+    assert idata.region["path"] == pytest.approx(1e-6 * (400 * 82) ** 0.5, rel=0.03)
+    assert not diagnose(idata).moved
+
+
+LINE_X = RNG.normal(size=(600, 2))
+LINE_Y = LINE_X @ [1.5, -1] + RNG.normal(size=600)
+
+
+def line(scale=1.0):
+    """A linear model that holds its posterior mean, and the posterior's sds."""
+    covariance = np.linalg.inv(LINE_X.T @ LINE_X + np.eye(2) / scale**2)
+    params = {"w": covariance @ LINE_X.T @ LINE_Y}
+    model = as_model(
+        lambda p, x: x @ p["w"],
+        params,
+        likelihood="gaussian",
+        sigma=1.0,
+        prior=GaussianPrior(scale),
+    )
+    return model, params["w"], np.sqrt(np.diag(covariance))
+
+
+def test_the_full_correction_from_one_checkpoint_matches_the_exact_posterior():
+    model, mean, sd = line()
+    idata = sample_net(
+        model, LINE_X, LINE_Y, modes=model.mode, correction="full", radius=INF, num_steps="auto",
+        num_warmup=200, num_samples=1500, thinning=1, **QUIET,
+    )  # fmt: skip
+    assert idata.posterior.attrs["exact"] == 1
+    assert_normal(idata.posterior["w"].values, mean, sd, min_ess=300)
+
+
+def test_the_step_rule_keeps_noise_below_the_thermal_energy():
+    model, mean, sd = line()
+    idata = sample_net(
+        model, LINE_X, LINE_Y, modes=model.mode, radius=INF, num_samples=2000, thinning=1, **QUIET
+    )
+    temperature = np.mean(((idata.posterior["w"].values - mean) / sd) ** 2)
+    assert 1.4 < temperature < 2.4
+
+
+def test_the_prior_scale_and_beta_are_chosen_on_validation_data():
+    model, mean, _ = line()
+    x = RNG.normal(size=(300, 2))
+    y = x @ [1.5, -1] + RNG.normal(size=300)
+    choice = choose_settings(
+        model, LINE_X, LINE_Y, held_out=(x, y), prior_scales=[0.01, 1.0], betas=[30.0], **QUIET
+    )
+    assert (choice.prior.scale, choice.beta) == (1.0, 30.0)
+    exact = -stats.norm(x @ mean).logpdf(y).mean()
+    assert float(choice.nll.sel(prior_scale=1.0, beta=30.0)) == pytest.approx(exact, abs=0.01)
+    assert choice.nll.sel(prior_scale=0.01, beta=30.0) > exact + 0.05
+
+
+def normalised():
+    rngs = nnx.Rngs(0)
+    layers = nnx.Linear(2, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    return as_model(nnx.Sequential(*layers, nnx.tanh, nnx.Linear(4, 2, rngs=rngs)))
+
+
+def test_batch_norm_statistics_travel_with_their_mode_and_a_broken_mode_is_lost_alone():
+    model = normalised()
+    modes = [
+        train(model, X, Y, key=jax.random.key(i), epochs=20, progress_bar=False) for i in (1, 2)
+    ]
+    variance = next(name for name in model.frozen if "var" in name)
+    broken = Mode(modes[0].weights, modes[0].frozen | {variance: -np.ones(4)})
+    with pytest.warns(ModeWarning, match="Mode 2 is left out"):
+        idata = sample_net(
+            model, X, Y, modes=[modes[0], broken, modes[1]], predict_at=X_TEST, **QUIET
+        )
+    assert not set(idata.posterior.data_vars) & set(model.frozen)
+    np.testing.assert_array_equal(idata.frozen[variance], [m.frozen[variance] for m in modes])
+    again = predict(model, idata, X_TEST, progress_bar=False)
+    np.testing.assert_allclose(idata.predictions["probs"], again.predictions["probs"], atol=1e-6)
+
+    tuned = fine_tune(model, idata, X, Y, num_draws=2, **QUIET)
+    assert tuned.frozen[variance].shape == (2, 2, 4)
+    assert np.ptp(tuned.frozen[variance].values, axis=1).min() > 0
+    assert np.isfinite(predict(model, tuned, X_TEST, progress_bar=False).predictions["probs"]).all()
+
+
+def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
+    trained = as_model(MLP([2, 8, 1], key=KEY), likelihood="gaussian", layers="output")
+    idata = sample_net(
+        trained, X[:50], Y[:50], modes=1, predict_at=X_TEST, keep_weights=False, **QUIET
+    )
+    assert not hasattr(idata, "posterior")
+    assert set(idata.center.data_vars) == {"output.kernel", "output.bias", "sigma"}
+    assert idata.predictions["mu"].shape == idata.predictions["sigma"].shape == (1, 10, 200)
+    # Fifty rows are one batch, so the test is on all of them.
+    assert idata.predictions.attrs["exact"] == 1
+    assert diagnose(idata).moved
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"preset": "fast"}, "'default', 'paper'"),
+        ({"modes": 0}, "modes"),
+        ({"modes": []}, "empty list"),
+        ({"modes": {"w": 1}}, "does not fit"),
+        ({"keep_weights": False}, "nothing would be kept"),
+        ({"mode_weights": "stacking"}, "needs data"),
+        ({"held_out": X}, r"\(x, y\)"),
+        ({"held_out": (X, Y + 1)}, "label 2"),
+        ({"predict_at": X[:0]}, "empty"),
+        ({"predict_at": np.ones((3, 5))}, "2 features"),
+        ({"center": {}}, "as modes"),
+        ({"bta": 1}, "bta"),
+        ({"beta": -1}, "beta must be positive"),
+        ({"num_steps": "auto"}, "give a step_size"),
+        ({"num_samples": 10**9, "thinning": 1}, r"TB.*keep_weights=False"),
+    ],
+)
+def test_bad_requests_are_refused_before_training(model, options, message, monkeypatch):
+    monkeypatch.setattr("pp_bounded.models._jax.pipeline.train", None)
+    with pytest.raises((ValueError, TypeError, MemoryError), match=message):
+        sample_net(model, X, Y, **QUIET | options)
+
+
+def test_labels_out_of_range_are_refused_by_plain_mcmc_too(model):
+    with pytest.raises(ValueError, match="label -1"):
+        BoundedMALA(model).init(KEY, 0, None, (X, Y - 1))

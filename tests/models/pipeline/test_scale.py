@@ -1,0 +1,218 @@
+"""The same results on a cluster, from a checkpoint, and on sharded data."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+import resumable
+from clusters import loopback
+from resumable import X, Y, assert_same
+
+from pp_bounded import ModeWarning
+from pp_bounded._io import windows
+from pp_bounded._jax import modes
+from pp_bounded._mixture.jobs import Found, run_modes
+from pp_bounded._mixture.join import ModeRun
+from pp_bounded._placement.region import Region
+from pp_bounded._run import store, worker
+from pp_bounded._run.jobs import run_jobs
+
+pytestmark = [
+    pytest.mark.usefixtures("quick_compilation"),
+    pytest.mark.filterwarnings("ignore:VI may have stopped"),
+]
+
+MIXTURE = {"posterior_predictive": True, "mode_weights": "evidence"}
+VI = {"options": {"num_steps": 250}, "predict_at": (X[:2, 0],)}
+
+
+@pytest.fixture(scope="module")
+def client():
+    def watch_the_compiler():
+        worker.compiled = []
+        jax.monitoring.register_event_duration_secs_listener(
+            lambda event, _, **more: "backend" in event and worker.compiled.append(more["fun_name"])
+        )
+
+    with loopback(1) as client:
+        client.run(watch_the_compiler)
+        yield client
+
+
+def compilations(client, name):
+    (names,) = client.run(lambda: worker.compiled).values()
+    client.run(lambda: worker.compiled.clear())
+    return names.count(f"jit({name})")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return resumable.net_model()
+
+
+@pytest.fixture(scope="module")
+def net():
+    return resumable.plain_net()
+
+
+@pytest.fixture(scope="module")
+def mixture():
+    return resumable.mixture(**MIXTURE)
+
+
+@pytest.fixture(scope="module")
+def credal():
+    return resumable.credal(**VI)
+
+
+def test_a_worker_gives_a_nets_modes_as_they_are_here_and_compiles_once(
+    client, model, net, tmp_path
+):
+    assert_same(resumable.net(model, executor=client, checkpoint=tmp_path), net)
+    assert compilations(client, "advance") == 1
+
+
+def test_a_worker_gives_the_members_as_they_are_here(client, credal):
+    with pytest.warns(UserWarning, match="VI may have stopped"):
+        remote = resumable.credal(**VI, executor=client.get_executor())
+    assert list(remote) == list(credal)
+    for name in credal:
+        assert_same(remote[name], credal[name])
+
+
+def test_a_worker_takes_the_callers_precision_for_the_job_only(client):
+    with jax.enable_x64():
+        wide = dict(run_jobs(lambda *_: str(jax.numpy.ones(1).dtype), 0, {0: 0}, executor=client))
+    assert wide == {0: "float64"}
+    assert not any(client.run(lambda: jax.config.jax_enable_x64).values())
+
+
+def test_a_mixture_is_the_same_as_jobs_and_in_windows(mixture, tmp_path, monkeypatch):
+    assert mixture["region"].attrs["merged_modes"] == 1
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 200)
+    with ThreadPoolExecutor(2) as threads:
+        found = resumable.mixture(**MIXTURE, executor=threads, checkpoint=tmp_path)
+    assert_same(found, mixture)
+
+    def closed_over(y):
+        resumable.two_roots(y + 0.01 * (np.arange(len(y)) == 2))
+
+    for change, named in [({"seed": 1}, "key"), ({"model": closed_over}, "the model")]:
+        with pytest.raises(ValueError, match=f"differs in {named}"):
+            resumable.mixture(**MIXTURE, **change, checkpoint=tmp_path)
+
+
+def test_merging_and_failures_do_not_depend_on_the_order_of_the_jobs():
+    """Mode 2 coincides with 1 and 3, which differ. Mode 1 blows up, and mode 4 has no start."""
+
+    def find(centers, number):
+        if number == 3:
+            raise FloatingPointError("No start.")
+        return Found(number, Region(centers[number], None, 1), np.ones(1), None)
+
+    def sample(_, found):
+        if found.number == 0:
+            raise FloatingPointError("Blown up.")
+        return ModeRun({}, found.region, found.sigma, [found.number], None)
+
+    centers = np.array([[0.0], [0.4], [0.8], [0.0], [9.0]])
+    with ThreadPoolExecutor(3) as threads:
+        for executor in (None, threads):
+            with pytest.warns(ModeWarning) as caught:
+                runs = run_modes(find, sample, centers, 5, executor=executor, progress_bar=False)
+            assert [run.members for run in runs] == [[1, 2], [4]]
+            assert [str(one.message)[:6] for one in caught] == ["Mode 1", "Mode 4"]
+
+
+def press_ctrl_c_at_step(patch, number):
+    """Returns how many blocks of steps have been made, as a list."""
+    blocks = []
+
+    def due(_):
+        blocks.append(1)
+        if len(blocks) == number:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    patch.setattr(store.Journal, "due", property(due))
+    return blocks
+
+
+def test_an_interrupted_vi_fit_goes_on_to_the_same_members(credal, tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 600)
+    blocks = press_ctrl_c_at_step(monkeypatch, 4)
+    with pytest.raises(KeyboardInterrupt):
+        resumable.credal(**VI, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="differs in the model under the prior 'wide'"):
+        resumable.credal(**VI, wide=3.1, checkpoint=tmp_path)
+    resumed = resumable.credal(**VI, checkpoint=tmp_path)
+    assert len(blocks) == 5
+    for name in credal:
+        assert_same(resumed[name], credal[name])
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [("nuts", {}), ("bounded_mala", {"radius": np.inf, "num_steps": 1, "curvature": 0.2})],
+)
+def test_a_sampler_with_a_checkpoint_gives_the_chains_that_mcmc_does(
+    method, options, tmp_path, monkeypatch
+):
+    run = {"method": method, "options": options, "num_warmup": 3, "num_chains": 2, "thinning": 2}
+    run |= {"names": ["wide"], "posterior_predictive": False}
+    if method == "nuts":
+        # The other's state is resumed in the tests of nets.
+        press_ctrl_c_at_step(monkeypatch, 9)
+        with pytest.raises(KeyboardInterrupt):
+            resumable.credal(**run, checkpoint=tmp_path)
+    resumed = resumable.credal(**run, checkpoint=tmp_path)
+    assert_same(resumed["wide"], resumable.credal(**run)["wide"], rtol=1e-3, atol=1e-4)
+
+
+def sharded(*arrays):
+    mesh = jax.make_mesh((2,), ("rows",))
+    return jax.device_put(arrays, jax.NamedSharding(mesh, jax.P("rows")))
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """The compiled code that moves each chain."""
+    texts, advance_of = [], modes.advance_of
+
+    def spy(kernel, density):
+        advance = advance_of(kernel, density)
+
+        def first_call(state, count):
+            if not texts:
+                texts.append(advance.func.lower(density, state, count).compile().as_text())
+            return advance(state, count)
+
+        return first_call
+
+    monkeypatch.setattr(modes, "advance_of", spy)
+    return texts
+
+
+def assert_stays_sharded(program, half, whole):
+    """No device ever holds an array of the whole data's shape."""
+    assert "all-reduce" in program
+    assert half in program
+    assert whole not in program
+
+
+def test_a_net_on_sharded_rows_gives_the_same_draws_and_never_gathers_them(model, net, programs):
+    assert_same(resumable.net(model, *sharded(X, Y)), net, rtol=1e-3, atol=1e-4)
+    assert_stays_sharded(programs[0], "f32[20,2]", "f32[40,2]")
+
+
+def test_any_model_on_sharded_rows_gives_the_same_draws(mixture, programs):
+    (y,) = sharded(resumable.OBSERVED)
+    assert_same(resumable.mixture(y=y, **MIXTURE), mixture, rtol=1e-3, atol=1e-4)
+    assert_stays_sharded(programs[0], "f32[7]", "f32[14]")
+
+
+def test_vi_on_sharded_rows_gives_the_same_members(credal):
+    found = resumable.credal(*sharded(X[:, 0], X[:, 1]), **VI, names=["own"])
+    assert_same(found["own"], credal["own"], rtol=1e-3, atol=1e-4)

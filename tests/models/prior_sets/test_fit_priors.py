@@ -1,0 +1,160 @@
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from scipy.stats import norm
+from targets import assert_normal
+
+from pp_bounded import evaluation as ev
+from pp_bounded.models import MLP, ConflictingPrior, GaussianPrior, as_model, fit_priors
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+KEY = jax.random.key(0)
+X, NEW_X = np.linspace(-1, 1, 20), np.linspace(-4, 4, 17)
+Y = 2 * X + np.random.default_rng(0).normal(size=20)
+MOMENTS = {"wrong": (-2.0, 0.2), "right": (2.0, 1.0)}
+PRIORS = {name: {"slope": dist.Normal(*moments)} for name, moments in MOMENTS.items()}
+BARE = {"prior_predictive": False, "posterior_predictive": False}
+
+
+def line(x, y=None):
+    slope = numpyro.sample("slope", dist.Normal(0, 10))
+    with numpyro.plate("row", len(x)):
+        numpyro.sample("y", dist.Normal(slope * x), obs=y)
+
+
+def exact(mean, sd):
+    precision = sd**-2 + X @ X
+    return (mean / sd**2 + X @ Y) / precision, precision**-0.5
+
+
+def fit(priors, *args, **options):
+    options = {"model": line, "key": KEY, "progress_bar": False} | options
+    return fit_priors(priors, *(args or (X, Y)), **options)
+
+
+def assert_fitted(moments, mean, sd):
+    # Four times the noise that 5,000 one-draw gradients leave.
+    assert moments.values[0].item() == pytest.approx(mean, abs=0.2 * sd)
+    assert moments.values[1].item() == pytest.approx(sd, rel=0.12)
+
+
+@pytest.fixture(scope="module")
+def credal(quick_compilation):
+    return fit(PRIORS, predict_at=(NEW_X,))
+
+
+@pytest.mark.parametrize("name", MOMENTS)
+def test_each_member_has_its_own_prior_posterior_and_predictives(credal, name):
+    member, (mean, sd) = credal[name], exact(*MOMENTS[name])
+    assert_fitted(member["variational"]["slope"], mean, sd)
+    assert_normal(member["prior"]["slope"], *MOMENTS[name])
+    prior_mean, prior_sd = MOMENTS[name]
+    assert_normal(member["prior_predictive"]["y"][..., -1], prior_mean, np.hypot(prior_sd, 1))
+    mean, sd = member["variational"]["slope"].values
+    assert_normal(member["posterior_predictive"]["y"][..., -1], mean, np.hypot(sd, 1))
+    assert_normal(member["predictions"]["y"][..., -1], 4 * mean, np.hypot(4 * sd, 1))
+
+
+def test_the_stored_inputs_let_the_check_find_a_wrong_slope(credal):
+    check = ev.prior_conflict(credal["wrong"])
+    assert (check.verdict, check.statistic) == ("misplaced", "association")
+
+
+def test_adding_a_prior_keeps_the_others_and_gives_the_same_member_as_one_call(credal):
+    first = ev.CredalSet({"wrong": credal["wrong"]})
+    grown = fit({"right": PRIORS["right"]}, extend=first, **BARE)
+    assert list(grown) == ["wrong", "right"]
+    assert grown["wrong"] is credal["wrong"]
+    assert grown["right"]["posterior"]["slope"].equals(credal["right"]["posterior"]["slope"])
+
+
+@pytest.mark.filterwarnings("error:subsample_size")
+def test_nuts_fits_named_models_and_takes_all_rows_of_a_subsampled_one():
+    def batched(x, y):
+        slope = numpyro.sample("slope", dist.Normal(*MOMENTS["wrong"]))
+        with numpyro.plate("row", len(x), subsample_size=5) as rows:
+            numpyro.sample("y", dist.Normal(slope * jax.numpy.asarray(x)[rows]), obs=y[rows])
+
+    member = fit({"own": batched}, X, jax.numpy.asarray(Y), model=None, method="nuts", **BARE)
+    assert_normal(member["own"]["posterior"]["slope"], *exact(*MOMENTS["wrong"]))
+
+
+def test_a_member_that_the_wall_truncates_is_named():
+    with pytest.warns(UserWarning, match=r"wall truncates the members \['right'\]"):
+        credal = fit(
+            {"right": PRIORS["right"]},
+            method="bounded_mala",
+            options={"beta": 1.0, "num_steps": 1},
+            num_samples=4000,
+            **BARE,
+        )
+    assert credal.truncated == ("right",)
+    mean, sd = exact(*MOMENTS["right"])
+    z = (credal["right"]["posterior"]["slope"].values - mean) / sd
+    assert_normal(z, 0, 0.2911**0.5)
+
+
+def test_a_conflicting_prior_on_a_net_is_flagged_and_the_union_restores_coverage():
+    model = as_model(MLP([1, 1], key=KEY), likelihood="gaussian", sigma=1.0, batch_size=10)
+    wide = GaussianPrior(2.0)
+    priors = {"wide": wide, "wrong": ConflictingPrior(wide, shift=-1, narrowing=10)}
+    credal = fit(priors, model=model, predict_at=NEW_X, num_samples=200)
+    # The inputs are centred, so the slope and the intercept are independent.
+    assert_fitted(credal["wrong"]["variational"]["output.kernel"], *exact(-2.0, 0.2))
+    assert ev.prior_conflict(credal["wrong"]).p_value < 0.01
+    assert ev.prior_conflict(credal["wide"]).verdict == "compatible"
+
+    def coverage(region):
+        mass = norm.cdf(np.asarray(region.intervals) - 2 * NEW_X[:, None, None])
+        return np.nansum(np.diff(mass), axis=1).mean()
+
+    union = ev.ihdr(credal)
+    assert coverage(union.members["wrong"]) < 0.5
+    assert coverage(union) >= 0.95
+
+
+def other_plate(x, y):
+    slope = numpyro.sample("slope", dist.Normal())
+    with numpyro.plate("case", len(x)):
+        numpyro.sample("y", dist.Normal(slope * x), obs=y)
+
+
+def other_data(x, y):
+    line(x, y + 1)
+
+
+@pytest.mark.parametrize(
+    ("priors", "options", "error", "message"),
+    [
+        ({}, {}, ValueError, "empty"),
+        ([line], {}, TypeError, "name → prior"),
+        ({"a": {"slop": dist.Normal()}}, {}, ValueError, r"\['slop'\].*\['slope'\]"),
+        ({"a": {"y": dist.Normal()}}, {}, ValueError, "no latent sites"),
+        ({"a": {"slope": dist.Normal(np.zeros(3))}}, {}, ValueError, "batch shape"),
+        ({"a": dist.Normal()}, {}, TypeError, "dict of site"),
+        ({"a": GaussianPrior()}, {}, TypeError, "as_model"),
+        (PRIORS, {"model": None}, ValueError, "model="),
+        ({"a": line}, {}, ValueError, "leave model out"),
+        ({"a": {}, "b": other_data}, {}, ValueError, "members 'a' and 'b' differ"),
+        ({"a": {}, "b": other_plate}, {}, ValueError, "'row'.*'case'"),
+        (PRIORS, {"method": "laplace"}, ValueError, "bounded_mala"),
+        (PRIORS, {"num_warmup": 10}, ValueError, "num_warmup cannot apply"),
+        (PRIORS, {"options": {"beta": 1}}, TypeError, "no options"),
+        (PRIORS, {"predict_at": NEW_X}, TypeError, "tuple"),
+        (PRIORS, {"predict_at": (X, Y)}, ValueError, "Leave their data out"),
+    ],
+)
+def test_bad_input_is_refused_before_any_fit(priors, options, error, message, monkeypatch):
+    monkeypatch.delattr("pp_bounded.models._prior_sets.member.Fitting.fit")
+    with pytest.raises(error, match=message):
+        fit(priors, **options)
+
+
+def test_a_set_is_extended_only_by_new_names_on_the_same_data(credal):
+    with pytest.raises(ValueError, match="already has"):
+        fit(PRIORS, extend=credal)
+    with pytest.raises(ValueError, match=r"differ.*constant_data"):
+        fit({"new": {}}, 2 * X, Y, extend=credal)
