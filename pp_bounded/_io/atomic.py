@@ -1,7 +1,7 @@
-"""Files that appear whole or not at all, and that end in a checksum of themselves.
+"""Files that appear whole or not at all, and files that end in a checksum of themselves.
 
-The seal is the same in every format version, so that any release can tell a damaged file from a
-newer one, and does so before a parser sees it.
+The checksum is the same in every format version, so that any release can tell a damaged file from
+a newer one, and does so before a parser sees it.
 """
 
 import hashlib
@@ -9,18 +9,23 @@ import io
 import os
 import re
 import secrets
+import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from filelock import FileLock
+
 PathLike: TypeAlias = str | os.PathLike[str]
 
-DRAFTS = ".*.nc.????????.part"
-"""The pattern of what a process leaves that is killed while it writes a ``.nc`` file."""
+_DRAFT = re.compile(r"\..+\.[0-9a-f]{8}\.part")
+_LOCK = ".writer.lock"
+_DAY = 24 * 3600
 
-_SEAL = re.compile(rb"\npp_bounded sha256 ([0-9a-f]{64})\n")
-_SEAL_BYTES = 84
+_CHECKSUM = re.compile(rb"\npp_bounded sha256 ([0-9a-f]{64})\n")
+_CHECKSUM_BYTES = 84
 _READ_BYTES = 2**20
 
 
@@ -61,24 +66,26 @@ def check_writable(path: PathLike, overwrite: bool) -> None:
 
 
 @contextmanager
-def sealing(path: PathLike, *, overwrite: bool) -> Iterator[io.FileIO]:
-    """A file to write, which takes the name ``path`` only once it is complete and on the disk."""
+def writing(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
+    """A path to write to. Its file takes the name ``path`` once it is complete and on the disk.
+
+    The draft has the same name, in a hidden folder that is locked for as long as its writer lives.
+    """
     check_writable(path, overwrite)
     # Through a link, so that the file is replaced and not the link.
     path = Path(os.path.realpath(path))
-    part = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.part")
+    remove_abandoned_drafts(path.parent)
+    folder = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.part")
     try:
-        with _Draft(part, "x+") as file:
-            try:
-                yield file
-                if not file.error:
-                    size = file.seek(0, os.SEEK_END)
-                    file.write(f"\npp_bounded sha256 {_digest(file, size)}\n".encode())
-            finally:
-                if file.error:
-                    raise file.error
-            os.fsync(file.fileno())
-        _rename(part, path, overwrite)
+        folder.mkdir()
+        with ExitStack() as held:
+            # A file system without locks can still be written to.
+            with suppress(OSError, NotImplementedError):
+                held.enter_context(FileLock(folder / _LOCK))
+            yield folder / path.name
+            with (folder / path.name).open("r+b") as file:
+                os.fsync(file.fileno())
+            _rename(folder / path.name, path, overwrite)
     except FileExistsError:
         raise _taken(path) from None
     except OSError as error:
@@ -87,23 +94,53 @@ def sealing(path: PathLike, *, overwrite: bool) -> Iterator[io.FileIO]:
         text = f"{path} could not be written, and is as it was: {os.strerror(error.errno)}."
         raise OSError(error.errno, text) from error
     finally:
-        with suppress(OSError):
-            part.unlink()
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def check_seal(path: PathLike) -> None:
-    """Refuse a file that :func:`sealing` did not write, or that has changed since."""
+def remove_abandoned_drafts(folder: Path, *, exclusive: bool = False) -> None:
+    """Delete what killed writers have left. ``exclusive`` says that nobody else writes here."""
+    for draft in folder.glob(".*.part"):
+        with suppress(OSError, NotImplementedError):
+            if not _DRAFT.fullmatch(draft.name):
+                continue
+            old = exclusive or time.time() - draft.stat().st_mtime > _DAY
+            if draft.is_file():
+                # Format 1's writer, which took no lock.
+                if old:
+                    draft.unlink()
+            # A writer that has not begun its file may be about to take its lock.
+            elif old or any(entry.name != _LOCK for entry in draft.iterdir()):
+                FileLock(draft / _LOCK).acquire(timeout=0).lock.release()
+                shutil.rmtree(draft)
+
+
+@contextmanager
+def checksummed(path: PathLike, *, overwrite: bool) -> Iterator[io.FileIO]:
+    """As :func:`writing`, but an open file, to which its checksum is appended."""
+    with writing(path, overwrite=overwrite) as draft, _Draft(draft, "x+") as file:
+        try:
+            yield file
+            if not file.error:
+                size = file.seek(0, os.SEEK_END)
+                file.write(f"\npp_bounded sha256 {_digest(file, size)}\n".encode())
+        finally:
+            if file.error:
+                raise file.error
+
+
+def verify_checksum(path: PathLike) -> None:
+    """Refuse a file that :func:`checksummed` did not write, or that has changed since."""
     with io.FileIO(path) as file:
-        size = file.seek(0, os.SEEK_END) - _SEAL_BYTES
+        size = file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES
         file.seek(max(size, 0))
-        seal = _SEAL.fullmatch(file.read(_SEAL_BYTES))
-        if seal is None:
+        checksum = _CHECKSUM.fullmatch(file.read(_CHECKSUM_BYTES))
+        if checksum is None:
             raise DamagedFile(
                 f"{path} is damaged, or was not saved by pp_bounded: it does not end in a "
                 "checksum. If a copy was cut short, copy it again. For other netCDF files, use "
                 "arviz.from_netcdf."
             )
-        if _digest(file, size) != seal[1].decode():
+        if _digest(file, size) != checksum[1].decode():
             raise DamagedFile(
                 f"{path} is damaged, or was edited after it was saved: its checksum does not "
                 "match. Restore it from a copy."

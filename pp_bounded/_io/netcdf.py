@@ -1,8 +1,13 @@
-"""The file format of saved runs and checkpoints: groups of arrays in sealed, versioned netCDF."""
+"""The file format of saved runs and checkpoints: groups of arrays in versioned netCDF.
+
+xarray's own writer will not do: it holds each variable whole in memory, and refuses or changes
+many attributes.
+"""
 
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -11,10 +16,10 @@ import h5netcdf
 import numpy as np
 import xarray as xr
 
-from .atomic import PathLike, check_seal, sealing
+from .atomic import PathLike, checksummed, verify_checksum
 from .labels import DRAWS
 
-FORMAT = 1
+FORMAT = 2
 """Raise it when older releases would misread a file, and keep reading all the earlier ones."""
 
 BLOCK_BYTES = 2**24
@@ -28,6 +33,7 @@ _RESERVED = {
     "CLASS", "DIMENSION_LIST", "NAME", "REFERENCE_LIST", "add_offset", "bounds", "calendar",
     "coordinates", "dtype", "missing_value", "scale_factor",
 }  # fmt: skip
+_TIME_UNITS = re.compile(r".*since.*|(day|hour|minute|(milli|micro|nano)?second)s", re.DOTALL)
 
 
 class Contents(NamedTuple):
@@ -79,7 +85,7 @@ def write(
     groups = {"/": xr.Dataset(), **groups}
     marks = {_FORMAT: FORMAT, _VERSION: version("pp-bounded")}
     marks[_HEADER] = _json({"groups": list(groups), **header}, "The description")
-    with sealing(path, overwrite=overwrite) as file, h5netcdf.File(file, "w") as root:
+    with checksummed(path, overwrite=overwrite) as file, h5netcdf.File(file, "w") as root:
         targets: dict[tuple[str, str], Any] = {}
         for name, group in groups.items():
             node = root if name == "/" else root.create_group(name)
@@ -95,20 +101,32 @@ def write(
 
 def read(path: PathLike) -> Contents:
     """Check a file and open it. Its arrays are read when they are used."""
-    check_seal(path)
+    verify_checksum(path)
     with h5netcdf.File(path, "r") as root:
         marks = {name: root.attrs.get(name) for name in (_FORMAT, _VERSION, _HEADER)}
+        undated = (
+            dict.fromkeys(_numbers_with_date_units(root), False) if marks[_FORMAT] == 1 else {}
+        )
     if marks[_FORMAT] > FORMAT:
         raise ValueError(
             f"{path} has a newer format: format {marks[_FORMAT]}, from pp_bounded "
             f"{marks[_VERSION]}. This release reads formats up to {FORMAT}. Upgrade pp_bounded."
         )
     header = json.loads(marks[_HEADER])
-    opened = xr.open_groups(path, engine="h5netcdf")
+    opened = xr.open_groups(path, engine="h5netcdf", decode_times=undated or True)
     groups = {name: _restored(opened["/" + name.strip("/")]) for name in header.pop("groups")}
     for name in marks:
         del groups["/"].attrs[name]
     return Contents(groups, header)
+
+
+def _numbers_with_date_units(node: Any) -> Iterator[str]:
+    """Format 1 wrote a user's "days since …" as it was. Real dates have a calendar too."""
+    for name, variable in node.variables.items():
+        if "since" in str(variable.attrs.get("units")) and "calendar" not in variable.attrs:
+            yield name
+    for group in node.groups.values():
+        yield from _numbers_with_date_units(group)
 
 
 def read_whole(path: PathLike) -> Contents:
@@ -190,6 +208,7 @@ def _encoded(attrs: Mapping[Any, Any], owner: str) -> dict[str, Any]:
     for name, value in attrs.items():
         value = value.item() if isinstance(value, np.generic) else value
         is_free = _is_name(name) and name not in _RESERVED and not name.startswith("_")
+        is_free &= not (name == "units" and _TIME_UNITS.fullmatch(str(value)))
         is_number = type(value) is float or (type(value) is int and abs(value) < 2**63)
         is_text = isinstance(value, str) and value.isprintable() and value != ""
         is_vector = isinstance(value, np.ndarray) and value.ndim == 1 and value.size > 1

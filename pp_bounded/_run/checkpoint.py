@@ -2,11 +2,15 @@
 
 import errno
 import math
+import os
 import secrets
 import shutil
+import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +19,7 @@ import xarray as xr
 from filelock import FileLock, Timeout
 
 from pp_bounded._io import netcdf
-from pp_bounded._io.atomic import DRAFTS, DamagedFile, PathLike
+from pp_bounded._io.atomic import DamagedFile, PathLike, remove_abandoned_drafts
 from pp_bounded._memory import readable
 
 from .fingerprint import Fingerprint, differences
@@ -25,6 +29,11 @@ FINISHED = "finished.nc"
 REDO = "Delete it to have that part of the work done again."
 
 _RUN, _LOCK = "run.nc", ".lock"
+# The distributions on which draws depend, by the module that shows them to be in use.
+_LIBRARIES = {
+    "pp_bounded": "pp-bounded", "numpy": "numpy", "jax": "jax", "jaxlib": "jaxlib",
+    "numpyro": "numpyro", "torch": "torch", "pyro": "pyro-ppl",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Checkpoint:
         inner = self.inner(name)
         inner.folder.mkdir(exist_ok=True)
         with FileLock(inner.folder / _LOCK):
-            inner.remove(DRAFTS)
+            remove_abandoned_drafts(inner.folder, exclusive=True)
             yield inner
 
     def write(
@@ -119,13 +128,16 @@ class Checkpoint:
 @contextmanager
 def opened(folder: PathLike, call: str, fingerprint: Fingerprint) -> Iterator[Checkpoint]:
     """Take a new or empty folder, or one that this same call has begun, for the time of a run."""
-    if not isinstance(folder, str | Path) and not hasattr(folder, "__fspath__"):
+    if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"checkpoint must be a folder's path, not {folder!r}.")
     path = Path(folder).expanduser().resolve()
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path} is a file. Give a folder as checkpoint.")
     wanted = fingerprint.described()
     wanted["settings"] = {"function": call, **wanted["settings"]}
+    wanted["releases"] = {
+        n: version(n) for module, n in _LIBRARIES.items() if module in sys.modules
+    }
     path.mkdir(parents=True, exist_ok=True)
     if not (path / _RUN).exists() and any(_is_visible(entry) for entry in path.iterdir()):
         raise FileExistsError(
@@ -168,11 +180,32 @@ def _claimed(path: Path, wanted: dict[str, Any]) -> Checkpoint:
                 f"The checkpoint {path} is of another run. This call differs in "
                 f"{', '.join(changed + relabelled)}. Repeat the first call, or give another folder."
             )
+        if not checkpoint.has(RESULT):
+            _warn_of_other_releases(path, saved.get("releases", {}), wanted["releases"])
         if relabelled:
             # So a wrong label, which shows only after the sampling, costs no draws.
-            checkpoint.write(_RUN, {}, wanted)
-    checkpoint.remove(DRAFTS)
+            checkpoint.write(_RUN, {}, wanted | {"releases": saved.get("releases", {})})
+    remove_abandoned_drafts(path, exclusive=True)
     return checkpoint
+
+
+def _warn_of_other_releases(path: Path, then: dict[str, str], now: dict[str, str]) -> None:
+    if changed := [f"{n} {v} (now {now[n]})" for n, v in then.items() if now.get(n, v) != v]:
+        warnings.warn(
+            f"The checkpoint {path} was begun under {', '.join(changed)}. The run goes on and its "
+            "draws are valid, but they will differ from an unbroken run's. For the same draws, "
+            "install the earlier releases.",
+            stacklevel=2,
+        )
+
+
+def saved_settings(folder: Any) -> dict[str, Any]:
+    """The settings of the run that has begun its work in this folder, if there is one."""
+    if not isinstance(folder, str | os.PathLike):
+        return {}
+    path = Path(folder).expanduser()
+    begun = (path / _RUN).exists() and len(_files(path)) > 1
+    return _read_run(path)["settings"] if begun else {}
 
 
 def _read_run(folder: Path) -> dict[str, Any]:
@@ -189,5 +222,5 @@ def _is_visible(path: Path) -> bool:
 
 
 def _files(folder: Path) -> list[Path]:
-    found = (*folder.glob("*"), *folder.glob("*/*"))
+    found = (*folder.glob("*"), *folder.glob("[!.]*/*"))
     return [path for path in found if _is_visible(path) and path.is_file()]

@@ -6,7 +6,7 @@ from typing import Any
 
 from distributed import WorkerPlugin
 
-from . import worker as _worker
+from .worker import forget, receive
 
 _PREFIX = "pp_bounded "
 
@@ -21,11 +21,11 @@ class _Delivery(WorkerPlugin):
         self.token, self.payload = token, payload
 
     def setup(self, worker: Any) -> None:
-        _worker.receive(self.token, self.payload)
+        receive(self.token, self.payload)
         self.payload = b""
 
     def teardown(self, worker: Any) -> None:
-        _worker.forget(self.token)
+        forget(self.token)
 
 
 def _abandoned(dask_scheduler: Any) -> list[str]:

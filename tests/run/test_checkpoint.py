@@ -4,7 +4,9 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+import warnings
 from functools import partial
+from importlib.metadata import version
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +61,20 @@ def test_settings_bind_once_there_is_work_and_labels_once_it_is_exported(tmp_pat
         job.read_arrays("trained.nc")
         job.write_arrays(FINISHED, {})
     with pytest.raises(ValueError, match=r"dims \(it has 'mended'"), call(tmp_path):
+        pass
+
+
+def test_going_on_under_another_release_is_reported(tmp_path, monkeypatch):
+    with call(tmp_path) as run, run.job("a") as job:
+        job.write_arrays("trained.nc", {})
+    with warnings.catch_warnings(action="error"), call(tmp_path):
+        pass
+    later = {"jax": "99.0"}
+    monkeypatch.setattr("pp_bounded._run.checkpoint.version", lambda n: later.get(n, version(n)))
+    with (
+        pytest.warns(UserWarning, match=rf"under jax {jax.__version__} \(now 99.0\)\."),
+        call(tmp_path),
+    ):
         pass
 
 

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 CHILD = """
 import sys, resumable
-from pp_bounded import store
+from pp_bounded._run import store
 store.SAVE_SECONDS, store.SAVE_SHARE = 0, 1
 resumable.net(resumable.net_model(), checkpoint=sys.argv[1])
 """

@@ -1,5 +1,6 @@
 import errno
 import json
+import re
 import resource
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import xarray as xr
 
 from pp_bounded import _memory
 from pp_bounded import evaluation as ev
-from pp_bounded._io import netcdf
+from pp_bounded._io import atomic, netcdf
 from pp_bounded._io.inference_data import assemble, groups_of
 from pp_bounded.models import load, save
 
@@ -84,7 +85,7 @@ def test_plain_arviz_and_xarray_open_the_file(file):
     expected = example()["posterior"]["größe"]
     xr.testing.assert_equal(az.from_netcdf(file)["posterior"]["größe"], expected)
     with xr.open_datatree(file) as tree:
-        assert tree.attrs["pp_bounded_format"] == 1
+        assert tree.attrs["pp_bounded_format"] == netcdf.FORMAT
         xr.testing.assert_equal(tree["posterior"]["größe"], expected)
         assert tree["posterior"]["flag"].dtype == bool
 
@@ -109,6 +110,32 @@ def test_nested_groups_and_half_precision_keep_their_values(tmp_path):
     half = xr.Dataset({"w": (DRAWS, np.float16([[0.1, 3]]))})
     save(xr.DataTree.from_dict({"posterior": half, "a/b": half}), tmp_path / "run.nc")
     xr.testing.assert_equal(load(tmp_path / "run.nc")["a/b"].to_dataset(), half)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.parametrize("units", ["days since 2020-01-01", "days since the operation", "days"])
+def test_a_unit_of_time_stays_a_label(tmp_path, monkeypatch, units, number):
+    if number == 1:
+        monkeypatch.setattr(netcdf, "FORMAT", 1)
+        monkeypatch.setattr(netcdf, "_TIME_UNITS", re.compile("no unit was set apart"))
+    attrs, when = {"units": units}, np.array(["2020-01-01"], "M8[ns]")
+    group = xr.Dataset({"t": (DRAWS, [[1.5]], attrs), "u": ("n", [2], attrs), "when": ("n", when)})
+    save(assemble({"own": group}), tmp_path / "run.nc")
+    xr.testing.assert_identical(groups_of(load(tmp_path / "run.nc"))["own"], group)
+
+
+def test_the_next_write_removes_a_killed_writers_draft_and_spares_a_living_ones(tmp_path):
+    code = (
+        "import os; from pp_bounded._io.atomic import writing\n"
+        "with writing('killed.nc') as draft: draft.write_text('half'); os.kill(os.getpid(), 9)"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path)
+    assert len(list(tmp_path.glob(".killed.nc.*.part"))) == 1
+    (tmp_path / ".users.part").touch()
+    with atomic.writing(tmp_path / "living.txt") as draft:
+        draft.write_text("whole")
+        save(example(), tmp_path / "run.nc")
+    assert {path.name for path in tmp_path.iterdir()} == {".users.part", "living.txt", "run.nc"}
 
 
 def test_nothing_is_overwritten_unasked(tmp_path):

@@ -1,0 +1,65 @@
+"""What format 1 stored opens, resumes and predicts as it did. saved_runs.py has the calls."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import saved_runs
+from saved_runs import X
+
+from pp_bounded import evaluation as ev
+from pp_bounded.models import load, load_predictor
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+SAVED = Path(__file__).with_name("saved")
+
+
+@pytest.fixture(params=["jax", "torch"])
+def library(request):
+    if request.param == "torch":
+        pytest.importorskip("pyro.infer", reason="needs the pyro extra")
+    return request.param
+
+
+def assert_predicts_as_then(predictor, idata):
+    then = idata["predictions"]["probs"].mean(["chain", "draw"])
+    np.testing.assert_allclose(predictor(X[:4]).mean, then, atol=1e-6)
+
+
+def test_a_saved_net_predicts_and_flags_the_same(library):
+    path, net = SAVED / f"format-1-{library}.nc", getattr(saved_runs, f"{library}_net")(seed=1)
+    predictor, idata = load_predictor(path, net), load(path)
+    assert_predicts_as_then(predictor, idata)
+    scores = ev.entropy(idata)["epistemic"].values
+    clear = abs(scores - predictor.threshold.value) > 1e-7
+    flagged = np.asarray(predictor(X[:4]).flagged)
+    np.testing.assert_array_equal(flagged[clear], (scores > predictor.threshold.value)[clear])
+
+
+def test_a_net_that_ends_in_softmax_is_read_as_it_was_sampled():
+    pytest.importorskip("pyro.infer", reason="needs the pyro extra")
+    path = SAVED / "format-1-torch-softmax.nc"
+    assert_predicts_as_then(load_predictor(path, saved_runs.torch_net(1, softmax=True)), load(path))
+
+
+def test_a_credal_sets_members_predict_the_same():
+    path = SAVED / "format-1-credal.nc"
+    credal = load(path)
+    assert list(credal) == ["narrow", "wide"]
+    for name, member in credal.items():
+        assert_predicts_as_then(load_predictor(path, saved_runs.jax_net(1), member=name), member)
+
+
+@pytest.mark.filterwarnings("ignore:.*another release's sampler")
+def test_a_half_finished_run_keeps_its_work_and_goes_on(library, tmp_path):
+    """It was stopped with one mode finished, and the other trained and at its first draw."""
+    folder = shutil.copytree(SAVED / f"format-1-{library}-checkpoint", tmp_path / "run")
+    _, idata = getattr(saved_runs, f"{library}_run")(checkpoint=folder)
+    unbroken = load(SAVED / f"format-1-{library}.nc")
+    for group, chains in [("posterior", [0]), ("predictions", [0]), ("center", [0, 1])]:
+        for name, values in unbroken[group].data_vars.items():
+            np.testing.assert_array_equal(idata[group][name][chains], values[chains])
+    np.testing.assert_allclose(idata["region"]["radius"], unbroken["region"]["radius"], rtol=0.3)
+    assert np.isfinite(idata["predictions"]["probs"][1]).all()
