@@ -4,10 +4,12 @@ Functions take inference data of either ArviZ generation, xarray objects, or pla
 (chain, draw, ...), and honour the `chain_weight` coordinate of a mixture's chains.
 """
 
+from ._conflict.check import ConflictCheck
 from ._conflict.divergence import divergence, divergence_conflict
-from ._conflict.prior_predictive import ConflictCheck, prior_conflict
+from ._conflict.prior_predictive import prior_conflict
 from ._convergence import convergence
 from ._credal.bounds import credal_decision, credal_expectation
+from ._credal.comparison import compare_priors
 from ._credal.credal_set import CredalSet
 from ._credal.entropy import credal_entropy
 from ._credal.labels import credal_label_set
@@ -17,7 +19,7 @@ from ._hdr.regions import HDR, LabelSet
 from ._layers import layer_summary
 from ._metrics import classification_metrics, regression_metrics, reliability
 from ._ood import Threshold, ood_auc, ood_report, ood_threshold, risk_coverage
-from ._plots.conflict import plot_bands, plot_conflict, plot_ihdr, plot_layer_variance
+from ._plots.conflict import plot_bands, plot_conflict, plot_ihdr, plot_layer_variance, plot_priors
 from ._plots.uncertainty import plot_entropy, plot_radial_profile, plot_reliability, plot_roc
 from ._typicality import radial_profile, typicality
 from ._uncertainty import entropy, fragility, variance
@@ -30,6 +32,7 @@ __all__ = [
     "LabelSet",
     "Threshold",
     "classification_metrics",
+    "compare_priors",
     "convergence",
     "credal_decision",
     "credal_entropy",
@@ -51,6 +54,7 @@ __all__ = [
     "plot_entropy",
     "plot_ihdr",
     "plot_layer_variance",
+    "plot_priors",
     "plot_radial_profile",
     "plot_reliability",
     "plot_roc",

@@ -1,6 +1,7 @@
 """Read draws, with their labels and weights, from inference data, xarray objects or arrays."""
 
 from collections.abc import Hashable, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,7 @@ def read_draws(data: Any, var_name: str | None = None, group: str | None = None)
 
 
 def as_draws(data: Any, what: str = "draws") -> xr.DataArray:
+    precision = {"epsilon": 2.0**-7} if _is_bfloat16(data) else {}
     if not isinstance(data, xr.DataArray):
         values = np.atleast_2d(as_numbers(data, what))
         rest = [f"dim_{axis}" for axis in range(values.ndim - 2)]
@@ -93,12 +95,33 @@ def as_draws(data: Any, what: str = "draws") -> xr.DataArray:
         data = data.expand_dims("chain")
     data = data.transpose(*SAMPLE_DIMS, ...)
     label = what if data.name is None else repr(data.name)
-    return data.copy(deep=False, data=as_numbers(data.values, label))
+    draws = data.copy(deep=False, data=as_numbers(data.values, label))
+    draws.attrs.update(precision)
+    return draws
+
+
+def as_array(data: Any) -> np.ndarray:
+    """A NumPy array, also from a tensor. NumPy has no bfloat16, so that becomes float32."""
+    if hasattr(data, "detach"):
+        data = data.detach().cpu()
+        data = data.float() if _is_bfloat16(data) else data
+    values = np.asarray(data)
+    return values.astype(np.float32) if _is_bfloat16(values) else values
+
+
+def _is_bfloat16(data: Any) -> bool:
+    return str(getattr(data, "dtype", "")).endswith("bfloat16")
+
+
+def epsilon_of(draws: xr.DataArray) -> float:
+    """The relative spacing of the type in which the values were first given."""
+    own = np.finfo(draws.dtype if draws.dtype.kind == "f" else float).eps
+    return float(draws.attrs.get("epsilon", own))
 
 
 def as_numbers(data: Any, what: str) -> np.ndarray:
     """A non-empty array of finite numbers."""
-    values = np.asarray(data)
+    values = as_array(data)
     if values.dtype.kind not in "biuf":
         raise TypeError(f"{what} must be an array of numbers, but got {type(data).__name__}.")
     if values.size == 0:
@@ -145,6 +168,12 @@ def template_of(draws: xr.DataArray, without: Sequence[Hashable] = ()) -> xr.Dat
     return xr.DataArray(np.zeros([draws.sizes[dim] for dim in dims]), dims=dims, coords=coords)
 
 
+def element_names(draws: xr.DataArray) -> list[str]:
+    """A name for each element of one draw, in their flat order, such as "beta[age]"."""
+    labels = [map(str, draws[dim].values) for dim in draws.dims[2:]]
+    return [f"{draws.name}[{', '.join(at)}]" if at else str(draws.name) for at in product(*labels)]
+
+
 def labelled(values: Any, template: xr.DataArray) -> xr.DataArray:
     return template.copy(data=np.reshape(values, template.shape))
 
@@ -171,6 +200,30 @@ def check_share(value: float, name: str = "prob") -> None:
         raise ValueError(
             f"{name} must lie strictly between 0 and 1, but is {value}. Give 95% as 0.95."
         )
+
+
+def unmasked(values: Any) -> tuple[Any, np.ndarray]:
+    """Observations with a stand-in wherever they are masked, and which of them count.
+
+    Masked are the masked entries of a NumPy masked array, and NaN in a labelled array, which is
+    how `observed_data` marks them. NaN in a plain array stays an error.
+    """
+    if isinstance(values, np.ma.MaskedArray):
+        data, counts = values.data, ~np.ma.getmaskarray(values)
+    elif isinstance(values, xr.DataArray):
+        data, counts = values.values, values.notnull().values
+    else:
+        return values, np.ones(np.shape(values), bool)
+    if counts.size and not counts.any():
+        raise ValueError("Every observation is masked or NaN; supply at least one.")
+    filled = data if counts.all() else np.where(counts, data, data[counts][0])
+    return values.copy(data=filled) if isinstance(values, xr.DataArray) else filled, counts
+
+
+def counted(y: Any, template: xr.DataArray) -> np.ndarray:
+    """For each input, whether its observation counts, or is masked."""
+    counts = unmasked(y)[1]
+    return per_input(y.copy(data=counts) if isinstance(y, xr.DataArray) else counts, template, "y")
 
 
 def per_input(values: Any, template: xr.DataArray, what: str) -> np.ndarray:

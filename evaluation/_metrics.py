@@ -7,7 +7,15 @@ import numpy as np
 import xarray as xr
 from scipy.special import logsumexp, ndtr
 
-from ._draws import check_share, draw_weights, per_input, template_of, weighted_mean
+from ._draws import (
+    check_share,
+    counted,
+    draw_weights,
+    per_input,
+    template_of,
+    unmasked,
+    weighted_mean,
+)
 from ._predictions import class_positions, mean_probs, read_gaussians
 
 
@@ -77,7 +85,8 @@ def reliability(probs: Any, y: Any, *, num_bins: int = 15) -> xr.Dataset:
 
 def _against_labels(probs: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
     mean = mean_probs(probs)
-    return mean.values.reshape(-1, mean.shape[-1]), class_positions(y, mean).ravel()
+    labels, counts = class_positions(y, mean), counted(y, template_of(mean, without=["class"]))
+    return mean.values[counts], labels[counts]
 
 
 def _bin(mean: np.ndarray, labels: np.ndarray, num_bins: int) -> xr.Dataset:
@@ -109,7 +118,8 @@ def regression_metrics(
     """
     check_share(prob)
     mu, sd = read_gaussians(predictions, sigma)
-    target, weights = per_input(y, template_of(mu), "y").astype(float), draw_weights(mu)
+    inputs, weights = template_of(mu), draw_weights(mu)
+    target, counts = per_input(unmasked(y)[0], inputs, "y").astype(float), counted(y, inputs)
     log_density, below = np.full(target.shape, -np.inf), np.zeros(target.shape)
     for means, scales, share in zip(mu.values, sd, weights, strict=True):
         z = (target - means) / scales
@@ -118,8 +128,8 @@ def regression_metrics(
         log_density = np.logaddexp(log_density, chain)
         below += np.tensordot(share, ndtr(z), 1)
     return RegressionMetrics(
-        rmse=float(np.sqrt(np.mean((weighted_mean(mu.values, weights) - target) ** 2))),
-        nll=float(-log_density.mean()),
-        coverage=float(np.mean(np.abs(below - 0.5) <= prob / 2)),
+        rmse=float(np.sqrt(np.mean((weighted_mean(mu.values, weights) - target)[counts] ** 2))),
+        nll=float(-log_density[counts].mean()),
+        coverage=float(np.mean(np.abs(below - 0.5)[counts] <= prob / 2)),
         prob=prob,
     )

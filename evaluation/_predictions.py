@@ -10,10 +10,12 @@ from ._draws import (
     as_draws,
     as_numbers,
     draw_weights,
+    epsilon_of,
     find_variable,
     labelled,
     per_input,
     template_of,
+    unmasked,
     weighted_mean,
 )
 
@@ -36,7 +38,9 @@ def read_probs(data: Any) -> xr.DataArray:
     probs = probs.transpose(..., "class")
     values = probs.values
     worst = np.abs(values.sum(-1, dtype=float) - 1).max()
-    if values.min() < 0 or worst > (1e-2 if values.dtype == np.float16 else 1e-3):
+    # A softmax in a short type rounds each term of its sum, and small probabilities underflow.
+    allowed = max(1e-3, epsilon_of(probs) * (2 + np.log2(values.shape[-1])))
+    if values.min() < 0 or worst > allowed:
         raise ValueError(
             "probs must be non-negative and sum to one over the classes, the last dimension "
             f"(least value {values.min():.3g}, sums off by up to {worst:.3g}). "
@@ -49,13 +53,20 @@ def mean_probs(data: Any) -> xr.DataArray:
     """The predictive distribution, (..., class)."""
     probs = read_probs(data)
     mean = weighted_mean(probs.values, draw_weights(probs))
-    return labelled(mean / mean.sum(-1, keepdims=True), template_of(probs))
+    predictive = labelled(mean / mean.sum(-1, keepdims=True), template_of(probs))
+    predictive.attrs["epsilon"] = epsilon_of(probs)
+    return predictive
+
+
+def least_mass(probs: xr.DataArray, prob: float) -> float:
+    """The mass that counts as `prob`, given how the probabilities' type has rounded them."""
+    return prob - epsilon_of(probs) * prob * (1 - prob) - 1e-12
 
 
 def class_positions(y: Any, classes: xr.DataArray) -> np.ndarray:
     """Each input's label as a position along the last dimension of `classes`."""
     inputs = template_of(classes, without=["class"])
-    index = classes.get_index("class")
+    index, y = classes.get_index("class"), unmasked(y)[0]
     if np.asarray(y).dtype.kind in "OUS":
         found = index.get_indexer(np.ravel(y)).reshape(np.shape(y))
         positions = per_input(

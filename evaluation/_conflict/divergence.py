@@ -8,7 +8,6 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from pp_bounded.evaluation._draws import as_numbers, check_share, draw_weights
 from pp_bounded.evaluation._gaussian import (
@@ -21,7 +20,7 @@ from pp_bounded.evaluation._gaussian import (
     site_draws,
 )
 
-from .prior_predictive import ConflictCheck, binomial_error
+from .check import ConflictCheck, binomial_error, table_of
 
 
 def divergence(
@@ -143,14 +142,7 @@ def divergence_conflict(
             f"Supply at least {np.ceil(1 / false_alarm - 1):.0f}, or raise false_alarm."
         )
     p_value = float(1 + np.sum(reference >= observed)) / (len(reference) + 1)
-    table = xr.Dataset(
-        {
-            "observed": ("statistic", [observed]),
-            "p_value": ("statistic", [p_value]),
-            "reference": (("statistic", "draw"), reference[None]),
-        },
-        coords={"statistic": ["divergence"]},
-    )
+    table = table_of(["divergence"], np.array([observed]), np.array([p_value]), reference[None])
     verdict = "misplaced" if p_value <= false_alarm else "compatible"
     error = binomial_error(p_value, len(reference))
     return ConflictCheck(p_value, error, "divergence", verdict, table)

@@ -5,13 +5,15 @@ of the observed one. The real data set is pooled with the simulated ones and all
 rule, so without conflict its rank is uniform, however rough the density estimate.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from pp_bounded.evaluation._draws import (
+    as_array,
     as_draws,
     as_numbers,
     check_share,
@@ -21,50 +23,24 @@ from pp_bounded.evaluation._draws import (
     groups_of,
     read_draws,
     template_of,
+    unmasked,
 )
 
+from .check import SITE_PREFIX, ConflictCheck, binomial_error, table_of
+from .sites import SiteChecks, at_least_one, can_check_sites, check_sites
 from .statistics import Statistic, summarise
 from .surprise import jackknife_error, p_values
 
-_MEANING = {
-    "compatible": "No sign of conflict; the least usual statistic is",
-    "wide": "The prior is wider than the data, but not in the wrong place; seen in",
-    "misplaced": "The prior is in the wrong place; seen in",
-}
+# The sites' part of the false alarms, when the data's statistics are checked too.
+_SITES_SHARE = 0.75
 
 
-@dataclass(frozen=True, eq=False)
-class ConflictCheck:
-    """The result of :func:`prior_conflict` and :func:`divergence_conflict`.
+class _Observed(NamedTuple):
+    """An observed site's simulated data sets, its real one, and which entries are not masked."""
 
-    Attributes:
-        p_value: adjusted for the number of statistics; at least 1/(draws + 1).
-        mcse: its Monte Carlo standard error.
-        statistic: the one behind the verdict.
-        verdict: "compatible", "wide" or "misplaced".
-        table: each statistic's `observed` value, unadjusted `p_value` and `reference` draws.
-    """
-
-    p_value: float
-    mcse: float
-    statistic: str
-    verdict: str
-    table: xr.Dataset
-
-    def __repr__(self) -> str:
-        row, count = self.table.sel(statistic=self.statistic), self.table.sizes["statistic"]
-        low, high = np.quantile(row["reference"], [0.025, 0.975])
-        return (
-            f"p = {self.p_value:.3g} ± {self.mcse:.1g}"
-            + (f", adjusted for {count} statistics" if count > 1 else "")
-            + f". {_MEANING[self.verdict]} {self.statistic!r}: observed "
-            f"{float(row['observed']):.4g}, where the prior expects {low:.4g} to {high:.4g}."
-        )
-
-
-def binomial_error(p_value: float, num_draws: float) -> float:
-    """The standard error of a simulated p-value; it stays positive at p = 1."""
-    return float(np.sqrt(p_value * max(1 - p_value, 1 / num_draws) / num_draws))
+    simulated: xr.DataArray
+    real: np.ndarray
+    counts: np.ndarray
 
 
 def prior_conflict(
@@ -76,14 +52,18 @@ def prior_conflict(
     var_name: str | None = None,
     false_alarm: float = 0.05,
 ) -> ConflictCheck:
-    """Whether the data are surprising under the prior, and in what respect.
+    """Whether the data are surprising under the prior, in what respect, and whose prior it is.
+
+    Statistics of the data are compared with those of data sets drawn from the prior. If the
+    inference data has `prior` and `posterior` groups, each site is checked as well. Masked
+    observations are left out.
 
     Args:
         idata: inference data with `prior_predictive` and `observed_data`, or independent
             prior-predictive draws laid out (chain, draw, row, ...).
-        statistic: "mean", "spread", "association", "frequencies", a function from one data set
-            to a number, or a list or name → function mapping of several. By default, all the
-            built-in ones that suit the data.
+        statistic: "mean", "spread", "association", "frequencies", "sites", a function from one
+            data set to a number, or a list or name → function mapping of several. By default,
+            all the built-in ones that suit the data; with `y` or `var_name`, all but "sites".
         y: the observations, in place of `observed_data`.
         x: the inputs, one row per observation, in place of `constant_data`.
         var_name: the observed site to check; by default all of them.
@@ -97,8 +77,84 @@ def prior_conflict(
     """
     check_share(false_alarm, "false_alarm")
     groups = groups_of(idata) or {}
-    sites = _read_sites(idata, y, var_name)
-    weights = draw_weights(next(iter(sites.values()))[0]).ravel()
+    asked, others = _without_sites(statistic)
+    by_default = statistic is None and y is None and var_name is None and can_check_sites(groups)
+    sites = check_sites(groups) if asked or by_default else None
+    if asked and sites is None:
+        raise ValueError("No continuous site has draws in both 'prior' and 'posterior'.")
+    if sites is not None and asked and not others:
+        if y is not None or x is not None or var_name is not None:
+            raise ValueError(
+                '"sites" reads only the prior and posterior; leave y, x and var_name out.'
+            )
+        return _of_sites(sites, groups["prior"].sizes["draw"], false_alarm, false_alarm)
+    observed = _read_observed(idata, y, var_name)
+    if sites is None:
+        return _of_statistics(observed, groups, others, x, false_alarm)
+    level = at_least_one(false_alarm, 1 - _SITES_SHARE)
+    return _joined(
+        _of_statistics(observed, groups, others, x, false_alarm, level), sites, false_alarm
+    )
+
+
+def _without_sites(statistic: Any) -> tuple[bool, Any]:
+    """Whether "sites" is among the statistics, and the others."""
+    if isinstance(statistic, Mapping):
+        others: Any = {name: one for name, one in statistic.items() if one != "sites"}
+    elif isinstance(statistic, Sequence):
+        statistic = [statistic] if isinstance(statistic, str) else statistic
+        others = [one for one in statistic if one != "sites"]
+    else:
+        return False, statistic
+    return len(others) < len(statistic), others
+
+
+def _of_sites(sites: SiteChecks, num_draws: int, level: float, naming: float) -> ConflictCheck:
+    rows = sites.table()
+    names = [SITE_PREFIX + site for site in rows["site"].values]
+    observed = rows["data"].fillna(rows["posterior"]).values
+    table = table_of(names, observed, rows["p_value"].values, sites.prior_draws(num_draws))
+    at_fault = sites.at_fault(naming)
+    chosen = SITE_PREFIX + at_fault[0] if at_fault else names[0]
+    verdict = "misplaced" if sites.p_value <= level else "compatible"
+    return ConflictCheck(sites.p_value, sites.mcse, chosen, verdict, table, at_fault, rows)
+
+
+def _joined(data: ConflictCheck, sites: SiteChecks, false_alarm: float) -> ConflictCheck:
+    """One check of two, which share the false alarms.
+
+    If the statistics have found the prior misplaced, the sites have all of them for naming it.
+    """
+    level = at_least_one(false_alarm, _SITES_SHARE)
+    naming = false_alarm if data.verdict == "misplaced" else level
+    own = _of_sites(sites, data.table.sizes["draw"], level, naming)
+    parts = [(data, 1 / (1 - _SITES_SHARE)), (own, 1 / _SITES_SHARE)]
+    least, factor = min(parts, key=lambda part: at_least_one(part[0].p_value, part[1]))
+    p_value = at_least_one(least.p_value, factor)
+    ranks = {"misplaced": 0, "wide": 1, "compatible": 2}
+    first = min(data, own, key=lambda check: ranks[check.verdict])
+    return replace(
+        own,
+        p_value=p_value,
+        mcse=least.mcse * factor * (1 - least.p_value) ** (factor - 1),
+        statistic=(least if first.verdict == "compatible" else first).statistic,
+        verdict=first.verdict,
+        table=xr.concat(
+            [data.table, own.table.assign_coords(weight=data.table["weight"])], "statistic"
+        ),
+    )
+
+
+def _of_statistics(
+    sites: dict[str, _Observed],
+    groups: dict[str, xr.Dataset],
+    statistic: Any,
+    x: Any,
+    false_alarm: float,
+    level: float | None = None,
+) -> ConflictCheck:
+    """The verdict is given at ``level``, if that is only a part of ``false_alarm``."""
+    weights = draw_weights(next(iter(sites.values())).simulated).ravel()
     num_draws = 1 / np.sum(weights**2)
     need = max(19, np.ceil(1 / false_alarm - 1 - 1e-9))
     if num_draws < need - 1e-6:
@@ -107,10 +163,16 @@ def prior_conflict(
             "out (chain, draw, row, ...); a thousand or more give a steady p-value."
         )
     statistics: list[Statistic] = []
-    for site, (draws, observed) in sites.items():
-        sets = np.concatenate([observed[None], draws.values.reshape(-1, *observed.shape)])
-        inputs = _read_inputs(x, groups, len(np.atleast_1d(observed)))
-        found = summarise(sets, inputs, statistic, "probs" in groups.get("predictions", ()))
+    for site, (draws, real, counts) in sites.items():
+        sets = np.concatenate([real[None], draws.values.reshape(-1, *real.shape)])
+        rows = counts.reshape(len(np.atleast_1d(real)), -1).any(1)
+        if not rows.all():
+            sets, counts = sets[:, rows], counts[rows]
+        inputs, is_classifier = (
+            _read_inputs(x, groups, rows),
+            "probs" in groups.get("predictions", ()),
+        )
+        found = summarise(sets, counts, inputs, statistic, is_classifier)
         prefix = f"{site}: " if len(sites) > 1 else ""
         statistics += [one._replace(name=prefix + one.name) for one in found]
 
@@ -121,22 +183,13 @@ def prior_conflict(
     single, adjusted = p_values(scored, share)
     p_value = float(adjusted.min())
     error = max(binomial_error(p_value, num_draws), jackknife_error(scored, share))
-    chosen, verdict = _judge(statistics, adjusted, false_alarm)
-    table = xr.Dataset(
-        {
-            "observed": ("statistic", values[:, 0]),
-            "p_value": ("statistic", single),
-            "reference": (("statistic", "draw"), values[:, 1:]),
-        },
-        coords={"statistic": [one.name for one in statistics], "weight": ("draw", weights)},
-    )
+    chosen, verdict = _judge(statistics, adjusted, level or false_alarm)
+    table = table_of([one.name for one in statistics], values[:, 0], single, values[:, 1:])
+    table = table.assign_coords(weight=("draw", weights))
     return ConflictCheck(p_value, error, statistics[chosen].name, verdict, table)
 
 
-def _read_sites(
-    idata: Any, y: Any, var_name: str | None
-) -> dict[str, tuple[xr.DataArray, np.ndarray]]:
-    """Site → (simulated data sets, the real one)."""
+def _read_observed(idata: Any, y: Any, var_name: str | None) -> dict[str, _Observed]:
     groups = groups_of(idata)
     if y is not None:
         group = None if groups is None else "prior_predictive"
@@ -152,14 +205,14 @@ def _read_sites(
                 "Supply the same site in both."
             )
         pairs = {
-            name: (as_draws(find_variable(simulated, name)), find_variable(real, name))
-            for name in names
+            name: _pair(find_variable(simulated, name), find_variable(real, name)) for name in names
         }
     sites = {}
     for name, (draws, data) in pairs.items():
         one = template_of(draws)
         if isinstance(data, xr.DataArray) and set(data.dims) == set(one.dims):
             data = data.transpose(*one.dims)
+        data, counts = unmasked(data)
         observed = as_numbers(data, f"The observed {name!r}")
         # ArviZ stores a scalar observation with shape (1,).
         if observed.shape != one.shape and not observed.size == one.size == 1:
@@ -167,11 +220,20 @@ def _read_sites(
                 f"The observed {name!r} has shape {observed.shape}, but each simulated data set "
                 f"{one.shape}. Draw the prior predictive at the observed inputs."
             )
-        sites[name] = (draws, observed)
+        sites[name] = _Observed(draws, observed, counts)
     return sites
 
 
-def _read_inputs(x: Any, groups: dict[str, xr.Dataset], num_rows: int) -> np.ndarray | None:
+def _pair(simulated: xr.DataArray, real: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
+    """Under a mask the simulated values may be NaN too."""
+    if real.isnull().any() and all(simulated.sizes.get(dim) == n for dim, n in real.sizes.items()):
+        simulated = simulated.where(real.notnull().variable, 0)
+    return as_draws(simulated), real
+
+
+def _read_inputs(x: Any, groups: dict[str, xr.Dataset], rows: np.ndarray) -> np.ndarray | None:
+    """(row, feature) for the rows that are not masked."""
+    num_rows = len(rows)
     if x is not None:
         if np.shape(x)[:1] != (num_rows,):
             raise ValueError(f"x has shape {np.shape(x)}; supply {num_rows} rows, as y has.")
@@ -182,7 +244,7 @@ def _read_inputs(x: Any, groups: dict[str, xr.Dataset], num_rows: int) -> np.nda
             for array in groups.get("constant_data", xr.Dataset()).values()
             if array.shape[:1] == (num_rows,) and array.dtype.kind in "biuf"
         ]
-    flat = [as_numbers(column, "x").reshape(num_rows, -1) for column in columns]
+    flat = [as_numbers(as_array(column)[rows], "x").reshape(rows.sum(), -1) for column in columns]
     return np.hstack(flat, dtype=float) if flat else None
 
 

@@ -24,12 +24,17 @@ class Statistic(NamedTuple):
 
 
 def summarise(
-    sets: np.ndarray, x: np.ndarray | None, statistic: Any, is_classifier: bool
+    sets: np.ndarray, counts: np.ndarray, x: np.ndarray | None, statistic: Any, is_classifier: bool
 ) -> list[Statistic]:
-    """The statistics asked for, or those that suit the data. `x` is (row, feature)."""
-    num_labels = _count_labels(sets)
-    is_labels = num_labels > 0 and (is_classifier or _looks_like_labels(sets, num_labels))
+    """The statistics asked for, or those that suit the data.
+
+    `counts` is false for a data set's masked entries, and `x` is laid out (row, feature).
+    """
+    seen = sets if counts.all() else sets[:, counts]
+    num_labels = _count_labels(seen)
+    is_labels = num_labels > 0 and (is_classifier or _looks_like_labels(seen, num_labels))
     rows = sets.reshape(len(sets), sets.shape[1] if sets.ndim > 1 else 1, -1)
+    kept = counts.reshape(rows.shape[1:])
     directions = {} if x is None else _directions(x)
     if statistic is None:
         statistic = ["frequencies"] if is_labels else ["mean"] + ["spread"] * (rows.shape[1] > 1)
@@ -37,7 +42,8 @@ def summarise(
     found: list[Statistic] = []
     for name, request in _requests(statistic):
         if callable(request):
-            values = as_numbers([request(data) for data in sets], f"The statistic {name!r}")
+            each = sets if counts.all() else (np.ma.array(data, mask=~counts) for data in sets)
+            values = as_numbers([request(data) for data in each], f"The statistic {name!r}")
             if values.ndim != 1:
                 raise ValueError(f"The statistic {name!r} must return one number per data set.")
             found.append(Statistic(name, "own", values.astype(float)))
@@ -54,9 +60,15 @@ def summarise(
         for column in range(rows.shape[2]):
             suffix = f" of column {column}" if rows.shape[2] > 1 else ""
             labels = num_labels if is_labels or request == "frequencies" else 0
+            y, own = rows[..., column], directions
+            if not kept[:, column].all():
+                y = y[:, kept[:, column]]
+                if y.shape[1] < (2 if request in ("spread", "association") else 1):
+                    continue
+                own = {} if x is None else _directions(x[kept[:, column]])
             found += [
                 Statistic(label + suffix, kind, values)
-                for label, kind, values in _built_in(request, rows[..., column], directions, labels)
+                for label, kind, values in _built_in(request, y, own, labels)
             ]
     return found
 
@@ -72,7 +84,7 @@ def _requests(statistic: Any) -> list[tuple[str, str | Callable[[np.ndarray], fl
         ]
     if not requests or not all(callable(one) or one in BUILT_IN for _, one in requests):
         raise ValueError(
-            f"statistic must be one or more of {BUILT_IN} or functions of a data set, "
+            f"statistic must be one or more of {(*BUILT_IN, 'sites')} or functions of a data set, "
             f"but is {statistic!r}."
         )
     if len(dict(requests)) < len(requests):
@@ -94,7 +106,7 @@ def _built_in(
             yield f"frequency of label {label}", "frequency", frequency[label]
         if num_labels > 2:
             yield "label entropy", "balance", entr(frequency).sum(0)
-    else:
+    elif directions:
         # The slope, not the correlation: under a wide prior the correlation is always near ±1,
         # and ordinary data would look like a conflict.
         projection = np.array([x / (x @ x) for x in directions.values()]).T

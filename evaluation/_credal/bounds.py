@@ -15,6 +15,7 @@ from pp_bounded.evaluation._draws import (
     as_draws,
     as_numbers,
     draw_weights,
+    epsilon_of,
     groups_of,
     labelled,
     read_draws,
@@ -23,6 +24,7 @@ from pp_bounded.evaluation._draws import (
 )
 from pp_bounded.evaluation._predictions import mean_probs
 
+from .agreement import means_differ
 from .credal_set import check_same_inputs, members_of
 
 
@@ -37,7 +39,8 @@ def credal_expectation(
 
     `lower_prior` and `upper_prior` name the members that attain them, and `lower_mcse` and
     `upper_mcse` are those members' Monte Carlo errors. `expectation` and `mcse` hold every
-    member's, along `prior`.
+    member's, along `prior`. `differs` says whether the members differ by more than those errors;
+    where it is false, the gap between the bounds is no sign that the prior matters.
 
     Args:
         members: a :class:`CredalSet`, or a list or mapping of inference data or draws.
@@ -63,6 +66,7 @@ def credal_expectation(
         result[side] = labelled(np.take_along_axis(mean, best[None], 0), inputs)
         result[f"{side}_mcse"] = labelled(np.take_along_axis(error, best[None], 0), inputs)
         result[f"{side}_prior"] = labelled(names[best], inputs)
+    result["differs"] = labelled(means_differ(mean, error), inputs)
     each = inputs.expand_dims(prior=names)
     return xr.Dataset(result | {"expectation": labelled(mean, each), "mcse": labelled(error, each)})
 
@@ -97,10 +101,10 @@ def _apply(
 
 
 def member_probs(members: Any) -> tuple[np.ndarray, xr.DataArray]:
-    """The members' predictive distributions (member, ..., class), and the first one's labels."""
+    """The members' predictive distributions (member, ..., class), and one of them with labels."""
     means = {name: mean_probs(member) for name, member in members_of(members).items()}
     check_same_inputs(means)
-    return np.array([mean.values for mean in means.values()]), next(iter(means.values()))
+    return np.array([mean.values for mean in means.values()]), max(means.values(), key=epsilon_of)
 
 
 def credal_decision(members: Any, loss: Any) -> xr.Dataset:

@@ -71,6 +71,16 @@ class CredalSet(Mapping[str, Any]):
         """The members whose wall narrows their draws."""
         return tuple(name for name, member in self.items() if _binds(member))
 
+    @property
+    def unconverged(self) -> tuple[str, ...]:
+        """The members whose chains :func:`~pp_bounded.models.fit_priors` could not get to agree."""
+        posteriors = {name: (groups_of(one) or {}).get("posterior") for name, one in self.items()}
+        return tuple(
+            name
+            for name, posterior in posteriors.items()
+            if posterior is not None and not posterior.attrs.get("converged", 1)
+        )
+
     def __getitem__(self, name: str) -> Any:
         return self._members[name]
 
@@ -82,7 +92,8 @@ class CredalSet(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         walls = f", truncated by a wall: {list(self.truncated)}" if self.truncated else ""
-        return f"CredalSet({list(self)}{walls})"
+        doubts = f", not converged: {list(self.unconverged)}" if self.unconverged else ""
+        return f"CredalSet({list(self)}{walls}{doubts})"
 
 
 def members_of(members: Any) -> dict[str, Any]:
@@ -137,7 +148,7 @@ def _check_same_data(members: dict[str, dict[str, xr.Dataset]]) -> None:
     seen: dict[tuple[str, Any], tuple[str, xr.DataArray]] = {}
     for name, groups in members.items():
         for group in (*_DATA_GROUPS, *_PREDICTIVE_GROUPS):
-            for key, array in groups.get(group, xr.Dataset()).items():
+            for key, array in groups[group].items() if group in groups else ():
                 first, model = seen.setdefault((group, key), (name, array))
                 if first == name:
                     continue
@@ -174,6 +185,6 @@ def _warn_of_walls(members: Mapping[str, Any]) -> None:
     if truncated:
         warnings.warn(
             f"A wall truncates the members {truncated}: their regions and bounds are narrower "
-            'than their full posteriors\'. Refit with a larger beta, or radius=float("inf").',
+            "than their full posteriors'. Refit without beta and radius.",
             stacklevel=3,
         )

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pp_bounded.evaluation._credal.agreement import chance_gap, labels_agree
 from pp_bounded.evaluation._credal.credal_set import check_same_inputs, members_of
 from pp_bounded.evaluation._draws import (
     as_numbers,
@@ -14,11 +15,11 @@ from pp_bounded.evaluation._draws import (
     read_draws,
     template_of,
 )
-from pp_bounded.evaluation._predictions import mean_probs, read_gaussians
+from pp_bounded.evaluation._predictions import least_mass, mean_probs, read_gaussians, read_probs
 
 from .density import distribution_hdr, gaussian_mixture_hdr, is_distribution
-from .draws import continuous_hdr, integer_hdr
-from .intervals import stack
+from .draws import are_counts, continuous_hdr, integer_hdr
+from .intervals import join
 from .regions import HDR, LabelSet
 
 
@@ -56,33 +57,19 @@ def hdr(
         _refuse("a distribution", sigma=sigma, weights=weights, var_name=var_name, group=group)
         return HDR._from_batch(distribution_hdr(draws, prob, support), xr.DataArray(0.0), prob)
 
-    predictions = _predictions(draws, group)
-    if predictions is not None and var_name is None and "probs" in predictions:
-        var_name = "probs"
-    if predictions is not None and var_name is None and "mu" in predictions:
-        array, sd = read_gaussians(predictions, sigma)
-    elif sigma is not None:
-        plain = var_name is None and group is None and predictions is None and not groups_of(draws)
-        array, sd = read_gaussians(draws if plain else read_draws(draws, var_name, group), sigma)
-    else:
-        array, sd = read_draws(draws, var_name, group), None
-    array = _with_weights(array, weights)
-    if array.name == "probs" and "class" in array.dims:
+    array, sd = read_values(draws, sigma, weights, var_name, group)
+    if _are_probs(array):
         _refuse("class probabilities", sigma=sigma, bounds=bounds)
         return label_set(array, prob)
 
     share = draw_weights(array).ravel()
-    rows, used = array.values.reshape(len(share), -1).T, share > 0
+    used = slice(None) if share.all() else share > 0
+    rows = array.values.reshape(len(share), -1).T[:, used]
     if sd is not None:
-        sds = sd.reshape(len(share), -1).T
-        batch = stack(
-            [
-                gaussian_mixture_hdr(mean[used], scale[used], share[used], prob, support)
-                for mean, scale in zip(rows, sds, strict=True)
-            ]
-        )
+        sds = sd.reshape(len(share), -1).T[:, used]
+        batch = gaussian_mixture_hdr(rows, sds, share[used], prob, support)
     else:
-        batch = _from_draws(rows if used.all() else rows[:, used], share[used], prob, support)
+        batch = _from_draws(rows, share[used], prob, support)
     return HDR._from_batch(batch, template_of(array), prob)
 
 
@@ -96,7 +83,7 @@ def label_set(probs: Any, prob: float = 0.95) -> LabelSet:
     mean = mean_probs(probs)
     order = np.argsort(-mean.values, axis=-1, kind="stable")
     ranked = np.take_along_axis(mean.values, order, -1)
-    needed = ranked.cumsum(-1) - ranked < prob - 1e-12
+    needed = ranked.cumsum(-1) - ranked < least_mass(mean, prob)
     mask = np.take_along_axis(needed, order.argsort(-1), -1)
     return LabelSet._from_mask(mask, mean.values[None], mean, prob)
 
@@ -118,9 +105,13 @@ def ihdr(members: Any, prob: float = 0.95, **options: Any) -> Any:
     """
     check_share(prob)
     regions: dict[str, Any] = {}
+    sampled = []
+    reading = {name: value for name, value in options.items() if name != "bounds"}
     for name, member in members_of(members).items():
         if not isinstance(member, HDR | LabelSet):
-            member = hdr(member, prob, **options)
+            given, member = member, hdr(member, prob, **options)
+            if not is_distribution(given):
+                sampled.append(read_values(given, **reading))
         elif member.prob != prob or options:
             raise ValueError(
                 f"Member {name!r} is a finished region with prob={member.prob}. "
@@ -129,11 +120,44 @@ def ihdr(members: Any, prob: float = 0.95, **options: Any) -> Any:
         regions[name] = member
     if all(isinstance(region, LabelSet) for region in regions.values()):
         check_same_inputs({name: region.included for name, region in regions.items()})
-        return LabelSet._union(regions)
+        union = LabelSet._union(regions)
+        if len(sampled) < len(regions):
+            return union
+        return union._agreeing(labels_agree([read_probs(draws) for draws, _ in sampled]))
     if any(isinstance(region, LabelSet) for region in regions.values()):
         raise ValueError("Some members give labels and others intervals; supply one kind.")
     check_same_inputs({name: region._inputs for name, region in regions.items()})
-    return HDR._union(regions)
+    joined = HDR._union(regions)
+    if len(sampled) < len(regions):
+        return joined
+    count, width = np.asarray(joined.count), np.asarray(joined.width)
+    gap = np.minimum(count * chance_gap(sampled, width / count, prob), width / 2)
+    return joined._agreeing(np.asarray(joined.disagreement) * width < gap)
+
+
+def read_values(
+    draws: Any,
+    sigma: Any = None,
+    weights: Any = None,
+    var_name: str | None = None,
+    group: str | None = None,
+) -> tuple[xr.DataArray, np.ndarray | None]:
+    """The draws and, if they are the means of Gaussians, their sds."""
+    predictions = _predictions(draws, group)
+    if predictions is not None and var_name is None and "probs" in predictions:
+        var_name = "probs"
+    if predictions is not None and var_name is None and "mu" in predictions:
+        array, sd = read_gaussians(predictions, sigma)
+    elif sigma is not None:
+        plain = var_name is None and group is None and predictions is None and not groups_of(draws)
+        array, sd = read_gaussians(draws if plain else read_draws(draws, var_name, group), sigma)
+    else:
+        array, sd = read_draws(draws, var_name, group), None
+    return _with_weights(array, weights), sd
+
+
+def _are_probs(draws: xr.DataArray) -> bool:
+    return draws.name == "probs" and "class" in draws.dims
 
 
 def _predictions(data: Any, group: str | None) -> xr.Dataset | None:
@@ -183,6 +207,11 @@ def _from_draws(
             f"The draws run from {rows.min():.4g} to {rows.max():.4g}, outside bounds={bounds}. "
             "Widen the bounds."
         )
-    if rows.dtype.kind != "f":
+    counts = are_counts(rows)
+    if counts.all():
         return integer_hdr(rows, weights, prob)
-    return continuous_hdr(rows, weights, prob, bounds)
+    batch = continuous_hdr(rows, weights, prob, bounds)
+    if not counts.any():
+        return batch
+    source = np.where(counts, len(rows) + counts.cumsum() - 1, np.arange(len(rows)))
+    return join([batch, integer_hdr(rows[counts], weights, prob)])[source]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from .intervals import above, covered, pack, stack
+from .intervals import above, covered, join, pack
 
 _NODES = 96
 _BANDWIDTH = 1.2  # times the basin's scale and its number of draws to the power -1/9
@@ -37,12 +37,18 @@ def continuous_hdr(
         _regions(_quantiles(draws[start : start + step], weights, size), num_draws, prob, bounds)
         for start in range(0, len(draws), step)
     ]
-    most = max(batch.shape[1] for batch in batches)
-    padded = [
-        np.pad(batch, ((0, 0), (0, most - batch.shape[1]), (0, 0)), constant_values=np.nan)
-        for batch in batches
-    ]
-    return covered([np.concatenate(padded)])
+    return covered([join(batches)])
+
+
+def are_counts(draws: np.ndarray) -> np.ndarray:
+    """Which rows hold whole numbers, although their type could have held fractions."""
+    if draws.dtype.kind != "f":
+        return np.ones(len(draws), bool)
+    whole = np.all(draws[:, :8] == np.rint(draws[:, :8]), axis=1)
+    rows = draws[whole]
+    fine = np.spacing(np.median(np.abs(rows), axis=1)) < 1
+    whole[whole] = np.all(rows == np.rint(rows), axis=1) & fine
+    return whole
 
 
 def integer_hdr(draws: np.ndarray, weights: np.ndarray, prob: float) -> np.ndarray:
@@ -55,7 +61,7 @@ def integer_hdr(draws: np.ndarray, weights: np.ndarray, prob: float) -> np.ndarr
         kept = np.sort(values[order[: np.searchsorted(mass[order].cumsum(), prob - 1e-12) + 1]])
         jump = np.diff(kept) > 1
         unions.append(np.stack([kept[np.append(True, jump)], kept[np.append(jump, True)]], -1))
-    return stack(unions)
+    return join([union[None] for union in unions])
 
 
 def _quantiles(draws: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:
@@ -107,7 +113,7 @@ def _regions(
 
     nodes = np.linspace(low, high, _NODES, axis=1)
     basin, lower, upper = above(nodes, height, level[basins.row])
-    return pack(basins.row[basin], lower, upper, num_rows)
+    return pack(basins.row[basin], num_rows, lower, upper)
 
 
 def _find_basins(points: np.ndarray, num_draws: float, prob: float) -> _Basins:

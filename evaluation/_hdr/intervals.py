@@ -6,19 +6,22 @@ A batch is an array (row, interval, 2), in ascending order and padded with NaN.
 import numpy as np
 
 
-def pack(row: np.ndarray, lower: np.ndarray, upper: np.ndarray, num_rows: int) -> np.ndarray:
-    """A batch from a flat list of intervals, sorted by row."""
+def pack(row: np.ndarray, num_rows: int, *columns: np.ndarray) -> np.ndarray:
+    """A batch from flat lists that are sorted by row, such as the lower and the upper ends."""
     count = np.bincount(row, minlength=num_rows)
-    batch = np.full((num_rows, max(int(count.max()), 1), 2), np.nan)
-    batch[row, np.arange(len(row)) - (count.cumsum() - count)[row]] = np.stack([lower, upper], -1)
+    batch = np.full((num_rows, max(int(count.max()), 1), len(columns)), np.nan)
+    batch[row, np.arange(len(row)) - (count.cumsum() - count)[row]] = np.stack(columns, -1)
     return batch
 
 
-def stack(unions: list[np.ndarray]) -> np.ndarray:
-    """A batch from one (k, 2) array per row."""
-    row = np.repeat(np.arange(len(unions)), [len(union) for union in unions])
-    ends = np.concatenate(unions)
-    return pack(row, ends[:, 0], ends[:, 1], len(unions))
+def join(batches: list[np.ndarray]) -> np.ndarray:
+    """One batch with the rows of several."""
+    joined = np.full((sum(map(len, batches)), max(b.shape[1] for b in batches), 2), np.nan)
+    start = 0
+    for batch in batches:
+        joined[start : start + len(batch), : batch.shape[1]] = batch
+        start += len(batch)
+    return joined
 
 
 def covered(batches: list[np.ndarray], times: int = 1) -> np.ndarray:
@@ -31,7 +34,7 @@ def covered(batches: list[np.ndarray], times: int = 1) -> np.ndarray:
     step = np.where(order < joined.shape[1], 1, -1) * ~np.isnan(ends)
     depth = step.cumsum(axis=1)
     opens, closes = (step == 1) & (depth == times), (step == -1) & (depth == times - 1)
-    return pack(np.nonzero(opens)[0], ends[opens], ends[closes], len(ends))
+    return pack(np.nonzero(opens)[0], len(ends), ends[opens], ends[closes])
 
 
 def length(batch: np.ndarray) -> np.ndarray:

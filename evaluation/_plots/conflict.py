@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import xarray as xr
 
-from pp_bounded.evaluation._conflict.prior_predictive import ConflictCheck
+from pp_bounded.evaluation._conflict.check import ConflictCheck
+from pp_bounded.evaluation._credal.comparison import UNION, compared
 from pp_bounded.evaluation._credal.credal_set import CredalSet
-from pp_bounded.evaluation._draws import as_numbers, groups_of
+from pp_bounded.evaluation._draws import as_numbers, draw_weights, groups_of
 from pp_bounded.evaluation._gaussian import Gaussian, read_source
-from pp_bounded.evaluation._hdr.dispatch import hdr, ihdr
+from pp_bounded.evaluation._hdr.dispatch import hdr, ihdr, read_values
+from pp_bounded.evaluation._hdr.intervals import join
 from pp_bounded.evaluation._hdr.regions import HDR
 from pp_bounded.evaluation._layers import layer_moments
 
@@ -20,6 +22,8 @@ from .axes import axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_MOST_PANELS = 40
 
 
 def plot_bands(
@@ -34,12 +38,14 @@ def plot_bands(
 ) -> Axes:
     """Nested highest density regions of a prediction along one input.
 
+    Gaps that are no more than the draws' own noise are not drawn.
+
     Args:
         draws, options: as for :func:`hdr`.
         x: each input's place on the horizontal axis; by default its label or position.
         prob: one mass per band.
     """
-    regions = [hdr(draws, float(mass), **options) for mass in np.sort(np.atleast_1d(prob))[::-1]]
+    regions = [_band(draws, float(mass), options) for mass in np.sort(np.atleast_1d(prob))[::-1]]
     places, name = _places(regions[0], x)
     ax = axes(ax)
     for number, region in enumerate(regions):
@@ -48,6 +54,27 @@ def plot_bands(
     ax.set(xlabel=name, ylabel="prediction")
     ax.legend()
     return ax
+
+
+def _band(draws: Any, prob: float, options: dict[str, Any]) -> Any:
+    """The region, without the gaps that only show where one draw ends and the next begins.
+
+    Gaussians that are narrower than the spacing of their means give a comb. There the region is
+    that of one value from each, whose estimate splits only where the evidence calls for it.
+    """
+    region = hdr(draws, prob, **options)
+    if not isinstance(region, HDR) or np.max(region.count) == 1 or "bounds" in options:
+        return region
+    mu, sd = read_values(draws, **options)
+    if sd is None or 1 / np.sum(draw_weights(mu) ** 2) < max(20, 1 / min(prob, 1 - prob)):
+        return region
+    # One noise for each draw at all the inputs, so that the band's edge stays smooth.
+    noise = np.random.default_rng(0).normal(size=mu.shape[:2] + (1,) * (mu.ndim - 2))
+    sampled = hdr(mu + sd * noise, prob)
+    bandwidth = 1.5 * mu.values.std((0, 1)) * noise.size**-0.2
+    combed = np.ravel((region.count > sampled.count) & (sd.mean((0, 1)) < bandwidth))
+    batch = join([region._batch, sampled._batch])[np.arange(len(combed)) + len(combed) * combed]
+    return HDR._from_batch(batch, region._inputs, prob)
 
 
 def plot_ihdr(region: Any, x: Any = None, *, ax: Sequence[Axes] | None = None) -> np.ndarray:
@@ -76,6 +103,60 @@ def plot_ihdr(region: Any, x: Any = None, *, ax: Sequence[Axes] | None = None) -
     return pair
 
 
+def plot_priors(
+    members: Any,
+    prob: float = 0.95,
+    *,
+    var_name: str | Sequence[str] | None = None,
+    group: str = "posterior",
+    ax: Sequence[Axes] | None = None,
+) -> np.ndarray:
+    """A forest plot of :func:`compare_priors`: each prior's mean and region, and their union.
+
+    Each quantity has a panel with its own scale. A prior in conflict has a cross for its mean.
+
+    Args:
+        members, prob, var_name, group: as for :func:`compare_priors`.
+        ax: one axes for each quantity. They are returned.
+    """
+    table, intervals = compared(members, prob, var_name, group)
+    quantities = list(table.index.unique("quantity"))
+    priors = [*(prior for prior in table.index.unique("prior") if prior != UNION), UNION]
+    if len(quantities) > _MOST_PANELS:
+        raise ValueError(
+            f"{len(quantities)} quantities are too many to plot; choose at most {_MOST_PANELS} "
+            "with var_name."
+        )
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        columns = min(len(quantities), 4)
+        lines = -(-len(quantities) // columns)
+        size = (2 + 2.2 * columns, lines * (0.8 + 0.3 * len(priors)))
+        grid = plt.subplots(lines, columns, sharey=True, figsize=size, layout="constrained")[1]
+        for spare in np.ravel(grid)[len(quantities) :]:
+            spare.remove()
+        ax = list(np.ravel(grid)[: len(quantities)])
+    panels = np.ravel(np.array(ax, dtype=object))
+    if len(panels) != len(quantities):
+        raise ValueError(f"ax must hold {len(quantities)} axes, one for each of {quantities}.")
+    labels = dict(zip(priors, priors, strict=True))
+    for ((quantity, prior), row), ends in zip(table.iterrows(), intervals, strict=True):
+        panel, place = panels[quantities.index(quantity)], priors.index(prior)
+        color = "0.2" if prior == UNION else f"C{place}"
+        panel.hlines([place] * len(ends), *ends.T, color=color, linewidth=2 + 2 * (prior == UNION))
+        marker = "X" if row["verdict"].startswith("misplaced") else "o"
+        panel.plot(row["mean"], place, marker, color=color, markersize=8)
+        if prior != UNION and row["verdict"] != "not checked":
+            labels[prior] = f"{prior} ({row['verdict']})"
+    for panel, quantity in zip(panels, quantities, strict=True):
+        panel.set_yticks(range(len(priors)), list(labels.values()), parse_math=False)
+        panel.set_title(quantity, parse_math=False)
+        panel.set_ylim(len(priors) - 0.5, -0.5)
+        panel.tick_params(axis="y", length=0)
+    return panels
+
+
 def _places(region: Any, x: Any) -> tuple[np.ndarray, str]:
     if not isinstance(region, HDR):
         raise ValueError("Label sets have no bands; plot a regression's predictions.")
@@ -102,7 +183,7 @@ def _fill(ax: Axes, region: HDR, places: np.ndarray, **style: Any) -> None:
     from matplotlib.path import Path
 
     order = np.argsort(places, kind="stable")
-    x, batch = places[order], region._batch[order]
+    x, batch = places[order], _without_streaks(region._batch[order])
     count = np.isfinite(batch[..., 0]).sum(-1)
     inner = (x[1:] + x[:-1]) / 2
     borders = np.concatenate([x[:1], inner, x[-1:]]) if np.ptp(x) else x[0] + np.array([-0.5, 0.5])
@@ -121,6 +202,27 @@ def _fill(ax: Axes, region: HDR, places: np.ndarray, **style: Any) -> None:
     ax.autoscale_view()
 
 
+def _without_streaks(batch: np.ndarray) -> np.ndarray:
+    """Regions in which no gap or bridge lasts for less than a thirtieth of the inputs.
+
+    Where a density is nearly level, chance decides at each input whether a region splits. An
+    input that has another number of intervals than most around it takes its nearest usual
+    neighbour's, moved to its own centre.
+    """
+    from scipy.ndimage import median_filter
+
+    count, reach = np.isfinite(batch[..., 0]).sum(-1), len(batch) // 30
+    usual = median_filter(count, 2 * reach + 1, mode="mirror")
+    lengths = np.diff(batch)[..., 0] + 1e-300
+    center = np.nansum(batch.mean(-1) * lengths, 1) / np.nansum(lengths, 1)
+    steady = batch.copy()
+    for odd in np.flatnonzero(count != usual):
+        alike = np.flatnonzero(count == usual[odd])
+        nearest = alike[np.abs(alike - odd).argmin()]
+        steady[odd] = batch[nearest] + center[odd] - center[nearest]
+    return steady
+
+
 def plot_layer_variance(
     posterior: Any,
     *,
@@ -129,6 +231,8 @@ def plot_layer_variance(
     ax: Axes | None = None,
 ) -> Axes:
     """Box plots of the weights' posterior variances in each layer; whiskers span the full range.
+
+    A dot marks the median, and is all that a scalar site shows.
 
     Args:
         posterior: as for :func:`layer_summary`; or a :class:`CredalSet`, or a mapping from names
@@ -150,17 +254,21 @@ def plot_layer_variance(
     ax = axes(ax)
     width = 0.8 / len(members)
     for number, (name, member) in enumerate(members.items()):
+        variances = [rows[1] for rows in member.values()]
+        positions = [layers.index(layer) - 0.4 + (number + 0.5) * width for layer in member]
         ax.boxplot(
-            [rows[1] for rows in member.values()],
-            positions=[layers.index(layer) - 0.4 + (number + 0.5) * width for layer in member],
+            variances,
+            positions=positions,
             widths=0.85 * width,
             whis=(0, 100),
             patch_artist=True,
             boxprops={"facecolor": f"C{number}"},
-            medianprops={"color": "black"},
+            medianprops={"linewidth": 0},
             manage_ticks=False,
-            label=name,
         )
+        # A scalar site's box has no height, so the medians' dots carry the colour and the name.
+        medians = [np.median(values) for values in variances]
+        ax.scatter(positions, medians, color=f"C{number}", edgecolors="black", zorder=3, label=name)
     if all(rows[1].min() > 0 for member in members.values() for rows in member.values()):
         ax.set_yscale("log")
     ax.set_xticks(range(len(layers)), layers, rotation=30, ha="right")

@@ -19,6 +19,7 @@ from .plan import INITIAL_SD, NOISE, Preset, Run
 _FIRST_NOISE = 0.5
 _TEACHER_BATCH = 100
 _LEARNING_RATE = 0.01
+_BETA = _Unset(2.0)
 
 
 def curve(x: np.ndarray) -> np.ndarray:
@@ -104,7 +105,7 @@ class Fitter:
             )[run.prior]
         summary = _summary(groups_of(member))
         if checked:
-            check = ev.prior_conflict(member)
+            check = ev.prior_conflict(member, ["mean", "spread", "association"])
             summary["check"] = check.table.assign_attrs(
                 p_value=check.p_value,
                 mcse=check.mcse,
@@ -121,7 +122,7 @@ class Fitter:
             return {
                 "method": "bounded_mala",
                 "start": _arrays(earlier["weights"].to_dataset().sel(moment="mean")),
-                "options": {"num_steps": preset.langevin_steps},
+                "options": {"beta": _BETA, "num_steps": preset.langevin_steps},
                 "num_warmup": preset.num_warmup,
                 "num_samples": preset.num_samples,
                 "num_chains": preset.num_chains,
@@ -129,6 +130,7 @@ class Fitter:
             }
         fresh = self._net(jax.random.fold_in(self.start_key, run.repeat), sigma=NOISE).weights
         return {
+            "method": "vi",
             "start": teacher if case.at_teacher else fresh,
             "num_samples": preset.num_draws,
             "options": {

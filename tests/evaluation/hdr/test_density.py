@@ -61,3 +61,15 @@ def test_a_mixtures_region_holds_prob_and_has_one_density_at_all_its_ends(parts,
     assert np.diff(stats.norm.cdf(z).mean(-1)).sum() == pytest.approx(prob, abs=1e-3)
     density = (stats.norm.pdf(z) / sd).mean(-1)
     assert_allclose(density, density.mean(), rtol=5e-3)
+
+
+@pytest.mark.parametrize(("spread", "unevenness"), [(0.3, 0.1), (2, 0.4), (300, 0)])
+def test_many_components_at_many_inputs_hold_prob_at_one_density(rng, spread, unevenness):
+    mu = 1e4 + spread * rng.normal(size=(1, 300, 5)) + 8 * (rng.random((1, 300, 1)) < 0.3)
+    sd = np.exp(unevenness * rng.normal(size=(1, 300, 1)))
+    region = ev.hdr(mu, sigma=sd)
+    for row in range(5):
+        z = (region.isel(dim_0=row).intervals[..., None] - mu[0, :, row]) / sd.ravel()
+        assert np.diff(stats.norm.cdf(z).mean(-1)).sum() == pytest.approx(0.95, abs=1e-4)
+        density = (stats.norm.pdf(z) / sd.ravel()).mean(-1)
+        assert_allclose(density, density.mean(), rtol=3e-3)

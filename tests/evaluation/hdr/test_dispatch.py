@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import xarray as xr
@@ -106,3 +107,50 @@ def test_a_union_needs_members_with_the_same_inputs_and_prob():
             ev.ihdr([a, other], sigma=1)
     with pytest.raises(ValueError, match=r"prob=0\.5"):
         ev.ihdr([ev.hdr(DRAWS, 0.5)])
+
+
+# Even quantiles, because 6 and 18 are too nearly equally likely for random draws to rank them.
+POISSON = stats.poisson.ppf((np.arange(200_000) + 0.5) / 200_000, 12)
+
+
+@pytest.mark.parametrize("dtype", [int, np.float32, float])
+def test_counts_have_one_region_whatever_their_type(dtype):
+    counts = POISSON.astype(dtype)
+    assert ev.hdr(counts, 0.9).intervals.tolist() == [[7, 18]]
+
+
+def test_counts_and_real_values_may_stand_side_by_side(rng):
+    # In float32, values of this size are all whole, but they are no counts.
+    columns = [rng.normal(1e9, 1e7, 200_000), POISSON]
+    region = ev.hdr(np.stack(columns, -1, dtype="f4")[None], 0.9).intervals.values[:, 0]
+    assert (region[0] - 1e9) / 1e7 == pytest.approx([-1.645, 1.645], abs=0.05)
+    assert region[1].tolist() == [7, 18]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16", "tensor"])
+def test_label_sets_follow_the_precision_of_the_probabilities(rng, dtype):
+    def typed(values):
+        if dtype == "tensor":
+            torch = pytest.importorskip("torch", reason="needs the pyro extra")
+            return torch.tensor(values, dtype=torch.bfloat16, requires_grad=True)
+        return np.array(values).astype(getattr(ml_dtypes, dtype, dtype))
+
+    probs = typed([[[0.9, 0.06, 0.04]]])
+    assert ev.label_set(probs, 0.9).labels == [0]
+    assert ev.credal_label_set([probs, probs], 0.9).labels == [0]
+    assert ev.label_set(probs, 0.905).labels == [0, 1]
+    assert ev.entropy(typed(rng.dirichlet(np.ones(10), (1, 50, 20)))).total.shape == (20,)
+    with pytest.raises(ValueError, match="sum to one"):
+        ev.label_set(typed([[[0.9, 0.1, 0.1]]]))
+
+
+@pytest.mark.parametrize("form", [np.ma.masked_invalid, lambda y: xr.DataArray(y, dims="dim_0")])
+def test_masked_observations_count_in_no_score(form):
+    y, mu = form(np.array([0.0, np.nan, 3.0])), np.zeros((1, 1, 3))
+    assert ev.hdr(mu, sigma=1).coverage(y) == 0.5
+    assert ev.regression_metrics(mu, y, sigma=1) == ev.regression_metrics(
+        mu[..., :2], [0, 3], sigma=1
+    )
+    labels, probs = form(np.array([0, np.nan, 1])), np.tile([0.97, 0.03], (1, 1, 3, 1))
+    assert ev.label_set(probs).coverage(labels) == 0.5
+    assert ev.classification_metrics(probs, labels).accuracy == 0.5

@@ -48,3 +48,34 @@ def test_a_reference_far_from_the_observed_value_stays_visible(rng):
     ax = ev.plot_conflict(check)
     tallest = max(ax.patches, key=lambda bar: bar.get_height())
     assert tallest.get_width() > np.ptp(ax.get_xlim()) / 100
+
+
+def test_a_gap_at_one_input_alone_leaves_no_streak():
+    apart = np.where((np.arange(90) == 20) | (np.arange(90) >= 60), 3.0, 0.0)
+    (band,) = ev.plot_bands(np.array([[-apart, apart]]), prob=0.9, sigma=1).patches
+    assert [painted(band, x, 0) for x in (19, 20, 59, 60, 80)] == [True, True, True, False, False]
+
+
+def test_scalar_sites_show_the_colours_of_the_legend():
+    ax = ev.plot_layer_variance({"a": ev.Gaussian({"s": 0}, 0.5), "b": ev.Gaussian({"s": 0}, 2)})
+    legend = ax.get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["a", "b"]
+    assert [dots.get_offsets()[0, 1] for dots in ax.collections] == [0.25, 4]
+    for handle, dots in zip(legend.legend_handles, ax.collections, strict=True):
+        assert (handle.get_facecolor() == dots.get_facecolor()).all()
+
+
+def test_the_forest_plot_has_a_panel_for_each_quantity_and_keeps_the_unions_gap(rng):
+    members = {"low": rng.normal(0, 1, (2, 2000, 2)), "high": rng.normal([9, 0], 1, (2, 2000, 2))}
+    first, second = ev.plot_priors(members)
+    assert [label.get_text() for label in first.get_yticklabels()] == ["low", "high", "union"]
+    ends = np.array(first.collections[-1].get_segments())[..., 0]
+    assert ends.ravel() == pytest.approx([-1.96, 1.96, 7.04, 10.96], abs=0.15)
+    assert len(second.collections[-1].get_segments()) == 1
+
+
+def test_few_narrow_gaussians_give_one_band_and_not_a_comb(rng):
+    means = rng.normal(size=(1, 50, 1)) * np.ones(3)
+    assert ev.hdr(means, sigma=0.01).count.min() > 10
+    (band,) = ev.plot_bands(means, prob=0.95, sigma=0.01).patches
+    assert all(painted(band, 1, y) for y in np.linspace(-1, 1, 50))

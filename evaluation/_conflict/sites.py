@@ -1,0 +1,272 @@
+"""The check of each site: did the data move it further than its prior would let them?
+
+On the scale where a quantity's prior is standard normal, let its posterior have mean m and
+variance v. In a linear Gaussian model z = m / √(1 − v) is standard normal over data drawn from the
+prior. It is the score test for a shift of that prior (Nott et al., 2021), and equally the gap
+between the prior and what the rest of the model says, in their joint sd (Presanis et al., 2013).
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from scipy.special import ndtr, ndtri
+
+from pp_bounded.evaluation._convergence import effective_size
+from pp_bounded.evaluation._draws import as_draws, draw_weights, element_names, find_group
+
+from .normal_scores import NormalScale
+
+SCORES_GROUP = "site_scores"
+
+_ARRAYS_OF_A_LAYER = ("kernel", "weight", "bias", "scale", "embedding")
+_MOST_ELEMENTS = 500
+_LEAST_PRIOR_DRAWS = 100
+# A posterior that is not Gaussian can move without narrowing, so 1 − v counts as at least this.
+_LEAST_INFORMATION = 0.15
+# Twice the log likelihood ratio from which one site explains a conflict better than another.
+_CLEARLY_BETTER = 4.0
+
+
+class _Quantity(NamedTuple):
+    """One number for each draw: an element of a site, or a summary of all its elements."""
+
+    name: str
+    prior: np.ndarray
+    posterior: np.ndarray
+    only_high: bool = False
+    from_gradients: tuple[float, float, float] | None = None  # z, and the data's value and sd
+
+
+@dataclass(frozen=True)
+class _Score:
+    quantity: _Quantity
+    scale: NormalScale
+    prior: np.ndarray
+    posterior: np.ndarray
+    mean: float
+    variance: float
+    information: float
+    z: float
+    z_error: float
+
+    def p_value(self, z: float | None = None) -> float:
+        z = self.z if z is None else z
+        one_sided = self.quantity.only_high or self.scale.dense_at_zero
+        return float(ndtr(-z) if one_sided else 2 * ndtr(-abs(z)))
+
+
+@dataclass(frozen=True)
+class _Site:
+    name: str
+    size: int
+    scores: list[_Score]
+
+    @property
+    def worst(self) -> _Score:
+        return min(self.scores, key=lambda score: (score.p_value(), -abs(score.z)))
+
+    @property
+    def p_value(self) -> float:
+        return at_least_one(self.worst.p_value(), len(self.scores))
+
+
+@dataclass(frozen=True)
+class SiteChecks:
+    """Every site's check, worst first."""
+
+    _sites: list[_Site]
+    _weights: np.ndarray
+
+    @property
+    def p_value(self) -> float:
+        return at_least_one(self._sites[0].p_value, len(self._sites))
+
+    @property
+    def mcse(self) -> float:
+        site = self._sites[0]
+        worst, count = site.worst, len(site.scores) * len(self._sites)
+        ends = [at_least_one(worst.p_value(worst.z + s * worst.z_error), count) for s in (-1, 1)]
+        return abs(ends[1] - ends[0]) / 2
+
+    def at_fault(self, false_alarm: float) -> tuple[str, ...]:
+        """The sites in conflict, less those whose conflict is another's at second hand."""
+        found: list[_Site] = []
+        for site in self._sites:
+            if at_least_one(site.p_value, len(self._sites) - len(found)) > false_alarm:
+                break
+            found.append(site)
+        level = false_alarm / len(self._sites)
+        parents = [b for b in found if not any(_is_parent(a, b) for a in found)]
+        return tuple(
+            b.name for b in parents if not any(self._explains(a, b, level) for a in parents)
+        )
+
+    def _explains(self, a: _Site, b: _Site, level: float) -> bool:
+        """Whether ``b`` would be in order if the prior of ``a`` were free to move."""
+        cause = a.worst
+        if cause.z**2 < b.worst.z**2 + _CLEARLY_BETTER:
+            return False
+        for score in b.scores:
+            # The two posterior means covary as the prior does, less the posterior.
+            moved = self._weights @ ((cause.posterior - cause.mean) * score.posterior)
+            shared = np.corrcoef(cause.prior, score.prior)[0, 1] - moved
+            rho = np.clip(shared / np.sqrt(cause.information * score.information), -0.9, 0.9)
+            rest = (score.z - rho * cause.z) / np.sqrt(1 - rho**2)
+            if at_least_one(max(score.p_value(rest), score.p_value()), len(b.scores)) <= level:
+                return False
+        return True
+
+    def table(self) -> xr.Dataset:
+        rows = []
+        for site in self._sites:
+            score = site.worst
+            low, high = np.quantile(score.quantity.prior, [0.025, 0.975])
+            data, data_sd = _what_the_data_say(score)
+            rows.append(
+                {
+                    "quantity": score.quantity.name,
+                    "z": score.z,
+                    "p_value": site.p_value,
+                    "prior_low": low,
+                    "prior_high": high,
+                    "posterior": self._weights @ score.quantity.posterior.ravel(),
+                    "data": data,
+                    "data_sd": data_sd,
+                }
+            )
+        columns = {name: ("site", [row[name] for row in rows]) for name in rows[0]}
+        return xr.Dataset(columns, coords={"site": [site.name for site in self._sites]})
+
+    def prior_draws(self, count: int) -> np.ndarray:
+        """Of each site's least usual quantity."""
+        return np.array([np.resize(site.worst.quantity.prior, count) for site in self._sites])
+
+
+def at_least_one(p_value: float, count: float) -> float:
+    """Šidák's chance that one of ``count`` tests is as extreme. It holds for correlated z too."""
+    return float(-np.expm1(count * np.log1p(-min(p_value, 1 - 1e-16))))
+
+
+def can_check_sites(groups: Mapping[str, xr.Dataset]) -> bool:
+    if "prior" not in groups or "posterior" not in groups:
+        return False
+    prior, posterior = (
+        groups[name].sizes.get("chain", 1) * groups[name].sizes.get("draw", 0)
+        for name in ("prior", "posterior")
+    )
+    return prior >= _LEAST_PRIOR_DRAWS and posterior > 0
+
+
+def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
+    """None if no site is continuous and has draws from both the prior and the posterior."""
+    prior, posterior = find_group(groups, "prior"), find_group(groups, "posterior")
+    if not can_check_sites(groups):
+        raise ValueError(f"Checking the sites needs at least {_LEAST_PRIOR_DRAWS} prior draws.")
+    members: dict[str, list[str]] = {}
+    for name in map(str, posterior):
+        if name in prior and posterior[name].dtype.kind == "f":
+            layer, _, array = name.rpartition(".")
+            members.setdefault(layer if layer and array in _ARRAYS_OF_A_LAYER else name, []).append(
+                name
+            )
+    sites, weights = [], np.empty(0)
+    for name, arrays in members.items():
+        before, after = ([as_draws(group[a]) for a in arrays] for group in (prior, posterior))
+        weights, is_layer = draw_weights(after[0]), arrays != [name]
+        first, second = (
+            np.concatenate([one.values.reshape(*one.shape[:2], -1) for one in part], -1)
+            for part in (before, after)
+        )
+        first = first.reshape(-1, first.shape[-1])
+        varies = np.flatnonzero(np.ptp(first, axis=0) > 0)
+        quantities = list(_summaries(name, first, second, varies)) if len(varies) > 1 else []
+        # A net's weights can trade places, so that one of them alone means nothing.
+        if len(varies) == 1 or (not is_layer and len(varies) <= _MOST_ELEMENTS):
+            names = [label for one in after for label in element_names(one)]
+            stored = groups.get(SCORES_GROUP, {})
+            known = stored[name].values.reshape(3, -1) if name in stored else None
+            for at in varies:
+                given = (
+                    tuple(known[:, at]) if known is not None and np.isfinite(known[0, at]) else None
+                )
+                quantities.append(_Quantity(names[at], first[:, at], second[..., at], False, given))
+        if quantities:
+            # Draws that are not exact, such as a net's, may be too narrow or too wide.
+            exact = bool(posterior.attrs.get("exact", 1))
+            scores = [_score(one, weights, exact=exact) for one in quantities]
+            sites.append(_Site(name, len(varies), scores))
+    sites.sort(key=lambda site: (site.p_value, -abs(site.worst.z)))
+    return SiteChecks(sites, weights.ravel()) if sites else None
+
+
+def _summaries(
+    name: str, prior: np.ndarray, posterior: np.ndarray, varies: np.ndarray
+) -> Iterator[_Quantity]:
+    """The elements' mean, and their root mean square distance from the prior's centre."""
+    if len(varies) < prior.shape[-1]:
+        prior, posterior = prior[:, varies], posterior[..., varies]
+    fitted = prior[: len(prior) // 2]
+    low, center, high = np.quantile(fitted, [0.16, 0.5, 0.84], axis=0)
+    width = np.where(high > low, high - low, np.ptp(prior, axis=0))
+    # Elements count by their own prior's width; equal widths leave the model's units as they are.
+    weight = (1 / width / np.sum(1 / width)).astype(prior.dtype)
+    means = prior @ weight
+    if np.std(means) > 1e-4 * width.min() / np.sqrt(len(width)):  # a simplex's mean is fixed
+        yield _Quantity(f"mean of {name}", means, posterior @ weight)
+
+    def distance(draws: np.ndarray) -> np.ndarray:
+        return np.sqrt((draws - center.astype(draws.dtype)) ** 2 @ weight**2 * len(weight))
+
+    # The draws that have set the centre lie nearer to it than any others would.
+    spread = distance(prior)
+    spread[: len(fitted)] *= np.median(spread[len(fitted) :]) / np.median(spread[: len(fitted)])
+    label = f"rms distance of {name} from its prior's centre"
+    yield _Quantity(label, spread, distance(posterior), only_high=True)
+
+
+def _score(quantity: _Quantity, weights: np.ndarray, *, exact: bool) -> _Score:
+    before, after = (np.asarray(part, float) for part in (quantity.prior, quantity.posterior))
+    scale = NormalScale(before, after)
+    prior, draws = scale.scores(before), scale.scores(after.ravel())
+    mean = weights.ravel() @ draws
+    variance = weights.ravel() @ (draws - mean) ** 2
+    size = 1 / np.sum(weights**2)
+    if weights.shape[1] >= 4:
+        size = min(size, effective_size(draws.reshape(*weights.shape, 1))[0])
+    noise = variance / size + 1 / len(prior)
+    doubt = variance * np.sqrt(2 / size + 2 / len(prior))  # of the variance, as a share of 1
+    information = min(max(1 - variance, _LEAST_INFORMATION) + doubt, 1.0) if exact else 1.0
+    information += noise
+    z = mean / np.sqrt(information)
+    error = np.sqrt(
+        noise / information + z**2 * (0.5 / len(prior) + (doubt / information / 2) ** 2)
+    )
+    if quantity.from_gradients is not None:
+        z, error = quantity.from_gradients[0], 0.05
+    return _Score(quantity, scale, prior, draws, mean, variance, information, z, error)
+
+
+def _is_parent(a: _Site, b: _Site) -> bool:
+    """Whether ``b`` is larger and follows ``a`` under the prior, as groups follow their mean."""
+    if a.size >= b.size:
+        return False
+    cause, effect = a.worst.prior, b.worst.prior
+    strength = max(abs(np.corrcoef(cause, part)[0, 1]) for part in (effect, np.abs(effect)))
+    return bool(strength > -ndtri(1e-5) / np.sqrt(len(cause)))
+
+
+def _what_the_data_say(score: _Score) -> tuple[float, float]:
+    """The posterior with the prior divided out, as a value and its sd in the model's units."""
+    given = score.quantity.from_gradients
+    if given is not None and np.isfinite(given[1]):
+        return given[1], given[2]
+    if not 0 < score.variance < 0.7 or score.quantity.only_high:
+        return np.nan, np.nan
+    sd = np.sqrt(score.variance / (1 - score.variance))
+    low, middle, high = score.scale.values(
+        score.mean / (1 - score.variance) + sd * np.arange(-1, 2)
+    )
+    return (middle, (high - low) / 2) if high > low else (np.nan, np.nan)
