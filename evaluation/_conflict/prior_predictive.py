@@ -165,7 +165,7 @@ def _of_statistics(
     statistics: list[Statistic] = []
     for site, (draws, real, counts) in sites.items():
         sets = np.concatenate([real[None], draws.values.reshape(-1, *real.shape)])
-        rows = counts.reshape(len(np.atleast_1d(real)), -1).any(1)
+        rows = counts.reshape(len(np.atleast_1d(real)), -1).sum(1) > 0
         if not rows.all():
             sets, counts = sets[:, rows], counts[rows]
         inputs, is_classifier = (

@@ -186,7 +186,7 @@ def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
         # A net's weights can trade places, so that one of them alone means nothing.
         if len(varies) == 1 or (not is_layer and len(varies) <= _MOST_ELEMENTS):
             names = [label for one in after for label in element_names(one)]
-            stored = groups.get(SCORES_GROUP, {})
+            stored = groups.get(SCORES_GROUP, xr.Dataset())
             known = stored[name].values.reshape(3, -1) if name in stored else None
             for at in varies:
                 given = (

@@ -35,7 +35,7 @@ def means_differ(mean: np.ndarray, error: np.ndarray, num_tests: int = 1) -> np.
 def labels_agree(members: Sequence[xr.DataArray]) -> np.ndarray:
     """For each input, whether draws of class probabilities could share their mean."""
     mean, error = np.array([mean_and_error(draws) for draws in members]).swapaxes(0, 1)
-    return ~means_differ(mean, error, mean.shape[-1]).any(-1)
+    return np.asarray(~means_differ(mean, error, mean.shape[-1]).any(-1))
 
 
 def chance_gap(

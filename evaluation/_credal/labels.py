@@ -95,7 +95,7 @@ def _search(probs: np.ndarray, mixture: np.ndarray, prob: float) -> tuple[np.nda
     mixed, proved = ranked.cumsum(), True
     own = np.sort(probs)[:, ::-1]
     last = np.minimum((own.cumsum(1) < prob).sum(1), count - 1)
-    union = (probs >= own[np.arange(len(own)), last, None]).any(0)
+    union = (probs >= own[np.arange(len(own)), last, None]).sum(0) > 0
     for size in range(np.searchsorted(mixed, prob - 1e-14) + 1, union.sum() + 1):
         start = max(0, min(size - _OPEN_LABELS // 2, count - _OPEN_LABELS))
         taken, border = order[:start], order[start : start + _OPEN_LABELS]

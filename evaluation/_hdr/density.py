@@ -21,8 +21,8 @@ def gaussian_mixture_hdr(
     step = max(1, min(64, 2**16 // len(weights)))  # rows whose work arrays stay in the cache
     batches = []
     for start in range(0, len(mu), step):
-        block = (np.array(part[start : start + step], float, order="C") for part in (mu, sd))
-        means, sds, shares = _merged(*block, weights=weights)
+        means, sds = (np.array(part[start : start + step], float, order="C") for part in (mu, sd))
+        means, sds, shares = _merged(means, sds, weights)
         low = (means - reach * sds).min(1).clip(*bounds)
         high = (means + reach * sds).max(1).clip(*bounds)
         count = np.ceil((high - low) / sds.min(1) * _NODES_PER_SD).max() + 2
@@ -31,9 +31,9 @@ def gaussian_mixture_hdr(
             batches.append(_mixture_level_set(nodes, means, sds, shares, reach, prob))
             continue
         for row in np.stack([means, sds, shares], 1):
-            own = row[:, row[2] > 0]
-            nodes = np.unique(_lattice(own[0], own[1], reach).clip(*bounds))[None]
-            batches.append(_mixture_level_set(nodes, *own[:, None], reach=reach, prob=prob))
+            mean, scale, share = row[:, None, row[2] > 0]
+            nodes = np.unique(_lattice(mean[0], scale[0], reach).clip(*bounds))[None]
+            batches.append(_mixture_level_set(nodes, mean, scale, share, reach, prob))
     return join(batches)
 
 

@@ -19,7 +19,7 @@ from .plan import INITIAL_SD, NOISE, Preset, Run
 _FIRST_NOISE = 0.5
 _TEACHER_BATCH = 100
 _LEARNING_RATE = 0.01
-_BETA = _Unset(2.0)
+_BETA = 2.0
 
 
 def curve(x: np.ndarray) -> np.ndarray:
