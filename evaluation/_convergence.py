@@ -53,7 +53,7 @@ def convergence(
     per_mode = []
     for mode in np.unique(modes):
         blocks = (values[modes == mode, :, at : at + step] for at in range(0, inputs.size, step))
-        r_hat, ess = np.concatenate([_rank_diagnostics(block) for block in blocks], axis=1)
+        r_hat, ess = np.concatenate([rank_diagnostics(block) for block in blocks], axis=1)
         figures = xr.Dataset({"r_hat": labelled(r_hat, inputs), "ess": labelled(ess, inputs)})
         per_mode.append(figures.expand_dims(mode=[mode]))
     return xr.concat(per_mode, "mode")
@@ -91,7 +91,14 @@ def _split(values: np.ndarray) -> np.ndarray:
     return np.concatenate([values[:, :half], values[:, -half:]])
 
 
-def _rank_diagnostics(values: np.ndarray) -> np.ndarray:
+def tail_size(values: np.ndarray) -> np.ndarray:
+    """The smaller ESS of the 5% and 95% quantiles of each column of (chain, draw, column)."""
+    low, high = np.quantile(values, [0.05, 0.95], axis=(0, 1))
+    return np.minimum(*(effective_size(1.0 * tail) for tail in (values <= low, values >= high)))
+
+
+def rank_diagnostics(values: np.ndarray) -> np.ndarray:
+    """The R-hat and the bulk ESS of each column of (chain, draw, column)."""
     halves = _split(values)
     bulk = _normal_scores(halves)
     tails = _normal_scores(np.abs(halves - np.median(halves, axis=(0, 1))))

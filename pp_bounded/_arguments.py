@@ -25,6 +25,12 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def check_names(argument: str, names: Any, known: Any) -> None:
     if unknown := [name for name in names if name not in known]:
         raise ValueError(

@@ -14,7 +14,7 @@ import xarray as xr
 
 ROOT = Path(__file__).resolve().parents[1]
 MAY_IMPORT = {
-    "pp_bounded": set(),
+    "pp_bounded": {"evaluation"},
     "evaluation": set(),
     "models": {"pp_bounded", "evaluation"},
     "experiments": {"pp_bounded", "evaluation", "models"},

@@ -84,18 +84,20 @@ class Binder:
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         temperature: float,
+        forward: bool = False,
     ) -> Density:
         arguments, structure = self._inspect(model, args, kwargs)
         shapes = tuple(site.free_shape for site in structure.latent.values())
         tree = jax.tree.structure(dict.fromkeys(structure.latent, 0))
         layout = Layout(tree, shapes, jnp.result_type(float))
-        return Density(
-            arguments, Target(model, structure, layout, temperature, num_sums(structure.num_terms))
-        )
+        sums = 1 if structure.enumeration else num_sums(structure.num_terms)
+        return Density(arguments, Target(model, structure, layout, temperature, sums, forward))
 
 
-def potential(function: Callable[..., Any], layout: Layout, temperature: float) -> Density:
-    return Density(Arguments.of((), {}), Target(function, None, layout, temperature, 1))
+def potential(
+    function: Callable[..., Any], layout: Layout, temperature: float, forward: bool
+) -> Density:
+    return Density(Arguments.of((), {}), Target(function, None, layout, temperature, 1, forward))
 
 
 def with_sums(density: Density, count: int) -> Density:

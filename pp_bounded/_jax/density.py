@@ -30,13 +30,23 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """What is sampled, data aside: a model with its structure, or a bare potential."""
+    """What is sampled, data aside: a model with its structure, or a bare potential.
+
+    ``forward`` asks for forward-mode derivatives.
+    """
 
     function: Callable[..., Any]
     structure: sites.Structure | None
     layout: Layout
     temperature: float
     num_sums: int
+    forward: bool = False
+
+    @property
+    def completed(self) -> sites.Model:
+        """The model with any discrete sites at arbitrary values, for what does not rest on them."""
+        discrete = self.structure is not None and self.structure.enumeration is not None
+        return handlers.seed(self.function, 0) if discrete else self.function
 
 
 @jax.tree_util.register_dataclass
@@ -115,11 +125,34 @@ class Density:
 
     def trace(self, position: jax.Array, rows: Rows | None, model: Any = None) -> dict[str, Any]:
         """The model's sites at ``position``, the Jacobians among them as factors."""
-        model = model or sites.Repeatable(self.target.function, rows.indices if rows else None)
+        model = model or sites.Repeatable(self.target.completed, rows.indices if rows else None)
         args, kwargs = self.arguments.unpack()
         with handlers.trace() as trace:
             potential_energy(model, args, kwargs, self.layout.unflatten(position))
         return trace
+
+    def constrain(self, values: sites.Values) -> sites.Values:
+        """What is stored of a draw: its sites in the model's own space, and deterministic ones."""
+        found = sites.constrain(self.target.completed, self.arguments, values)
+        enumeration = self.structure and self.structure.enumeration
+        return {n: v for n, v in found.items() if not (enumeration and n in enumeration.hidden)}
+
+    def grad(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        if self.target.forward:
+            return jax.jacfwd(function, **options)
+
+        def gradient(position: jax.Array) -> Any:
+            try:
+                return jax.grad(function, **options)(position)
+            except ValueError as error:
+                if "Reverse-mode differentiation does not work" not in str(error):
+                    raise
+                raise ValueError(
+                    "The model has a loop whose length is not fixed, which reverse-mode "
+                    "derivatives cannot follow. Pass forward_mode_differentiation=True."
+                ) from error
+
+        return gradient
 
     def in_plate(self, site: Mapping[str, Any]) -> bool:
         name = self.plate and self.plate.name
@@ -143,6 +176,12 @@ class Density:
         if structure is None:
             value = jnp.asarray(self.target.function(self.layout.unflatten(position)))
             return {"potential_fn": value / self.target.temperature}
+        if structure.enumeration is not None and part != "prior":
+            model = model or sites.Repeatable(self.target.function)
+            summed = sites.enumerated(model, structure.enumeration.nesting)
+            free = self.layout.unflatten(position)
+            value = potential_energy(summed, *self.arguments.unpack(), free, enum=True)
+            return {"the sum over the discrete sites": value / self.target.temperature}
         jacobians = {f"_{name}_log_det" for name in structure.latent}
         wanted = {
             "all": lambda site: True,
@@ -194,12 +233,12 @@ class Density:
 
     def estimate(self, position: jax.Array, rows: Rows | None) -> Energy:
         """The energy on a batch, which for a model that is not subsampled is all the data."""
-        gradient, terms = jax.grad(self._sums(rows, "all"), has_aux=True)(position)
+        gradient, terms = self.grad(self._sums(rows, "all"), has_aux=True)(position)
         return Energy(terms, gradient)
 
     def energy(self, position: jax.Array) -> Energy:
         """The energy on all the data."""
         if self.plate is None:
             return self.estimate(position, None)
-        gradient = self.over_data(lambda potential: jax.grad(potential)(position))
+        gradient = self.over_data(lambda potential: self.grad(potential)(position))
         return Energy(self.terms(position), gradient)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from pp_bounded._placement.curvature import differenced
 from pp_bounded._placement.descent import ADAM_RATE, adam_steps
 
 from . import sites
@@ -13,9 +14,18 @@ from .convolution import loop_safe
 from .density import Density, Potential
 
 
-def _product(potential: Potential, position: jax.Array, vector: jax.Array) -> jax.Array:
-    # Reverse over reverse, because custom_vjp functions such as odeint have no forward mode.
-    return jax.grad(lambda x: jnp.sum(jax.grad(potential)(x) * vector))(position)
+def _product(
+    density: Density, potential: Potential, position: jax.Array, vector: jax.Array
+) -> jax.Array:
+    gradient = density.grad(potential)
+    try:
+        if density.target.forward:
+            return jax.jvp(gradient, (position,), (vector.astype(position.dtype),))[1]
+        # Reverse over reverse, because custom_vjp functions such as odeint have no forward mode.
+        return jax.grad(lambda x: jnp.sum(gradient(x) * vector))(position)
+    except (NotImplementedError, RuntimeError, TypeError, ValueError):
+        # A callback or a solver's adjoint has one derivative only. Any other fault shows again.
+        return differenced(density.backend, gradient, position, vector)
 
 
 @jax.tree_util.register_dataclass
@@ -27,13 +37,13 @@ class Derivatives:
     key: jax.Array
 
     def hessian_times(self, position: jax.Array, vector: jax.Array) -> jax.Array:
-        return self.density.over_data(lambda part: _product(part, position, vector))
+        return self.density.over_data(lambda part: _product(self.density, part, position, vector))
 
     def prior_times(self, position: jax.Array, vector: jax.Array) -> jax.Array:
         if self.density.structure is None:
             return jnp.zeros_like(position)
         prior = self.density.potential(self.density.batch(self.key), "prior")
-        return _product(prior, position, vector)
+        return _product(self.density, prior, position, vector)
 
     def probe(self, position: jax.Array, number: jax.Array, part: str) -> jax.Array:
         signs_key, batch_key = jax.random.split(jax.random.fold_in(self.key, number))
@@ -41,7 +51,7 @@ class Derivatives:
         if part == "prior":
             return signs * self.prior_times(position, signs)
         potential = self.density.potential(self.density.batch(batch_key))
-        return signs * _product(potential, position, signs)
+        return signs * _product(self.density, potential, position, signs)
 
     def score(self, position: jax.Array, number: jax.Array) -> jax.Array:
         density, structure = self.density, self.density.structure
@@ -60,7 +70,7 @@ class Derivatives:
                 total += jnp.sum(jnp.sqrt(density.weight(site, rows)) * expanded.log_prob(value))
             return total
 
-        return jax.grad(loop_safe(simulated))(position)
+        return density.grad(loop_safe(simulated))(position)
 
     def approach(self, start: jax.Array) -> jax.Array:
         density, key = self.density, jax.random.fold_in(self.key, 1)

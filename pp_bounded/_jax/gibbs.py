@@ -27,7 +27,7 @@ def free_siblings(kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
     if held:
         warnings.warn(
             f"The region is fitted with the discrete sites {list(held)} at their first values, "
-            'and stays there. Give center and radius, or pass radius=float("inf").',
+            "and stays there. Give center and radius, or leave out beta and radius.",
             stacklevel=2,
         )
     return {**kwargs, GIBBS_SITES_KWARG: held}, free

@@ -1,76 +1,248 @@
-"""A density whose evaluations are compiled, while NumPy does the mode search around them.
+"""NumPyro as a ``Host``."""
 
-For a small model, compiling L-BFGS and the linear algebra takes far longer than running them.
-"""
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
-import array_api_compat.numpy
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from pp_bounded._sampler.backend import Backend, Energy
+from pp_bounded._host import Sites, Stream
+from pp_bounded._placement.mode_search import Mode
+from pp_bounded._placement.placement import Origin, Placement, around
+from pp_bounded._run.driver import Chain
+from pp_bounded._run.fingerprint import probe_point
+from pp_bounded._run.schedule import Schedule
+from pp_bounded._sampler.metric import given_scales
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.sampler import Sampler
+from pp_bounded._sampler.scale import Scale
+from pp_bounded._sampler.state import Clock
 
+from . import chain, checks, eager, leaves, simulation, sites, start
 from .binding import Binder
 from .density import Density
-from .derivatives import Derivatives
+from .layout import named_leaves
 
-NUMPY = Backend(array_api_compat.numpy)
-
-_LARGEST = 10**5
+_BLOCK = 64
 
 
-def suits(density: Density) -> bool:
-    """Whether a call and a copy for each evaluation cost next to nothing."""
-    return density.plate is None and density.layout.size <= _LARGEST
+def given_of(options: Options, density: Density, center: Any) -> start.Given:
+    layout, scales = density.layout, None
+    if not isinstance(options.curvature, str):
+        scales = given_scales(
+            options.curvature, dict(zip(layout.names, layout.shapes, strict=True))
+        )
+    return start.Given(checks.checked_center(density, center), scales)
+
+
+def first_clock(num_warmup: int, length: int, thinning: int) -> Clock:
+    return Clock._make([*np.array([0, num_warmup, length, thinning], np.int32), np.False_])
+
+
+def describe(sampler: Sampler, state: chain.BoundedMALAState) -> str:
+    # A progress bar asks at every step, and this takes a fraction of device_get's time.
+    averages = state.averages._replace(means=np.asarray(state.averages.means))
+    return ", ".join(map("=".join, sampler.progress(state.step_size.item(), averages).items()))
 
 
 @dataclass(frozen=True)
-class HostDensity:
-    """A ``Density`` that is not subsampled, on NumPy's arrays."""
+class Host:
+    """See ``pp_bounded._host.Host``. Hosts with the same ``binder`` share compiled code.
 
-    compiled: Density
+    ``strategy`` is an ``init_strategy``. Only placing and running chains needs the ``key``.
+    """
+
     binder: Binder
-    backend = NUMPY
+    density: Density
+    key: Any = None
+    strategy: Any = None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.compiled, name)
+    @classmethod
+    def of(
+        cls,
+        model: sites.Model,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        key: Any = None,
+        *,
+        temperature: float = 1.0,
+        binder: Binder | None = None,
+    ) -> Self:
+        binder = binder or Binder()
+        return cls(binder, binder.model(model, args, kwargs, temperature), key)
 
-    def energy(self, position: np.ndarray) -> Energy:
-        position = position.astype(self.compiled.layout.dtype)
-        return jax.device_get(self.binder.jit("energy", Density.energy)(self.compiled, position))
+    @property
+    def constrained(self) -> list[str]:
+        latent = self.density.structure.latent if self.density.structure else {}
+        return [name for name, site in latent.items() if site.constrained]
 
-    def estimate(self, position: np.ndarray, rows: None) -> Energy:
-        return self.energy(position)
+    def for_mode(self, number: int, **keywords: Any) -> Self:
+        density, target = self.density, self.density.target
+        if keywords:
+            args, kwargs = density.arguments.unpack()
+            density = self.binder.model(
+                target.function, args, kwargs | keywords, target.temperature, target.forward
+            )
+        return replace(self, density=density, key=jax.random.fold_in(self.key, number))
 
-    def terms(self, position: np.ndarray) -> np.ndarray:
-        return self.energy(position).terms
+    def setting(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def generator(self) -> np.random.Generator:
+        return np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
+
+    def derived_key(self, key: Any, number: int) -> Any:
+        return jax.random.fold_in(key, number)
+
+    def to_numpy(self, nest: Any) -> Any:
+        return jax.tree.map(np.array, nest)
+
+    def identity(self, **settings: Any) -> dict[str, Any]:
+        settings = {"key": self.key, "precision": jnp.result_type(float).name, **settings}
+        return {name: leaves.without_keys(value) for name, value in settings.items()}
+
+    def probe(self) -> dict[str, np.ndarray]:
+        def terms(density: Density, position: jax.Array) -> dict[str, jax.Array]:
+            if density.plate is None:
+                return density.site_terms(position, None)
+            chunks = jax.lax.map(
+                lambda number: density.potential(density.chunk(number), "rows")(position),
+                jnp.arange(density.num_chunks),
+            )
+            return density.site_terms(position, density.chunk(0)) | {"all the rows": chunks}
+
+        layout = self.density.layout
+        position = jnp.asarray(probe_point(layout.size), layout.dtype)
+        # Compiled anew, since a cache would hold what the model closed over before.
+        return jax.device_get(jax.jit(terms)(self.density, position))
+
+    @property
+    def _eager(self) -> Binder | None:
+        return self.binder if eager.suits(self.density) else None
+
+    def _stage(self, name: Any, stage: Callable[..., Any], *inputs: Any, eagerly: bool) -> Any:
+        if not eagerly:
+            return self.binder.jit(name, partial(stage, None))(self.density, *inputs)
+        with np.errstate(all="ignore"):
+            return stage(self.binder, self.density, *inputs)
+
+    def _located(self, options: Options, center: Any, initial: Any) -> tuple[Mode, Origin]:
+        density = self.density
+        if density.structure and density.structure.objection:
+            raise ValueError(density.structure.objection)
+        given = given_of(options, density, center)
+        initial = checks.checked_start(density, initial, (), constrained=False)
+        name = ("locate", options.curvature if given.scales is None else None, options.bounded)
+        stage = partial(start.locate, options, self.strategy)
+        keys = start.Keys.of(self.key)
+        return self._stage(name, stage, given, keys, initial, eagerly=eager.suits(density))
+
+    def locate(self, options: Options, center: Any = None, start: Any = None) -> Mode:
+        return eager.to_device(self._located(options, center, start)[0], self.density.layout.dtype)
+
+    def place(self, options: Options, center: Any = None, start: Any = None) -> Placement:
+        density = eager.density_for(self.density, self._eager)
+        with np.errstate(all="ignore"):
+            placement = around(options, density, *self._located(options, center, start))
+        return eager.to_device(placement, self.density.layout.dtype)
+
+    @contextmanager
+    def chain(
+        self, sampler: Sampler, placement: Placement, schedule: Schedule, number: int, count: int
+    ) -> Iterator[Chain]:
+        keys, dtype = start.Keys.of(self.key), self.density.layout.dtype
+        keys = keys._replace(chain=jax.random.split(keys.chain, count)[number])
+        clock = first_clock(schedule.num_warmup, schedule.length, schedule.thinning)
+        # A shape of another kind than a Scale may compute with JAX itself.
+        eagerly = eager.suits(self.density) and type(placement.region.shape) is Scale
+        placement = eager.to_device(placement, dtype)
+        inputs = (jax.device_get(placement) if eagerly else placement), clock, keys
+        stage = partial(start.init, sampler)
+        state, findings = self._stage(("init", sampler), stage, *inputs, eagerly=eagerly)
+        checks.require(findings, state.point.slack)
+        # Copies, because the chain gives its state's buffers away, and may do so only once.
+        state = jax.tree.map(
+            lambda leaf: jax.device_put(leaf, may_alias=False), eager.to_device(state, dtype)
+        )
+        steps = self.binder.jit(("steps", sampler), partial(chain.steps, sampler), donate_argnums=1)
+
+        def advance(state: chain.BoundedMALAState, count: int) -> chain.BoundedMALAState:
+            return steps(self.density, state, np.int32(count))
+
+        yield Chain(state, advance, partial(describe, sampler), leaves.CODEC)
+
+    def values(self, state: Any) -> dict[str, Any]:
+        if self.density.structure is None:
+            return named_leaves(state.z)
+        return dict(self.binder.jit("constrain", Density.constrain)(self.density, state.z))
+
+    def position(self, state: Any) -> np.ndarray:
+        return np.concatenate([np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(state.z)])
+
+    def energies(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def of_block(density: Density, block: jax.Array, count: jax.Array) -> Any:
+            def fill(row: jax.Array, found: Any) -> Any:
+                return jax.tree.map(
+                    lambda a, b: a.at[row].set(b), found, tuple(density.energy(block[row]))
+                )
+
+            terms = jnp.zeros((len(block), density.num_sums), block.dtype)
+            return jax.lax.fori_loop(0, count, fill, (terms, block))
+
+        layout, compiled = self.density.layout, self.binder.jit("energies", of_block)
+        size = min(_BLOCK, max(2**22 // layout.size, 1))
+        potential, gradient = np.empty(len(positions)), np.empty(positions.shape)
+        for begin in range(0, len(positions), size):
+            rows, block = slice(begin, begin + size), np.zeros((size, layout.size), layout.dtype)
+            count = len(positions[rows])
+            block[:count] = positions[rows]
+            terms, slopes = map(np.asarray, compiled(self.density, block, count))
+            potential[rows], gradient[rows] = terms[:count].sum(1, float), slopes[:count]
+        return potential, gradient
+
+    def constrain(self, positions: np.ndarray) -> Sites:
+        def own_space(density: Density, position: jax.Array) -> sites.Values:
+            values = density.constrain(density.layout.unflatten(position))
+            return {name: values[name] for name in density.layout.names}
+
+        compiled = self.binder.jit("centers", jax.vmap(own_space, in_axes=(None, 0)))
+        return jax.device_get(compiled(self.density, positions))
+
+    def _over_draws(self, function: simulation.PerDraw, draws: Any, name: str) -> Sites:
+        shape = jax.tree.leaves(draws)[0].shape[:2]
+        return simulation.over_draws(function, self.density, draws, shape, name, self.binder)
+
+    def unconstrain(self, draws: Sites) -> Sites:
+        return self._over_draws(simulation.unconstrained, draws, "unconstrained_posterior")
+
+    def completed(self, draws: Sites) -> Sites:
+        return draws
+
+    def observations(self) -> Sites:
+        return jax.device_get(self.binder.jit("observations", simulation.unmasked)(self.density))
+
+    def log_likelihood(self, draws: Sites) -> Sites:
+        return self._over_draws(simulation.log_likelihood, draws, "log_likelihood")
+
+    def log_prior(self, draws: Sites) -> Sites:
+        return self._over_draws(simulation.log_prior, draws, "log_prior")
+
+    def predictive(self, draws: Sites, stream: Stream, name: str) -> Sites:
+        shape = jax.tree.leaves(draws)[0].shape[:2]
+        return self._over_draws(simulation.predictive, (draws, _keys(stream, shape)), name)
+
+    def prior(self, count: int, stream: Stream) -> Sites:
+        return self._over_draws(simulation.prior, _keys(stream, (1, count)), "prior")
 
 
-@dataclass(frozen=True)
-class HostDerivatives:
-    """``Derivatives``, on NumPy's arrays."""
-
-    density: HostDensity
-    key: jax.Array
-
-    def __getattr__(self, name: str) -> Callable[..., np.ndarray]:
-        compiled, binder = self.density.compiled, self.density.binder
-        static = {"static_argnums": 3} if name == "probe" else {}
-        method = binder.jit(name, getattr(Derivatives, name), **static)
-        derivatives = Derivatives(compiled, self.key)
-        return lambda *arguments: np.asarray(method(derivatives, *arguments))
-
-
-def to_device(tree: Any, dtype: np.dtype) -> Any:
-    """Copies of NumPy's results, in the types that compiled code would have given them."""
-
-    def put(leaf: Any) -> jax.Array:
-        if isinstance(leaf, jax.Array):
-            return leaf
-        kinds: dict[str, Any] = {"f": dtype, "i": np.int32, "b": np.bool_}
-        return jax.device_put(np.array(leaf, kinds[np.asarray(leaf).dtype.kind]))
-
-    return jax.tree.map(put, tree)
+def _keys(stream: Stream, shape: tuple[int, ...]) -> jax.Array:
+    """One for each draw, whichever window it is simulated in."""
+    typed = jax.random.wrap_key_data(jax.random.key_data(stream.key))
+    key = jax.random.fold_in(typed, stream.number)
+    if stream.window is None:
+        return jax.random.split(key, shape)
+    return jax.random.split(key, (shape[0], stream.length))[:, stream.window]

@@ -8,25 +8,29 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpyro.infer import MCMC
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import identity, is_prng_key
 
+from pp_bounded._arguments import flag
+from pp_bounded._io.export import NO_DRAWS, Finished
+from pp_bounded._io.groups import Summary
 from pp_bounded._memory import check_fits
+from pp_bounded._mixture.call import Settings
 from pp_bounded._progress import heartbeat
-from pp_bounded._sampler.metric import given_metric, given_scales
-from pp_bounded._sampler.options import DEFAULT_BETA, Options
+from pp_bounded._sampler.options import Options
 from pp_bounded._sampler.refusals import check_correction, check_no_data, checked_function
-from pp_bounded._sampler.state import FIELDS, Clock
+from pp_bounded._sampler.sampler import Sampler
+from pp_bounded._sampler.state import FIELDS
 
-from . import binding, chain, gibbs, inputs, sites
+from . import binding, chain, checks, gibbs, sites
 from .arguments import Arguments
-from .checks import require
+from .caller import arguments_of, current_call
+from .chain import BoundedMALAState
 from .density import Density
-from .driver import Run, current_run
-from .layout import Layout
-from .notices import announce
-from .start import Given, Start, first_states
-from .state import BoundedMALAState
+from .host import Host, describe, first_clock, given_of
+from .layout import Layout, named_leaves
+from .start import Given, first_states
 
 Args = tuple[Any, ...]
 Kwargs = Mapping[str, Any] | None
@@ -35,20 +39,23 @@ Kwargs = Mapping[str, Any] | None
 class BoundedMALA(MCMCKernel):
     """Metropolis-adjusted Langevin sampling inside a reflecting wall around a mode.
 
-    The target is the posterior restricted to a region of NumPyro's unconstrained space, so the
-    draws are narrower than the full posterior's wherever the wall binds. The centre is the mode of
-    the density in that space, Jacobian included. The region is fixed before the warm-up.
+    By default the draws are the full posterior's: the warm-up moves the wall out beyond the mass.
+    With a number for ``beta`` or ``radius`` the wall is fixed, and the target is the posterior
+    restricted to a region of NumPyro's unconstrained space. The centre is the mode of the density
+    in that space, Jacobian included.
 
     Args:
-        model: A NumPyro model with continuous latent sites. One plate may be subsampled.
+        model: A NumPyro model. Discrete latent sites are summed out, or one plate is subsampled.
         potential_fn: In place of a model, −log π as a function of a pytree.
         center: Site → value in the model's own space. By default each chain finds a mode.
-        beta: Sets the radius: β‖σ‖₂ for the ball, β√d for the ellipsoid.
-        radius: The radius itself. ``float("inf")`` samples the full posterior.
+        beta: A number fixes the radius: β‖σ‖₂ for the ball, β√d for the ellipsoid. With ``"auto"``
+            the wall never cuts the posterior.
+        radius: The radius itself. ``float("inf")`` is no wall at all.
         region: ``"ball"``, or ``"ellipsoid"``: a ball in Laplace-whitened coordinates.
         curvature: Where σ comes from: ``"full"`` (Laplace marginals), ``"fisher"``,
             ``"diagonal"`` (the paper's H_ii^−½), ``"auto"``, or the scales themselves.
-        boundary: ``"reflect"`` or ``"reject"``, both exact, or the paper's biased ``"project"``.
+        boundary: At a fixed wall: ``"reflect"`` or ``"reject"``, both exact, or the paper's biased
+            ``"project"``.
         num_steps: Langevin steps per Metropolis test. 1 is plain MALA; ``"auto"`` adapts it.
         correction: The Metropolis test of a subsampled model: ``"full"`` (exact, and what
             ``"auto"`` means), ``"batch"`` or ``"none"``. The last two need a ``step_size``.
@@ -61,8 +68,9 @@ class BoundedMALA(MCMCKernel):
         dense_mass: As for ``NUTS``. By default dense for a small model's full Hessian.
         target_accept_prob: By default 0.85; with a fixed ``num_steps``, 0.574 for one and 0.75
             for more.
-        init_strategy: Where the mode search begins; with a ``center`` or without a wall, where
-            the chain begins.
+        init_strategy: Where the mode search begins; with a ``center`` or without a fixed wall,
+            where the chain begins.
+        forward_mode_differentiation: As for ``NUTS``: for a model with a ``while_loop``.
 
     Example:
         >>> import jax, numpyro, numpyro.distributions as dist
@@ -85,7 +93,7 @@ class BoundedMALA(MCMCKernel):
         potential_fn: Callable[[Any], Any] | None = None,
         *,
         center: Any = None,
-        beta: float = DEFAULT_BETA,
+        beta: float | str = "auto",
         radius: float | None = None,
         region: str = "ball",
         curvature: Any = "auto",
@@ -100,10 +108,12 @@ class BoundedMALA(MCMCKernel):
         dense_mass: bool | Sequence[Sequence[str]] | None = None,
         target_accept_prob: float | None = None,
         init_strategy: Callable[..., Any] | None = None,
+        forward_mode_differentiation: bool = False,
     ) -> None:
         function = checked_function(model, potential_fn, init_strategy, "init_params to run()")
         self._function, self._is_model = function, model is not None
         self._center, self._strategy = center, init_strategy
+        self._forward = flag("forward_mode_differentiation", forward_mode_differentiation)
         self._options = Options(
             beta=beta,
             radius=radius,
@@ -119,7 +129,8 @@ class BoundedMALA(MCMCKernel):
             adapt_mass_matrix=adapt_mass_matrix,
             dense_mass=dense_mass,
             target_accept_prob=target_accept_prob,
-        )
+        ).for_kernel()
+        self._sampler = Sampler.of(self._options)
         self._binder = binding.Binder()
         self._subsampled = False
 
@@ -139,14 +150,11 @@ class BoundedMALA(MCMCKernel):
         return ("z", *FIELDS)
 
     def get_diagnostics_str(self, state: BoundedMALAState) -> str:
-        # MCMC asks at every step, and this takes a fraction of device_get's time.
-        shown = (state.step_size, state.tally._replace(pressure=None))
-        step_size, tally = jax.tree.map(np.asarray, shown)
-        text = f"step size {step_size:.2e}. acc. prob={tally.mean('acceptance'):.2f}"
-        return text + (f". wall={tally.mean('contact'):.0%}" if self._options.bounded else "")
+        return describe(self._sampler, state)
 
     def _bind(self, args: Args, kwargs: Kwargs) -> Density:
-        density = self._binder.model(self._function, args, kwargs or {}, self._options.temperature)
+        temperature = self._options.temperature
+        density = self._binder.model(self._function, args, kwargs or {}, temperature, self._forward)
         if density.structure and density.structure.objection:
             raise ValueError(density.structure.objection)
         self._subsampled = density.plate is not None
@@ -156,7 +164,9 @@ class BoundedMALA(MCMCKernel):
         """The density that ``state`` is to be moved under, which may be on other data."""
         layout = Layout.of(state.z, state.distance.ndim)
         if not self._is_model:
-            return binding.potential(self._function, layout, self._options.temperature)
+            return binding.potential(
+                self._function, layout, self._options.temperature, self._forward
+            )
         density = self._bind(args, kwargs)
         if density.layout != layout:
             raise ValueError(
@@ -176,20 +186,19 @@ class BoundedMALA(MCMCKernel):
             )
         else:
             check_no_data(args, kwargs)
-            layout = inputs.layout_of_potential(center, init_params, chains)
-            density = binding.potential(self._function, layout, self._options.temperature)
-            inputs.check_potential(density)
+            layout = checks.layout_of_potential(center, init_params, chains)
+            density = binding.potential(
+                self._function, layout, self._options.temperature, self._forward
+            )
+            checks.check_potential(density)
         check_correction(self._options, density.plate)
+        checks.check_strategy(density, self._strategy, gibbs.siblings(kwargs or {}))
+        if density.structure:
+            sites.warn_of_fixed_weights(density.structure)
         return density
 
     def _given(self, density: Density, center: Any, start: Any, args: Args, kwargs: Any) -> Given:
-        options, layout = self._options, density.layout
-        scales = None
-        if not isinstance(options.curvature, str):
-            shapes = dict(zip(layout.names, layout.shapes, strict=True))
-            scales = given_scales(options.curvature, shapes)
-        metric = given_metric(options.inverse_mass_matrix, layout.slices)
-        given = Given(inputs.checked_center(density, center), scales, metric)
+        given = given_of(self._options, density, center)
         if gibbs.siblings(kwargs) is None:
             return given
         gibbs.check_supports(self._function, density.arguments, kwargs)
@@ -197,51 +206,13 @@ class BoundedMALA(MCMCKernel):
         if not self._fits_region(center):
             return given
         joint_kwargs, values = gibbs.free_siblings(kwargs)
-        joint = self._binder.model(self._function, args, joint_kwargs, options.temperature)
-        return replace(given, joint=joint, joint_start=values | start)
+        return replace(given, joint=self._bind(args, joint_kwargs), joint_start=values | start)
 
     def _fits_region(self, center: Any) -> bool:
         """Whether the region depends on the data."""
         options = self._options
         measured = options.region_needs_curvature and isinstance(options.curvature, str)
         return options.bounded and (center is None or measured)
-
-    def _start(
-        self,
-        key: jax.Array,
-        num_warmup: int,
-        init_params: Any,
-        args: Args,
-        kwargs: Kwargs,
-        center: Any,
-        run: Run,
-    ) -> Start:
-        """``init`` for any centre and driver. Chains with other centres share compiled code."""
-        options, kwargs = self._options, kwargs or {}
-        chains = () if is_prng_key(key) else key.shape[:1]
-        density = self._first_density(center, init_params, chains, args, kwargs)
-        siblings = gibbs.siblings(kwargs)
-        start = inputs.checked_start(density, init_params, chains, constrained=siblings is not None)
-        inputs.check_strategy(density, self._strategy, siblings)
-        given = self._given(density, center, start, args, kwargs)
-        if structure := density.structure:
-            sites.warn_of_fixed_weights(structure)
-        # MCMC holds about three copies of the draws at its peak.
-        check_fits(
-            3 * run.stored * density.stored_bytes(run.dropped),
-            f"Keeping {run.stored:,} draws",
-            "Raise thinning, or lower num_samples or num_chains.",
-        )
-
-        counts = np.array([0, num_warmup, run.length, run.thinning], np.int32)
-        clock = Clock._make([*counts, np.False_])
-        if siblings is not None and self._strategy is not None:
-            start = None
-        (state, laplace), findings = first_states(
-            options, self._strategy, self._binder, density, given, clock, key, start
-        )
-        slack = require(options, findings, state.point.slack)
-        return Start(replace(state, point=state.point._replace(slack=slack)), laplace)
 
     def init(
         self,
@@ -251,38 +222,41 @@ class BoundedMALA(MCMCKernel):
         model_args: Args = (),
         model_kwargs: Kwargs = None,
     ) -> BoundedMALAState:
-        run = current_run()
-        if run.mcmc is not None:
-            self._binder.serve(run.mcmc, Arguments.of(model_args, model_kwargs))
-        with heartbeat("Finding the mode and its curvature", shown=run.progress_bar):
-            return self._start(
-                rng_key, num_warmup, init_params, model_args, model_kwargs, self._center, run
-            ).state
-
-    def _step(self, density: Density, state: BoundedMALAState) -> BoundedMALAState:
-        step, clock = partial(chain.step, self._options, density), state.clock
-        if state.distance.ndim:
-            step, clock = jax.vmap(step, in_axes=(0, None)), jax.tree.map(lambda a: a[0], clock)
-        return step(state, clock)
+        call, kwargs, binder = current_call(), model_kwargs or {}, self._binder
+        if call.mcmc is not None:
+            binder.serve(call.mcmc, Arguments.of(model_args, kwargs))
+        chains = () if is_prng_key(rng_key) else rng_key.shape[:1]
+        density = self._first_density(self._center, init_params, chains, model_args, kwargs)
+        in_gibbs = gibbs.siblings(kwargs) is not None
+        start = checks.checked_start(density, init_params, chains, constrained=in_gibbs)
+        given = self._given(density, self._center, start, model_args, kwargs)
+        # MCMC holds about three copies of the draws at its peak.
+        check_fits(
+            3 * call.stored * density.stored_bytes(call.dropped),
+            f"Keeping {call.stored:,} draws",
+            "Raise thinning, or lower num_samples or num_chains.",
+        )
+        clock = first_clock(num_warmup, call.length, call.thinning)
+        if in_gibbs and self._strategy is not None:
+            start = None
+        with heartbeat("Finding the mode and its curvature", shown=call.progress_bar):
+            state, findings = first_states(
+                self._options, self._strategy, binder, density, given, clock, rng_key, start
+            )
+            slack = checks.require(findings, state.point.slack)
+        return replace(state, point=state.point._replace(slack=slack))
 
     def sample(
         self, state: BoundedMALAState, model_args: Args = (), model_kwargs: Kwargs = None
     ) -> BoundedMALAState:
-        density = self._density(state, model_args, model_kwargs)
-        new = self._step(density, state)
-        fitted = self._is_model and self._fits_region(self._center)
-        if fitted or self._options.default_wall:
-            clock = jax.tree.map(lambda a: a.ravel()[0], state.clock)
-            fitted &= gibbs.siblings(model_kwargs or {}) is None
-            new = announce(self._options, density.layout, new, clock, fitted=fitted)
-        return new
+        return chain.step(self._sampler, self._density(state, model_args, model_kwargs), state)
 
     def postprocess_fn(self, model_args: Args, model_kwargs: Kwargs) -> Callable[[Any], Any]:
         if not self._is_model:
             return identity
         # Compiled, so that the parts of the model that no stored site needs are never run.
-        constrain = self._binder.jit("constrain", partial(sites.constrain, self._function))
-        return partial(constrain, self._bind(model_args, model_kwargs).arguments)
+        constrain = self._binder.jit("constrain", Density.constrain)
+        return partial(constrain, self._bind(model_args, model_kwargs))
 
     def get_constrain_fn(self, model_args: Args, model_kwargs: Kwargs) -> Callable[[Any], Any]:
         if not self._is_model:
@@ -301,3 +275,36 @@ class BoundedMALA(MCMCKernel):
         kernel = copy.copy(self)
         kernel._function, kernel._binder = wrapper(self._function), binding.Binder()
         return kernel
+
+
+def settings_of(kernel: BoundedMALA) -> Settings:
+    # Code compiled in an earlier call holds what the model closed over then.
+    kernel._binder.forget()
+
+    def bind(
+        args: Args, kwargs: Kwargs, key: Any = None, center: Any = None, start: Any = None
+    ) -> Host:
+        density = kernel._first_density(center, start, (), args, kwargs)
+        return Host(kernel._binder, density, key, kernel._strategy)
+
+    return Settings(kernel._options, kernel._center, kernel._strategy, bind)
+
+
+def finished(mcmc: MCMC) -> Finished:
+    kernel, state = mcmc.sampler, mcmc.last_state
+    ours = isinstance(kernel, BoundedMALA)
+    # After warmup() alone, MCMC holds draws of zeros.
+    if state is None or (ours and np.all(state.clock.done <= state.clock.num_warmup)):
+        raise ValueError(NO_DRAWS)
+    args, kwargs = arguments_of(mcmc)
+    draws = named_leaves(jax.device_get(mcmc.get_samples(group_by_chain=True)))
+    fields = mcmc.get_extra_fields(group_by_chain=True)
+    if not ours:
+        model = getattr(kernel, "model", None)
+        return Finished(None if model is None else Host.of(model, args, kwargs), draws, fields)
+    summary = jax.device_get(Summary.of(state))
+    if mcmc.num_chains == 1:
+        summary = jax.tree.map(lambda leaf: leaf[None], summary)
+    summary = summary._replace(stale=summary.stale & kernel._fits_region(kernel._center))
+    host = Host(binding.Binder(), kernel._density(state, args, kwargs))
+    return Finished(host, draws, fields, kernel._options, summary)

@@ -64,6 +64,11 @@ class Layout:
         return jax.tree.unflatten(self.tree, list(self.split(vector).values()))
 
 
+def named_leaves(draws: Any) -> dict[str, Any]:
+    """Any pytree as name → array."""
+    return dict(zip(Layout.of(draws).names, jax.tree.leaves(draws), strict=True))
+
+
 def as_array(argument: str, value: Any) -> Any:
     """``value`` as an array of real numbers, or an error that names the argument."""
     array = value if isinstance(value, jax.Array) else np.asarray(value)

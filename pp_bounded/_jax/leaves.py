@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pp_bounded._run.driver import Codec
+
 
 def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
@@ -42,3 +44,10 @@ def restored(like: Any, arrays: Mapping[str, np.ndarray], weak: Sequence[str]) -
         return jnp.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
 
     return jax.tree.map_with_path(leaf_at, like)
+
+
+CODEC = Codec(
+    snapshot=lambda tree: (by_path(tree), {"weak": weak_paths(tree)}),
+    restored=lambda like, saved: restored(like, saved.arrays, saved.header["weak"]),
+    ready=jax.block_until_ready,
+)

@@ -15,6 +15,7 @@ from pp_bounded._io.export import IMPROPER_PRIOR
 from pp_bounded._memory import check_fits
 
 from . import sites
+from .binding import Binder
 from .convolution import loop_safe
 from .density import Density
 
@@ -34,7 +35,7 @@ class _Unobserved(Messenger):
 
 
 def _observed(density: Density, model: sites.Model, key: jax.Array | None) -> sites.Values:
-    """The observed sites' log densities or, with a ``key``, new values for them."""
+    """The log densities of observed sites and factors or, with a ``key``, new observations."""
     structure, plate = density.structure, density.plate
     assert structure is not None
     axes: dict[str, int] = {}
@@ -45,7 +46,7 @@ def _observed(density: Density, model: sites.Model, key: jax.Array | None) -> si
         if key is not None:
             run = handlers.seed(_Unobserved(run), jax.random.fold_in(key, number))
         trace, found = sites.run(run, density.arguments), {}
-        for name in structure.observed:
+        for name in structure.observed + (structure.factors if key is None else ()):
             site = trace[name]
             found[name] = sites.log_prob(site) if key is None else site["value"]
             for frame in site["cond_indep_stack"]:
@@ -69,7 +70,17 @@ def _at(density: Density, values: sites.Values) -> sites.Model:
 
 
 def log_likelihood(density: Density, values: sites.Values) -> sites.Values:
-    return _observed(density, _at(density, values), None)
+    structure = density.structure
+    assert structure is not None
+    if (summed := structure.enumeration) is None:
+        return _observed(density, _at(density, values), None)
+    trace = sites.run_enumerated(
+        sites.Repeatable(_at(density, values)), density.arguments, summed.nesting
+    )
+    scored = structure.observed + structure.factors
+    found = {name: sites.log_prob(trace[name]) for name in scored + summed.sites}
+    marginal = summed.marginal(jax.nn.logsumexp, found)
+    return {name: marginal if name == summed.observed else found[name] for name in scored}
 
 
 def predictive(density: Density, draw: tuple[sites.Values, jax.Array]) -> sites.Values:
@@ -78,8 +89,15 @@ def predictive(density: Density, draw: tuple[sites.Values, jax.Array]) -> sites.
 
 
 def log_prior(density: Density, values: sites.Values) -> sites.Values:
-    trace = sites.run(sites.Repeatable(_at(density, values)), density.arguments)
+    model = handlers.substitute(density.target.completed, values)
+    trace = sites.run(sites.Repeatable(model), density.arguments)
     return {name: sites.log_prob(trace[name]) for name in values}
+
+
+def unconstrained(density: Density, values: sites.Values) -> sites.Values:
+    assert density.structure is not None
+    free = sites.unconstrain(density.target.completed, density.arguments, values)
+    return {name: free[name] for name, site in density.structure.latent.items() if site.constrained}
 
 
 def prior(density: Density, key: jax.Array) -> sites.Values:
@@ -91,14 +109,28 @@ def prior(density: Density, key: jax.Array) -> sites.Values:
     return {name: site["value"] for name, site in trace.items() if sites.is_latent(site)}
 
 
-def observations(density: Density) -> sites.Values:
+def _observed_sites(density: Density) -> dict[str, Any]:
     trace = sites.run(sites.filled(density.target.function, jax.random.key(0)), density.arguments)
     assert density.structure is not None
-    return {name: trace[name]["value"] for name in density.structure.observed}
+    return {name: trace[name] for name in density.structure.observed}
+
+
+def observations(density: Density) -> sites.Values:
+    """As the model was given them, with whatever stands under a mask."""
+    return {name: site["value"] for name, site in _observed_sites(density).items()}
+
+
+def unmasked(density: Density) -> sites.Values:
+    return {name: sites.unmasked(site) for name, site in _observed_sites(density).items()}
 
 
 def over_draws(
-    function: PerDraw, density: Density, draws: Any, shape: tuple[int, int], name: str
+    function: PerDraw,
+    density: Density,
+    draws: Any,
+    shape: tuple[int, int],
+    name: str,
+    binder: Binder | None = None,
 ) -> Mapping[str, np.ndarray]:
     """Apply ``function`` to each of ``draws``, whose leaves have the leading axes ``shape``."""
     count = math.prod(shape)
@@ -112,7 +144,9 @@ def over_draws(
     check_fits(count * size(outputs), f"The {name} of {count:,} draws", "Thin the draws first.")
     results = {n: np.empty((count, *leaf.shape), leaf.dtype) for n, leaf in outputs.items()}
     block = min(count, max(1, _BLOCK_BYTES // (size(first) + size(outputs))))
-    compiled = jax.jit(lambda density, part: jax.lax.map(lambda d: function(density, d), part))
+    compiled = (binder or Binder()).jit(
+        function, lambda density, part: jax.lax.map(lambda draw: function(density, draw), part)
+    )
     for begin in tqdm(range(0, count, block), desc=name, delay=5, leave=False):
         # The last block overlaps the one before, so that all have the same shape.
         part = slice(min(begin, count - block), min(begin + block, count))

@@ -13,10 +13,12 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_feasible
-from numpyro.infer.util import constrain_fn
+from numpyro.infer.util import _guess_max_plate_nesting, _validate_model, constrain_fn
 from numpyro.primitives import Messenger
 
+from pp_bounded._sampler import enumeration
 from pp_bounded._sampler.backend import Plate
+from pp_bounded._sampler.enumeration import Enumeration, Term
 from pp_bounded._sampler.refusals import latent_in_plate, only_plate
 
 from .arguments import Arguments
@@ -39,6 +41,8 @@ class Structure:
 
     latent: Mapping[str, Latent]
     observed: tuple[str, ...]
+    factors: tuple[str, ...]
+    enumeration: Enumeration | None
     plate: Plate | None
     objection: str | None
     num_terms: int
@@ -89,15 +93,52 @@ def run(model: Model, arguments: Arguments) -> dict[str, Any]:
     return handlers.trace(model).get_trace(*args, **kwargs)
 
 
-def is_latent(site: Mapping[str, Any]) -> bool:
+def enumerated(model: Model, nesting: int) -> Model:
+    """The model in which each discrete site takes all its values, as under NUTS."""
+    # Only here, because funsor takes a second to import.
+    from numpyro.contrib.funsor import config_enumerate, enum
+
+    return enum(config_enumerate(model), -nesting - 1)
+
+
+def run_enumerated(model: Model, arguments: Arguments, nesting: int) -> dict[str, Any]:
+    from numpyro.contrib.funsor import plate_to_enum_plate
+
+    with plate_to_enum_plate():
+        return run(enumerated(model, nesting), arguments)
+
+
+def _is_unobserved(site: Mapping[str, Any]) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
+def is_latent(site: Mapping[str, Any]) -> bool:
+    """Whether it is sampled. A discrete site is summed out instead."""
+    return _is_unobserved(site) and not site["fn"].support.is_discrete
+
+
+def _wrappers(distribution: Any) -> list[Any]:
+    """The distribution, and each one that it masks, expands or reshapes."""
+    chain = [distribution]
+    while isinstance(
+        chain[-1], dist.ExpandedDistribution | dist.MaskedDistribution | dist.Independent
+    ):
+        chain.append(chain[-1].base_dist)
+    return chain
+
+
 def is_factor(site: Mapping[str, Any]) -> bool:
-    distribution = site["fn"]
-    while isinstance(distribution, dist.ExpandedDistribution | dist.MaskedDistribution):
-        distribution = distribution.base_dist
-    return isinstance(distribution, dist.Unit)
+    return isinstance(_wrappers(site["fn"])[-1], dist.Unit)
+
+
+def unmasked(site: Mapping[str, Any]) -> Any:
+    """An observed site's value, with NaN where a mask hides it."""
+    value = site["value"]
+    for each in _wrappers(site["fn"]):
+        if isinstance(each, dist.MaskedDistribution):
+            mask = jnp.asarray(each._mask)[(..., *[None] * each.event_dim)]
+            value = jnp.where(mask, value, jnp.nan)
+    return value
 
 
 def log_prob(site: Mapping[str, Any]) -> Any:
@@ -146,30 +187,33 @@ def _subsampled_plate(trace: Mapping[str, Any]) -> Plate | None:
 
 def _latent(site: Mapping[str, Any]) -> Latent:
     support, shape = site["fn"].support, jnp.shape(site["value"])
-    if support.is_discrete:
-        return Latent(shape, shape, constrained=False)
     base = support.base_constraint if isinstance(support, constraints.independent) else support
     free_shape = jnp.shape(biject_to(support).inv(site["value"]))
     return Latent(shape, free_shape, base != constraints.real)
 
 
-def _objection(trace: Mapping[str, Any], plate: Plate | None) -> str | None:
-    """Why ``BoundedMALA`` cannot sample this model, if it cannot."""
+def _objection(trace: Mapping[str, Any], plate: Plate | None, batched: set[str]) -> str | None:
+    """Why ``BoundedMALA`` cannot sample this model. ``batched`` has every subsampled plate."""
+    if hidden := sorted(batched - {plate.name if plate else ""}):
+        return (
+            f"The subsampled plate {hidden[0]!r} lies inside scan or cond, where its batch cannot "
+            "be renewed. Put the plate around that call, or drop subsample_size."
+        )
+    for name in _discrete(trace):
+        enumerable = trace[name]["fn"].has_enumerate_support
+        if reason := enumeration.objection(name, enumerable=enumerable, subsampled=bool(plate)):
+            return reason
     latent = {name: site for name, site in trace.items() if is_latent(site)}
     for name, site in latent.items():
-        if site["fn"].support.is_discrete:
-            return (
-                f"The latent site {name!r} is discrete, and BoundedMALA needs gradients. Sum it "
-                "out with a mixture distribution, or give it to DiscreteGibbs in a Gibbs kernel."
-            )
         if isinstance(site["fn"], dist.Delta):
             return f"The latent site {name!r} is a Delta. Use numpyro.deterministic for it."
         if plate and any(frame.name == plate.name for frame in site["cond_indep_stack"]):
             return latent_in_plate(name, plate)
     if not sum(math.prod(_latent(site).free_shape) for site in latent.values()):
         return (
-            "The model has no latent sites, so there is nothing to sample. Give the unknowns a "
-            "prior with numpyro.sample; numpyro.param, flax_module and nnx_module stay fixed."
+            "The model has no latent sites that are continuous, so there is nothing to sample. "
+            "Give the unknowns a prior with numpyro.sample; numpyro.param, flax_module and "
+            "nnx_module stay fixed."
         )
     return None
 
@@ -199,11 +243,50 @@ def _fixed_weights(trace: Mapping[str, Any]) -> tuple[str, ...]:
     )
 
 
-def _structure(trace: Mapping[str, Any], drew_key: bool) -> Structure:
+def _discrete(trace: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(n for n, site in trace.items() if _is_unobserved(site) and not is_latent(site))
+
+
+def _enumeration(model: Model, arguments: Arguments, trace: Mapping[str, Any]) -> Enumeration:
+    """``trace`` is of a run in which each discrete site has one value."""
+    # An axis outside any plate would be taken for a discrete site's.
+    _validate_model(trace, plate_warning="error")
+    found = Enumeration(_discrete(trace), _guess_max_plate_nesting(trace))
+    values = {name: site["value"] for name, site in trace.items() if is_latent(site)}
+    every = run_enumerated(handlers.substitute(Repeatable(model), values), arguments, found.nesting)
+    hidden = tuple(
+        name
+        for name, site in trace.items()
+        if site["type"] == "deterministic"
+        and jax.tree.map(jnp.size, site["value"]) != jax.tree.map(jnp.size, every[name]["value"])
+    )
+    if any(trace[name].get("_control_flow_done") for name in found.sites):
+        return found._replace(hidden=hidden)
+    terms = {
+        name: Term(
+            jnp.shape(log_prob(site)),
+            frozenset(frame.name for frame in site["cond_indep_stack"]),
+            site["is_observed"],
+        )
+        for name, site in every.items()
+        if site["type"] == "sample"
+    }
+    return found._replace(hidden=hidden).with_terms(terms)
+
+
+def _belongs_to_prior(name: str, trace: Mapping[str, Any]) -> bool:
+    """Whether a factor is one with which NumPyro's reparameterisers stand in for a site's prior."""
+    source = trace.get(name.removesuffix("_factor"), {})
+    return source.get("type") == "deterministic" or name.startswith("_")
+
+
+def _structure(
+    trace: Mapping[str, Any], drew_key: bool, objection: str | None, summed: Enumeration | None
+) -> Structure:
     plate = _subsampled_plate(trace)
     latent = {name: _latent(site) for name, site in trace.items() if is_latent(site)}
     samples = {name: site for name, site in trace.items() if site["type"] == "sample"}
-    observed = {name: site for name, site in samples.items() if name not in latent}
+    observed = {name: site for name, site in samples.items() if site["is_observed"]}
     named = {
         name: site
         for name, site in trace.items()
@@ -212,10 +295,14 @@ def _structure(trace: Mapping[str, Any], drew_key: bool) -> Structure:
     return Structure(
         latent=dict(sorted(latent.items())),
         observed=tuple(name for name, site in observed.items() if not is_factor(site)),
+        factors=tuple(
+            n for n, site in observed.items() if is_factor(site) and not _belongs_to_prior(n, trace)
+        ),
+        enumeration=summed,
         plate=plate,
-        objection=_objection(trace, plate),
+        objection=objection,
         num_terms=sum(jnp.size(log_prob(site)) for site in samples.values()),
-        simulable=all(map(_can_simulate, observed.values())),
+        simulable=not summed and all(map(_can_simulate, observed.values())),
         fixed_weights=_fixed_weights(trace),
         stateful=drew_key or any(site["type"] == "mutable" for site in trace.values()),
         stored_sizes={n: jnp.size(s["value"]) for n, s in named.items() if n not in observed},
@@ -228,9 +315,19 @@ def inspect(model: Model, arguments: Arguments) -> Structure:
     found = []
 
     def look(arguments: Arguments) -> None:
-        repeatable = Repeatable(model)
+        batched = set()
+
+        def notice(site: Mapping[str, Any]) -> None:
+            if site["type"] == "plate" and site["value"] is None:
+                batched.add(site["name"])
+
+        # Of all handlers, only a substitution is passed on into the bodies of scan and cond.
+        repeatable = Repeatable(handlers.substitute(model, substitute_fn=notice))
         trace = run(filled(repeatable, jax.random.key(0)), arguments)
-        found.append(_structure(trace, repeatable.drew_key))
+        objection = _objection(trace, _subsampled_plate(trace), batched)
+        discrete = _discrete(trace) and not objection
+        summed = _enumeration(model, arguments, trace) if discrete else None
+        found.append(_structure(trace, repeatable.drew_key, objection, summed))
 
     jax.eval_shape(look, arguments)
     return found[0]

@@ -1,5 +1,10 @@
-"""From what a NumPyro user gives, alone or in a Gibbs block, to a chain's first state."""
+"""From what a NumPyro user gives, alone or in a Gibbs block, to a placement and a first state.
 
+Each stage runs in one of two ways. With a ``binder`` only what runs the model is compiled, and
+NumPy does the rest: see ``eager``. Without one, the stage is being traced as a whole.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
@@ -11,25 +16,26 @@ import numpy as np
 from numpyro.infer import init_to_uniform
 from numpyro.util import is_prng_key
 
-from pp_bounded._placement import curvature
-from pp_bounded._placement import start as _start
-from pp_bounded._placement.fit import Curvature, Search
+from pp_bounded._placement import curvature, placement
+from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._placement.mode_search import Mode, find_mode
+from pp_bounded._placement.placement import Origin, Placement
 from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.scale import Scale, from_covariance
 from pp_bounded._sampler.state import Clock
 
-from . import host, sites
+from . import eager, sites
 from .backend import JAX
 from .binding import Binder
+from .chain import BoundedMALAState
 from .checks import Findings, examine
 from .density import Density
 from .derivatives import Derivatives
-from .state import BoundedMALAState
 
 _ATTEMPTS = 100
 # More chains than this search faster side by side, in one compiled program.
-_HOST_CHAINS = 32
+_EAGER_CHAINS = 32
 
 
 @jax.tree_util.register_dataclass
@@ -43,39 +49,55 @@ class Given:
 
     center: Any
     scales: Any
-    metric: Any
     joint: Density | None = None
     joint_start: Any = None
     in_gibbs: bool = field(default=False, metadata={"static": True})
 
 
-class Start(NamedTuple):
-    """A first state, and the whole Laplace scale, of which the state keeps only σ."""
+class Keys(NamedTuple):
+    """For the chain, its start, its mode search and its first batch."""
 
-    state: BoundedMALAState
-    laplace: Scale
+    chain: jax.Array
+    start: jax.Array
+    search: jax.Array
+    batch: jax.Array
+
+    @classmethod
+    def of(cls, key: jax.Array) -> "Keys":
+        return cls(*jax.random.split(key, 4))
+
+
+def _compiled(binder: Binder | None, name: Any, function: Callable[..., Any]) -> Any:
+    return function if binder is None else binder.jit(name, function)
 
 
 def _unconstrained(density: Density, values: Any) -> jax.Array:
     if density.structure is not None:
-        values = sites.unconstrain(density.target.function, density.arguments, values)
+        values = sites.unconstrain(density.target.completed, density.arguments, values)
     return density.layout.flatten(values)
 
 
-def _draw_start(density: Density, strategy: Any, key: jax.Array) -> jax.Array:
-    """The first of the strategy's points at which the density is finite."""
+def _proposed(strategy: Any, density: Density, key: jax.Array, attempt: Any) -> tuple[Any, Any]:
+    """One of the strategy's points, and a key for the batch on which to try it."""
+    model_key, batch_key = jax.random.split(jax.random.fold_in(key, attempt))
+    model = sites.filled(density.target.function, model_key, strategy or init_to_uniform)
+    values = sites.unconstrained_values(sites.run(model, density.arguments))
+    return density.layout.flatten(values), batch_key
 
-    def attempt(carry: Any) -> Any:
-        model_key, batch_key = jax.random.split(jax.random.fold_in(key, carry[0]))
-        model = sites.filled(density.target.function, model_key, strategy or init_to_uniform)
-        values = sites.unconstrained_values(sites.run(model, density.arguments))
-        position = density.layout.flatten(values)
-        finite = jnp.isfinite(density.potential(density.batch(batch_key))(position))
-        return carry[0] + 1, position, finite
 
-    blank = jnp.zeros(density.layout.size, density.layout.dtype)
-    return jax.lax.while_loop(
-        lambda carry: (carry[0] < _ATTEMPTS) & ~carry[2], attempt, (0, blank, False)
+def _drawn_start(strategy: Any, binder: Binder | None, density: Density, key: jax.Array) -> Any:
+    """The first of the strategy's points at which the density and its gradient are finite."""
+    seen = eager.density_for(density, binder)
+    xp, propose = seen.backend.xp, _compiled(binder, "propose", partial(_proposed, strategy))
+
+    def attempt(last: Any) -> Any:
+        position, batch_key = propose(density, key, last[0])
+        terms, gradient = seen.estimate(xp.asarray(position), seen.batch(batch_key))
+        return last[0] + 1, position, xp.isfinite(xp.sum(terms) + xp.sum(0 * gradient))
+
+    blank = np.zeros(density.layout.size, density.layout.dtype)
+    return seen.backend.while_loop(
+        lambda last: (last[0] < _ATTEMPTS) & ~last[2], attempt, (0, blank, np.False_)
     )[1]
 
 
@@ -99,36 +121,53 @@ def _block_of_joint_mode(options: Options, density: Density, given: Given, key: 
     return mode._replace(position=mode.position[own], scale=scale, blame=mode.blame[own])
 
 
-def _locate(options: Options, derivatives: Any, given: Given, center: Any, start: Any) -> Mode:
+def locate(
+    options: Options,
+    strategy: Any,
+    binder: Binder | None,
+    density: Density,
+    given: Given,
+    keys: Keys,
+    initial: Any,
+) -> tuple[Mode, Origin]:
+    unconstrained = _compiled(binder, "unconstrained", _unconstrained)
+    center = None if given.center is None else unconstrained(density, given.center)
+    if initial is not None:
+        flatten = _compiled(binder, "flatten", lambda on, values: on.layout.flatten(values))
+        start = (unconstrained if given.in_gibbs else flatten)(density, initial)
+    elif center is not None and strategy is None:
+        start = center
+    else:
+        start = _drawn_start(strategy, binder, density, keys.start)
+    origin = Origin(center, start) if binder is None else jax.device_get(Origin(center, start))
     if given.joint is None:
-        return _start.locate(options, derivatives, start, center, given.scales)
-    mode = _block_of_joint_mode(options, derivatives.density, given, derivatives.key)
+        derivatives = eager.derivatives_for(density, binder, keys.search)
+        return placement.locate(options, derivatives, origin, given.scales), origin
+
+    mode = _block_of_joint_mode(options, density, given, keys.search)
     if center is not None:
         failed = mode.search == Search.NO_MODE
         status = jnp.where(failed, jnp.int32(Curvature.SINGULAR), mode.curvature)
         mode = mode._replace(position=center, search=jnp.int32(Search.GIVEN), curvature=status)
-    return _start.salvage(options, JAX, mode, start, measured=given.scales is None)
+    return placement.salvage(options, JAX, mode, start, measured=given.scales is None), origin
 
 
-class _Origin(NamedTuple):
-    """The keys of the chain, the mode search and the first batch, and two flat vectors."""
-
-    keys: tuple[jax.Array, jax.Array, jax.Array]
-    center: Any
-    start: Any
-
-
-def _origin(strategy: Any, density: Density, given: Given, key: jax.Array, initial: Any) -> _Origin:
-    key, start_key, mode_key, batch_key = jax.random.split(key, 4)
-    center = None if given.center is None else _unconstrained(density, given.center)
-    if initial is not None:
-        flatten = partial(_unconstrained, density) if given.in_gibbs else density.layout.flatten
-        start = flatten(initial)
-    elif center is not None and strategy is None:
-        start = center
-    else:
-        start = _draw_start(density, strategy, start_key)
-    return _Origin((key, mode_key, batch_key), center, start)
+def init(
+    sampler: Sampler,
+    binder: Binder | None,
+    density: Density,
+    placed: Placement,
+    clock: Clock,
+    keys: Keys,
+) -> tuple[BoundedMALAState, Findings]:
+    """The first state, and what must be checked before it is used."""
+    chain = sampler.init(eager.density_for(density, binder), placed, clock, keys.batch)
+    position, every_row = chain.position, chain.dynamics.correction.sees_all_data
+    state = BoundedMALAState(
+        **vars(chain), z=density.layout.unflatten(position), rng_key=keys.chain
+    )
+    look = _compiled(binder, ("examine", every_row), partial(examine, every_row=every_row))
+    return state, look(density, placed.faults, position, chain.point.gradient)
 
 
 def _first_state(
@@ -140,34 +179,16 @@ def _first_state(
     clock: Clock,
     key: jax.Array,
     initial: Any,
-) -> tuple[Start, Findings]:
-    """With a ``binder``, only what runs the model is compiled, and NumPy does the rest."""
-    stage = (lambda _, function: function) if binder is None else binder.jit
-    origin = stage("origin", partial(_origin, strategy))(density, given, key, initial)
-    (key, mode_key, batch_key), center, start = origin
-    derivatives: Any = Derivatives(density, mode_key)
-    if binder is not None:
-        derivatives = host.HostDerivatives(host.HostDensity(density, binder), mode_key)
-        center, start = jax.device_get((center, start))
-    xp = derivatives.density.backend.xp
-
-    mode = _locate(options, derivatives, given, center, start)
-    region = _start.region_around(xp, options, mode)
+) -> tuple[BoundedMALAState, Findings]:
+    keys, seen = _compiled(binder, "keys", Keys.of)(key), eager.density_for(density, binder)
+    mode, origin = locate(options, strategy, binder, density, given, keys, initial)
     chosen = initial is not None or strategy is not None
-    offset, outside = _start.first_offset(
-        xp, options, region, start, chosen=chosen, centered=center is not None
-    )
-    if given.in_gibbs:
+    placed = placement.around(options, seen, mode, origin, chosen=chosen)
+    if given.in_gibbs and (faults := placed.faults):
         # Gibbs draws starts from the prior, so it may hand over one that is outside.
-        offset, outside = xp.where(outside, 0, offset), xp.zeros_like(outside)
-
-    chain = _start.first_state(
-        options, derivatives.density, mode, region, offset, given.metric, clock, batch_key
-    )
-    state = BoundedMALAState(**vars(chain), z=density.layout.unflatten(chain.position), rng_key=key)
-    seen = (mode, center, start, chain.position, chain.point, outside)
-    look = stage("examine", partial(examine, tests_all_data=chain.rules.tests_all_data))
-    return Start(state, mode.scale), look(density, *seen)
+        offset = seen.backend.xp.where(faults.outside, 0, placed.offset)
+        placed = placed._replace(offset=offset, faults=faults._replace(outside=False))
+    return init(Sampler.of(options), binder, density, placed, clock, keys)
 
 
 def first_states(
@@ -179,18 +200,18 @@ def first_states(
     clock: Clock,
     keys: jax.Array,
     initial: Any,
-) -> tuple[Start, Findings]:
-    """The first state for a key or a batch of keys, and what must be checked before it is used."""
+) -> tuple[BoundedMALAState, Findings]:
+    """All the stages, for a key or a batch of keys."""
     chains = () if is_prng_key(keys) else keys.shape[:1]
     inputs = (density, given, clock, keys, initial)
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
-    if traced or given.joint is not None or not host.suits(density) or sum(chains) > _HOST_CHAINS:
+    if traced or given.joint is not None or not eager.suits(density) or sum(chains) > _EAGER_CHAINS:
         begin = partial(_first_state, options, strategy, None)
         if chains:
             begin = jax.vmap(begin, in_axes=(None, None, None, 0, 0))
         return binder.jit(("start", chains), begin)(*inputs)
 
-    def on_host(key: jax.Array, initial: Any) -> tuple[Start, Findings]:
+    def one(key: jax.Array, initial: Any) -> tuple[BoundedMALAState, Findings]:
         with np.errstate(all="ignore"):
             return _first_state(options, strategy, binder, density, given, clock, key, initial)
 
@@ -198,9 +219,9 @@ def first_states(
         return (jnp if isinstance(leaves[0], jax.Array) else np).stack(leaves)
 
     if not chains:
-        start, findings = on_host(keys, initial)
+        state, findings = one(keys, initial)
     else:
-        each = [on_host(k, jax.tree.map(itemgetter(n), initial)) for n, k in enumerate(keys)]
-        start = jax.tree.map(stack, *(start for start, _ in each))
+        each = [one(k, jax.tree.map(itemgetter(n), initial)) for n, k in enumerate(keys)]
+        state = jax.tree.map(stack, *(state for state, _ in each))
         findings = jax.tree.map(stack, *jax.device_get([findings for _, findings in each]))
-    return host.to_device(start, density.layout.dtype), findings
+    return eager.to_device(state, density.layout.dtype), findings

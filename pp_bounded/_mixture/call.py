@@ -1,23 +1,55 @@
-"""What ``sample_mixture`` does with its arguments and its result, in either back end."""
+"""What ``sample_mixture`` does with its arguments and its result, under either host."""
 
 from collections.abc import Callable, Mapping, Sized
 from concurrent.futures import Executor
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pp_bounded._arguments import whole
+from pp_bounded._host import Host
+from pp_bounded._io.atomic import PathLike
+from pp_bounded._io.groups import Groups, Request, draw_groups, region_groups
 from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded._io.report import warn_of_wall
+from pp_bounded._placement.placement import Placement
+from pp_bounded._run.fingerprint import Fingerprint
+from pp_bounded._run.jobs import checked_executor
+from pp_bounded._run.schedule import Schedule
+from pp_bounded._run.store import Record
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.sampler import Sampler
+from pp_bounded._sampler.state import ChainState
 
 from .join import combine
-from .plan import ModePlan, Resumable, Seed, sample_modes
+from .plan import Chains, Plan, Resumable, sample_modes
+from .weights import check_weighting, log_predictive
 
 
-def seeds_of(
+class Settings(NamedTuple):
+    """What a kernel was given, for a caller that drives the sampler itself.
+
+    ``bind(args, kwargs, key, center, start)`` gives a host. A potential takes its shapes from
+    one of the last two.
+    """
+
+    options: Options
+    center: Any
+    strategy: Any
+    bind: Callable[..., Any]
+
+
+class Guess(NamedTuple):
+    """One requested mode: its centre, or the start of its search, or neither."""
+
+    center: Any
+    start: Any
+
+
+def guesses_of(
     center: Any, modes: Any, init_params: Any, map_arrays: Callable[..., Any]
-) -> list[Seed]:
+) -> list[Guess]:
     """``center`` is the kernel's. ``map_arrays(function, params)`` is the back end's tree map."""
     if center is not None:
         raise ValueError("The kernel has a center. In a mixture, give the centres as modes.")
@@ -26,10 +58,10 @@ def seeds_of(
     if np.iterable(modes):
         if init_params is not None:
             raise ValueError("init_params starts the searches, but modes gives the centres.")
-        return [Seed(one, None, {}) for one in modes]
+        return [Guess(one, None) for one in modes]
     count = whole("modes", modes)
     if init_params is None:
-        return [Seed(None, None, {})] * count
+        return [Guess(None, None)] * count
 
     def row(number: int, array: Any) -> Any:
         if np.shape(array)[:1] != (count,):
@@ -38,12 +70,12 @@ def seeds_of(
             )
         return array[number]
 
-    return [Seed(None, map_arrays(partial(row, n), init_params), {}) for n in range(count)]
+    return [Guess(None, map_arrays(partial(row, n), init_params)) for n in range(count)]
 
 
-def held_out_density(
-    held_out: Any, mode_weights: Any, bind: Callable[[Any, Any], Any] | None
-) -> Any:
+def held_out_host(
+    held_out: Any, mode_weights: Any, bind: Callable[[Any, Any], Host] | None
+) -> Host | None:
     """The model bound to ``held_out``, or None. ``bind`` is None for a potential."""
     if held_out is None:
         return None
@@ -51,23 +83,95 @@ def held_out_density(
         raise ValueError('held_out is for mode_weights="stacking", and needs a model.')
     if not isinstance(held_out, tuple | Mapping):
         raise TypeError("held_out must be a tuple of the model's arguments, or a dict of them.")
-    density = bind((), held_out) if isinstance(held_out, Mapping) else bind(held_out, {})
-    if not density.structure.observed:
+    host = bind((), held_out) if isinstance(held_out, Mapping) else bind(held_out, {})
+    structure = host.density.structure
+    if not (structure.observed or structure.factors):
         raise ValueError("With held_out the model observes nothing. Include the targets.")
-    return density
+    Request(log_likelihood=True).check(structure, structure.latent)
+    return host
 
 
-def run_mixture(
-    plan: ModePlan, stored_bytes: int, executor: Executor | None, resumable: Resumable | None
-) -> InferenceData:
-    """``stored_bytes`` is the size of one draw's sites."""
-    result = sample_modes(
-        plan,
-        partial(combine, weighting=plan.mode_weights, requested=plan.count),
-        bytes_per_draw=stored_bytes + plan.derived_bytes,
-        remedy="Raise thinning, or keep fewer draws or modes.",
-        executor=executor,
-        resumable=resumable,
-    )
-    warn_of_wall(result["region"])
-    return assemble(result)
+@dataclass(frozen=True)
+class Mixture:
+    """The modes that are asked for, and what is done with each of them and with their draws."""
+
+    options: Options
+    guesses: list[Guess]
+    schedule: Schedule
+    request: Request
+    held_out: Host | None
+
+    def _place(self, guess: Guess, host: Host) -> Placement:
+        return host.place(self.options, *guess)
+
+    def _prepare(self, number: int, _: Any) -> tuple[dict[str, Any], Callable[[Host], Placement]]:
+        return {}, partial(self._place, self.guesses[number])
+
+    def _keep(self, host: Host, state: ChainState) -> Record:
+        return {"posterior": host.values(state)}
+
+    def _finish(self, chains: Chains) -> tuple[Groups, Any]:
+        number, host, kept, end, window = chains
+        draws, labels, settings = (
+            kept["posterior"],
+            self.request.labels(host),
+            self.options.describe(),
+        )
+        request = replace(self.request, key=host.derived_key(self.request.key, number))
+        groups = draw_groups(host, draws, labels, request, window, self.schedule.kept)
+        groups |= region_groups(host, settings, end, draws, labels)
+        groups["posterior"].attrs["exact"] = settings["exact"]
+        if not window.start:
+            labels.warn_of_unused()
+        if self.held_out is None:
+            return groups, None
+        values = self.held_out.log_likelihood({name: draws[name] for name in host.density.slices})
+        return groups, np.concatenate([log_predictive(each) for each in values.values()])
+
+    def sample(
+        self,
+        host: Host,
+        *,
+        chains_per_mode: int,
+        mode_weights: Any,
+        executor: Executor | None,
+        checkpoint: PathLike | None,
+        progress_bar: bool,
+        settings: Mapping[str, Any],
+        held_out: Any,
+    ) -> InferenceData:
+        """``settings`` and ``held_out`` are as the user gave them, to identify the call."""
+        count, executor = len(self.guesses), checked_executor(executor)
+        check_weighting(mode_weights, count, held_out=held_out is not None)
+        self.request.check(host.density.structure, host.density.slices)
+        plan = Plan(
+            host=host,
+            sampler=Sampler.of(self.options),
+            count=count,
+            schedule=self.schedule,
+            chains_per_mode=whole("chains_per_mode", chains_per_mode),
+            mode_weights=mode_weights,
+            progress_bar=progress_bar,
+            prepare=self._prepare,
+            keep=self._keep,
+            finish=self._finish,
+            derived_bytes=self.request.derived_bytes(host),
+        )
+        resumable = None
+        if checkpoint is not None:
+            own = {**settings, **vars(self.schedule), **vars(self.options)}
+            fingerprint = Fingerprint(
+                host.identity(**own, chains_per_mode=chains_per_mode),
+                {"the model": host.probe()},
+                self.request.output | {"mode_weights": mode_weights, "held_out": held_out},
+            )
+            resumable = Resumable(checkpoint, "sample_mixture", fingerprint)
+        groups = sample_modes(
+            plan,
+            partial(combine, weighting=mode_weights, requested=count, apart=plan.partitioned),
+            bytes_per_draw=host.density.stored_bytes() + plan.derived_bytes,
+            remedy="Raise thinning, or keep fewer draws or modes.",
+            executor=executor,
+            resumable=resumable,
+        )
+        return assemble(groups)

@@ -11,7 +11,8 @@ from tqdm.auto import tqdm
 
 from pp_bounded._io import netcdf
 from pp_bounded._io.windows import growing, outline, write_filled
-from pp_bounded._placement.fit import StartError
+from pp_bounded._placement.cell import Cell
+from pp_bounded._placement.faults import StartError
 from pp_bounded._placement.region import Region
 from pp_bounded._run.checkpoint import FINISHED, RESULT, Checkpoint
 from pp_bounded._run.jobs import Workers
@@ -20,18 +21,26 @@ from pp_bounded._sampler.scale import Scale
 
 from .join import Groups, ModeRun, warn_of_lost_mode
 from .modes import coincide
+from .partition import Peak, cells_of
 
 MODE_DRAWS = "draws.nc"
 
 
 class Found(NamedTuple):
-    """A mode's region, on the host, and whatever its back end needs to start the chains."""
+    """A mode's region, on the host, and whatever its second job needs to start the chains.
+
+    Where the space is divided among the modes, its ``peak`` claims a part and ``cell`` is that
+    part. ``is_mode`` is false if the search found no mode.
+    """
 
     number: int
     region: Region
     sigma: np.ndarray
     start: Any
     evidence: float | None = None
+    peak: Peak | None = None
+    is_mode: bool = True
+    cell: Cell | None = None
 
 
 def mode_folder(number: int) -> str:
@@ -46,10 +55,12 @@ def run_modes(
     *,
     executor: Executor | None,
     progress_bar: bool,
+    partitioned: bool = False,
 ) -> list[ModeRun]:
     """Find each mode, and sample those that coincide with no earlier one that was kept.
 
-    A mode that fails is reported and left out, unless all do.
+    A mode that fails is reported and left out, unless all do. If the space is ``partitioned``
+    among the modes, all are found before any is sampled.
     """
     runs: list[ModeRun] = []
     failures: dict[int, Exception] = {}
@@ -64,8 +75,10 @@ def run_modes(
             return {n: done[n] for n in jobs if n not in failures}
 
         # Here one at a time, so that only one mode's state is in memory.
-        for numbers in [[n] for n in range(count)] if executor is None else [list(range(count))]:
+        singly = executor is None and not partitioned
+        for numbers in [[n] for n in range(count)] if singly else [list(range(count))]:
             found = successes(find, {n: n for n in numbers}, "finding the regions")
+            found = _with_cells(found) if partitioned else found
             sampled: dict[int, ModeRun] = {}
             while True:
                 # A failure frees the modes that were to be merged with it.
@@ -106,12 +119,22 @@ def _heads(runs: Sequence[ModeRun], found: Sequence[Found]) -> dict[int, int]:
     """For each found mode, the first distinct one with which it coincides: maybe itself."""
     distinct = {run.members[0]: (run.region.center, run.sigma) for run in runs}
     heads = {}
-    for number, region, sigma, *_ in found:
-        twins = (n for n, other in distinct.items() if coincide(region.center, sigma, *other))
-        heads[number] = next(twins, number)
-        if heads[number] == number:
-            distinct[number] = (region.center, sigma)
+    for one in found:
+        own = one.region.center, one.sigma
+        twins = (n for n, other in distinct.items() if not one.is_mode or coincide(*own, *other))
+        heads[one.number] = next(twins, one.number)
+        if heads[one.number] == one.number:
+            distinct[one.number] = own
     return heads
+
+
+def _with_cells(found: dict[int, Found]) -> dict[int, Found]:
+    """Each with the cell of its distinct mode. A search that found none joins the first."""
+    ordered = sorted(found.values(), key=lambda one: not one.is_mode)
+    heads = _heads((), ordered)
+    peaks = {n: peak for n in heads.values() if (peak := found[n].peak) is not None}
+    cells = dict(zip(peaks, cells_of(list(peaks.values())), strict=True)) if len(peaks) > 1 else {}
+    return {one.number: one._replace(cell=cells.get(heads[one.number])) for one in ordered}
 
 
 def save_finished(job: Checkpoint, run: ModeRun) -> None:
@@ -152,13 +175,16 @@ def write_mixture(
     parts: list[Groups] = []
     try:
         parts += (job.read(MODE_DRAWS).groups for job in jobs)
-        pairs = zip(runs, parts, strict=True)
+        # A mode that was begun in format 1 has no energy among its statistics.
+        common = [n for n in parts[0]["sample_stats"] if all(n in p["sample_stats"] for p in parts)]
+        alike = [part | {"sample_stats": part["sample_stats"][common]} for part in parts]
+        pairs = zip(runs, alike, strict=True)
         joined = join([replace(run, groups=outline(part, 1)) for run, part in pairs])
         draws = growing(parts[0])["sample_stats"]["draw"].variable
         whole = outline(joined, draws.size)
         whole |= {name: group.assign_coords(draw=draws) for name, group in growing(whole).items()}
         chains = np.cumsum([0, *(len(run.witnesses) for run in runs)]).tolist()
-        write_filled(checkpoint, RESULT, whole, zip(chains, [0] * len(runs), parts, strict=False))
+        write_filled(checkpoint, RESULT, whole, zip(chains, [0] * len(runs), alike, strict=False))
     finally:
         for part in parts:
             netcdf.close(part)

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pp_bounded._io.groups import Groups as Groups
 from pp_bounded._io.inference_data import with_weights
 from pp_bounded._placement.region import Region
 
-from .weights import mode_weights
-
-Groups = dict[str, xr.Dataset]
+from .weights import mode_weights, weight_errors
 
 PRIOR_GROUPS = ("prior", "prior_predictive")
 """Their chains and draws are not the posterior's."""
@@ -52,8 +51,13 @@ def _overlap(run: ModeRun, others: Sequence[Region]) -> list[float]:
     return [float(np.mean([shared(position) for position in chain])) for chain in run.witnesses]
 
 
-def combine(runs: Sequence[ModeRun], weighting: Any, requested: int) -> Groups:
-    """The runs' groups joined along ``chain`` and labelled with modes and weights."""
+def combine(
+    runs: Sequence[ModeRun], weighting: Any, requested: int, *, apart: bool = False
+) -> Groups:
+    """The runs' groups joined along ``chain`` and labelled with modes and weights.
+
+    ``apart`` says that each mode was kept to its own cell.
+    """
     weights = mode_weights(weighting, [run.score for run in runs], [run.members for run in runs])
     sizes = np.array([len(run.witnesses) for run in runs])
     mode = np.repeat(np.arange(len(runs)), sizes)
@@ -70,12 +74,18 @@ def combine(runs: Sequence[ModeRun], weighting: Any, requested: int) -> Groups:
         groups[name] = with_weights(joined, mode, (weights / sizes)[mode])
 
     region = groups["region"]
-    if np.isfinite(region["radius"]).all():
+    if apart:
+        region["overlap"] = ("chain", np.zeros(mode.size))
+    elif np.isfinite(region["radius"]).all():
         shares = [_overlap(run, [o.region for o in runs if o is not run]) for run in runs]
         region["overlap"] = ("chain", np.concatenate(shares))
     weighting = weighting if isinstance(weighting, str) else "given"
     if weighting == "evidence":
         region["log_evidence"] = ("chain", np.array([run.score for run in runs])[mode])
+    if weighting == "mass" and len(runs) > 1:
+        log_mass, errors = np.transpose([run.score for run in runs])
+        region["log_mass"] = ("chain", log_mass[mode])
+        region["weight_error"] = ("chain", weight_errors(weights, errors)[mode])
     region.attrs |= {
         "mode_weights": weighting,
         "effective_modes": float(1 / np.sum(weights**2)),

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special, stats
 
-WEIGHTINGS = ("equal", "evidence", "stacking")
+WEIGHTINGS = ("mass", "equal", "evidence", "stacking")
 
 
 def log_mass_inside(variances: np.ndarray, radius: float) -> float:
@@ -107,14 +107,22 @@ def check_weighting(weights: Any, count: int, *, held_out: bool) -> None:
 def mode_weights(weighting: Any, scores: list[Any], members: list[list[int]]) -> np.ndarray:
     """Weights that sum to one, from each distinct mode's score.
 
-    A score is a log evidence or the held-out log densities. ``members`` lists the requested modes
-    that each distinct one stands for, whose given weights it collects.
+    A score is a log mass with its error, a log evidence, or the held-out log densities. ``members``
+    lists the requested modes that each distinct one stands for, whose given weights it collects.
     """
     if not isinstance(weighting, str):
         weights = np.array([np.asarray(weighting, float)[each].sum() for each in members])
         return weights / weights.sum()
+    if weighting == "mass" and len(scores) > 1:
+        return special.softmax(np.array(scores)[:, 0])
     if weighting == "evidence":
         return special.softmax(np.array(scores))
     if weighting == "stacking":
         return stacking(np.stack(scores))
     return np.full(len(members), 1 / len(members))
+
+
+def weight_errors(weights: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """The standard errors of weights whose logs had these independent errors before normalising."""
+    jacobian = np.diag(weights) - np.outer(weights, weights)
+    return np.sqrt(jacobian**2 @ errors**2)

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 from pp_bounded._sampler.backend import Backend, Density, Derivatives
 from pp_bounded._sampler.scale import Array, Namespace, Scale, as_dense, eigh
 
-from .fit import FULL_HESSIAN, Curvature, first_of
+from .faults import Curvature, first_of
+
+FULL_HESSIAN = 1000
+"""Up to this many parameters, second derivatives are exact and ``"auto"`` takes all of them."""
 
 
 class Laplace(NamedTuple):
@@ -34,11 +37,34 @@ def choose(density: Density, requested: str) -> str:
     if requested == "fisher" and not density.simulable:
         raise ValueError(
             'curvature="fisher" simulates the observations, which a potential_fn or a factor '
-            'site does not allow. Use "diagonal" or "auto".'
+            'or discrete site does not allow. Use "diagonal" or "auto".'
         )
     if requested != "auto":
         return requested
     return "full" if is_cheap(density) else "fisher" if density.simulable else "diagonal"
+
+
+def differenced(
+    backend: Backend, gradient: Callable[[Array], Array], position: Array, vector: Array
+) -> Array:
+    """H v from differences of the gradient, for a density that has no second derivative.
+
+    Each pass sets the next one's step to a tenth of the density's width along v, which is far
+    above rounding and still local. The first pass may see no curvature, or overflow.
+    """
+    xp = backend.xp
+    reach = xp.max(xp.abs(vector))
+    ulp = xp.finfo(position.dtype).eps * xp.sum(xp.abs(position * vector)) / xp.sum(vector**2)
+
+    def refine(_: Any, last: tuple[Array, Array]) -> tuple[Array, Array]:
+        step = last[0]
+        ends = backend.map(gradient, position + xp.stack([step * vector, -step * vector]))
+        product = (ends[0] - ends[1]) / (2 * step)
+        bend = xp.abs(xp.sum(product * vector))
+        wanted = xp.minimum(0.1 / xp.sqrt(bend), 30 * step)
+        return xp.maximum(xp.where(xp.isfinite(bend), wanted, step / 100), 100 * ulp), product
+
+    return backend.repeat(3, refine, (xp.maximum(0.01 / reach, 100 * ulp), vector))[1]
 
 
 def _from_diagonal(xp: Namespace, diagonal: Array) -> Laplace:

@@ -5,10 +5,9 @@ from typing import NamedTuple
 from pp_bounded._sampler.backend import Density, Derivatives
 from pp_bounded._sampler.scale import Array, Scale, as_dense, norm
 
-from . import curvature as _curvature
-from .curvature import Laplace
+from .curvature import Laplace, diagonal, fisher, full, is_cheap
 from .descent import lbfgs
-from .fit import Curvature, Search, code, first_of
+from .faults import Curvature, Search, code, first_of
 
 
 class Mode(NamedTuple):
@@ -47,7 +46,7 @@ def find_mode(derivatives: Derivatives, start: Array, method: str | Scale, *, se
     density = derivatives.density
     backend, xp = density.backend, density.backend.xp
     ones, given = xp.ones_like(start), isinstance(method, Scale)
-    costly = density.num_chunks > 1 and not _curvature.is_cheap(density)
+    costly = density.num_chunks > 1 and not is_cheap(density)
     if search and costly:
         start = derivatives.approach(start)
     budget = 20 if costly else 500
@@ -63,9 +62,9 @@ def find_mode(derivatives: Derivatives, start: Array, method: str | Scale, *, se
         if given:
             laplace = last.laplace
         elif dense:
-            laplace = _curvature.full(derivatives, position, last.laplace.scale)
+            laplace = full(derivatives, position, last.laplace.scale)
         else:
-            estimate = _curvature.fisher if method == "fisher" else _curvature.diagonal
+            estimate = fisher if method == "fisher" else diagonal
             laplace = estimate(derivatives, position)
         return _Round(position, laplace, gradient, fall, last.number + 1)
 

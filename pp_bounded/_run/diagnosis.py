@@ -1,23 +1,23 @@
 """A run's health, in plain words."""
 
 import textwrap
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pp_bounded._io.export import exporter_of
+from pp_bounded._io.export import groups_of_run
+from pp_bounded._io.groups import Request
 from pp_bounded._io.inference_data import groups_of
-from pp_bounded._io.report import pressing_sites
 from pp_bounded._mixture.modes import count_modes, unconstrained
-from pp_bounded._placement.fit import Curvature, Search
+from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._sampler import wall
 
-_WATCHED = 200
-_MAX_R_HAT = 1.05
-_MIN_ESS = 100
+from .mixing import MAX_R_HAT, MIN_ESS, Mixing, mixing_of
+
+_MIN_BFMI = 0.3
+_MAX_WEIGHT_ERROR = 0.02
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,8 +31,9 @@ class Diagnosis:
         moved: Whether every chain's steps add up to the width of what it had to explore.
         shared_mode: Whether the chains have the same centre, as those of a mixture's mode do.
         mode_converged: Whether every mode search converged; None if the centres were given.
-        r_hat: The largest R-hat within a mode; None with single chains or too few draws.
+        r_hat: The largest rank-normalised split R-hat within a mode; None with too few draws.
         ess: The smallest bulk effective sample size within a mode; None with too few draws.
+        tail_ess: The same for the 5% and 95% quantiles.
         divergences: Proposals rejected for an energy error that was huge or not finite.
     """
 
@@ -44,9 +45,15 @@ class Diagnosis:
     mode_converged: bool | None
     r_hat: float | None
     ess: float | None
+    tail_ess: float | None
     divergences: int
     findings: tuple[str, ...]
     advice: tuple[str, ...]
+
+    @property
+    def healthy(self) -> bool:
+        """Whether there is nothing to change."""
+        return not self.advice
 
     def __repr__(self) -> str:
         def wrap(line: str, bullet: str = "") -> str:
@@ -71,15 +78,17 @@ class _Notes:
 
 def _wall_notes(notes: _Notes, region: xr.Dataset, sites: tuple[str, ...]) -> None:
     near, contact = float(region["near_wall"].mean()), float(region["contact"].mean())
-    if np.isinf(region["radius"]).all():
+    if region.attrs.get("beta") == "auto":
+        notes.add("Wall: it cuts nothing. The target is the full posterior.")
+    elif np.isinf(region["radius"]).all():
         notes.add("Wall: none. The target is the full posterior.")
     elif region["binds"].any():
-        advice = 'For the full posterior pass radius=float("inf"); a larger beta restricts less.'
+        advice = "Sample again without beta and radius, for the full posterior."
         notes.add(
             f"Wall: it binds. {contact:.0%} of the proposals met it and {near:.0%} of the draws "
             f"lie in the outer tenth of the radius, mostly through {', '.join(sites)}. The draws "
             "come from a restricted posterior, narrower than the full one.",
-            # A wall that the user or a recipe chose is meant to bind.
+            # A wall that the user chose is meant to bind. Format 1 has default walls that do.
             advice if region.attrs["default_wall"] else None,
         )
     elif contact > 0:
@@ -114,19 +123,22 @@ def _movement_notes(notes: _Notes, region: xr.Dataset) -> bool:
 
 def _search_notes(notes: _Notes, region: xr.Dataset) -> bool | None:
     search = region["search"].values
+    # Without a fixed wall the centre is only where the chain begins.
+    fixed = region.attrs.get("beta") != "auto" and np.isfinite(region["radius"]).all()
     if (search == Search.GIVEN).all():
         notes.add("Mode search: not run, because the centre was given.")
     elif (search == Search.NO_MODE).any():
         notes.add(
             "Mode search: it found no finite mode, or only the bottom of a funnel, so sampling "
-            "began from the start with the identity metric.",
-            "Reparameterise the model; a centred hierarchy samples better non-centred.",
+            "began from the start with the identity metric."
         )
     elif (search == Search.UNFINISHED).any():
         notes.add(
             "Mode search: it did not converge, as is usual for a net or a density with kinks. The "
             "centre is the best point that it reached.",
-            "If the centre matters, optimise the model yourself and pass center.",
+            "If the centre matters, optimise the model yourself and pass center."
+            if fixed
+            else None,
         )
     else:
         notes.add("Mode search: it converged.")
@@ -145,11 +157,17 @@ def _mixture_notes(notes: _Notes, region: xr.Dataset, count: int) -> None:
         text += f" {attrs['lost_modes']} more failed and were left out."
     lopsided = attrs["mode_weights"] == "evidence" and count > 1 and attrs["effective_modes"] < 1.1
     notes.add(text, 'One mode has all the evidence; for nets use "stacking".' if lopsided else None)
+    if "weight_error" in region:
+        error = float(region["weight_error"].max())
+        notes.add(
+            f"Weights: they are the modes' masses, with a standard error of {error:.3f} at most.",
+            "Take more draws, for better weights." if error > _MAX_WEIGHT_ERROR else None,
+        )
     if "overlap" in region and (overlap := float(region["overlap"] @ region["chain_weight"])) > 0:
         notes.add(
             f"Overlap: {overlap:.0%} of the draws lie in another mode's region too, where the "
             "mixture counts the posterior twice.",
-            "Lower beta until the regions are apart.",
+            'Use mode_weights="mass", or lower beta until the regions are apart.',
         )
 
 
@@ -175,46 +193,43 @@ def _mode_notes(notes: _Notes, groups: dict[str, xr.Dataset], modes: list[np.nda
     return count == 1
 
 
-def _watched(groups: dict[str, xr.Dataset]) -> np.ndarray:
-    """The log density and an even selection of the parameters, as (chain, draw, quantity)."""
-    lp, posterior = groups["sample_stats"]["lp"], groups.get("posterior", xr.Dataset())
-    drawn = posterior.sizes.get("draw") == lp.sizes["draw"] and not posterior.attrs.get(
-        "fine_tuned"
-    )
-    sites = [posterior[name] for name in groups["scale"] if drawn and name in posterior]
-    columns = [lp.values[..., None]]
-    for site in sites:
-        values = site.values.reshape(*site.shape[:2], -1)
-        columns.append(values[..., :: 1 + values.shape[-1] * len(sites) // _WATCHED])
-    values = np.concatenate(columns, axis=-1)
-    # A Cholesky factor's fixed entries have no R-hat.
-    return values[..., np.ptp(values, axis=(0, 1)) > 0]
-
-
-def _mixing_notes(
-    notes: _Notes, groups: dict[str, xr.Dataset], modes: list[np.ndarray]
-) -> tuple[float | None, float | None]:
-    # Only here: importing ArviZ takes seconds, and under 1.x imports JAX.
-    import arviz
-
-    values = _watched(groups)
-    if values.shape[1] < 8 or not values.shape[2]:
-        notes.add("Mixing: too few distinct draws to judge.")
-        return None, None
-    parts = [xr.Dataset({"x": (("chain", "draw", "quantity"), values[chains])}) for chains in modes]
-    with warnings.catch_warnings():
-        # A chain that stands still divides by zero, and has been reported under Movement.
-        warnings.simplefilter("ignore", RuntimeWarning)
-        ess = min(float(arviz.ess(part)["x"].fillna(0).min()) for part in parts)
-        r_hats = [float(arviz.rhat(p)["x"].max()) for p in parts if p.sizes["chain"] > 1]
-    r_hat = max(r_hats, default=None)
-    text = f"Mixing: the smallest effective sample size is {ess:.0f}"
-    text += "." if r_hat is None else f", and the largest R-hat {r_hat:.2f}."
-    poor = ess < _MIN_ESS or (r_hat or 1) > _MAX_R_HAT
+def _mixing_notes(notes: _Notes, mixing: Mixing | None) -> None:
+    longer = "Run a longer warm-up and more draws before trusting summaries"
+    if mixing is None:
+        notes.add("Mixing: too few distinct draws to judge.", f"{longer}.")
+        return
     notes.add(
-        text, "Run a longer warm-up and more draws before trusting summaries." if poor else None
+        f"Mixing: the largest R-hat is {mixing.r_hat:.3f}. The smallest effective sample size is "
+        f"{mixing.ess:.0f} in the bulk and {mixing.tail_ess:.0f} in the tails; the slowest is "
+        f"{mixing.site}.",
+        None
+        if mixing.good
+        else f"{longer}: R-hat should be under {MAX_R_HAT}, and both sizes at least {MIN_ESS}.",
     )
-    return r_hat, ess
+
+
+def _energy_notes(notes: _Notes, stats: xr.Dataset) -> None:
+    """Betancourt's (2016) check that fresh velocities carry the chain through all energies."""
+    if "energy" not in stats or stats.sizes["draw"] < 8:
+        return
+    energy = stats["energy"].values.astype(float)
+    jumps, spread = np.mean(np.diff(energy) ** 2, axis=1), energy.var(axis=1)
+    if (low := jumps < _MIN_BFMI * spread).any():
+        notes.add(
+            f"Energy: the BFMI is only {np.min(jumps[low] / spread[low]):.2f}, so the chain is "
+            "slow to pass between the narrow and the wide parts of the posterior.",
+            "Reparameterise, or take many more draws.",
+        )
+
+
+def _pressing_sites(region: xr.Dataset) -> tuple[str, ...]:
+    """The sites that carry the draws near the wall out to it, the largest share first."""
+    if "pressure" not in region or not (total := float(region["pressure"].sum())) > 0:
+        return ()
+    shares = region["pressure"].sum("chain").to_series().sort_values(ascending=False) / total
+    return tuple(
+        str(site) for n, (site, share) in enumerate(shares.items()) if not n or share >= 0.1
+    )
 
 
 def diagnose(run: Any) -> Diagnosis:
@@ -225,7 +240,7 @@ def diagnose(run: Any) -> Diagnosis:
             such a run.
     """
     if hasattr(run, "sampler"):
-        groups = exporter_of(run).groups_of_run(run)
+        groups = groups_of_run(run, Request())
     elif isinstance(run, xr.DataTree) or hasattr(run, "groups"):
         groups = groups_of(run)
     else:
@@ -239,17 +254,20 @@ def diagnose(run: Any) -> Diagnosis:
     labels = region["mode"].values if "mode" in region.coords else np.zeros(region.sizes["chain"])
     modes = [np.flatnonzero(labels == label) for label in np.unique(labels)]
     binds = bool(region["binds"].any())
-    sites = pressing_sites(region) if binds else ()
+    sites = _pressing_sites(region) if binds else ()
 
     _wall_notes(notes, region, sites)
     moved = _movement_notes(notes, region)
     converged = _search_notes(notes, region)
     shared = _mode_notes(notes, groups, modes)
-    r_hat, ess = _mixing_notes(notes, groups, modes)
+    mixing = mixing_of(groups, modes)
+    _mixing_notes(notes, mixing)
+    _energy_notes(notes, groups["sample_stats"])
     if divergences := int(region["divergences"].sum()):
         notes.add(
-            f"Divergences: {divergences} proposals were rejected for a huge or non-finite energy.",
-            "Raise target_accept_prob, lower the step size, or reparameterise.",
+            f"Divergences: {divergences} proposals were rejected for a huge or non-finite energy. "
+            "The chain may have missed a narrow part of the posterior, such as a funnel's neck.",
+            "Raise target_accept_prob, or reparameterise: a hierarchy samples better non-centred.",
         )
     if not region.attrs["exact"]:
         notes.add(
@@ -259,7 +277,8 @@ def diagnose(run: Any) -> Diagnosis:
     if any(group.attrs.get("fine_tuned") for group in groups.values()):
         notes.add("Fine-tuning: the weights kept are no longer posterior draws.")
     near_wall = float(region["near_wall"].mean())
+    r_hat, ess, tail_ess, _ = mixing or (None,) * 4
     return Diagnosis(
-        binds, near_wall, sites, moved, shared, converged, r_hat, ess, divergences,
+        binds, near_wall, sites, moved, shared, converged, r_hat, ess, tail_ess, divergences,
         tuple(notes.findings), tuple(notes.advice),
     )  # fmt: skip

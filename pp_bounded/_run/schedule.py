@@ -1,15 +1,11 @@
-"""The course of a mixture's chain: its length, its kept draws, and when it counts as lost."""
+"""A chain's length, and which of its draws are kept."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from pp_bounded._arguments import whole
-from pp_bounded._sampler.averages import Tally
 
 _WARMUP_BLOCKS = 50
-_WITNESS_VALUES = 2**22
 
 
 @dataclass(frozen=True)
@@ -40,16 +36,3 @@ class Schedule:
             count = min(block, unkept - done) if done < unkept else self.thinning
             done += count
             yield count, (done - unkept) // self.thinning - 1 if done > unkept else None
-
-
-def watched_draws(kept: int, size: int) -> list[int]:
-    """The draws, of ``size`` parameters each, on which the overlap of regions is measured."""
-    count = min(max(_WITNESS_VALUES // size, 1), 200, kept)
-    return np.linspace(kept - 1, 0, count).astype(int).tolist()
-
-
-def check_survived(tally: Tally) -> None:
-    if (share := float(tally.mean("diverging"))) > 0.5:
-        raise FloatingPointError(
-            f"Its chain blew up: {share:.0%} of the proposals diverged. Lower the step size."
-        )

@@ -101,6 +101,21 @@ class Saved(NamedTuple):
     header: dict[str, Any]
 
 
+def _from_format_1(saved: Saved, like: Mapping[str, Any]) -> Saved:
+    """That format's sampler named two parts of its state otherwise, and had no ``energy``."""
+
+    def renamed(path: str) -> str:
+        new = path.replace(".pace.", ".adapt_state.").replace(".tally.", ".averages.")
+        return new if new in like else path
+
+    arrays = {renamed(path): array for path, array in saved.arrays.items()}
+    for path, array in saved.arrays.items():
+        if (energy := path.replace(".potential_energy", ".energy")) in like:
+            arrays.setdefault(energy, array)
+    weak = [renamed(path) for path in saved.header.get("weak", ())]
+    return Saved(saved.done, arrays, saved.header | {"weak": weak})
+
+
 class Journal:
     """One chain's checkpoints. The draws reach the disk before the state that counts them."""
 
@@ -131,9 +146,10 @@ class Journal:
             state.unlink(missing_ok=True)
             return None
         arrays, header = self._checkpoint.read_arrays(self._name)
-        found, wanted = ({k: np.shape(v) for k, v in a.items()} for a in (arrays["state"], like))
+        saved = _from_format_1(Saved(header["done"], arrays["state"], header), like)
+        found, wanted = ({k: np.shape(v) for k, v in a.items()} for a in (saved.arrays, like))
         if found == wanted:
-            return Saved(header["done"], arrays["state"], header)
+            return saved
         for path in (draws, state):
             path.replace(path.with_name(f"earlier-{path.name}"))
         warnings.warn(

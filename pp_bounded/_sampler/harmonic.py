@@ -6,7 +6,7 @@ With those two lengths in place of ε/2 and ε, a step errs only by what is not 
 
 At a binding wall that is not enough, because the kicks push a particle off the wall that the
 flight should have held it to. So a second spring, about the centre, is fitted to the force along
-the wall's normal. Its part of both kicks is undone, and the particle swings on it from one contact
+the wall's normal. Its part of both kicks is undone, and the particle moves on it from one contact
 with the wall to the next. Each contact draws the speed along the normal anew, which is what mixes
 the distance from the wall. Like a mirror, such a wall leaves the law of position and velocity
 unchanged.
@@ -25,20 +25,25 @@ WIDEST_TURN = 2.2
 """The most that ωε may be. At π the kicks would be infinite."""
 
 
-class Beat(NamedTuple):
-    """A step's ``kick`` and ``flight``, and the swing that stands in for that flight at the wall.
+class Step(NamedTuple):
+    """The lengths of a step's ``kick`` and ``flight``.
 
-    The swing has a ``frequency`` and lasts a ``time``, between two pushes of ``undo`` · position.
+    A fitted step has an oscillation that stands in for the flight at the wall. That has a
+    ``frequency`` and lasts a ``time``, between two pushes of ``undo`` · position.
     """
 
     kick: Array
     flight: Array
-    frequency: Array
-    time: Array
-    undo: Array
+    frequency: Array = None
+    time: Array = None
+    undo: Array = None
 
 
-def beat(xp: Namespace, time: Array, frequency: Array, at_wall: Array) -> Beat:
+def leapfrog(time: Array) -> Step:
+    return Step(time / 2, time)
+
+
+def fitted(xp: Namespace, time: Array, frequency: Array, at_wall: Array) -> Step:
     """The step of length ``time`` for a spring of this ``frequency``.
 
     ``at_wall`` is the force along the wall's normal, as a share of that spring's about the centre.
@@ -46,16 +51,16 @@ def beat(xp: Namespace, time: Array, frequency: Array, at_wall: Array) -> Beat:
     # Below the floor the step is the leapfrog's to within rounding.
     turn = xp.clip(frequency * time, min=1e-4, max=WIDEST_TURN)
     kick, flight = time * xp.tan(turn / 2) / turn, time * xp.sin(turn) / turn
-    # The pushes cancel the kicks along the normal if undo = kick·ω²·at_wall. With a swing through
+    # The pushes cancel the kicks along the normal if undo = kick·ω²·at_wall. With a turn through
     # θ between them they make the straight flight if undo·flight = 2·sin²(θ/2).
     sine = xp.clip(xp.sqrt(at_wall) * xp.sin(turn / 2), min=5e-5, max=math.sin(WIDEST_TURN / 2))
-    swing = 2 * xp.asin(sine)
-    rate = xp.sin(swing) / flight
-    return Beat(kick, flight, rate, swing / rate, 2 * sine**2 / flight)
+    angle = 2 * xp.asin(sine)
+    rate = xp.sin(angle) / flight
+    return Step(kick, flight, rate, angle / rate, 2 * sine**2 / flight)
 
 
 class _Arc(NamedTuple):
-    """A swing from ``offset``, which moves at ``heading``, with ``time`` to go.
+    """An arc from ``offset``, which moves at ``heading``, with ``time`` to go.
 
     ``outward`` is offset·heading, and ``excess`` is ‖heading‖² − ω²R². After a turn of ωt the
     slack is slack·c² − 2·outward·c·s − excess·s², with c = cos ωt and s = sin(ωt)/ω.
@@ -80,7 +85,7 @@ def _time_to_wall(xp: Namespace, arc: _Arc, frequency: Array) -> Array:
     return xp.where(discriminant > 0, xp.atan2(frequency * above, below) / frequency, xp.inf)
 
 
-def _swung(xp: Namespace, arc: _Arc, time: Array, frequency: Array) -> tuple[Array, Array, Array]:
+def _along(xp: Namespace, arc: _Arc, time: Array, frequency: Array) -> tuple[Array, Array, Array]:
     """The offset, heading and slack after ``time``."""
     c, s = xp.cos(frequency * time), xp.sin(frequency * time) / frequency
     return (
@@ -91,7 +96,7 @@ def _swung(xp: Namespace, arc: _Arc, time: Array, frequency: Array) -> tuple[Arr
 
 
 def fly(
-    backend: Backend, region: Region, metric: Scale, particle: Particle, step: Beat, noise: Noise
+    backend: Backend, region: Region, metric: Scale, particle: Particle, step: Step, noise: Noise
 ) -> tuple[Particle, Array]:
     """The flight of one step inside the wall, and the kinetic energy that it added.
 
@@ -107,13 +112,13 @@ def fly(
     first = _Arc(x, heading, slack, xh + undo * xx, excess, step.time, particle.contacts)
 
     def straight() -> tuple[Particle, Array]:
-        """Undoing, swinging and undoing comes to this, unless the swing meets the wall."""
+        """Two pushes and the arc between them come to this, unless the arc meets the wall."""
         end = xp.clip(slack - step.flight * (2 * xh + step.flight * hh), min=0)
         return Particle(inward * x + step.flight * heading, v, end, first.contacts), 0 * xx
 
     def bounce(state: tuple[_Arc, Array]) -> tuple[_Arc, Array]:
         arc, elapsed = state
-        offset, heading, _ = _swung(xp, arc, elapsed, frequency)
+        offset, heading, _ = _along(xp, arc, elapsed, frequency)
         normal = metric.transpose_times(shape.transpose_solve(offset))
         squared = dot(xp, normal, normal)
         # What crosses a surface does so with Rayleigh's law of speed.
@@ -131,7 +136,7 @@ def fly(
     def along_the_wall() -> tuple[Particle, Array]:
         arc = first._replace(offset=inward * x, heading=heading + undo * x)
         arc, elapsed = backend.while_loop(running, bounce, (arc, until))
-        offset, last, end = _swung(xp, arc, arc.time, frequency)
+        offset, last, end = _along(xp, arc, arc.time, frequency)
         y0, y1, v1 = (metric.solve(shape.times(a)) for a in (x, offset, last))
         undone = undo * (y0 * (v + undo / 2 * y0) + y1 * (v1 + undo / 2 * y1))
         work = xp.sum(undone - frequency**2 / 2 * (y1 - y0) * (y1 + y0))

@@ -2,20 +2,19 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pp_bounded._arguments import one_of, positive, whole
+from pp_bounded._arguments import flag, one_of, positive, whole
 
+ADAPTIVE = "adaptive"
+"""The wall of ``beta="auto"``, which never cuts the posterior."""
 
-class _Unset(float):
-    """A default that can be told from the same number given by the user."""
-
-
-DEFAULT_BETA: float = _Unset(2.0)
+PAPER_BETA = 2.0
 
 REGIONS = ("ball", "ellipsoid")
 BOUNDARIES = ("reflect", "reject", "project")
@@ -29,9 +28,12 @@ class InexactWarning(UserWarning):
 
 @dataclass(frozen=True, eq=False)
 class Options:
-    """The arguments of ``BoundedMALA``, checked as far as they can be without the model."""
+    """The arguments of ``BoundedMALA``, checked as far as they can be without the model.
 
-    beta: float = DEFAULT_BETA
+    A ``beta`` of None stands for a fixed wall whose radius each placement brings with it.
+    """
+
+    beta: Any = "auto"
     radius: float | None = None
     region: str = "ball"
     curvature: Any = "auto"
@@ -56,15 +58,15 @@ class Options:
             self._set("num_steps", whole('num_steps (unless it is "auto")', self.num_steps))
         self._check_numbers()
         self._check_adaptation()
-        self._warn()
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
     def _check_numbers(self) -> None:
         no_wall = 'For no wall, pass radius=float("inf").'
-        if not isinstance(self.beta, _Unset):
-            self._set("beta", positive("beta", self.beta, no_wall))
+        if self.beta is not None and not self._default_beta:
+            remedy = 'Leave it at "auto" for the full posterior.'
+            self._set("beta", positive("beta", self.beta, remedy))
         if self.radius is not None:
             self._set("radius", positive("radius", self.radius, no_wall, infinite=True))
         self._set("temperature", positive("temperature", self.temperature, "1 is the posterior."))
@@ -80,57 +82,78 @@ class Options:
 
     def _check_adaptation(self) -> None:
         for name in ("adapt_step_size", "adapt_mass_matrix"):
-            if not isinstance(getattr(self, name), bool | np.bool_ | None):
-                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+            if getattr(self, name) is not None:
+                flag(name, getattr(self, name))
         if not isinstance(self.dense_mass, bool | np.bool_ | list | tuple | None):
             raise TypeError(
                 "dense_mass must be True, False or a list of tuples of site names, "
                 f"not {self.dense_mass!r}."
             )
-        if self.approximate and (self.adapt_step_size or self.step_size is None):
-            raise ValueError(
-                f"With correction={self.correction!r} acceptance says nothing about the error, so "
-                "the step cannot be adapted. Give a step_size and leave adapt_step_size out, or "
-                'use correction="full".'
-            )
+        if self.approximate and self.adapt_step_size:
+            raise self._no_step()
         if self.target_accept_prob is not None and not self.adapts_step:
             raise ValueError(
                 "target_accept_prob has no effect, because the step size is not adapted. Drop it."
             )
 
-    def _warn(self) -> None:
-        if self.radius is not None and not isinstance(self.beta, _Unset):
-            warnings.warn("beta has no effect, because radius is given.", stacklevel=5)
-        if self.boundary == "project":
-            warnings.warn(
+    def _no_step(self) -> ValueError:
+        return ValueError(
+            f"With correction={self.correction!r} acceptance says nothing about the error, so "
+            "the step cannot be adapted. Give a step_size and leave adapt_step_size out, or "
+            'use correction="full".'
+        )
+
+    def for_kernel(self) -> "Options":
+        """These options, if they need nothing from a placement, after any warnings about them."""
+        if self.beta is None:
+            raise TypeError('beta must be one number or "auto", not None.')
+        if self.approximate and self.step_size is None:
+            raise self._no_step()
+        self.warn(stacklevel=4)
+        return self
+
+    def warn(self, stacklevel: int) -> None:
+        """Of settings that are biased or have no effect."""
+        warn = partial(warnings.warn, stacklevel=stacklevel)
+        if self.radius is not None and not self._default_beta and self.beta is not None:
+            warn("beta has no effect, because radius is given.")
+        if self.boundary != "reflect" and not self.bounded:
+            warn(f"boundary={self.boundary!r} has no effect without a number for beta or radius.")
+        elif self.boundary == "project":
+            warn(
                 'boundary="project" is biased: it piles draws up on the wall. "reflect" is exact.',
                 InexactWarning,
-                stacklevel=5,
             )
         if self.approximate:
-            warnings.warn(
+            warn(
                 f"correction={self.correction!r} is biased: mini-batch noise and the step size "
                 'widen the draws, and the acceptance rate does not show it. "full" is exact.',
                 InexactWarning,
-                stacklevel=5,
             )
 
     @property
+    def _default_beta(self) -> bool:
+        return isinstance(self.beta, str) and self.beta == "auto"
+
+    @property
+    def wall(self) -> str | None:
+        """The boundary of a fixed wall, or ``ADAPTIVE``, or None without a wall."""
+        if self.radius is None and self._default_beta:
+            return ADAPTIVE
+        return None if self.radius == math.inf else self.boundary
+
+    @property
     def bounded(self) -> bool:
-        return self.radius != math.inf
+        """Whether there is a wall that may cut the posterior."""
+        return self.wall not in (None, ADAPTIVE)
 
     @property
     def ellipsoid(self) -> bool:
-        return self.bounded and self.region == "ellipsoid"
-
-    @property
-    def default_wall(self) -> bool:
-        """Whether there is a wall that the user did not ask for."""
-        return self.radius is None and isinstance(self.beta, _Unset)
+        return self.wall is not None and self.region == "ellipsoid"
 
     @property
     def region_needs_curvature(self) -> bool:
-        return self.radius is None or self.ellipsoid
+        return self.bounded and (self.radius is None or self.ellipsoid)
 
     @property
     def approximate(self) -> bool:
@@ -168,13 +191,13 @@ class Options:
         # 0.574 is MALA's optimum in high dimensions (Roberts and Rosenthal, 1998).
         return {1: 0.574, None: 0.85}.get(self.fixed_steps, 0.75)
 
-    def describe(self) -> Mapping[str, str | float | int]:
+    def describe(self) -> dict[str, str | float | int]:
         """The settings in types that netCDF can store."""
-        wall = {"beta": float(self.beta)} if self.radius is None else {"radius": self.radius}
+        wall = {"beta": self.beta} if self.radius is None else {"radius": self.radius}
         return {
             "sampler": "BoundedMALA",
-            **wall,
-            "default_wall": int(self.default_wall),
+            **{name: value for name, value in wall.items() if value is not None},
+            "default_wall": int(self.wall == ADAPTIVE),
             "region": "ellipsoid" if self.ellipsoid else "ball",
             "curvature": self.curvature if isinstance(self.curvature, str) else "given",
             "boundary": self.boundary,

@@ -3,15 +3,18 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pp_bounded._placement.cell import Cell
+from pp_bounded._placement.placement import Fit
 from pp_bounded._placement.region import Region
 
-from .averages import Tally
-from .scale import Array, Scale
-from .transition import Point, Rules
-from .warmup import Pace, Window
+from .correction import Point
+from .scale import Array, Namespace, Scale
+from .transition import Dynamics
+from .warmup import AdaptState, Window
 
 FIELDS = (
     "potential_energy",
+    "energy",
     "accept_prob",
     "step_size",
     "diverging",
@@ -21,14 +24,37 @@ FIELDS = (
 )
 """The attributes of a state that are collected with each draw."""
 
+MEANS = ("acceptance", "diverging", "contact", "near_wall", "squared_distance", "squared_jump")
 
-class Fit(NamedTuple):
-    """The Laplace approximation behind the region, with its ``Search`` and ``Curvature`` codes."""
 
-    sigma: Array
-    annulus: Array
-    search: Array
-    curvature: Array
+class Averages(NamedTuple):
+    """Means over every transition since the warm-up, kept or not, for the chain's diagnosis.
+
+    ``means`` has the entries named in ``MEANS``. ``pressure`` is each parameter's squared distance
+    from the centre, counted only near a wall that can bind.
+    """
+
+    count: Array
+    means: Array
+    pressure: Array | None
+
+    def mean(self, name: str) -> Array:
+        return self.means[..., MEANS.index(name)]
+
+    def add(
+        self, xp: Namespace, count: Array, values: dict[str, Array], spread: Array
+    ) -> "Averages":
+        """Take in the ``count``-th transition. A count of one forgets the earlier ones.
+
+        ``spread`` is the draw's offset by parameter.
+        """
+        dtype = self.means.dtype
+        new = {name: xp.astype(values[name], dtype) for name in MEANS}
+        share, pressure = 1 / xp.astype(count, dtype), self.pressure
+        if pressure is not None:
+            pressure = (1 - share) * pressure + share * new["near_wall"] * spread**2
+        means = (1 - share) * self.means + share * xp.stack(list(new.values()))
+        return Averages(count, means, pressure)
 
 
 class Clock(NamedTuple):
@@ -49,10 +75,12 @@ class ChainState:
     """The state of a chain.
 
     ``diverging``, ``num_gradients`` and ``num_reflections`` cover every transition since the
-    previous kept draw.
+    previous kept draw. An adaptive wall stands at ``adaptive_radius``, and no trajectory feels it:
+    the ``region`` then has an infinite radius.
     """
 
     potential_energy: Array
+    energy: Array
     accept_prob: Array
     diverging: Array
     num_gradients: Array
@@ -60,18 +88,24 @@ class ChainState:
     distance: Array
     point: Point
     region: Region
+    adaptive_radius: Array | None
+    cell: Cell | None
     fit: Fit
     metric: Scale
-    pace: Pace
+    adapt_state: AdaptState
     window: Window | None
-    tally: Tally
+    averages: Averages
     clock: Clock
     data_changed: Array
-    rules: Rules = field(metadata={"static": True})
+    dynamics: Dynamics = field(metadata={"static": True})
 
     @property
     def step_size(self) -> Array:
-        return self.pace.step_size
+        return self.adapt_state.step_size
+
+    @property
+    def radius(self) -> Array:
+        return self.region.radius if self.adaptive_radius is None else self.adaptive_radius
 
     @property
     def position(self) -> Array:

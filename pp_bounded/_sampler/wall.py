@@ -1,8 +1,14 @@
-"""When a wall counts as binding, and the notice that says so."""
-
-from collections.abc import Mapping
+"""How an adaptive wall moves, and when a fixed one counts as binding."""
 
 import numpy as np
+
+from .scale import Array, Namespace
+
+MARGIN = 4
+"""An adaptive wall stands at least this many times as far out as any draw of the warm-up."""
+
+MIN_WARMUP = 100
+"""A shorter warm-up cannot tell where the mass ends, so the chain has no adaptive wall."""
 
 NEAR = 0.9
 """A draw is near the wall beyond this share of the radius."""
@@ -13,7 +19,23 @@ percent of its variance in one direction."""
 
 
 class WallWarning(UserWarning):
-    """A wall that the user did not set narrows the draws."""
+    """A fixed wall stands where other data put it."""
+
+
+def first_radius(xp: Namespace, radius: Array, distance: Array, num_warmup: Array) -> Array:
+    """Of an adaptive wall that is placed at ``radius``, for a chain that starts at ``distance``."""
+    return xp.where(num_warmup < MIN_WARMUP, xp.inf, xp.maximum(radius, MARGIN * distance))
+
+
+def moved_out(xp: Namespace, radius: Array, reached: Array, warming: Array) -> Array:
+    """An adaptive wall's radius, after a proposal at distance ``reached`` has passed its test.
+
+    In the warm-up the wall refuses a proposal beyond it, so that one wild step cannot carry the
+    chain away, and then moves out. Afterwards it refuses none: if one ever passes it, the warm-up
+    has misjudged the tails, and the wall is taken down. So the draws are the full posterior's.
+    """
+    wider = xp.where(reached > radius, 2 * radius, xp.maximum(radius, MARGIN * reached))
+    return xp.where(warming, wider, xp.where(reached > radius, xp.inf, radius))
 
 
 def binds(near_wall: np.ndarray, contact: np.ndarray) -> np.ndarray:
@@ -22,24 +44,6 @@ def binds(near_wall: np.ndarray, contact: np.ndarray) -> np.ndarray:
     Both are needed: in high dimensions all draws can lie near a wall that they never reach.
     """
     return (np.asarray(near_wall) > BINDING) & (np.asarray(contact) > 0)
-
-
-def pressing_sites(shares: Mapping[str, float]) -> tuple[str, ...]:
-    """The sites that carry the draws near the wall out to it, the largest share first."""
-    total = sum(shares.values())
-    if not total > 0:
-        return ()
-    ranked = sorted(shares, key=lambda site: -shares[site])
-    return (ranked[0], *(site for site in ranked[1:] if shares[site] >= 0.1 * total))
-
-
-def notice(near_wall: float, sites: tuple[str, ...]) -> str:
-    return (
-        f"The wall binds: {near_wall:.0%} of the draws lie in the outer tenth of the radius, "
-        f"mostly through {', '.join(map(repr, sites))}. The draws come from a restricted "
-        "posterior, narrower than the full one and possibly shifted. For the full posterior pass "
-        'radius=float("inf"); to keep the wall, set beta or radius yourself.'
-    )
 
 
 STALE_REGION = (

@@ -1,16 +1,18 @@
-"""One chain in torch: its steps, and what is reported of it."""
+"""One chain in torch: its steps, its progress, and its state as arrays that can be stored."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from pp_bounded._io.report import Summary
-from pp_bounded._sampler import chain as _chain
-from pp_bounded._sampler.options import Options
-from pp_bounded._sampler.state import FIELDS, ChainState
+from pp_bounded._run.driver import Codec
+from pp_bounded._run.store import Saved
+from pp_bounded._sampler.sampler import Sampler
+from pp_bounded._sampler.state import ChainState
 
 from ._backend import to_numpy
 from ._density import Density
@@ -24,40 +26,58 @@ def arithmetic() -> Iterator[None]:
         yield
 
 
-def step(options: Options, density: Density, state: ChainState) -> ChainState:
+def step(sampler: Sampler, density: Density, state: ChainState) -> ChainState:
     with arithmetic():
-        return _chain.step(options, density, state, state.clock, Noise(state.point.offset))
+        return sampler.step(density, state, state.clock, Noise(state.point.offset))
 
 
-def statistics(state: ChainState) -> dict[str, Any]:
-    """What is collected with a draw, in the types that the NumPyro kernel gives it."""
-    real = np.float64 if state.point.offset.dtype == torch.float64 else np.float32
-    types = {"diverging": np.bool_, "num_gradients": np.int32, "num_reflections": np.int32}
-    return {name: types.get(name, real)(getattr(state, name).item()) for name in FIELDS}
+def steps(sampler: Sampler, density: Density, state: ChainState, count: int) -> ChainState:
+    for _ in range(count):
+        state = step(sampler, density, state)
+    return state
 
 
-def by_field(draws: Sequence[dict[str, Any]]) -> dict[str, np.ndarray]:
-    return {name: np.array([draw[name] for draw in draws]) for name in FIELDS}
-
-
-def summary(state: ChainState) -> Summary:
-    """On the host, because tensors cannot leave a process that is about to end."""
-    return to_numpy(Summary(state.tally, state.fit, state.region.center, state.region.radius))
-
-
-def stacked(chains: Sequence[Any]) -> Any:
-    """Alike nests of arrays, joined along a new first axis."""
-    first = chains[0]
-    if isinstance(first, dict):
-        return {name: stacked([chain[name] for chain in chains]) for name in first}
-    if isinstance(first, tuple):
-        return type(first)(*map(stacked, zip(*chains, strict=True)))
-    return None if first is None else np.stack(chains)
-
-
-def progress(options: Options, state: ChainState) -> dict[str, str]:
+def progress(sampler: Sampler, state: ChainState) -> dict[str, str]:
     """For a progress bar."""
-    tally = state.tally._replace(means=to_numpy(state.tally.means))
-    shown = {"step size": f"{state.step_size.item():.2e}"}
-    shown["acc. prob"] = f"{float(tally.mean('acceptance')):.2f}"
-    return shown | ({"wall": f"{float(tally.mean('contact')):.0%}"} if options.bounded else {})
+    averages = state.averages._replace(means=to_numpy(state.averages.means))
+    return sampler.progress(state.step_size.item(), averages)
+
+
+def _mapped(function: Callable[[str, Any], Any], nest: Any, path: str = "state") -> Any:
+    """A state with ``function`` applied to each of its arrays' paths and that array."""
+    if isinstance(nest, Tensor | np.generic):
+        return function(path, nest)
+    if isinstance(nest, ChainState):
+        parts = {n: _mapped(function, part, f"{path}.{n}") for n, part in vars(nest).items()}
+        return dataclasses.replace(nest, **parts)
+    if isinstance(nest, tuple):
+        names = getattr(nest, "_fields", range(len(nest)))
+        items = [_mapped(function, p, f"{path}.{n}") for n, p in zip(names, nest, strict=True)]
+        return getattr(nest, "_make", tuple)(items)
+    return nest
+
+
+def _snapshot(both: tuple[ChainState, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All that a chain needs to go on, the generators' states and the driver's notes included."""
+    state, notes = both
+    device, tensors = state.position.device, {"generator": torch.get_rng_state()}
+    if device.type != "cpu":
+        tensors["device generator"] = torch.get_device_module(device).get_rng_state(device)
+    _mapped(tensors.setdefault, state)
+    return to_numpy(tensors) | ({} if notes is None else {"notes": notes}), {}
+
+
+def _restored(both: tuple[ChainState, Any], saved: Saved) -> tuple[ChainState, Any]:
+    state, arrays = both[0], saved.arrays
+    torch.set_rng_state(torch.tensor(arrays["generator"], device="cpu"))
+    if (device := state.position.device).type != "cpu":
+        generator = torch.tensor(arrays["device generator"], device="cpu")
+        torch.get_device_module(device).set_rng_state(generator, device)
+
+    def read(path: str, like: Any) -> Any:
+        return like.new_tensor(arrays[path]) if like.ndim else arrays[path][()]
+
+    return _mapped(read, state), arrays.get("notes")
+
+
+CODEC = Codec(_snapshot, _restored)

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 from pp_bounded._arguments import check_names
-from pp_bounded._placement import findings
+from pp_bounded._placement import faults
 from pp_bounded._sampler.refusals import FREE_SPACE, OWN_SPACE, checked_sites
 
 from . import _sites
@@ -22,7 +22,7 @@ START = "initial_params"
 
 
 def refuse(kind: str, sites: Any) -> None:
-    findings.refuse(kind, sites, START)
+    faults.refuse(kind, sites, START)
 
 
 @contextmanager
@@ -112,8 +112,11 @@ def impossible_observations(density: Density, position: Tensor, rows: Rows | Non
     return [n for n in density.structure.observed if _sites.outside_support(run.sites[n])]
 
 
-def examine(density: Density, position: Tensor, *, every_row: bool) -> None:
+@evaluation_mode_required()
+def examine(density: Density, position: Tensor, *, exact: bool) -> None:
     """Raise unless the density is finite, repeatable and rightly batched at ``position``."""
+    # A pass over all the data can cost more than a whole inexact chain, which never makes one.
+    every_row = exact or not density.rows_are_checked
     check_finite("bad_start", density.layout, position)
     for rows in islice(density.chunks(), None if every_row else 4):
         refuse("bad_density", impossible_observations(density, position, rows))

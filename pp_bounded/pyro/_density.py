@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyro
 import torch
+from pyro import poutine
+from pyro.infer.mcmc.util import TraceEinsumEvaluator
 from torch import Tensor
 
 from pp_bounded._sampler.backend import Energy, Plate, fold, num_sums
@@ -13,7 +16,7 @@ from pp_bounded._sampler.backend import Energy, Plate, fold, num_sums
 from . import _sites
 from ._backend import backend_for
 from ._layout import Layout, Values
-from ._sites import Call, Run, Site
+from ._sites import Call, Recorder, Site
 from ._structure import Structure
 
 Terms = dict[str, tuple[Tensor, Any]]
@@ -53,8 +56,13 @@ class Density:
         self.slices, self.backend = layout.slices, backend_for(layout.dtype, layout.device)
         self.plate: Plate | None = structure.plate if structure else None
         self.simulable = structure is not None and structure.simulable
-        self.num_sums = num_sums(structure.num_terms) if structure else 1
+        pointwise = structure is not None and structure.enumeration is None
+        self.num_sums = num_sums(structure.num_terms) if structure and pointwise else 1
         self.num_chunks = math.ceil(self.plate.size / self.plate.batch_size) if self.plate else 1
+
+    def stored_bytes(self) -> int:
+        """The size of one kept draw."""
+        return self.layout.size * self.layout.dtype.itemsize
 
     def log_terms(self, position: Tensor, rows: Rows | None, part: str) -> Terms:
         raise NotImplementedError
@@ -168,12 +176,14 @@ class ModelDensity(Density):
         super().__init__(Layout(structure.origin), temperature, structure)
         self.call = call
 
-    def run(self, position: Tensor, rows: Rows | None) -> Run:
-        return Run(self.layout.unflatten(position), rows.indices if rows else None).of(self.call)
+    def run(self, position: Tensor, rows: Rows | None) -> Recorder:
+        return Recorder(self.layout.unflatten(position), rows.indices if rows else None).of(
+            self.call
+        )
 
-    def run_at(self, choose: Callable[[Site], Any], rows: Rows | None = None) -> Run:
+    def run_at(self, choose: Callable[[Site], Any], rows: Rows | None = None) -> Recorder:
         """A run whose latent values, in their own space, are what ``choose`` gives."""
-        return Run(None, rows.indices if rows else None, choose).of(self.call)
+        return Recorder(None, rows.indices if rows else None, choose).of(self.call)
 
     def weight(self, site: Site, rows: Rows | None) -> Any:
         dim = _sites.plate_dim(site, self.plate)
@@ -184,6 +194,8 @@ class ModelDensity(Density):
         return site["scale"] * weights.reshape((-1,) + (1,) * (-dim - 1))
 
     def log_terms(self, position: Tensor, rows: Rows | None, part: str) -> Terms:
+        if self.structure.enumeration is not None and part != "prior":
+            return self._summed_out(position, self.structure.enumeration.nesting)
         run, terms = self.run(position, rows), {}
         for name, site in run.sites.items():
             if part == "prior":
@@ -197,6 +209,14 @@ class ModelDensity(Density):
                     # As in Pyro's own potential, neither scaled nor masked with its site.
                     terms[f"{name}'s Jacobian"] = run.jacobians[name], 1
         return terms
+
+    def _summed_out(self, position: Tensor, nesting: int) -> Terms:
+        run, call = Recorder(self.layout.unflatten(position)), self.call.enumerated(nesting)
+        with poutine.trace() as handler, pyro.validation_enabled(False):
+            run.of(call)
+        total = TraceEinsumEvaluator(handler.trace, True, nesting).log_prob(handler.trace)
+        jacobians = {f"{name}'s Jacobian": (value, 1) for name, value in run.jacobians.items()}
+        return {"the sum over the discrete sites": (total, 1), **jacobians}
 
     def simulated_terms(self, position: Tensor, rows: Rows | None) -> Terms:
         """As ``log_terms``, for observations that are drawn from the model."""

@@ -7,11 +7,23 @@ import array_api_compat.torch
 import torch
 from torch import Tensor
 
+from pp_bounded._placement.curvature import differenced
 from pp_bounded._placement.descent import ADAM_RATE, adam_steps
 from pp_bounded._sampler.backend import Backend
 
 from ._density import Density, ModelDensity, Rows, gradient_of
 from ._noise import new_seed
+
+
+def _has_own_backward(total: Tensor) -> bool:
+    """Whether it comes through an ``autograd.Function``, whose curvature could be lost unseen."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [total.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in seen)
 
 
 class Derivatives:
@@ -23,15 +35,33 @@ class Derivatives:
         self.density.backend = Backend(array_api_compat.torch)
         self._latest: tuple[Any, ...] = (None, None, None)
         self._graph: tuple[Tensor, ...] = ()
+        self._one_derivative: set[str] = set()
+
+    def _product(self, position: Tensor, vector: Tensor, rows: Rows | None, part: str) -> Tensor:
+        if part not in self._one_derivative:
+            try:
+                return self._exact_product(position, vector, rows, part)
+            except RuntimeError:
+                # As torch.cdist and fused attention have it. Any other fault shows again below.
+                self._one_derivative.add(part)
+
+        def gradient(at: Tensor) -> Tensor:
+            return self.density.estimate(at, rows, part).gradient
+
+        return differenced(self.density.backend, gradient, position, vector)
 
     @torch.enable_grad()
-    def _product(self, position: Tensor, vector: Tensor, rows: Rows | None, part: str) -> Tensor:
+    def _exact_product(
+        self, position: Tensor, vector: Tensor, rows: Rows | None, part: str
+    ) -> Tensor:
         # Products come in long series at one point, which can share the gradient's graph.
         if not (
             self._latest[0] is position and self._latest[1] is rows and self._latest[2] == part
         ):
             self._graph, leaf = (), position.detach().requires_grad_()
             total = self.density.potential(leaf, rows, part)
+            if _has_own_backward(total):
+                raise NotImplementedError("A user's backward pass need not be differentiable.")
             self._graph = gradient_of(total, leaf, create_graph=True), leaf
             self._latest = position, rows, part
         return gradient_of(*self._graph, grad_outputs=vector, retain_graph=True)

@@ -1,47 +1,35 @@
 """``BoundedMALA``: the adapter between the pure chain and Pyro's ``MCMC``."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyro
 import torch
 from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch.distributions import Transform
 from torch.distributions.transforms import identity_transform
 
 from pp_bounded._arguments import check_names, whole
-from pp_bounded._io import report
-from pp_bounded._io.labels import Labels
+from pp_bounded._io.export import Finished
+from pp_bounded._io.groups import Summary, stacked, statistics
 from pp_bounded._memory import check_fits
+from pp_bounded._mixture.call import Settings
+from pp_bounded._placement.placement import around
 from pp_bounded._progress import heartbeat
+from pp_bounded._run.schedule import Schedule
 from pp_bounded._sampler import refusals
-from pp_bounded._sampler.options import DEFAULT_BETA, Options
-from pp_bounded._sampler.state import ChainState
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.sampler import Sampler
+from pp_bounded._sampler.state import FIELDS, ChainState
 
-from . import _chain, _checks, _driver
+from . import _caller, _chain, _checks, _start
+from ._backend import to_numpy
 from ._density import Density, ModelDensity, PotentialDensity
+from ._host import Host, bind
 from ._layout import Values
+from ._noise import seeded
 from ._sites import Call
-from ._start import Start, first_state
-from ._structure import inspect, warn_of_fixed_weights
-
-
-@contextmanager
-def _preparing() -> Iterator[None]:
-    """Without torch's validation, whose errors name no site."""
-    with _chain.arithmetic(), pyro.validation_enabled(False):
-        yield
-
-
-def bind(call: Call, temperature: float) -> ModelDensity:
-    """A model's density. A net's model brings one that runs without Pyro's handlers."""
-    with _preparing():
-        if hasattr(type(call.model), "_density"):
-            model: Any = call.model
-            return model._density(temperature, *call.args, **call.kwargs)
-        return ModelDensity(call, inspect(call), temperature)
+from ._structure import warn_of_fixed_weights
 
 
 class BoundedMALA(MCMCKernel):
@@ -68,7 +56,7 @@ class BoundedMALA(MCMCKernel):
         potential_fn: Callable[[Values], Any] | None = None,
         *,
         center: Any = None,
-        beta: float = DEFAULT_BETA,
+        beta: float | str = "auto",
         radius: float | None = None,
         region: str = "ball",
         curvature: Any = "auto",
@@ -99,11 +87,12 @@ class BoundedMALA(MCMCKernel):
             temperature=temperature,
             step_size=step_size,
             adapt_step_size=adapt_step_size,
-            inverse_mass_matrix=inverse_mass_matrix,
+            inverse_mass_matrix=to_numpy(inverse_mass_matrix),
             adapt_mass_matrix=adapt_mass_matrix,
             dense_mass=dense_mass,
             target_accept_prob=target_accept_prob,
-        )
+        ).for_kernel()
+        self._sampler = Sampler.of(self._options)
         self._saved: list[str] | None = None
         self._density: Density | None = None
         self._state: ChainState | None = None
@@ -119,21 +108,25 @@ class BoundedMALA(MCMCKernel):
             layout = _checks.layout_of_potential(center, initial)
             density = PotentialDensity(self.potential_fn, layout, self._options.temperature)
         else:
-            with _checks.evaluation_mode_required():
-                density = bind(Call(self.model, args, kwargs), self._options.temperature)
+            density = bind(Call(self.model, args, kwargs), self._options.temperature)
             if density.structure.objection:
                 raise ValueError(density.structure.objection)
         refusals.check_correction(self._options, density.plate)
         return density
 
-    def _start(self, density: Density, center: Any, initial: Any, num_warmup: int) -> Start:
+    def _first_state(self, density: Density) -> ChainState:
         warn_of_fixed_weights(density.structure)
-        with _preparing():
-            return first_state(self._options, density, self._strategy, center, initial, num_warmup)
+        options, strategy, initial = self._options, self._strategy, self._initial
+        mode, origin = _start.locate(options, density, strategy, self._center, initial)
+        with _start.preparing():
+            chosen = initial is not None or strategy is not None
+            placement = around(options, density, mode, origin, chosen=chosen)
+        # Pyro does not thin, so the number of draws has no effect on the chain.
+        return _start.init(self._sampler, density, placement, Schedule(self._num_warmup, 1))
 
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
         """Read the model. The mode search waits until the first draw is asked for."""
-        initial = vars(_driver.start_holder(self)).pop("_waiting_start", None)
+        initial = vars(_caller.start_holder(self)).pop("_waiting_start", None)
         self.cleanup()
         self._initial, self._num_warmup = initial, whole("warmup_steps", warmup_steps, 0)
         self._density = density = self._bind(args, kwargs, self._center, initial)
@@ -148,7 +141,7 @@ class BoundedMALA(MCMCKernel):
         self.transforms.clear()
         for name, site in latent.items():
             self.transforms[name] = (site.transform or identity_transform).inv
-        given = _driver.current_run().transforms or {}
+        given = _caller.current_call().transforms or {}
         if twice := [
             n for n in self._bounded if given.get(n) not in (None, identity_transform.inv)
         ]:
@@ -158,7 +151,7 @@ class BoundedMALA(MCMCKernel):
         if self._density is None:
             raise ValueError("The kernel has no chain. Run it through MCMC, or call setup first.")
         if self._state is None:
-            run, layout = _driver.current_run(), self._density.layout
+            run, layout = _caller.current_call(), self._density.layout
             parts = [layout.slices[n] for n in getattr(self, "save_params", layout.slices)]
             size = sum(part.stop - part.start for part in parts) * layout.dtype.itemsize
             # MCMC holds three copies of the draws at its peak.
@@ -168,9 +161,9 @@ class BoundedMALA(MCMCKernel):
                 "Lower num_samples or num_chains, name save_params, or use StreamingMCMC.",
             )
             with heartbeat("Finding the mode and its curvature", shown=run.progress_bar):
-                start = self._start(self._density, self._center, self._initial, self._num_warmup)
-            self._move_to(self._density, start.state)
-            return self._density, start.state
+                start = self._first_state(self._density)
+            self._move_to(self._density, start)
+            return self._density, start
         return self._density, self._state
 
     def _move_to(self, density: Density, state: ChainState) -> None:
@@ -188,7 +181,7 @@ class BoundedMALA(MCMCKernel):
 
     @initial_params.setter
     def initial_params(self, params: Values) -> None:
-        _driver.start_holder(self)._waiting_start = params
+        _caller.start_holder(self)._waiting_start = params
         self._initial, self._state = params, None
 
     @property
@@ -209,28 +202,23 @@ class BoundedMALA(MCMCKernel):
                 "sample continues the chain from the values that it last returned. To start "
                 "elsewhere, set initial_params."
             )
-        state = _chain.step(self._options, density, state)
+        state = _chain.step(self._sampler, density, state)
         self._move_to(density, state)
         if state.clock.done > self._num_warmup:
-            self._statistics.append(_chain.statistics(state))
+            self._statistics.append(statistics(state))
         return self._params
 
     def logging(self) -> dict[str, str]:
-        return {} if self._state is None else _chain.progress(self._options, self._state)
+        return {} if self._state is None else _chain.progress(self._sampler, self._state)
 
     def diagnostics(self) -> dict[str, Any]:
-        """The chain's statistics. ``MCMC`` asks once, at its end, so this warns of the wall."""
+        """The chain's statistics, on the host: tensors cannot leave a process that is ending."""
         density, state = self._begin()
-        fields, summary = _chain.by_field(self._statistics), _chain.summary(state)
-        if self._options.default_wall:
-            alone = _chain.stacked([summary])
-            groups = report.region_groups(
-                self._options, alone, [False], density.layout, (), Labels()
-            )
-            report.warn_of_wall(groups["region"])
+        fields = {name: np.array([draw[name] for draw in self._statistics]) for name in FIELDS}
+        summary = to_numpy(Summary.of(state))
         return {
             "divergences": np.flatnonzero(fields["diverging"]).tolist(),
-            "acceptance rate": float(summary.tally.mean("acceptance")),
+            "acceptance rate": float(summary.averages.mean("acceptance")),
             "sample stats": fields,
             "unconstrained center": density.layout.split(summary.center),
             "last state": summary,
@@ -243,3 +231,38 @@ class BoundedMALA(MCMCKernel):
 
 def _same(a: Values, b: Values) -> bool:
     return set(a) == set(b) and all(torch.equal(a[name], b[name]) for name in b)
+
+
+def settings_of(kernel: BoundedMALA) -> Settings:
+    def bound(args: Any, kwargs: Any, seed: int = 0, center: Any = None, start: Any = None) -> Host:
+        with seeded(seed):
+            density = kernel._bind(args, kwargs, center, start)
+        warn_of_fixed_weights(density.structure)
+        return Host(density, seed, kernel._strategy)
+
+    return Settings(kernel._options, kernel._center, kernel._strategy, bound)
+
+
+def finished(mcmc: Any) -> Finished:
+    kernel, run = mcmc.kernel, _caller.finished(mcmc)
+    draws, host = to_numpy(run.samples), None
+    if getattr(kernel, "model", None) is not None:
+        host = Host.of(kernel.model, run.args, run.kwargs)
+    if not isinstance(kernel, BoundedMALA):
+        if "divergences" not in run.diagnostics[0]:
+            return Finished(host, draws, {})
+        numbers = np.arange(mcmc.num_samples)
+        diverging = np.stack([np.isin(numbers, chain["divergences"]) for chain in run.diagnostics])
+        return Finished(host, draws, {"diverging": diverging})
+    if host is None:
+        device = next((value.device for value in run.samples.values()), "cpu")
+        center = run.diagnostics[0]["unconstrained center"]
+        like = {name: torch.tensor(value, device=device) for name, value in center.items()}
+        maps = {name: to_free.inv for name, to_free in (mcmc.transforms or {}).items()}
+        maps = {n: own for n, own in maps.items() if n in like and own != identity_transform}
+        host = Host(kernel._bind((), {}, like, None), transforms=maps)
+    fields, summary = (
+        stacked([chain[entry] for chain in run.diagnostics])
+        for entry in ("sample stats", "last state")
+    )
+    return Finished(host, draws, fields, kernel._options, summary)

@@ -1,6 +1,7 @@
 """What a model says about draws: densities, deterministic sites and simulated data."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,23 +17,26 @@ from . import _sites
 from ._backend import to_numpy
 from ._density import ModelDensity, Rows
 from ._layout import Values
-from ._sites import Run, Site
+from ._sites import Recorder, Site
 from ._structure import feasible_run
 
 PerDraw = Callable[[ModelDensity, Values], Values]
 
 
-class _Unobserved(Run):
+class _Unobserved(Recorder):
     """A run that draws the observed sites anew, so that later sites see the new values."""
 
     def _process_message(self, msg: Any) -> None:
         observed = msg["type"] == "sample" and msg["is_observed"]
-        if observed and not (_sites.is_deterministic(msg) or _sites.is_factor(msg)):
+        kinds = (_sites.is_deterministic, _sites.is_factor, _sites.is_reparameterised)
+        if observed and not any(is_kind(msg) for is_kind in kinds):
             msg["value"] = _sites.simulated(msg)
         super()._process_message(msg)
 
 
-def _run(density: ModelDensity, values: Values, rows: Rows | None, kind: type[Run] = Run) -> Run:
+def _run(
+    density: ModelDensity, values: Values, rows: Rows | None, kind: type[Recorder] = Recorder
+) -> Recorder:
     def choose(site: Site) -> Tensor:
         name = site["name"]
         return values[name] if name in values else site["fn"].sample()
@@ -40,16 +44,20 @@ def _run(density: ModelDensity, values: Values, rows: Rows | None, kind: type[Ru
     return kind(None, rows.indices if rows else None, choose).of(density.call)
 
 
-def _observed(density: ModelDensity, values: Values, kind: type[Run], *, scored: bool) -> Values:
+def _observed(
+    density: ModelDensity, values: Values, kind: type[Recorder], *, scored: bool
+) -> Values:
     """The observed sites' values or log densities, joined over all the rows."""
-    plate, names = density.plate, density.structure.observed
+    plate, structure = density.plate, density.structure
+    names = structure.observed + (structure.factors if scored else ())
+    value_of = _sites.unmasked if kind is Recorder else itemgetter("value")
     parts: dict[str, list[Tensor]] = {name: [] for name in names}
     axes = {}
     for rows in density.chunks():
         run = _run(density, values, rows, kind)
         for name in names:
             site = run.sites[name]
-            part = _sites.log_prob(site) if scored else site["value"]
+            part = _sites.log_prob(site) if scored else value_of(site)
             if (dim := _sites.plate_dim(site, plate)) is not None:
                 event = () if scored else site["fn"].event_shape
                 axes[name] = dim - len(event)
@@ -67,11 +75,19 @@ def _observed(density: ModelDensity, values: Values, kind: type[Run], *, scored:
 
 def observations(density: ModelDensity) -> Values:
     with torch.no_grad(), pyro.validation_enabled(False):
-        return _observed(density, feasible_run(density.call).latent, Run, scored=False)
+        return _observed(density, feasible_run(density.call).latent, Recorder, scored=False)
 
 
 def log_likelihood(density: ModelDensity, values: Values) -> Values:
-    return _observed(density, values, Run, scored=True)
+    structure = density.structure
+    if (summed := structure.enumeration) is None:
+        return _observed(density, values, Recorder, scored=True)
+    run = Recorder(choose=lambda site: values[site["name"]])
+    sites = run.of(density.call.enumerated(summed.nesting)).sites
+    scored = structure.observed + structure.factors
+    found = {name: _sites.log_prob(sites[name]) for name in scored + summed.sites}
+    marginal = summed.marginal(torch.logsumexp, found)
+    return {name: marginal if name == summed.observed else found[name] for name in scored}
 
 
 def predictive(density: ModelDensity, values: Values) -> Values:

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from pyro.distributions.util import scale_and_mask
+from pyro.infer import config_enumerate
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
@@ -25,12 +27,17 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
+    def enumerated(self, nesting: int) -> "Call":
+        """In which each discrete site takes all its values, as under NUTS."""
+        return self._replace(model=poutine.enum(config_enumerate(self.model), -1 - nesting))
 
-class Run(Messenger):
+
+class Recorder(Messenger):
     """Records the sites, at a small part of the cost of ``poutine.trace`` and ``condition``.
 
     Latent sites take the unconstrained values ``free``, or else what ``choose`` gives in their own
-    space. The subsampled plate takes ``indices``, by default its first rows.
+    space. The subsampled plate takes ``indices``, by default its first rows. A discrete site that
+    is not being enumerated is drawn.
     """
 
     def __init__(
@@ -42,11 +49,12 @@ class Run(Messenger):
         self.free, self.indices, self.choose = free, indices, choose
         self.sites: dict[str, Site] = {}
         self.latent: Values = {}
+        self.discrete: list[str] = []
         self.jacobians: Values = {}
         self.plates: dict[str, Plate] = {}
         self.parameters: dict[str, None] = {}
 
-    def of(self, call: Call) -> "Run":
+    def of(self, call: Call) -> "Recorder":
         with self:
             call.model(*call.args, **call.kwargs)
         if self.free is not None and len(self.latent) < len(self.free):
@@ -62,7 +70,10 @@ class Run(Messenger):
                 raise ValueError(f"The model has two sites called {name!r}. Rename one.")
             else:
                 self.sites[name] = msg
-                if msg["value"] is None:
+                if msg["value"] is None and msg["fn"].support.is_discrete:
+                    self.discrete.append(name)
+                    msg["value"] = msg["fn"].sample()
+                elif msg["value"] is None:
                     self.latent[name] = msg["value"] = self._value(msg)
         elif msg["type"] == "param":
             self.parameters[name] = None
@@ -153,6 +164,27 @@ def wrappers(distribution: Any) -> list[Any]:
 
 def is_deterministic(site: Site) -> bool:
     return bool(site["infer"].get("_deterministic"))
+
+
+def is_reparameterised(site: Site) -> bool:
+    """Whether it is a latent site that ``poutine.reparam`` computes from others.
+
+    Pyro marks such a site as observed, at a Delta on its own value.
+    """
+    base = wrappers(site["fn"])[-1]
+    if not (site["is_observed"] and isinstance(base, dist.Delta)):
+        return False
+    return base.v.data_ptr() == site["value"].data_ptr()
+
+
+def unmasked(site: Site) -> Tensor:
+    """An observed site's value, with NaN where a mask hides it."""
+    value, fn = site["value"], site["fn"]
+    masks = [(d._mask, d) for d in wrappers(fn) if isinstance(d, dist.MaskedDistribution)]
+    for mask, of in masks + ([] if site["mask"] is None else [(site["mask"], fn)]):
+        mask = torch.as_tensor(mask, device=value.device)[(..., *[None] * len(of.event_shape))]
+        value = torch.where(mask, value, torch.nan)
+    return value
 
 
 def is_factor(site: Site) -> bool:

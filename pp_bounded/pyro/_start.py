@@ -1,22 +1,27 @@
-"""From what a Pyro user gives to a chain's first state."""
+"""From what a Pyro user gives to a placement and a chain's first state."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
+import pyro
 import torch
 from torch import Tensor
 
-from pp_bounded._placement import start as _start
-from pp_bounded._placement.findings import check_region
+from pp_bounded._placement import placement
+from pp_bounded._placement.faults import check_region
+from pp_bounded._placement.mode_search import Mode
+from pp_bounded._placement.placement import Origin, Placement
+from pp_bounded._run.schedule import Schedule
 from pp_bounded._sampler.metric import block_mask, given_metric, given_scales
 from pp_bounded._sampler.options import Options
-from pp_bounded._sampler.scale import Scale
+from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.state import ChainState, Clock
 
 from . import _checks
 from ._backend import to_numpy
+from ._chain import arithmetic
 from ._density import Density, ModelDensity
 from ._derivatives import Derivatives
 from ._layout import as_tensor
@@ -25,15 +30,15 @@ from ._sites import Site
 from ._structure import ATTEMPTS
 
 
-class Start(NamedTuple):
-    """A first state, and the whole Laplace scale, of which the state keeps only σ."""
+@contextmanager
+def preparing() -> Iterator[None]:
+    """Without torch's validation, whose errors name no site."""
+    with arithmetic(), pyro.validation_enabled(False):
+        yield
 
-    state: ChainState
-    laplace: Scale
 
-
-def _draw_start(density: Density, strategy: Callable[[Site], Any] | None) -> Tensor:
-    """The first of the strategy's points at which the density is finite."""
+def _drawn_start(density: Density, strategy: Callable[[Site], Any] | None) -> Tensor:
+    """The first of the strategy's points at which the density and its gradient are finite."""
     assert isinstance(density, ModelDensity)
     layout, origin = density.layout, density.structure.origin
 
@@ -50,21 +55,21 @@ def _draw_start(density: Density, strategy: Callable[[Site], Any] | None) -> Ten
             if (
                 position.isfinite().all()
                 and not _checks.impossible_observations(density, position, rows)
-                and density.potential(position, rows).isfinite()
+                and all(part.isfinite().all() for part in density.estimate(position, rows))
             ):
                 break
     return position
 
 
-def first_state(
-    options: Options, density: Density, strategy: Any, center: Any, initial: Any, num_warmup: int
-) -> Start:
-    """A chain's first state, or a ``StartError`` that says why there is none."""
-    xp, layout = density.backend.xp, density.layout
-    scales = None
+@preparing()
+def locate(
+    options: Options, density: Density, strategy: Any, center: Any, initial: Any
+) -> tuple[Mode, Origin]:
+    layout, scales = density.layout, None
     if not isinstance(options.curvature, str):
         scales = given_scales(to_numpy(options.curvature), layout.shapes).copy()
-    metric = given_metric(to_numpy(options.inverse_mass_matrix), layout.slices)
+    # These two are checked now, so that a fault in them costs no search.
+    given_metric(options.inverse_mass_matrix, layout.slices)
     block_mask(options.dense_mass, layout.slices)
     if isinstance(density, ModelDensity):
         _checks.check_strategy(density, strategy)
@@ -74,24 +79,23 @@ def first_state(
     elif center is not None and strategy is None:
         start = center
     else:
-        start = _draw_start(density, strategy)
-    # A pass over all the data can cost more than a whole chain that never makes one.
-    every_row = not (options.approximate and density.rows_are_checked)
-    with _checks.evaluation_mode_required():
-        _checks.examine(density, start, every_row=every_row)
+        start = _drawn_start(density, strategy)
+    _checks.examine(density, start, exact=not options.approximate)
+    origin = Origin(center, start)
+    return placement.locate(options, Derivatives(density), origin, scales), origin
 
-    mode = _start.locate(options, Derivatives(density), start, center, scales)
-    region = _start.region_around(xp, options, mode)
-    chosen = initial is not None or strategy is not None
-    offset, outside = _start.first_offset(
-        xp, options, region, start, chosen=chosen, centered=center is not None
-    )
-    blame = {n: part.max(initial=0) for n, part in layout.split(to_numpy(mode.blame)).items()}
-    check_region(options, mode.search, mode.curvature, blame, outside, _checks.START)
 
-    # Pyro does not thin, so the number of transitions that remain has no effect.
-    clock = Clock._make([*np.array([0, num_warmup, 0, 1]), np.False_])
-    state = _start.first_state(options, density, mode, region, offset, metric, clock, new_seed())
+@preparing()
+def init(sampler: Sampler, density: Density, placed: Placement, schedule: Schedule) -> ChainState:
+    """A chain's first state, or a ``StartError`` that says why there is none."""
+    if (faults := placed.faults) is None:
+        position = placed.region.position(placed.offset)
+        _checks.examine(density, position, exact=sampler.correction == "full")
+    else:
+        parts = density.layout.split(to_numpy(faults.blame))
+        check_region(faults, {n: part.max(initial=0) for n, part in parts.items()}, _checks.START)
+    counts = np.array([0, schedule.num_warmup, schedule.length, schedule.thinning])
+    state = sampler.init(density, placed, Clock._make([*counts, np.False_]), new_seed())
     if not (state.point.terms.isfinite().all() and state.point.gradient.isfinite().all()):
-        _checks.examine(density, state.position, every_row=True)
-    return Start(state, mode.scale)
+        _checks.examine(density, state.position, exact=True)
+    return state

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 
 import pyro.distributions as dist
 import torch
+from pyro.util import check_site_shape
 from torch import Tensor
 from torch.distributions import Transform
 
+from pp_bounded._sampler import enumeration
 from pp_bounded._sampler.backend import Plate
+from pp_bounded._sampler.enumeration import Enumeration, Term
 from pp_bounded._sampler.refusals import latent_in_plate, only_plate
 
 from . import _sites
 from ._layout import Values
-from ._sites import Call, Run, Site
+from ._sites import Call, Recorder, Site
 
 ATTEMPTS = 100
 """How many random points are tried for one at which the model is valid."""
@@ -45,6 +48,8 @@ class Structure:
     latent: Mapping[str, Latent]
     origin: Values
     observed: tuple[str, ...]
+    factors: tuple[str, ...]
+    enumeration: Enumeration | None
     deterministic: tuple[str, ...]
     plate: Plate | None
     objection: str | None
@@ -59,8 +64,7 @@ class Structure:
 
 
 def _is_continuous(site: Site) -> bool:
-    is_delta = isinstance(_sites.wrappers(site["fn"])[-1], dist.Delta)
-    return not (is_delta or site["fn"].support.is_discrete)
+    return not isinstance(_sites.wrappers(site["fn"])[-1], dist.Delta)
 
 
 def _origin(site: Site) -> Tensor:
@@ -78,7 +82,7 @@ def _origin(site: Site) -> Tensor:
     )
 
 
-def feasible_run(call: Call) -> Run:
+def feasible_run(call: Call) -> Recorder:
     """A run at the origin or, if torch refuses a parameter there, at some other point."""
 
     def choose(reach: float, site: Site) -> Tensor:
@@ -89,7 +93,7 @@ def feasible_run(call: Call) -> Run:
 
     for reach in [0.0, *[2.0] * ATTEMPTS]:
         try:
-            return Run(choose=partial(choose, reach)).of(call)
+            return Recorder(choose=partial(choose, reach)).of(call)
         except torch.linalg.LinAlgError as error:
             failure = error
     raise failure
@@ -102,28 +106,28 @@ def _latent(site: Site) -> Latent:
     return Latent(tuple(site["value"].shape), not _sites.is_real(support), transform)
 
 
-def _objection(run: Run, plate: Plate | None) -> str | None:
+def _objection(run: Recorder, plate: Plate | None) -> str | None:
     for name, site in run.sites.items():
         if plate and any(f.name == plate.name and f.dim is None for f in site["cond_indep_stack"]):
             return (
                 f"The subsampled plate {plate.name!r} is looped over, so its sites change from "
                 "batch to batch. Use it in a with statement."
             )
+        if name in run.discrete:
+            enumerable = site["fn"].has_enumerate_support
+            if reason := enumeration.objection(name, enumerable=enumerable, subsampled=bool(plate)):
+                return reason
         if name not in run.latent:
             continue
-        if site["fn"].support.is_discrete:
-            return (
-                f"The latent site {name!r} is discrete, and BoundedMALA needs gradients. Sum it "
-                "out with a mixture distribution."
-            )
         if not _is_continuous(site):
             return f"The latent site {name!r} is a Delta. Use pyro.deterministic for it."
         if plate and _sites.plate_dim(site, plate) is not None:
             return latent_in_plate(name, plate)
     if not sum(value.numel() for value in run.latent.values()):
         return (
-            "The model has no latent sites, so there is nothing to sample. Give the unknowns a "
-            "prior with pyro.sample or PyroSample; pyro.param and a module's parameters stay fixed."
+            "The model has no latent sites that are continuous, so there is nothing to sample. "
+            "Give the unknowns a prior with pyro.sample or PyroSample; pyro.param and a module's "
+            "parameters stay fixed."
         )
     return None
 
@@ -154,6 +158,30 @@ def _num_terms(site: Site, plate: Plate | None) -> int:
     return math.prod(points) // plate.batch_size * plate.size
 
 
+def _enumeration(call: Call, run: Recorder) -> Enumeration:
+    """``run`` is one in which each discrete site has one value."""
+    dims = (frame.dim or 0 for site in run.sites.values() for frame in site["cond_indep_stack"])
+    found = Enumeration(tuple(run.discrete), -min(dims, default=0))
+    for site in run.sites.values():
+        if not _sites.is_deterministic(site):
+            # An axis outside any plate would be taken for a discrete site's.
+            scored: Any = site | {"log_prob": _sites.log_prob(site)}
+            check_site_shape(scored, found.nesting)
+    every = Recorder(choose=lambda site: run.latent[site["name"]])
+    sites = every.of(call.enumerated(found.nesting)).sites
+    grown = [n for n, s in run.sites.items() if s["value"].numel() != sites[n]["value"].numel()]
+    terms = {
+        name: Term(
+            tuple(_sites.log_prob(site).shape),
+            frozenset(frame.name for frame in site["cond_indep_stack"]),
+            site["is_observed"],
+        )
+        for name, site in sites.items()
+        if not _sites.is_deterministic(site)
+    }
+    return found._replace(hidden=tuple(grown)).with_terms(terms)
+
+
 def inspect(call: Call) -> Structure:
     """Run the model once, on one batch."""
     with torch.no_grad():
@@ -167,16 +195,26 @@ def inspect(call: Call) -> Structure:
     plate = only_plate(list(run.plates.values()))
     latent = {name: run.sites[name] for name in sorted(run.latent)}
     scored = {n: site for n, site in run.sites.items() if not _sites.is_deterministic(site)}
-    observed = {name: site for name, site in scored.items() if name not in latent}
+    computed = [
+        name
+        for name, site in run.sites.items()
+        if name not in scored or _sites.is_reparameterised(site)
+    ]
+    observed = {n: site for n, site in scored.items() if site["is_observed"] and n not in computed}
+    objection = _objection(run, plate)
+    with torch.no_grad():
+        summed = _enumeration(call, run) if run.discrete and not objection else None
     return Structure(
         latent={name: _latent(site) for name, site in latent.items()},
         origin={name: _origin(site) for name, site in latent.items() if _is_continuous(site)},
         observed=tuple(name for name, site in observed.items() if not _sites.is_factor(site)),
-        deterministic=tuple(name for name in run.sites if name not in scored),
+        factors=tuple(name for name, site in observed.items() if _sites.is_factor(site)),
+        enumeration=summed,
+        deterministic=tuple(name for name in computed if not (summed and name in summed.hidden)),
         plate=plate,
-        objection=_objection(run, plate),
+        objection=objection,
         num_terms=sum(_num_terms(site, plate) for site in scored.values()),
-        simulable=all(map(_can_simulate, observed.values())),
+        simulable=not summed and all(map(_can_simulate, observed.values())),
         fixed_weights=tuple(run.parameters),
         dims={name: _dims(site) for name, site in run.sites.items()},
     )

@@ -8,7 +8,7 @@ from scipy import special, stats
 from targets import INF, assert_mean, assert_normal, run
 
 from pp_bounded import BoundedMALA, InexactWarning, diagnose, to_inference_data
-from pp_bounded._placement.fit import Search
+from pp_bounded._placement.faults import Search
 
 KEY = jax.random.key(0)
 SORTED = np.repeat([0.0, 10.0], 500)

@@ -10,7 +10,7 @@ from scipy import integrate, stats
 from targets import EFFECTS, ERRORS, INF, assert_mean, eight_schools, run
 
 from pp_bounded import BoundedMALA, diagnose
-from pp_bounded._placement.fit import Curvature, Search
+from pp_bounded._placement.faults import Curvature, Search
 
 KEY = jax.random.key(0)
 KEYS = jax.random.split(KEY, 4)

@@ -19,7 +19,6 @@ from pyro_targets import (
 from targets import INF, PLAIN, assert_mean, assert_normal
 
 from pp_bounded import InexactWarning, to_inference_data
-from pp_bounded._sampler.transition import settle
 from pp_bounded.pyro import _chain
 
 COVARIANCE = np.array([[1.0, 0.9, 0.1], [0.9, 2.25, -0.3], [0.1, -0.3, 0.49]])
@@ -55,10 +54,10 @@ def faults(region, **settings):
     start(kernel)
     one, density, after = kernel._state, kernel._density, []
     for x in torch.tensor(before, dtype=torch.float32):
-        point = settle(one.rules, density, one.region, one.region.offset(x), None)
+        point = one.dynamics.correction.settle(density, one.region, one.region.offset(x), None)
         state = dataclasses.replace(one, point=point)
         for _ in range(3):
-            state = _chain.step(kernel._options, density, state)
+            state = _chain.step(kernel._sampler, density, state)
         after.append(state.position.numpy())
     after, truth = np.array(after, float), features(reference, region)
     error = truth.std(axis=0) * np.sqrt(1.01 / COUNT)

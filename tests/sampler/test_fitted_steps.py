@@ -10,7 +10,7 @@ from scipy.linalg import expm
 from targets import INF, assert_mean, assert_normal, run, standard_normal
 
 from pp_bounded import BoundedMALA
-from pp_bounded._jax.host import NUMPY
+from pp_bounded._jax.eager import NUMPY
 from pp_bounded._placement.region import Region
 from pp_bounded._sampler import harmonic
 from pp_bounded._sampler.flight import Particle
@@ -24,7 +24,7 @@ def test_a_gaussian_of_any_width_and_place_takes_about_one_gradient_a_draw():
     )  # fmt: skip
     mcmc = run(kernel, warmup=400, init_params=np.full(500, 5.0))
     fields, x = mcmc.get_extra_fields(), mcmc.get_samples(True)
-    assert mcmc.last_state.pace.spring.frequency == pytest.approx(10, rel=1e-3)
+    assert mcmc.last_state.adapt_state.spring.frequency == pytest.approx(10, rel=1e-3)
     assert fields["accept_prob"].min() > 0.99
     assert fields["num_gradients"].mean() < 1.3
     assert_normal(x[..., :20], 5, 0.1, min_ess=400)
@@ -64,14 +64,14 @@ def test_a_wall_off_the_mode_gets_its_own_spring_and_keeps_long_exact_steps():
     assert_mean(x[..., 0], exact, min_ess=500)
     assert_mean(x[..., 0] ** 2, np.average(first**2, weights=weights), min_ess=500)
     # The force along the normal x is (x − mean)·x, and the first spring's is x·x.
-    share = mcmc.last_state.pace.wall.share
+    share = mcmc.last_state.adapt_state.wall.share
     assert share == pytest.approx(1 - shift * exact / radius**2, abs=0.1)
     assert mcmc.get_extra_fields()["num_gradients"].mean() < 8
 
 
 @pytest.mark.parametrize("at_wall", [0, 0.3, 1, 1.2, 50])
 def test_away_from_the_wall_any_swing_between_its_pushes_is_the_straight_flight(at_wall):
-    step = harmonic.beat(np, np.float64(1.2), np.float64(1.3), np.float64(at_wall))
+    step = harmonic.fitted(np, np.float64(1.2), np.float64(1.3), np.float64(at_wall))
     push = np.array([[1, 0], [step.undo, 1]])
     swing = expm(step.time * np.array([[0, 1], [-(step.frequency**2), 0]]))
     np.testing.assert_allclose(push @ swing @ push, [[1, np.sin(1.56) / 1.3], [0, 1]], atol=1e-9)
@@ -91,7 +91,7 @@ def test_a_swing_follows_the_springs_motion_in_small_steps(seed, at_wall):
     metric, widths = Scale(factor, np.linalg.inv(factor)), np.array([0.5, 1, 2])
     region = Region(np.zeros(3), Scale(widths), np.float64(0.6))
     offset, velocity = rng.uniform(-0.3, 0.3, 3), 2 * rng.normal(size=3)
-    step = harmonic.beat(np, np.float64(1.2), np.float64(1.3), np.float64(at_wall))
+    step = harmonic.fitted(np, np.float64(1.2), np.float64(1.3), np.float64(at_wall))
     start = Particle(offset, velocity, 0.36 - offset @ offset, np.float64(0))
     end, work = harmonic.fly(NUMPY, region, metric, start, step, _Noise())
 

@@ -83,4 +83,4 @@ def test_trajectories_do_not_lengthen_with_the_dimension():
     )
     state = run(kernel, warmup=500, draws=1, chains=4).last_state
     # Successive draws are uncorrelated at about 2; the next such length is beyond 5.
-    assert 1.2 < state.pace.duration.min() <= state.pace.duration.max() < 3.2
+    assert 1.2 < state.adapt_state.duration.min() <= state.adapt_state.duration.max() < 3.2

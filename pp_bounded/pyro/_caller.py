@@ -1,4 +1,9 @@
-"""What Pyro's ``MCMC`` does not tell a kernel. Only this module reads its private attributes."""
+"""What Pyro's ``MCMC`` does not tell a kernel.
+
+A kernel is told neither how many draws will be kept nor which worker it serves, and ``MCMC`` offers
+no other way to learn them. So this module, and no other, looks for that object on the caller's
+stack and reads its private attributes.
+"""
 
 import inspect
 from typing import Any, NamedTuple
@@ -27,7 +32,7 @@ def start_holder(kernel: Any) -> Any:
     return _caller(api._Worker) or kernel
 
 
-class Run(NamedTuple):
+class Call(NamedTuple):
     """How many draws will be kept, whether progress is shown, and the maps for the draws."""
 
     stored: int = 0
@@ -35,15 +40,15 @@ class Run(NamedTuple):
     transforms: Any = None
 
 
-def current_run() -> Run:
+def current_call() -> Call:
     mcmc = _caller(api.AbstractMCMC)
     if mcmc is None:
-        return Run()
+        return Call()
     stored = mcmc.num_chains * mcmc.num_samples if isinstance(mcmc, api.MCMC) else 0
-    return Run(stored, not getattr(mcmc.sampler, "disable_progbar", True), mcmc.transforms)
+    return Call(stored, not getattr(mcmc.sampler, "disable_progbar", True), mcmc.transforms)
 
 
-class Finished(NamedTuple):
+class Outcome(NamedTuple):
     """A run's arguments, its draws by chain, and each chain's ``diagnostics()``."""
 
     args: tuple[Any, ...]
@@ -52,8 +57,8 @@ class Finished(NamedTuple):
     diagnostics: list[dict[str, Any]]
 
 
-def finished(mcmc: Any) -> Finished:
+def finished(mcmc: Any) -> Outcome:
     """``StreamingMCMC`` has no draws. The public ``diagnostics()`` would compute every ESS."""
     if any(chain is None for chain in mcmc._diagnostics):
         raise ValueError(NO_DRAWS)
-    return Finished(mcmc._args, mcmc._kwargs, mcmc._samples or {}, mcmc._diagnostics)
+    return Outcome(mcmc._args, mcmc._kwargs, mcmc._samples or {}, mcmc._diagnostics)

@@ -1,9 +1,9 @@
 """What NumPyro's ``MCMC`` knows about a run and does not tell its kernel.
 
 A kernel is told neither the thinning nor the number of draws. It needs them to count gradients
-between kept draws, to refuse a run that cannot fit in memory, and to speak up when a run ends. So
-it looks for the ``MCMC`` object among its callers. All use of that object's private attributes is
-in this module.
+and divergences between kept draws, and to refuse a run that cannot fit in memory. ``MCMC`` offers
+no other way, so this module, and no other, looks for that object on the caller's stack and reads
+its private attributes.
 """
 
 import inspect
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from numpyro.infer import MCMC
 
 
-class Run(NamedTuple):
+class Call(NamedTuple):
     """A run's number of transitions and thinning, the draws that it stores, and sites left out."""
 
     length: int = 0
@@ -23,13 +23,13 @@ class Run(NamedTuple):
     mcmc: MCMC | None = None
 
 
-def current_run() -> Run:
+def current_call() -> Call:
     """The run that is calling; under any other driver, one without end that keeps every draw."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "run" and isinstance(mcmc := frame.f_locals.get("self"), MCMC):
             stored = mcmc.num_chains * (mcmc.num_samples // mcmc.thinning)
-            return Run(
+            return Call(
                 mcmc._collection_params["upper"],
                 mcmc.thinning,
                 stored if mcmc.postprocess_fn is None else 0,
@@ -38,7 +38,7 @@ def current_run() -> Run:
                 mcmc,
             )
         frame = frame.f_back
-    return Run()
+    return Call()
 
 
 def arguments_of(mcmc: MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:

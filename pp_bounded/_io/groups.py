@@ -1,0 +1,240 @@
+"""The groups of inference data: those that follow from draws, and those that describe a region."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import xarray as xr
+
+from pp_bounded._arguments import whole
+from pp_bounded._host import Host, Sites, Stream
+from pp_bounded._placement.placement import Fit
+from pp_bounded._sampler import wall
+from pp_bounded._sampler.state import FIELDS, Averages, ChainState
+
+from .labels import DRAWS, Labels, storable
+
+Groups = dict[str, xr.Dataset]
+
+_ARVIZ_NAMES = {
+    "accept_prob": "acceptance_rate",
+    "num_steps": "n_steps",
+    "adapt_state.step_size": "step_size",
+}
+_TYPES = {"diverging": np.bool_, "num_gradients": np.int32, "num_reflections": np.int32}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of ``to_inference_data`` that choose groups and labels.
+
+    ``key`` is a JAX key for NumPyro and a seed for Pyro.
+    """
+
+    coords: Mapping[str, Any] | None = None
+    dims: Mapping[str, Sequence[str]] | None = None
+    constant_data: Mapping[str, Any] | None = None
+    log_likelihood: bool = False
+    log_prior: bool = False
+    prior_predictive: bool | int = False
+    posterior_predictive: bool = False
+    key: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.prior_predictive, bool):
+            whole("prior_predictive (unless it is True or False)", self.prior_predictive)
+        if (self.prior_predictive or self.posterior_predictive) and self.key is None:
+            raise ValueError(
+                "Predictive draws are random. Pass key=jax.random.key(seed) for a NumPyro run, or "
+                "a seed for a Pyro run."
+            )
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any], key: Any) -> Self:
+        """From the spare keywords of a function that also takes a model's arguments."""
+        known = {field.name for field in fields(cls)} - {"key"}
+        if unknown := sorted(set(keywords) - known):
+            raise TypeError(f"Unknown keywords {unknown}. Give the model's in model_kwargs.")
+        return cls(**keywords, key=key)
+
+    @property
+    def prior_draws(self) -> int:
+        return 1000 if self.prior_predictive is True else int(self.prior_predictive)
+
+    @property
+    def output(self) -> dict[str, Any]:
+        """For a checkpoint's fingerprint."""
+        return {name: value for name, value in vars(self).items() if name != "key"}
+
+    def labels(self, host: Host | None) -> Labels:
+        structure = host.density.structure if host else None
+        return Labels(self.coords or {}, self.dims or {}, structure.dims if structure else {})
+
+    def derived_bytes(self, host: Host) -> int:
+        """About how much the groups that were asked for add to each draw."""
+        structure, copies = host.density.structure, self.log_likelihood + self.posterior_predictive
+        size = structure.num_terms if structure else 0
+        return copies * size * host.density.layout.dtype.itemsize
+
+    def check(self, structure: Any, kept: Any) -> None:
+        """Refuse what a model with this structure, or a potential's None, cannot give."""
+        of_draws = self.log_likelihood or self.log_prior or self.posterior_predictive
+        if structure is None:
+            if of_draws or self.prior_predictive:
+                raise ValueError(
+                    "Densities by site and predictives need a model, not a potential_fn."
+                )
+            return
+        scored = structure.observed or structure.factors
+        if (self.log_likelihood and not scored) or (
+            self.posterior_predictive and not structure.observed
+        ):
+            raise ValueError(
+                "The model has no observed site, so it has no likelihood or predictive."
+            )
+        if of_draws and not all(name in kept for name in structure.latent):
+            raise ValueError("Densities and predictives need every latent site. Keep them all.")
+        if structure.enumeration and (of_draws or self.prior_predictive):
+            structure.enumeration.check_local()
+
+
+def draw_groups(
+    host: Host | None,
+    draws: Sites,
+    labels: Labels,
+    request: Request,
+    window: slice | None = None,
+    length: int = 0,
+) -> Groups:
+    """The groups that follow from a model and its draws, whichever sampler made them.
+
+    The draws may be a ``window`` of chains that have ``length``. The prior comes with the first.
+    """
+    structure = host.density.structure if host else None
+    request.check(structure, draws)
+    groups = {"posterior": labels.dataset(host.completed(draws) if host else draws, DRAWS)}
+    if request.constant_data:
+        constants = dict(request.constant_data)
+        groups["constant_data"] = labels.dataset(
+            host.to_numpy(constants) if host else constants, ()
+        )
+    if host is None or structure is None:
+        return groups
+
+    if structure.observed:
+        groups["observed_data"] = labels.dataset(host.observations(), ())
+    latent = {name: draws[name] for name in structure.latent if name in draws}
+    if request.log_likelihood:
+        groups["log_likelihood"] = labels.dataset(
+            host.log_likelihood(latent), DRAWS, space="density"
+        )
+    if request.log_prior:
+        groups["log_prior"] = labels.dataset(host.log_prior(latent), DRAWS, space="density")
+
+    def add_predictive(name: str, given: Sites, stream: Stream) -> None:
+        groups[name] = labels.dataset(host.predictive(given, stream, name), DRAWS)
+
+    if request.posterior_predictive:
+        add_predictive("posterior_predictive", latent, Stream(request.key, 0, window, length))
+    if request.prior_predictive and not (window and window.start):
+        prior = host.prior(request.prior_draws, Stream(request.key, 1))
+        groups["prior"] = labels.dataset(prior, DRAWS)
+        if structure.observed:
+            add_predictive("prior_predictive", prior, Stream(request.key, 2))
+    return groups
+
+
+def statistics(state: ChainState) -> dict[str, np.ndarray]:
+    """What is collected with a draw, in the same types under either host."""
+    real = f"f{state.point.offset.dtype.itemsize}"
+    values = {name: getattr(state, name).item() for name in sorted(FIELDS)}
+    return {name: np.asarray(value, _TYPES.get(name, real)) for name, value in values.items()}
+
+
+def sample_stats(fields: Mapping[str, Any]) -> xr.Dataset:
+    """A run's extra fields under ArviZ's names."""
+    arrays = {name: value for name, value in fields.items() if hasattr(value, "shape")}
+    stats = {_ARVIZ_NAMES.get(name, name): np.asarray(value) for name, value in arrays.items()}
+    if "potential_energy" in stats:
+        stats["lp"] = -stats.pop("potential_energy")
+    return Labels().dataset(stats, DRAWS)
+
+
+class Summary(NamedTuple):
+    """What is reported of a chain's last state. ``stale`` says that its data have changed."""
+
+    averages: Averages
+    fit: Fit
+    center: Any
+    radius: Any
+    stale: Any
+
+    @classmethod
+    def of(cls, state: ChainState) -> "Summary":
+        return cls(state.averages, state.fit, state.region.center, state.radius, state.data_changed)
+
+
+def stacked(chains: Sequence[Any]) -> Any:
+    """Alike nests of NumPy arrays, joined along a new first axis."""
+    first = chains[0]
+    if isinstance(first, dict):
+        return {name: stacked([chain[name] for chain in chains]) for name in first}
+    if isinstance(first, tuple):
+        return type(first)(*map(stacked, zip(*chains, strict=True)))
+    return None if first is None else np.stack(chains)
+
+
+def _region_group(summary: Summary, slices: Mapping[str, slice]) -> xr.Dataset:
+    averages, fit = summary.averages, summary.fit
+    near_wall, contact = averages.mean("near_wall"), averages.mean("contact")
+    by_chain = {
+        "radius": summary.radius,
+        "annulus": fit.annulus,
+        "search": fit.search,
+        "curvature": fit.curvature,
+        "stale": summary.stale,
+        "binds": wall.binds(near_wall, contact),
+        "near_wall": near_wall,
+        "contact": contact,
+        "acceptance": averages.mean("acceptance"),
+        "divergences": np.rint(averages.mean("diverging") * averages.count).astype(np.int32),
+        "travel": np.sqrt(averages.mean("squared_distance")),
+        "path": np.sqrt(averages.mean("squared_jump") * averages.count),
+    }
+    group = Labels().dataset(by_chain, ("chain",))
+    if averages.pressure is not None:
+        values = np.stack([averages.pressure[:, part].sum(axis=1) for part in slices.values()], 1)
+        sites = {"site": [storable(name) for name in slices]}
+        group["pressure"] = xr.DataArray(values, dims=("chain", "site"), coords=sites)
+    return group
+
+
+def region_groups(
+    host: Host, settings: Mapping[str, Any], summary: Summary, draws: Sites, labels: Labels
+) -> Groups:
+    """Each chain's region, and how the chain fared in it.
+
+    ``settings`` is what ``Options.describe`` gives. The ``summary`` has a leading chain axis.
+    """
+    layout, bent, by_chain = host.density.layout, host.constrained, ("chain",)
+    centers, sigma = layout.split(summary.center), layout.split(summary.fit.sigma)
+    plain = labels.dataset({n: v for n, v in sigma.items() if n not in bent}, by_chain)
+    groups = {
+        "region": _region_group(summary, layout.slices).assign_attrs(settings),
+        "scale": plain.merge(labels.dataset({n: sigma[n] for n in bent}, by_chain, space="free")),
+        "center": labels.dataset(host.constrain(summary.center) if bent else centers, by_chain),
+    }
+    if bent:
+        free = {name: centers[name] for name in bent}
+        groups["unconstrained_center"] = labels.dataset(free, by_chain, space="free")
+    if bent and all(name in draws for name in centers):
+        values = host.unconstrain({name: draws[name] for name in centers})
+        groups["unconstrained_posterior"] = labels.dataset(values, DRAWS, space="free")
+    return groups
+
+
+def warn_if_stale(region: xr.Dataset) -> None:
+    if region["stale"].any():
+        warnings.warn(wall.STALE_REGION, wall.WallWarning, stacklevel=3)

@@ -1,0 +1,215 @@
+"""The sampler: a first state from a placement, and one step from a state."""
+
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from pp_bounded._placement.placement import Placement
+
+from . import boundary, correction, wall, warmup
+from .adaptation import MIN_WINDOW
+from .backend import Density, Noise
+from .metric import block_mask
+from .options import ADAPTIVE, Options
+from .scale import Array, norm
+from .state import MEANS, Averages, ChainState, Clock
+from .transition import Dynamics, Info, transition
+from .warmup import Outcome
+
+State = TypeVar("State", bound=ChainState)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """How a chain moves and adapts. Where it does so is a ``Placement``'s to say.
+
+    Attributes:
+        wall: A boundary's name, ``ADAPTIVE``, or None.
+        correction: ``"full"``, ``"batch"`` or ``"none"``.
+        num_steps: For each Metropolis test, or None if the warm-up chooses them.
+        target_acceptance: None if the step is not adapted.
+        blocks: The sites in each dense block of the metric, if it has blocks.
+    """
+
+    wall: str | None
+    correction: str
+    num_steps: int | None
+    target_acceptance: float | None
+    adapts_metric: bool
+    blocks: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, options: Options) -> "Sampler":
+        given = options.dense_mass if isinstance(options.dense_mass, list | tuple) else ()
+        return cls(
+            options.wall,
+            "full" if options.correction == "auto" else options.correction,
+            options.fixed_steps,
+            options.target_acceptance if options.adapts_step else None,
+            options.adapts_metric,
+            tuple(block if isinstance(block, str) else tuple(block) for block in given),
+        )
+
+    @property
+    def bounded(self) -> bool:
+        """Whether there is a wall that may cut the posterior."""
+        return self.wall not in (None, ADAPTIVE)
+
+    def progress(self, step_size: float, averages: Averages) -> dict[str, str]:
+        """What a progress bar shows, from values on the host."""
+        shown = {"step size": f"{step_size:.2e}", "acc. prob": f"{averages.mean('acceptance'):.2f}"}
+        return shown | ({"wall": f"{averages.mean('contact'):.0%}"} if self.bounded else {})
+
+    def _dynamics(self, density: Density, placement: Placement) -> Dynamics:
+        subsampled, metric = density.plate is not None, placement.metric
+        fitted = self.target_acceptance is not None and self.num_steps is None and not subsampled
+        isotropic = metric is None or metric.factor.ndim == placement.region.shape.factor.ndim == 0
+        return Dynamics(
+            boundary.choose(
+                self.wall, isotropic=isotropic and not self.adapts_metric, fitted=fitted
+            ),
+            correction.choose(self.correction, subsampled=subsampled),
+            fitted,
+        )
+
+    def init(self, density: Density, placement: Placement, clock: Clock, key: Any) -> ChainState:
+        """The first state. ``key`` chooses its batch, if the model is subsampled."""
+        xp, region, offset = density.backend.xp, placement.region, placement.offset
+        metric = region.shape if placement.metric is None else placement.metric
+        distance, radius = norm(xp, offset), region.radius
+        if self.wall == ADAPTIVE:
+            radius = wall.first_radius(xp, radius, distance, clock.num_warmup)
+            region = region._replace(radius=xp.full_like(radius, xp.inf))
+        dynamics = self._dynamics(density, placement)
+        point = dynamics.correction.settle(density, region, offset, key)
+        zero = xp.zeros_like(offset[0])
+        none, potential = xp.astype(zero, xp.int32), xp.sum(point.terms) * density.temperature
+        pressure = xp.zeros_like(offset) if self.bounded else None
+        return ChainState(
+            potential_energy=potential,
+            energy=potential,
+            accept_prob=zero,
+            diverging=zero > 0,
+            num_gradients=none,
+            num_reflections=none,
+            distance=distance / radius,
+            point=point,
+            region=region,
+            adaptive_radius=radius if self.wall == ADAPTIVE else None,
+            cell=placement.cell,
+            fit=placement.fit,
+            metric=metric,
+            adapt_state=warmup.begin(xp, region, metric, placement.step_size, self.num_steps),
+            window=warmup.begin_window(xp, region, metric) if self.adapts_metric else None,
+            averages=Averages(none, xp.stack([zero] * len(MEANS)), pressure),
+            clock=clock,
+            data_changed=zero > 0,
+            dynamics=dynamics,
+        )
+
+    def step(self, density: Density, state: State, clock: Clock, noise: Noise) -> State:
+        """Advance one chain.
+
+        The clock comes apart from the state so that, under ``vmap``, branches on it stay branches.
+        """
+        backend, xp = density.backend, density.backend.xp
+        dynamics, region, start = state.dynamics, state.region, state.point
+        warming, radius = clock.done < clock.num_warmup, state.adaptive_radius
+
+        def admits(offset: Array) -> Array:
+            held = True if radius is None else ~warming | (norm(xp, offset) <= radius)
+            if state.cell is None:
+                return held
+            return held & state.cell.contains(xp, region.position(offset))
+
+        trajectory = warmup.trajectory(xp, dynamics, state.adapt_state, self.num_steps, noise)
+        point, info = transition(
+            dynamics, density, region, state.metric, trajectory, noise, start, admits
+        )
+        if radius is not None:
+            reached = xp.where(info.verdict.accepted, norm(xp, info.end), 0)
+            state = replace(state, adaptive_radius=wall.moved_out(xp, radius, reached, warming))
+        state = _recorded(density, state, clock, point, info)
+        if self.target_acceptance is None and self.num_steps and not self.adapts_metric:
+            return state
+        outcome = Outcome(trajectory, info, start, point, clock.done + 1 == clock.num_warmup)
+        adapt_state, metric, window = backend.cond(
+            warming,
+            lambda: self._adapted(density, state, clock, outcome),
+            lambda: (state.adapt_state, state.metric, state.window),
+        )
+        return replace(state, adapt_state=adapt_state, metric=metric, window=window)
+
+    def _adapted(self, density: Density, state: ChainState, clock: Clock, outcome: Outcome) -> Any:
+        """The adaptation's state, the metric and its window after a warm-up transition."""
+        backend, xp = density.backend, density.backend.xp
+        region, metric, point = state.region, state.metric, state.point
+        adapt_state = warmup.adapt(
+            xp,
+            state.adapt_state,
+            region,
+            metric,
+            outcome,
+            target=self.target_acceptance,
+            fitted=state.dynamics.fitted,
+            reflects=self.wall == "reflect",
+        )
+        if state.window is None:
+            return adapt_state, metric, None
+
+        gradient = state.dynamics.correction.gradient_at(density, region, point)
+        window = warmup.observe(state.window, region, metric, point.offset, gradient)
+        first, later = warmup.ends_window(xp, clock.done + 1, clock.num_warmup)
+        # The last fifth of the warm-up must be long enough to find the step for the new metric.
+        ready = (window.count >= MIN_WINDOW) & (clock.num_warmup >= 5 * MIN_WINDOW)
+
+        def close() -> Any:
+            blocks = block_mask(self.blocks, density.slices)
+            blocks = None if blocks is None else backend.asarray(blocks, point.offset)
+            new = warmup.next_metric(xp, window, region, metric, blocks, bounded=self.bounded)
+            adapts_step = self.target_acceptance is not None
+            restarted = warmup.restart(xp, adapt_state, region, new, adapts_step=adapts_step)
+            return backend.select(ready, (restarted, new), (adapt_state, metric))
+
+        adapt_state, metric = backend.cond(later, close, lambda: (adapt_state, metric))
+        count = xp.where(first | (later & ready), 0, window.count)
+        return adapt_state, metric, window._replace(count=count)
+
+
+def _recorded(
+    density: Density, state: State, clock: Clock, point: correction.Point, info: Info
+) -> State:
+    """The state at ``point``, with the transition that led there in its statistics."""
+    xp, shape = density.backend.xp, state.region.shape
+    squared_distance = xp.sum(point.offset**2)
+    distance = xp.clip(xp.sqrt(squared_distance) / state.radius, max=1)
+    values = {
+        "acceptance": info.verdict.probability,
+        "diverging": info.verdict.diverging,
+        "contact": info.contacts > 0,
+        "near_wall": distance > wall.NEAR,
+        "squared_distance": squared_distance,
+        "squared_jump": xp.sum((point.offset - state.point.offset) ** 2),
+    }
+    restart = clock.stale | (clock.done == clock.num_warmup)
+    count = xp.where(restart, 1, state.averages.count + 1)
+    spread = shape.times(point.offset) / state.fit.sigma if shape.dense else point.offset
+
+    # MCMC keeps the last draw of each group of `thinning`, counted from the end of the run.
+    carried = ~clock.stale & (clock.remaining % clock.thinning != 0)
+    contacts = xp.astype(xp.clip(info.contacts, max=1e6), xp.int32)
+    potential = xp.sum(point.terms) * density.temperature
+    return replace(
+        state,
+        potential_energy=potential,
+        energy=potential + info.kinetic_energy * density.temperature,
+        accept_prob=info.verdict.probability,
+        diverging=(carried & state.diverging) | info.verdict.diverging,
+        num_gradients=carried * state.num_gradients + info.num_gradients,
+        num_reflections=carried * state.num_reflections + contacts,
+        distance=distance,
+        point=point,
+        averages=state.averages.add(xp, count, values, spread),
+        clock=clock._replace(
+            done=clock.done + 1, remaining=clock.remaining - 1, stale=xp.zeros_like(clock.stale)
+        ),
+    )
