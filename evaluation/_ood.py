@@ -4,20 +4,22 @@ A higher score always means stranger, and the strange inputs are the positive cl
 scikit-learn is imported on use: it takes longer than the rest of this package together.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ._draws import as_numbers, check_share, groups_of
-from ._uncertainty import entropy
+from ._draws import as_numbers, check_share, find_group, groups_of
+from ._uncertainty import entropy, variance
+
+SCORES = ("total", "aleatoric", "epistemic")
 
 
 def read_scores(scores: Any, what: str) -> np.ndarray:
-    """One score per input. A classifier's inference data is scored by its total entropy."""
-    if groups_of(scores) is not None:
-        scores = entropy(scores)["total"]
+    """One score per input. Inference data is scored by its total entropy or variance."""
+    scores = _by_input(_part(scores, "total") if groups_of(scores) is not None else scores)
     if isinstance(scores, xr.Dataset | xr.DataTree):
         raise TypeError(f"{what} holds {list(scores.data_vars)}; pass one of them as the score.")
     values = as_numbers(scores, what)
@@ -27,6 +29,27 @@ def read_scores(scores: Any, what: str) -> np.ndarray:
             "Reduce it first, for example with entropy(probs).total."
         )
     return np.atleast_1d(values).astype(float)
+
+
+def _part(idata: Any, score: str) -> xr.DataArray:
+    is_regression = "mu" in find_group(groups_of(idata) or {}, "predictions")
+    return (variance if is_regression else entropy)(idata)[score]
+
+
+def _name_of(scores: Any) -> str | None:
+    """Which part of an entropy or a variance these are, if they say so."""
+    return str(scores.name) if isinstance(scores, xr.DataArray) and scores.name in SCORES else None
+
+
+def _output_dims(scores: Any) -> list[Any]:
+    several = _name_of(scores) and "input" in scores.dims
+    return [dim for dim in scores.dims if str(dim).startswith("output")] if several else []
+
+
+def _by_input(scores: Any) -> Any:
+    """An input with several labels or outputs is scored by their sum."""
+    dims = _output_dims(scores)
+    return scores.sum(dims, skipna=False) if dims else scores
 
 
 def pooled(inside: Any, outside: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -113,17 +136,53 @@ def _figures(strange: np.ndarray, scores: np.ndarray) -> tuple[float, float, flo
 
 @dataclass(frozen=True)
 class Threshold:
-    """The result of :func:`ood_threshold`."""
+    """The result of :func:`ood_threshold`.
+
+    Attributes:
+        value: Inputs that score above it are flagged.
+        false_alarm: The share of ordinary inputs for which that may happen.
+        score: The part of the entropy or variance that it was set on; None for plain numbers.
+        num_outputs: Over how many of an input's labels or outputs that score was summed.
+    """
 
     value: float
     false_alarm: float
+    score: str | None = None
+    num_outputs: int | None = None
 
     def flags(self, scores: Any) -> Any:
-        """Whether each score lies above the threshold. Labels are kept."""
+        """Whether each input lies above the threshold. Labels are kept.
+
+        Inference data, or a whole entropy or variance, is scored as the validation data was.
+        """
         if groups_of(scores) is not None:
-            scores = entropy(scores)["total"]
+            if self.score is None:
+                raise ValueError(
+                    "The threshold was set on plain numbers, so it cannot score inference data. "
+                    "Give it the same kind of numbers."
+                )
+            scores = _part(scores, self.score)
+        elif isinstance(scores, xr.Dataset) and self.score in scores:
+            scores = scores[self.score]
+        if name := _name_of(scores):
+            if self.score not in (None, name):
+                raise ValueError(
+                    f"The threshold was set on the {self.score} score, but this is the {name}. "
+                    "Give it that score, or the inference data."
+                )
+            if dims := _output_dims(scores):
+                self._check_outputs(math.prod(scores.sizes[dim] for dim in dims))
+        scores = _by_input(scores)
         flagged = read_scores(scores, "scores").reshape(np.shape(scores)) > self.value
         return scores.copy(data=flagged) if isinstance(scores, xr.DataArray) else flagged
+
+    def _check_outputs(self, count: int) -> None:
+        if self.num_outputs not in (None, count):
+            raise ValueError(
+                f"The threshold was set on {self.num_outputs} score(s) for each input, but here "
+                f"each has {count}, which are summed. Set it on the predictions or the entropy of "
+                "all the labels, without reducing them first."
+            )
 
 
 def ood_threshold(inside: Any, false_alarm: float = 0.05) -> Threshold:
@@ -132,10 +191,14 @@ def ood_threshold(inside: Any, false_alarm: float = 0.05) -> Threshold:
     It is the split-conformal quantile: a new input like those `inside` is flagged with
     probability at most `false_alarm`, on average over validation sets of any size.
 
+    Give it inference data, for the total score, or one part of :func:`entropy` or
+    :func:`variance`. It then remembers which, and sums over an input's labels or outputs.
+
     >>> ood_threshold(range(99), false_alarm=0.05).flags([94, 95]).tolist()
     [False, True]
     """
     check_share(false_alarm, "false_alarm")
+    inside = _part(inside, "total") if groups_of(inside) is not None else inside
     scores = np.sort(read_scores(inside, "inside"))
     from_top = int(false_alarm * (len(scores) + 1) + 1e-9)
     if from_top < 1:
@@ -143,7 +206,9 @@ def ood_threshold(inside: Any, false_alarm: float = 0.05) -> Threshold:
             f"false_alarm={false_alarm} needs at least {np.ceil(1 / false_alarm - 1):.0f} "
             f"validation scores, but got {len(scores)}. Supply more, or allow more false alarms."
         )
-    return Threshold(float(scores[-min(from_top, len(scores))]), false_alarm)
+    name = _name_of(inside)
+    outputs = math.prod(inside.sizes[dim] for dim in _output_dims(inside)) if name else None
+    return Threshold(float(scores[-min(from_top, len(scores))]), false_alarm, name, outputs)
 
 
 def risk_coverage(scores: Any, loss: Any) -> xr.Dataset:

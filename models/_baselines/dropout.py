@@ -13,10 +13,10 @@ import numpy as np
 
 from pp_bounded._arguments import positive
 from pp_bounded._io.inference_data import InferenceData
-from pp_bounded.models._jax.model import Mode, NetModel
-from pp_bounded.models._jax.network import Arrays, has_outputs_first
-from pp_bounded.models._jax.training import descend
+from pp_bounded.models._jax.model import NetModel
+from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.layers import belongs, check_layers
+from pp_bounded.models._net.mode import Arrays, Mode
 
 from .task import Task, mixture
 
@@ -31,7 +31,7 @@ def dropout(
     model = task.model
     if positive("rate", rate, "The paper's is 0.3.") >= 1:
         raise ValueError(f"rate is the share of units to drop, so it must be under 1, not {rate}.")
-    shapes = {name: _mask_shape(model, name) for name in _kernels(model, task.x, layers)}
+    shapes = {name: _mask_shape(model, name) for name in _kernels(model, task.data.inputs, layers)}
 
     def masks(generator: np.random.Generator, count: int) -> Arrays:
         return {
@@ -40,12 +40,9 @@ def dropout(
         }
 
     chains = []
-    for number, start in enumerate(task.given):
+    for number in range(len(task.wanted.given)):
         draw_masks = partial(masks, task.generator(number))
-        weights, frozen = descend(
-            model, task.x, task.y, key=task.training_key(number), start=start, epochs=task.epochs,
-            optimizer=optimizer, progress_bar=task.progress_bar, masks=draw_masks,
-        )  # fmt: skip
+        weights, frozen = task.train(number, optimizer, draw_masks)
         drawn = draw_masks(task.num_draws).items()
         masked = [{name: weights[name] * m[i] for name, m in drawn} for i in range(task.num_draws)]
         chains.append([Mode(weights | part, frozen) for part in masked])
@@ -54,12 +51,12 @@ def dropout(
 
 def _mask_shape(model: NetModel, name: str) -> tuple[int, ...]:
     """One entry for each of the kernel's input units or channels."""
-    shape = model._network.sites[name].shape
-    inputs = min(1, len(shape) - 1) if has_outputs_first(name) else max(len(shape) - 2, 0)
+    shape, _, outputs_first = model._network.sites[name]
+    inputs = min(1, len(shape) - 1) if outputs_first else max(len(shape) - 2, 0)
     return tuple(size if axis == inputs else 1 for axis, size in enumerate(shape))
 
 
-def _kernels(model: NetModel, x: jax.Array, layers: str | Sequence[str] | None) -> list[str]:
+def _kernels(model: NetModel, x: Inputs, layers: str | Sequence[str] | None) -> list[str]:
     """By default the dense ones, but for the net's first layer, whose inputs are the data."""
     sites = model._network.sites
     kernels = [name for name in model._moments if len(sites[name].shape) >= 2]
@@ -79,18 +76,18 @@ def _kernels(model: NetModel, x: jax.Array, layers: str | Sequence[str] | None) 
     return chosen
 
 
-def _first_kernel(model: NetModel, x: jax.Array) -> str | None:
+def _first_kernel(model: NetModel, x: Inputs) -> str | None:
     """The first that the net uses. Names are sorted, and so say nothing of that."""
     network = model._network
     names = [name for name, site in network.sites.items() if len(site.shape) >= 2]
 
-    def run(kernels: list[jax.Array], x: jax.Array) -> Any:
+    def run(kernels: list[jax.Array], x: Inputs) -> Any:
         arrays = model._values | dict(zip(names, kernels, strict=True))
-        return network.evaluate(network._tree(arrays), x)
+        return network.apply(arrays, x)
 
     # Without jit, which would hide the order inside a single equation.
     with jax.disable_jit():
-        jaxpr = jax.make_jaxpr(run)([model._values[name] for name in names], x[:1]).jaxpr
+        jaxpr = jax.make_jaxpr(run)([model._values[name] for name in names], x.take(slice(1))).jaxpr
     owners = dict(zip(map(id, jaxpr.invars), names, strict=False))
     used = (id(variable) for equation in jaxpr.eqns for variable in equation.invars)
     return next((owners[variable] for variable in used if variable in owners), None)

@@ -14,11 +14,12 @@ from pp_bounded._io.inference_data import InferenceData
 from pp_bounded._memory import check_fits
 from pp_bounded._sampler.options import InexactWarning
 from pp_bounded.models._jax.checks import check_key
-from pp_bounded.models._jax.fine_tuning import fine_tune
-from pp_bounded.models._jax.model import Mode, NetModel, check_model
-from pp_bounded.models._jax.pipeline import checked_pair, sample_net
+from pp_bounded.models._jax.model import NetModel
+from pp_bounded.models._jax.pipeline import sample_net
+from pp_bounded.models._jax.training import OptaxDescent, fine_tune
+from pp_bounded.models._net.mode import Mode
+from pp_bounded.models._pipeline.modes import Modes
 from pp_bounded.models._pipeline.recipes import BATCH_SIZE, PRESETS
-from pp_bounded.models._pipeline.run import given_modes
 
 from .dropout import dropout
 from .laplace import fixed_noise, laplace
@@ -36,14 +37,14 @@ def _sampled(task: Task, num_samples: int, **options: Any) -> InferenceData:
     """``num_draws`` evenly spaced states of a chain in each mode."""
     thinning = whole("num_samples", num_samples, task.num_draws) // task.num_draws
     return sample_net(
-        task.model, task.x, task.y, key=task.method_key(0), modes=task.modes(), thinning=thinning,
+        task.model, task.data, key=task.method_key(0), modes=task.modes(), thinning=thinning,
         num_samples=thinning * task.num_draws, progress_bar=task.progress_bar, **options,
     )  # fmt: skip
 
 
 def _tuned(task: Task, idata: InferenceData, epochs: float) -> InferenceData:
     return fine_tune(
-        task.model, idata, task.x, task.y, key=task.method_key(1), num_draws=task.num_draws,
+        task.model, idata, task.data, key=task.method_key(1), num_draws=task.num_draws,
         epochs=epochs, progress_bar=task.progress_bar, **_PAPER.fine_tuning,
     )  # fmt: skip
 
@@ -84,19 +85,23 @@ def _our_recipe(
 
 
 class _Method(NamedTuple):
-    """``draws`` is for each mode; None if the modes are the draws."""
+    """``draws`` is for each mode; None if the modes are the draws.
+
+    A method that ``needs_several`` nets trains them even if it is given a trained one.
+    """
 
     fit: Callable[..., InferenceData]
     modes: int
     draws: int | None
+    needs_several: bool = False
 
 
 _METHODS = {
     "map": _Method(_modes_alone, 1, None),
-    "ensemble": _Method(_modes_alone, 5, None),
+    "ensemble": _Method(_modes_alone, 5, None, needs_several=True),
     "dropout": _Method(dropout, 1, 30),
     "swag": _Method(swag, 1, 30),
-    "multiswag": _Method(swag, 5, 10),
+    "multiswag": _Method(swag, 5, 10, needs_several=True),
     "laplace": _Method(laplace, 5, 10),
     "laplace_fixed": _Method(fixed_noise, 5, 10),
     # Without a wall nothing needs the curvature.
@@ -110,10 +115,11 @@ _METHODS = {
 def fit_posterior(
     model: NetModel,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     method: str,
     key: jax.Array,
+    sample_weight: Any = None,
     modes: int | Mode | Sequence[Mode] | None = None,
     epochs: float | None = None,
     num_draws: int | None = None,
@@ -130,8 +136,10 @@ def fit_posterior(
             ``"laplace"``, ``"laplace_fixed"``, ``"mala"``, ``"lbmala_paper"``,
             ``"bounded_mala"`` or ``"fine_tuned"``.
         key: The random key. Under the same key, methods train the same modes.
+        sample_weight: How much each row counts.
         modes: How many nets to train, or modes that are trained already, which methods can share.
-            Dropout has to train, and goes on from them.
+            By default the net's own weights if they are trained, but ``"ensemble"`` and
+            ``"multiswag"`` train five. Dropout has to train, and goes on from given modes.
         epochs: Of training, for each mode; by default as for :func:`train`.
         num_draws: For each mode.
         progress_bar: Whether to show progress.
@@ -148,27 +156,32 @@ def fit_posterior(
         >>> idata["posterior"]["output.bias"].shape
         (1, 3, 2)
     """
-    check_model(model)
+    NetModel._require(model)
     check_key(key)
     one_of("method", method, tuple(_METHODS))
     chosen = _METHODS[method]
     _check_options(method, chosen.fit, options)
-    given = given_modes(model, chosen.modes if modes is None else modes)
-    if len(given) > 1 and method in ("map", "swag"):
-        several = "ensemble" if method == "map" else "multiswag"
-        raise ValueError(f"{method!r} takes one mode. For {len(given)}, choose {several!r}.")
-    if epochs is not None and given[0] is not None and method != "dropout":
-        raise ValueError("epochs is for training, but modes gives trained weights. Drop it.")
     if num_draws is not None and chosen.draws is None:
         raise ValueError(f"{method!r} has one draw for each mode. Drop num_draws, and set modes.")
     num_draws = whole("num_draws", (chosen.draws or 1) if num_draws is None else num_draws)
-    count, size = num_draws * len(given), sum(value.nbytes for value in model.weights.values())
-    # Twice, because joining the draws copies them.
-    check_fits(2 * count * size, f"Keeping {count:,} draws", "Lower num_draws, or modes.")
+    model = model if model.batch_size else model._in_batches(BATCH_SIZE)
+    data = model._labelled(x, y, "The training data", sample_weight)
+    model._check_net(data)
 
-    model = model if model.batch_size else model.replace(batch_size=BATCH_SIZE)
-    x, y = checked_pair(model, (x, y), "The training data")
-    return chosen.fit(Task(model, x, y, key, given, epochs, num_draws, progress_bar), **options)
+    if modes is None and not chosen.needs_several:
+        wanted = Modes.by_default(model, data, chosen.modes, OptaxDescent, key)
+    else:
+        wanted = Modes.of(model, chosen.modes if modes is None else modes)
+    count = len(wanted.given)
+    if count > 1 and method in ("map", "swag"):
+        several = "ensemble" if method == "map" else "multiswag"
+        raise ValueError(f"{method!r} takes one mode. For {count}, choose {several!r}.")
+    wanted.check_epochs(None if method == "dropout" else epochs)
+    size = sum(value.nbytes for value in model.weights.values())
+    # Twice, because joining the draws copies them.
+    what = f"Keeping {count * num_draws:,} draws"
+    check_fits(2 * count * num_draws * size, what, "Lower num_draws, or modes.")
+    return chosen.fit(Task(model, data, key, wanted, epochs, num_draws, progress_bar), **options)
 
 
 def _check_options(method: str, fit: Callable[..., Any], options: dict[str, Any]) -> None:

@@ -10,10 +10,11 @@ import numpy as np
 from pp_bounded._arguments import positive, whole
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded._jax.layout import Layout
-from pp_bounded.models._jax.model import Mode
 from pp_bounded.models._jax.stochastic import shuffled_batches
-from pp_bounded.models._jax.training import constrained, descend, statistics_at
+from pp_bounded.models._jax.training import OptaxDescent, constrained, statistics_at
+from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._pipeline.recipes import SGD
+from pp_bounded.models._pipeline.training import Training
 
 from .task import Task, mixture
 
@@ -53,28 +54,29 @@ def swag(
     rank: int = 20,
     beta: float = 1.0,
 ) -> InferenceData:
-    model, batch_size = task.model, min(task.model.batch_size or len(task.x), len(task.x))
+    model, data = task.model, task.data
+    batch_size = min(model.batch_size or data.size, data.size)
     rank, beta = whole("rank", rank, 2), positive("beta", beta, "SWAG's own is 1.")
     optimizer = SGD(positive("learning_rate", learning_rate, "The paper's is 0.01."), momentum=0.9)
-    if positive("swag_epochs", swag_epochs, "Try 10.") * len(task.x) <= batch_size:
+    if positive("swag_epochs", swag_epochs, "Try 10.") * data.size <= batch_size:
         raise ValueError("SWAG needs at least two steps to find a spread. Raise swag_epochs.")
     layout = Layout.of(model.weights)
+    training = Training(swag_epochs, optimizer=optimizer, progress_bar=task.progress_bar)
 
     def draws(number: int, mode: Mode) -> Iterator[Mode]:
         iterates, generator = Iterates(layout.size, rank), task.generator(number)
         key = task.method_key(number)
-        descend(
-            model, task.x, task.y, key=key, start=mode, epochs=swag_epochs, optimizer=optimizer,
-            progress_bar=task.progress_bar, visits=max(rank, math.ceil(swag_epochs)),
+        training.run(
+            OptaxDescent, model, data, key, mode, visits=max(rank, math.ceil(swag_epochs)),
             visit=lambda weights: iterates.add(np.asarray(layout.flatten(weights))),
         )  # fmt: skip
-        batches = shuffled_batches(key, len(task.x), batch_size)
+        batches = shuffled_batches(key, data.size, batch_size)
         for _ in range(task.num_draws):
             position = iterates.mean + beta * iterates.deviation(generator)
             values = mode.frozen | layout.split(jnp.asarray(position, layout.dtype))
             if model._learns_statistics:
                 # The mode's statistics do not fit weights that SGD has carried away from it.
-                yield constrained(model, values | statistics_at(model, values, task.x, batches))
+                yield constrained(model, values | statistics_at(model, values, data, batches))
             else:
                 yield Mode(constrained(model, values).weights, mode.frozen)
 

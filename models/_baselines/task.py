@@ -1,70 +1,62 @@
 """What every method of :func:`fit_posterior` is given, and how it hands back its draws."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from pp_bounded._io.inference_data import InferenceData, assemble, with_weights
-from pp_bounded._io.labels import DRAWS, Labels
-from pp_bounded.models._jax.model import Mode, NetModel
-from pp_bounded.models._jax.training import train
-from pp_bounded.models._pipeline.draws import stacked
+from pp_bounded._io.inference_data import InferenceData, assemble
+from pp_bounded.models._jax.model import NetModel
+from pp_bounded.models._jax.stochastic import generator_of
+from pp_bounded.models._jax.training import OptaxDescent
+from pp_bounded.models._net.data import Data
+from pp_bounded.models._net.mode import Arrays, Mode
+from pp_bounded.models._pipeline.draws import groups_of_chains
+from pp_bounded.models._pipeline.modes import Modes, with_fitted_noise
+from pp_bounded.models._pipeline.training import Training
 
 
 @dataclass(frozen=True)
 class Task:
-    """``given`` has an entry for each mode: None for one that is yet to be trained."""
-
     model: NetModel
-    x: jax.Array
-    y: jax.Array
+    data: Data
     key: jax.Array
-    given: Sequence[Mode | None]
+    wanted: Modes
     epochs: float | None
     num_draws: int
     progress_bar: bool
-
-    def training_key(self, number: int) -> jax.Array:
-        return jax.random.fold_in(jax.random.fold_in(self.key, 0), number)
 
     def method_key(self, number: int) -> jax.Array:
         return jax.random.fold_in(jax.random.fold_in(self.key, 1), number)
 
     def generator(self, number: int) -> np.random.Generator:
-        key = jax.random.fold_in(jax.random.fold_in(self.key, 2), number)
-        return np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
+        return generator_of(jax.random.fold_in(jax.random.fold_in(self.key, 2), number))
 
     def modes(self) -> list[Mode]:
         """The same for every method, under the same key."""
-        options: dict[str, Any] = {"epochs": self.epochs, "progress_bar": self.progress_bar}
         return [
-            mode or train(self.model, self.x, self.y, key=self.training_key(number), **options)
-            for number, mode in enumerate(self.given)
+            self.train(number) if mode is None else with_fitted_noise(self.model, mode, self.data)
+            for number, mode in enumerate(self.wanted.given)
         ]
+
+    def train(
+        self, number: int, optimizer: Any = None, masks: Callable[[int], Arrays] = lambda count: {}
+    ) -> Mode:
+        """A mode that is given is where training starts."""
+        key = jax.random.fold_in(jax.random.fold_in(self.key, 0), number)
+        rate = self.wanted.learning_rate if optimizer is None else None
+        training = Training(self.epochs, None, rate, optimizer, self.progress_bar)
+        start = self.wanted.given[number] or self.wanted.start
+        return training.run(partial(OptaxDescent, masks=masks), self.model, self.data, key, start)
 
 
 def mixture(
     chains: Sequence[Sequence[Mode]], weights: Any = None, **coords: Sequence[float]
 ) -> InferenceData:
-    """One chain of draws for each mode. Draws that share a frozen part hold the same dict."""
-
-    def group(part: str) -> Any:
-        draws = [getattr(draw, part) for chain in chains for draw in chain]
-        arrays = {
-            name: np.stack([draw[name] for draw in draws]).reshape(len(chains), -1, *first.shape)
-            for name, first in draws[0].items()
-        }
-        return Labels().dataset(arrays, DRAWS)
-
+    """One chain of draws for each mode, with these coordinates along ``chain``."""
+    groups = groups_of_chains(chains, weights)
     labels = {name: ("chain", np.asarray(values)) for name, values in coords.items()}
-    groups = {"posterior": group("weights").assign_attrs(exact=0).assign_coords(labels)}
-    if chains[0][0].frozen:
-        shared = all(draw.frozen is chain[0].frozen for chain in chains for draw in chain)
-        groups["frozen"] = stacked([c[0].frozen for c in chains]) if shared else group("frozen")
-    shares = np.full(len(chains), 1 / len(chains)) if weights is None else weights
-    return assemble(
-        {name: with_weights(part, np.arange(len(chains)), shares) for name, part in groups.items()}
-    )
+    return assemble(groups | {"posterior": groups["posterior"].assign_coords(labels)})

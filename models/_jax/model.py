@@ -1,136 +1,117 @@
-"""A net, a prior and a likelihood as an ordinary NumPyro model."""
+"""A JAX net, a prior and a likelihood as an ordinary NumPyro model."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpyro
-import numpyro.distributions as dist
-from flax import nnx
+import numpy as np
 
-from pp_bounded.models._net.layers import belongs, check_layers
-from pp_bounded.models._net.mode import NOISE_SITE, OBSERVED_SITE, PLATE, Mode, check_arrays
-from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel, check_free_names
-from pp_bounded.models._net.priors import Prior, Site
+from pp_bounded._jax.sharding import compiler_sharded
+from pp_bounded.models._net.data import Data, Inputs, from_arrays
+from pp_bounded.models._net.likelihoods import summarize
+from pp_bounded.models._net.mode import Arrays
+from pp_bounded.models._net.mode import Mode as Mode
+from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel
+from pp_bounded.models._net.outputs import outline, probe_inputs
+from pp_bounded.models._net.priors import Prior
 
-from .checks import check_finite, checked_data
-from .likelihoods import (
-    Likelihood,
-    Noise,
-    checked_noise,
-    checked_targets,
-    distribution,
-    initial_noise,
-)
-from .network import Arrays, Network, from_function, from_module
+from .library import JAX
+from .network import Network, from_function
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NetModel(BaseModel[Network]):
-    """A net as a NumPyro model, ``model(x, y=None, *, frozen=None)``. :func:`as_model` makes one.
+    """A net as a NumPyro model, ``model(x, y=None)``. :func:`as_model` makes one.
 
     Each sampled array is a site, and the targets are the site ``y`` in the plate ``data``.
     """
 
-    _compiled: dict[Callable[..., Any], Any] = field(init=False, default_factory=dict)
+    _library = JAX
 
-    def __call__(self, x: Any, y: Any = None, *, frozen: Arrays | None = None) -> None:
-        """Run the model. ``frozen`` stands in for the model's own, as in another mode.
+    @staticmethod
+    def _cast(value: Any, like: Any) -> jax.Array:
+        return jnp.asarray(value, float if jnp.issubdtype(like.dtype, jnp.floating) else like.dtype)
 
-        Only a run with targets is subsampled, so that ``Predictive`` covers every input.
-        """
-        x, y = checked_data(x, y)
-        if frozen is None:
-            frozen = self.frozen
-        check_arrays(frozen, self.frozen, "frozen")
-        self._run(self._network, frozen, x, y, None if y is None else self.batch_size)
+    def _read(self, x: Any, y: Any, *, scan: bool = True) -> Data:
+        # A scan happens only while tracing, so it is always affordable.
+        return compiler_sharded(from_arrays(JAX, self._network.signature, x, y, scan=True))
 
-    def _sampled_sites(self) -> Mapping[str, Site]:
-        sites = self._network.sites
-        if self.layers is None:
-            return sites
-        check_layers(self.layers, sites, "layers")
-        return {k: v for k, v in sites.items() if any(belongs(k, name) for name in self.layers)}
-
-    def _portable(self) -> dict[str, Any]:
-        return self.__dict__ | {"_compiled": {}}
-
-    @property
-    def _learns_statistics(self) -> bool:
-        """Whether training from a mode updates BatchNorm, as it does if it trains every layer."""
-        return self._network.normalize is not None and set(self._network.sites) <= set(
-            self._moments
-        )
-
-    def _check(self, x: jax.Array, y: jax.Array) -> None:
-        """Let the model see the data's values once; compiled code hides them."""
-        jax.eval_shape(lambda: numpyro.handlers.seed(self, 0)(x, y))
-
-    def _run(
-        self,
-        network: Callable[[Arrays, Any], jax.Array],
-        frozen: Arrays,
-        x: Any,
-        y: Any,
-        batch_size: int | None,
-    ) -> None:
-        """The model's statements, which training shares so that it has the same density."""
-        weights = {}
-        for name, (mean, sd) in self._moments.items():
-            prior = dist.Normal(mean, sd, validate_args=False)
-            shape = self._network.sites[name].shape
-            weights[name] = numpyro.sample(name, prior.expand(shape).to_event())
-        sigma: Any = self.sigma
-        if self._learns_noise:
-            sigma = numpyro.sample(NOISE_SITE, sigma)
-
-        if batch_size is not None and batch_size >= len(x):
-            batch_size = None
-        with numpyro.plate(PLATE, len(x), subsample_size=batch_size) as rows:
-
-            def batch(array: Any) -> jax.Array:
-                array = jnp.asarray(array)
-                return array if batch_size is None and len(rows) == len(x) else array[rows]
-
-            targets = distribution(self.likelihood, network(frozen | weights, batch(x)), sigma)
-            observed = None if y is None else batch(checked_targets(targets, y))
-            targets = targets.to_event(len(targets.batch_shape) - 1)
-            numpyro.sample(OBSERVED_SITE, targets, obs=observed)
-
-    def _targets(self, weights: Arrays, frozen: Arrays, x: Any) -> dist.Distribution:
-        """The distribution of the targets at ``x``, under one setting of the net."""
-        sigma = weights[NOISE_SITE] if self._learns_noise else self.sigma
-        return distribution(self.likelihood, self._network(frozen | weights, x), sigma)
-
-    def _checked_mode(self, mode: Any, what: str) -> Mode:
-        """A :class:`Mode`, or its weights alone, as a complete mode that fits this model."""
-        weights, frozen = mode if isinstance(mode, Mode) else (mode, self.frozen)
-        check_arrays(weights, self.weights, what)
-        check_arrays(frozen, self.frozen, f"The frozen part of {what}")
-        check_finite({**weights, **frozen}, what)
-        return Mode(
-            *({k: jnp.asarray(v, float) for k, v in part.items()} for part in (weights, frozen))
+    def _placed(self, data: Data, predicted: Any) -> Data:
+        y, weights = data.y, data.weights
+        return Data(
+            data.inputs.map(jnp.asarray),
+            None if y is None else jnp.asarray(y),
+            None if weights is None else jnp.asarray(weights, float),
         )
 
     def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        """``function(self, …)`` compiled once, and freed with the model."""
+        """Compiled once, and freed with the model."""
         if function not in self._compiled:
             self._compiled[function] = jax.jit(partial(function, self), **options)
         return self._compiled[function]
 
+    def _dry_run(self, function: Callable[[], Any]) -> Any:
+        return jax.eval_shape(function)
+
+    def _trial(self, method: Callable[..., Any], inputs: Inputs) -> Callable[[Arrays], Any]:
+        rows, compiled = probe_inputs(outline(inputs)), jax.jit(partial(method))
+
+        def run(arrays: Arrays) -> Any:
+            with jax.core.eval_context():
+                return jax.tree.map(lambda leaf: np.asarray(leaf, float), compiled(arrays, rows))
+
+        return run
+
+    def _summaries(self, block: Arrays, frozen: Arrays, inputs: Inputs) -> Arrays:
+        # One draw after another: vmap over nets is slower on a CPU, and multiplies the memory.
+        return jax.lax.map(lambda draw: summarize(JAX, self._targets(draw, frozen, inputs)), block)
+
+    def _unused_sites(self, data: Data) -> list[str]:
+        """Read off the traced gradient, so that nothing is compiled."""
+        inputs, weights = data.inputs.take(slice(1)), {n: self._values[n] for n in self._moments}
+
+        def total(factor: jax.Array, weights: Arrays) -> jax.Array:
+            output = self._network.apply(self._values | weights, inputs)
+            return factor * sum(jnp.sum(leaf, dtype=float) for leaf in jax.tree.leaves(output))
+
+        jaxpr = jax.make_jaxpr(jax.grad(total, argnums=1))(1.0, weights).jaxpr
+        reached = {id(jaxpr.invars[0])}
+        for equation in jaxpr.eqns:
+            if not reached.isdisjoint(map(id, equation.invars)):
+                reached.update(map(id, equation.outvars))
+        gradients = zip(sorted(weights), jaxpr.outvars, strict=True)
+        return [name for name, gradient in gradients if id(gradient) not in reached]
+
+    def _pullback(self, weights: Arrays, frozen: Arrays, inputs: Inputs) -> tuple[Any, Any]:
+        logits, pull = jax.vjp(lambda w: self._output(w, frozen, inputs).astype(float), weights)
+        return logits, lambda cotangent: pull(cotangent)[0]
+
+    @property
+    def _learns_statistics(self) -> bool:
+        return self._network.normalize is not None and len(self._moments) == len(
+            self._network.sites
+        )
+
+    def _check(self, x: Any, y: Any) -> None:
+        """Let the model see the data's values once; compiled code hides them."""
+        self._labelled(x, y, "The data")
+
 
 def as_model(
-    net: nnx.Module | Callable[[Any, Any], Any],
+    net: Any,
     params: Any = None,
     *,
-    likelihood: Likelihood = "categorical",
-    sigma: Noise = None,
+    likelihood: str | Callable[..., Any] = "categorical",
+    sigma: Any = None,
     prior: Prior = STANDARD_NORMAL,
     layers: str | Sequence[str] | None = None,
     batch_size: int | None = None,
+    class_weight: Any = None,
+    class_axis: int | None = None,
 ) -> NetModel:
     """Turn a net into a NumPyro model ``model(x, y=None)``. The net itself is left unchanged.
 
@@ -138,14 +119,18 @@ def as_model(
         net: An NNX module, whose dropout and BatchNorm are put in evaluation mode, or a function
             ``apply_fn(params, x)``. Either maps a batch of inputs to a batch of outputs.
         params: The function's parameters: a pytree, Linen's variables or an Equinox module.
-        likelihood: ``"categorical"`` or ``"bernoulli"`` for outputs that are logits,
-            ``"gaussian"`` for means, or a function from the output to a NumPyro distribution.
+        likelihood: ``"categorical"`` or ``"bernoulli"`` for a classifier, whose outputs may be
+            logits or probabilities; ``"gaussian"`` for outputs that are means; or a function from
+            the output to a NumPyro distribution.
         sigma: The noise's sd if it is known, or the prior under which it is learned as the
             site ``sigma``; by default LogNormal(0, 1). Given with a likelihood of your own, the
             sd is that function's second argument.
         prior: The prior of the sampled weights.
         layers: The layers to sample; by default all. The others keep their values.
         batch_size: Subsample the data in batches of this size.
+        class_weight: The weights of the classes in the loss that the net was trained on: one for
+            each class, class → weight, or ``"balanced"``. Only their ratios count.
+        class_axis: The axis of the output that holds the classes, where shapes do not show it.
 
     Example:
         >>> from pp_bounded.models import MLP
@@ -153,9 +138,12 @@ def as_model(
         >>> list(model.weights), list(model.frozen)
         (['output.bias', 'output.kernel'], ['hidden.0.bias', 'hidden.0.kernel'])
     """
-    if isinstance(net, nnx.Module):
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is not None and isinstance(net, nnx.Module):
         if params is not None:
             raise TypeError("An NNX module holds its own weights: leave params out.")
+        from .flax_nets import from_module
+
         network, values = from_module(net)
     elif callable(net) and params is not None:
         network, values = from_function(net, params)
@@ -165,15 +153,7 @@ def as_model(
             f"{' without params' * (params is None)}. For Linen: as_model(net.apply, variables). "
             "For Equinox: as_model(lambda net, x: jax.vmap(net)(x), net)."
         )
-    check_finite(values, "The net")
-
-    sigma = checked_noise(likelihood, sigma)
-    learned = {NOISE_SITE: initial_noise(sigma)} if isinstance(sigma, dist.Distribution) else {}
-    check_free_names(values, learned)
-    return NetModel(network, values | learned, likelihood, sigma, prior, layers, batch_size)
-
-
-def check_model(model: object) -> None:
-    """Refuse anything that :func:`as_model` did not make."""
-    if not isinstance(model, NetModel):
-        raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
+    return NetModel._of(
+        network, values, likelihood, sigma, prior=prior, layers=layers, batch_size=batch_size,
+        class_weight=class_weight, class_axis=class_axis,
+    )  # fmt: skip

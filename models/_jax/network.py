@@ -1,63 +1,114 @@
-"""Any net as a pure function of named arrays, whichever library built it."""
+"""Any JAX net as a pure function of named arrays, whichever library built it."""
 
+import inspect
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from pp_bounded._jax.convolution import loop_safe
+from pp_bounded.models._net.data import Inputs
+from pp_bounded.models._net.mode import Arrays
+from pp_bounded.models._net.outputs import logits_in
 from pp_bounded.models._net.priors import Site
 
-Arrays: TypeAlias = dict[str, Any]
+# What may come between a net's last exponential and its output.
+_AFTER_ACTIVATION = (
+    "div",
+    "reshape",
+    "squeeze",
+    "slice",
+    "broadcast_in_dim",
+    "convert_element_type",
+)
+
+
+class Leaf(NamedTuple):
+    """A leaf of a net's tree. One without a ``name`` is a constant, whatever its type."""
+
+    name: str | None
+    value: Any
+    is_weight: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """A net without its floating-point arrays.
+    """A net without its arrays. See ``Net`` for the rest.
 
     Attributes:
-        evaluate: ``(tree, x) -> output``, in evaluation mode.
-        normalize: ``(tree, x) -> (output, tree)``, with BatchNorm on the batch's own statistics,
-            which the new tree holds; None if there are none to update.
+        evaluate: ``(tree, *args, **kwargs) -> output``, in evaluation mode.
+        normalize: As that, but with BatchNorm on the batch's own statistics. It also returns a
+            tree that holds them. None if there are none to update.
         treedef: Rebuilds the tree from its leaves.
-        names: The name of each leaf; None for a leaf that is no floating-point array.
-        constants: Those other leaves, by position.
-        sites: The named leaves that are weights. The rest are statistics.
+        names: The name of each leaf; None for a leaf that is no array.
+        constants: By position, the leaves that are no floating-point arrays.
+        factors: By which some arrays are multiplied, as under dropout.
     """
 
-    evaluate: Callable[[Any, Any], Any]
-    normalize: Callable[[Any, Any], Any] | None
+    evaluate: Callable[..., Any]
+    normalize: Callable[..., Any] | None
+    signature: inspect.Signature
     treedef: Any
     names: tuple[str | None, ...]
     constants: Mapping[int, Any]
     sites: Mapping[str, Site]
+    factors: Arrays = field(default_factory=dict)
 
-    def __call__(self, arrays: Arrays, x: Any) -> jax.Array:
-        """The output on a batch, each input on its own."""
-        output = loop_safe(lambda arrays, x: self.evaluate(self._tree(arrays), x))(arrays, x)
-        if not isinstance(output, jax.Array) or output.shape[:1] != x.shape[:1]:
+    @property
+    def aliases(self) -> Mapping[str, str]:
+        return {name: name for name in self.sites}
+
+    @property
+    def default_sites(self) -> Collection[str]:
+        return self.sites
+
+    @property
+    def optional(self) -> Collection[str]:
+        return {name for i in self.constants if (name := self.names[i])}
+
+    def has_channels_first(self, ndim: int) -> bool:
+        return any(site.outputs_first and len(site.shape) > 1 for site in self.sites.values())
+
+    def __call__(self, arrays: Arrays, x: Any) -> Any:
+        inputs = x if isinstance(x, Inputs) else Inputs((x,), {})
+        output = loop_safe(self.apply)(arrays, inputs)
+        if isinstance(output, jax.Array) and output.shape[:1] != (inputs.rows,):
             raise ValueError(
-                f"The net must return one array with a row for each of its {len(x)} inputs, not "
-                f"{jax.tree.map(jnp.shape, output)}. Wrap a net for single inputs in jax.vmap."
+                f"The net must return one array with a row for each of its {inputs.rows} inputs, "
+                f"not one of shape {output.shape}. Wrap a net for single inputs in jax.vmap."
             )
         return output
 
-    def with_batch_statistics(self, arrays: Arrays, x: Any) -> tuple[jax.Array, Arrays]:
-        """The output when BatchNorm uses this batch's statistics, and those statistics."""
+    def apply(self, arrays: Arrays, inputs: Inputs) -> Any:
+        """The output, with the net's convolutions as it wrote them."""
+        return logits_in(self.evaluate(self._tree(arrays), *inputs.args, **inputs.kwargs))
 
-        def run(arrays: Arrays, x: Any) -> tuple[jax.Array, Arrays]:
+    def before_activation(self, arrays: Arrays, inputs: Inputs) -> jax.Array | None:
+        program = jax.make_jaxpr(self)(arrays, inputs)
+        (output,) = program.out_avals
+        logits = _before_exponential(program, jax.tree.leaves((arrays, inputs)), 0)
+        return (
+            None if logits is None or logits.size != output.size else logits.reshape(output.shape)
+        )
+
+    def on_batch_statistics(self) -> "Network":
+        """This net, with BatchNorm on each batch's own statistics."""
+        normalize: Any = self.normalize
+        return replace(self, evaluate=lambda *args, **kwargs: normalize(*args, **kwargs)[0])
+
+    def batch_statistics(self, arrays: Arrays, inputs: Inputs) -> Arrays:
+        def run(arrays: Arrays, inputs: Inputs) -> Arrays:
             assert self.normalize is not None
-            output, tree = self.normalize(self._tree(arrays), x)
-            leaves = zip(self.names, jax.tree.leaves(tree), strict=True)
-            return output, {name: leaf for name, leaf in leaves if name and name not in self.sites}
+            tree = self.normalize(self._tree(arrays), *inputs.args, **inputs.kwargs)[1]
+            leaves, fixed = zip(self.names, jax.tree.leaves(tree), strict=True), self.optional
+            return {n: leaf for n, leaf in leaves if n and n not in self.sites and n not in fixed}
 
-        return loop_safe(run)(arrays, x)
+        return loop_safe(run)(arrays, inputs)
 
     def initial_weights(self, key: jax.Array, present: Arrays) -> Arrays:
         """Weights to train from: LeCun normal kernels, zero biases and unit scales.
@@ -78,104 +129,96 @@ class Network:
         return weights
 
     def _tree(self, arrays: Arrays) -> Any:
-        leaves = [arrays[name] if name else self.constants[i] for i, name in enumerate(self.names)]
-        return self.treedef.unflatten(leaves)
+        arrays = arrays | {name: arrays[name] * factor for name, factor in self.factors.items()}
+        return self.treedef.unflatten(
+            arrays[name] if name in arrays else self.constants[i]  # type: ignore[index]
+            for i, name in enumerate(self.names)
+        )
 
 
-def from_module(module: nnx.Module) -> tuple[Network, Arrays]:
-    """Take a copy of an NNX module apart. Its ``nnx.Param`` variables are the weights."""
-    module = nnx.clone(module)
-    module.eval()
-    graphdef, state = nnx.split(module)
-
-    norms = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.BatchNorm)]
-    for norm in norms:
-        # Without momentum, the stored statistics are those of the last batch alone.
-        norm.use_running_average, norm.momentum = False, 0.0
-    normalize = partial(_normalize_module, nnx.graphdef(module)) if norms else None
-
-    nodes = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    labels = [
-        (_name(path + inner[1:]), isinstance(node, nnx.Param))
-        for path, node in nodes
-        for inner, _ in jax.tree.leaves_with_path(node)
-    ]
-    leaves, treedef = jax.tree.flatten(state)
-    return _assemble(partial(_evaluate_module, graphdef), normalize, treedef, leaves, labels)
-
-
-def from_function(apply_fn: Callable[[Any, Any], Any], params: Any) -> tuple[Network, Arrays]:
+def from_function(apply_fn: Callable[..., Any], params: Any) -> tuple[Network, Arrays]:
     """Name the leaves of ``params``. Of Linen's collections, only "params" holds weights."""
     collections = isinstance(params, Mapping) and "params" in params
     with_paths, treedef = jax.tree.flatten_with_path(params)
-    leaves, labels = [], []
+    leaves = []
     for path, leaf in with_paths:
-        is_weight = not collections or _name(path[:1]) == "params"
-        name = _name(path[1:] if collections and is_weight else path) or "weights"
-        labels.append((name, is_weight))
+        is_weight = not collections or name_of(path[:1]) == "params"
+        name = name_of(path[1:] if collections and is_weight else path) or "weights"
         # Equinox's layers keep the switch for evaluation mode in a leaf of this name.
-        leaves.append(True if leaf is False and _name(path[-1:]) == "inference" else leaf)
-    return _assemble(apply_fn, None, treedef, leaves, labels)
+        switch = leaf is False and name_of(path[-1:]) == "inference"
+        leaves.append(Leaf(name, True if switch else leaf, is_weight))
+    return assemble(apply_fn, None, _signature_after_params(apply_fn), treedef, leaves)
 
 
-def _assemble(
-    evaluate: Callable[[Any, Any], Any],
-    normalize: Callable[[Any, Any], Any] | None,
+def assemble(
+    evaluate: Callable[..., Any],
+    normalize: Callable[..., Any] | None,
+    signature: inspect.Signature,
     treedef: Any,
-    leaves: list[Any],
-    labels: list[tuple[str, bool]],
+    leaves: Iterable[Leaf],
 ) -> tuple[Network, Arrays]:
     names: list[str | None] = []
     arrays, constants, sites = {}, {}, {}
-    for i, (leaf, (name, is_weight)) in enumerate(zip(leaves, labels, strict=True)):
+    for i, (name, leaf, is_weight) in enumerate(leaves):
         is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
-        if not (is_array and jnp.issubdtype(leaf.dtype, jnp.floating)):
-            names.append(None)
+        is_real = is_array and jnp.issubdtype(leaf.dtype, jnp.floating)
+        is_buffer = is_array and getattr(leaf.dtype, "kind", "") in ("b", "i", "u") and leaf.ndim
+        names.append(name if is_real or is_buffer else None)
+        if not is_real:
             constants[i] = leaf
+        if name is None or names[-1] is None:
             continue
         if name in arrays:
             raise ValueError(f"Two of the net's arrays would be called {name!r}. Rename one.")
-        names.append(name)
         # NumPyro samples in JAX's default precision, whatever the checkpoint's.
-        arrays[name] = jnp.array(leaf, dtype=float)
-        if is_weight:
-            sites[name] = Site(leaf.shape, _fan_in(name, leaf.shape))
+        arrays[name] = jnp.array(leaf, dtype=float if is_real else None)
+        if is_weight and is_real:
+            sites[name] = _site(name, leaf.shape)
     if not sites:
         raise ValueError("The net has no floating-point arrays of weights, so nothing to sample.")
-    return Network(evaluate, normalize, treedef, tuple(names), constants, sites), arrays
+    return Network(evaluate, normalize, signature, treedef, tuple(names), constants, sites), arrays
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def name_of(path: tuple[Any, ...]) -> str:
     # ArviZ reads a "/" as a path to another group.
     return jax.tree_util.keystr(path, simple=True, separator=".").replace("/", ".")
 
 
-def _fan_in(name: str, shape: tuple[int, ...]) -> int:
-    if name.rpartition(".")[2] in ("bias", "scale", "embedding"):
-        return 1
-    return math.prod(shape[1:] if has_outputs_first(name) else shape[:-1])
+def _site(name: str, shape: tuple[int, ...]) -> Site:
+    """Equinox's "weight" has its outputs first; Flax's "kernel", and the w of x @ w, last."""
+    role = name.rpartition(".")[2]
+    outputs_first = role.startswith("weight")
+    fan_in = math.prod(shape[1:] if outputs_first else shape[:-1])
+    return Site(shape, 1 if role in ("bias", "scale", "embedding") else fan_in, outputs_first)
 
 
-def has_outputs_first(name: str) -> bool:
-    """Equinox's "weight" does; Flax's "kernel", and the w of x @ w, have them last."""
-    return name.rpartition(".")[2].startswith("weight")
+def _signature_after_params(apply_fn: Any) -> inspect.Signature:
+    inner = apply_fn.func if isinstance(apply_fn, partial) else apply_fn
+    try:
+        # Linen's apply passes its arguments on to the module's __call__.
+        if getattr(inner, "__name__", "") == "apply" and callable(getattr(inner, "__self__", None)):
+            return inspect.signature(inner.__self__.__call__)
+        return inspect.signature(partial(apply_fn, None))
+    except ValueError:
+        return inspect.signature(lambda x: x)
 
 
-def _evaluate_module(graphdef: Any, state: Any, x: Any) -> Any:
-    before = jax.tree.leaves_with_path(state)
-    module = nnx.merge(graphdef, state)
-    output = module(x)
-    after = dict(jax.tree.leaves_with_path(nnx.state(module)))
-    for path, leaf in before:
-        if after.get(path, leaf) is not leaf and isinstance(after[path], jax.core.Tracer):
-            raise ValueError(
-                f"The net changes {_name(path[:-1])!r} even after .eval(), so its output is no "
-                "fixed function of each input. Let dropout and BatchNorm follow .eval(): do not "
-                "pass them deterministic=False or use_running_average=False in __call__."
-            )
-    return output
+def _before_exponential(program: Any, arguments: list[Any], output: int) -> Any:
+    """The argument of the ``exp`` or ``logistic`` from which a traced program's output comes."""
+    jaxpr = program.jaxpr
 
+    def values(variables: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(jaxpr.replace(outvars=variables), program.consts, *arguments)
 
-def _normalize_module(graphdef: Any, state: Any, x: Any) -> tuple[Any, Any]:
-    module = nnx.merge(graphdef, state)
-    return module(x), nnx.state(module)
+    variable = jaxpr.outvars[output]
+    for equation in reversed(jaxpr.eqns):
+        if not (places := [i for i, made in enumerate(equation.outvars) if made is variable]):
+            continue
+        if equation.primitive.name in ("exp", "logistic"):
+            return values(equation.invars)[0]
+        if equation.primitive.name == "jit":
+            return _before_exponential(equation.params["jaxpr"], values(equation.invars), *places)
+        if equation.primitive.name not in _AFTER_ACTIVATION:
+            break
+        variable = equation.invars[0]
+    return None

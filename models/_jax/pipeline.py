@@ -1,9 +1,8 @@
-"""From a net and its data to a mixture of bounded posteriors, in one call."""
+"""``sample_net`` for a JAX net."""
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,121 +10,61 @@ import jax.numpy as jnp
 
 from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.inference_data import InferenceData
-from pp_bounded._jax import export, identity
-from pp_bounded._jax.density import Density
-from pp_bounded._jax.kernel import BoundedMALA
-from pp_bounded._jax.modes import Plan
-from pp_bounded._jax.sharding import compiler_sharded
-from pp_bounded._jax.state import BoundedMALAState
-from pp_bounded._mixture.join import Groups
-from pp_bounded._mixture.plan import Chains, Resumable, Seed
-from pp_bounded._run.checkpoint import Checkpoint
-from pp_bounded._run.fingerprint import Fingerprint
-from pp_bounded._run.store import Record
-from pp_bounded.models._pipeline.recipes import BATCH_SIZE
-from pp_bounded.models._pipeline.run import NetRun, given_modes, recipe_of
+from pp_bounded._jax.binding import Binder
+from pp_bounded._jax.host import Host
+from pp_bounded.models._net.data import Data
+from pp_bounded.models._net.mode import Arrays, Mode
+from pp_bounded.models._pipeline import sampling
+from pp_bounded.models._pipeline.layer_region import Blocks
 
-from .checks import check_key, checked_rows
-from .kernel import NetSampler
-from .model import Mode, NetModel, check_model
-from .prediction import bytes_per_draw, log_likelihood_of_draw, predict_draw
-from .training import train
+from .checks import check_key
+from .model import NetModel
+from .training import OptaxDescent
+
+jax.tree_util.register_static(Blocks)
 
 
-def checked_pair(model: NetModel, data: Any, name: str) -> tuple[jax.Array, jax.Array]:
-    """Inputs and targets on the device, once the model has seen their values."""
-    if not isinstance(data, tuple | list) or len(data) != 2 or data[1] is None:
-        raise TypeError(f"{name} must be inputs and their targets, (x, y).")
-    data = compiler_sharded(data)
-    x, y = (jnp.asarray(checked_rows(part, n)) for part, n in zip(data, "xy", strict=True))
-    model._check(x, y)
-    return x, y
+def host_of(model: NetModel, data: Data, key: jax.Array, temperature: float = 1.0) -> Host:
+    """Its compiled code lasts as long as the model. Frozen arrays are an input of that code."""
+    binder, keywords = model._compiled.setdefault(Binder, Binder()), {"frozen": model.frozen}
+    return Host.of(model, (data,), keywords, key, temperature=temperature, binder=binder)
 
 
 @dataclass(frozen=True)
-class _Pipeline:
-    """What is done with each mode and each kept draw."""
+class _Jax(sampling.BackEnd):
+    key: jax.Array
 
-    model: NetModel
-    run: NetRun
-    kernel: BoundedMALA
-    data: tuple[jax.Array, jax.Array]
-    validation: tuple[jax.Array, jax.Array] | None
-    inputs: Any
-    progress_bar: bool
+    descent = OptaxDescent
 
-    def seed(self, keys: Sequence[jax.Array], number: int, job: Checkpoint | None) -> Seed:
-        def trained() -> Mode:
-            options = self.run.training(len(self.data[0]), self.model.batch_size)
-            key, shown = keys[number], self.progress_bar
-            return train(self.model, *self.data, key=key, progress_bar=shown, **options)
+    def host(self, model: NetModel, data: Data, temperature: float, count: int) -> Host:
+        return host_of(model, data, jax.random.split(self.key, count + 1)[0], temperature)
 
-        mode = jax.tree.map(jnp.asarray, self.run.mode(number, job, trained))
-        return Seed(mode.weights, None, {"frozen": mode.frozen})
+    def frozen_in(self, host: Host) -> Arrays:
+        return host.density.arguments.unpack()[1]["frozen"]
 
-    def keep(self, density: Density, state: BoundedMALAState) -> Record:
-        args, kwargs = density.arguments.unpack()
-        mode = Mode(self.kernel.postprocess_fn(args, kwargs)(state.z), kwargs["frozen"])
-        kept: Record = {}
-        if epochs := self.run.recipe.fine_tune_epochs:
-            key = jax.random.fold_in(state.rng_key, 0)
-            options = {
-                "epochs": epochs,
-                "progress_bar": self.progress_bar,
-                **self.run.recipe.fine_tuning,
-            }
-            mode = train(self.model, *self.data, key=key, start=mode, **options)
-            if self.run.keep_weights and self.model._learns_statistics:
-                kept["frozen"] = mode.frozen
-        if self.run.keep_weights:
-            kept["posterior"] = mode.weights
-        if self.inputs is not None:
-            kept["predictions"] = predict_draw(self.model, *mode, self.inputs)
-        if self.validation is not None:
-            kept["held_out"] = {"y": log_likelihood_of_draw(self.model, *mode, *self.validation)}
-        return {section: dict(sorted(arrays.items())) for section, arrays in kept.items()}
+    def training_seed(self, number: int, count: int) -> jax.Array:
+        return jax.random.split(self.key, count + 1)[number + 1]
 
-    def finish(self, chains: Chains) -> tuple[Groups, Any]:
-        kept, density, request = chains.kept, chains.density, export.Request()
-        labels, weights = request.labels(density), kept.get("posterior", {})
-        groups = export.draw_groups(density, weights, labels, request)
-        groups |= export.region_groups(self.kernel, density, chains.end, weights, labels)
-        frozen = density.arguments.unpack()[1]["frozen"]
-        return self.run.finish(groups, kept, frozen, exact=self.kernel._options.exact)
+    def tuning_seed(self, state: Any) -> jax.Array:
+        return jax.random.fold_in(state.rng_key, 0)
 
-    def bytes_per_draw(self) -> int:
-        size = self.run.keep_weights * sum(value.nbytes for value in self.model.weights.values())
-        size += 0 if self.inputs is None else bytes_per_draw(self.model, self.inputs)
-        return size + (0 if self.validation is None else 4 * len(self.validation[0]))
+    def digest(self, model: NetModel, data: Data, x: Any, y: Any) -> Any:
+        if data.y is None:
+            return data.inputs.arrays[0] if len(data.inputs.arrays) == 1 else data.inputs.arrays
+        # The targets in the type that they came in.
+        return *data.inputs.arrays, data.y if y is None else jnp.asarray(model._library.array(y))
 
-    def fingerprint(self, key: jax.Array, sampler: NetSampler) -> Fingerprint:
-        model = self.model
-        settings = identity.settings_of(
-            key,
-            data=self.data,
-            held_out=self.validation,
-            predict_at=self.inputs,
-            batch_size=model.batch_size,
-            beta_rule=sampler.rules.sets_beta,
-            step_rule=sampler.rules.sets_step,
-            by_layers=sampler.by_layers,
-            layers_beta=sampler.beta,
-            **self.run.identity(),
-            **identity.options_of(self.kernel._options),
-        )
-        probes = {
-            "the model": identity.probe(self.kernel._bind(self.data, {"frozen": model.frozen})),
-            "the net's initial values": model.weights | model.frozen,
-        }
-        return Fingerprint(settings, probes, {"mode_weights": self.run.mode_weights})
+    def identity(self) -> dict[str, Any]:
+        return {"key": self.key}
 
 
 def sample_net(
     model: NetModel,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     key: jax.Array,
+    sample_weight: Any = None,
     modes: int | Mode | Sequence[Mode] | None = None,
     preset: str = "default",
     epochs: float | None = None,
@@ -135,7 +74,7 @@ def sample_net(
     chains_per_mode: int = 1,
     fine_tune_epochs: float | None = None,
     mode_weights: str | Sequence[float] = "equal",
-    held_out: tuple[Any, Any] | None = None,
+    held_out: Any = None,
     predict_at: Any = None,
     keep_weights: bool = True,
     executor: Executor | None = None,
@@ -143,18 +82,20 @@ def sample_net(
     progress_bar: bool = True,
     **settings: Any,
 ) -> InferenceData:
-    """Train a net to several modes, sample a bounded region around each, and predict.
+    """Sample a bounded region around a trained net, or around each of several, and predict.
 
     An argument that is None takes the preset's value. A mode whose training or chain blows up is
     left out with a ``ModeWarning``.
 
     Args:
         model: From :func:`as_model`. Without a ``batch_size``, batches have 64 rows.
-        x: The training inputs, one in each row.
-        y: Their targets.
+        x: The training inputs, one in each row: an array, or a tuple or dict of arrays.
+        y: Their targets, unless the dict holds them.
         key: The random key.
-        modes: How many nets to train, or modes that are trained already. For a net that came with
-            its weights, give ``model.mode``.
+        sample_weight: How much each row counts. Only the ratios matter.
+        modes: Modes that are trained already, or how many nets to train afresh. By default the
+            net's own weights; if those have not learned the data, it is trained first, with a
+            warning.
         preset: ``"default"``, in which the wall binds and the chain crosses the region, or
             ``"paper"``, the lbMALA paper's Algorithm 1.
         epochs: Of training, for each mode.
@@ -178,41 +119,14 @@ def sample_net(
     Raises:
         MemoryError: At the start, if what is to be kept cannot fit in memory.
     """
-    check_model(model)
+    NetModel._require(model)
     check_key(key)
-    given = given_modes(model, recipe_of(preset).modes if modes is None else modes)
-    run = NetRun.of(given, locals())
-    model = model if model.batch_size else model.replace(batch_size=BATCH_SIZE)
-    data = checked_pair(model, (x, y), "The training data")
-    validation = None if held_out is None else checked_pair(model, held_out, "held_out")
-    inputs = (
-        None if predict_at is None else checked_rows(compiler_sharded(predict_at), "predict_at")
-    )
-    sampler = NetSampler.of(model, run.recipe, settings, len(data[0]))
-    shown = progress_bar and executor is None
-    pipeline = _Pipeline(model, run, sampler.kernel, data, validation, inputs, shown)
-    resumable = None
-    if checkpoint is not None:
-        resumable = Resumable(checkpoint, "sample_net", pipeline.fingerprint(key, sampler))
-
-    run_key, *keys = jax.random.split(key, len(given) + 1)
-    plan = Plan(
-        kernel=sampler.kernel,
-        key=run_key,
-        args=data,
-        kwargs={},
-        progress_bar=progress_bar,
-        seed_of=partial(pipeline.seed, keys),
-        keep=pipeline.keep,
-        finish=pipeline.finish,
-        prepare=partial(sampler.fitted, data[0]),
-        **run.sizes(),
-    )
-    return run.sample(
-        plan,
-        bytes_per_draw=pipeline.bytes_per_draw(),
-        sets_beta=sampler.sets_beta,
-        attrs=sampler.attrs,
-        executor=executor,
-        resumable=resumable,
-    )
+    call = sampling.Arguments(
+        x=x, y=y, sample_weight=sample_weight, modes=modes, preset=preset, epochs=epochs,
+        num_warmup=num_warmup, num_samples=num_samples, thinning=thinning,
+        chains_per_mode=chains_per_mode, fine_tune_epochs=fine_tune_epochs,
+        mode_weights=mode_weights, held_out=held_out, predict_at=predict_at,
+        keep_weights=keep_weights, executor=executor, checkpoint=checkpoint,
+        progress_bar=progress_bar, settings=settings,
+    )  # fmt: skip
+    return sampling.sample_net(model, _Jax(key), call)

@@ -1,44 +1,42 @@
-"""MAP training with optax, on the log density that the samplers see."""
+"""The training loop for JAX, with optax."""
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from numpyro import handlers
 from numpyro.distributions import biject_to
-from tqdm.auto import tqdm
+from numpyro.infer.util import potential_energy
 
-from pp_bounded._arguments import positive, whole
-from pp_bounded.models._pipeline.recipes import (
-    BATCH_SIZE,
-    LEARNING_RATE,
-    SGD,
-    default_epochs,
-    diverged,
-)
+from pp_bounded._io.inference_data import InferenceData
+from pp_bounded.models._net.data import Data, Inputs
+from pp_bounded.models._net.likelihoods import initial_noise
+from pp_bounded.models._net.mode import NOISE_SITE, PLATE, Arrays, Mode
+from pp_bounded.models._pipeline import training
+from pp_bounded.models._pipeline.draws import NetDraws
+from pp_bounded.models._pipeline.recipes import SGD
+from pp_bounded.models._pipeline.training import BATCHES_FOR_STATISTICS, Descent, Steps, Training
 
-from .checks import check_key, checked_data
-from .likelihoods import initial_noise
-from .model import NOISE_SITE, Mode, NetModel, check_model
-from .network import Arrays
-from .stochastic import shuffled_batches
-from .training_steps import average_statistics, optimizer_of, take_steps
-
-_STEPS_PER_CALL = 25
-_BATCHES_FOR_STATISTICS = 100
+from .checks import check_key
+from .library import JAX
+from .model import NetModel
+from .stochastic import adam, shuffled_batches
 
 
 def train(
     model: NetModel,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     key: jax.Array,
+    sample_weight: Any = None,
     start: Mode | Arrays | None = None,
     epochs: float | None = None,
     batch_size: int | None = None,
@@ -55,9 +53,10 @@ def train(
     Args:
         model: From :func:`as_model`. Calls with the same model, shapes and ``optimizer`` object
             share one compiled program.
-        x: The inputs, one in each row.
-        y: Their targets.
+        x: The inputs, one in each row: an array, or a tuple or dict of arrays.
+        y: Their targets, unless the dict holds them.
         key: Draws the initial weights and the order of the rows.
+        sample_weight: How much each row counts. Only the ratios matter.
         start: A mode, or its weights, to go on from; unsampled layers then stay as they are. By
             default all layers start afresh and are trained, the unsampled ones without a prior.
         epochs: Passes over the data, or a fraction of one. By default, enough for 2,500 steps.
@@ -78,164 +77,179 @@ def train(
         >>> round(mode.weights["output.kernel"].item(), 2)
         2.0
     """
-    return descend(
-        model, x, y, key=key, start=start, epochs=epochs, batch_size=batch_size,
-        learning_rate=learning_rate, optimizer=optimizer, progress_bar=progress_bar,
-    )  # fmt: skip
+    NetModel._require(model)
+    check_key(key)
+    options = Training(epochs, batch_size, learning_rate, optimizer, progress_bar)
+    data = model._labelled(x, y, "The training data", sample_weight)
+    return options.run(OptaxDescent, model, data, key, start)
 
 
-def descend(
+def fine_tune(
     model: NetModel,
+    draws: InferenceData,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     key: jax.Array,
-    start: Mode | Arrays | None,
-    epochs: float | None,
-    batch_size: int | None = None,
+    sample_weight: Any = None,
+    num_draws: int = 5,
+    epochs: float = 1,
     learning_rate: float | None = None,
-    optimizer: optax.GradientTransformation | SGD | None = None,
-    progress_bar: bool,
-    masks: Callable[[int], Arrays] = lambda count: {},
-    visit: Callable[[Arrays], None] | None = None,
-    visits: int = 1,
-) -> Mode:
-    """:func:`train`, with two hooks.
+    optimizer: optax.GradientTransformation | None = None,
+    progress_bar: bool = True,
+) -> InferenceData:
+    """Choose ``num_draws`` evenly spaced draws of each chain, and train each further.
 
-    ``masks(count)`` gives factors for some of the net's arrays, one for each of ``count`` steps.
-    ``visit`` sees the unconstrained weights at ``visits`` evenly spaced steps, the last included.
+    The result is an ensemble, no longer posterior draws, and its ``posterior`` is marked with
+    ``fine_tuned`` = 1. Groups computed from the old draws are dropped; those that describe the
+    chains stay. The other arguments are those of :func:`train`, with a rate of 0.001 by default.
     """
-    check_model(model)
+    NetModel._require(model)
     check_key(key)
-    if y is None:
-        raise ValueError("Training needs the targets y.")
-    x, y = checked_data(x, y)
-    if batch_size is None:
-        batch_size = model.batch_size or BATCH_SIZE
-    whole("batch_size", batch_size)
-    batch_size = min(batch_size, len(x))
-    is_untuned = epochs is None and learning_rate is None and optimizer is None
-    if epochs is None:
-        epochs = default_epochs(len(x), batch_size)
-    positive("epochs", epochs)
-    rate = _checked_rate(learning_rate, optimizer)
-    if isinstance(optimizer, SGD):
+    options = Training(epochs, None, learning_rate, optimizer, progress_bar)
+    checked, data = (
+        NetDraws.of(model, draws),
+        model._labelled(x, y, "The training data", sample_weight),
+    )
+    keys = partial(jax.random.fold_in, key)
+    return training.fine_tune(checked, data, num_draws, options, OptaxDescent, keys)
+
+
+class OptaxDescent(Descent):
+    """``masks(count)`` gives factors for some of the net's arrays, for each of ``count`` steps."""
+
+    steps_per_call = 25
+
+    def __init__(
+        self,
+        model: NetModel,
+        data: Data,
+        seed: jax.Array,
+        start: Mode | None,
+        steps: Steps,
+        masks: Callable[[int], Arrays] = lambda count: {},
+    ) -> None:
+        optimizer = steps.optimizer
+        if not isinstance(optimizer, optax.GradientTransformation | SGD | None):
+            raise TypeError(f"optimizer must be like optax.sgd(1e-3), not {optimizer!r}.")
         # The rate is an argument of the compiled program, and so no part of its identity.
-        rate, optimizer = optimizer.rate, optimizer._replace(rate=0.0)
-    x, y = jnp.asarray(x), jnp.asarray(y)
-    model._check(x, y)
+        self._optimizer = optimizer._replace(rate=0.0) if isinstance(optimizer, SGD) else optimizer
+        self._model, self._data, self._steps, self._masks = model, data, steps, masks
 
-    start_key, order_key = jax.random.split(key)
-    trained, fixed = _starting_point(model, start_key, start)
-    normalize = model._network.normalize is not None and set(model._network.sites) <= set(trained)
-    num_steps = math.ceil(epochs * len(x) / batch_size)
-    batches = shuffled_batches(order_key, len(x), batch_size)
-    compiled = model._jit(take_steps, static_argnames=("optimizer", "normalize"))
+        start_key, order_key = jax.random.split(seed)
+        if start is None:
+            trained = model._jit(_initial_weights)(start_key, model._values)
+            if model._learns_noise:
+                trained[NOISE_SITE] = jnp.asarray(initial_noise(JAX, model.sigma), float)
+            self._fixed = {n: value for n, value in model.frozen.items() if n not in trained}
+        else:
+            trained, self._fixed = dict(start.weights), start.frozen
+        if model._learns_noise:
+            trained[NOISE_SITE] = biject_to(model.sigma.support).inv(trained[NOISE_SITE])
+        network = model._network
+        self._normalize = network.normalize is not None and set(network.sites) <= set(trained)
+        self._batches = shuffled_batches(order_key, data.size, steps.batch_size)
+        self._first_batch = next(shuffled_batches(order_key, data.size, steps.batch_size))
+        self._state = trained, _optimizer(self._optimizer, steps.rate, steps.count).init(trained)
 
-    def advance(state: Any, rows: np.ndarray) -> tuple[Any, float]:
+    def loss(self) -> float:
+        return self._after([self._first_batch])[1]
+
+    def advance(self, count: int) -> float:
+        self._state, loss = self._after(list(itertools.islice(self._batches, count)))
+        return loss
+
+    def position(self) -> Arrays:
+        return JAX.on_host(self._state[0])
+
+    def mode(self) -> Mode:
+        values = self._fixed | self._state[0]
+        if self._normalize:
+            values |= statistics_at(self._model, values, self._data, self._batches)
+        return constrained(self._model, values)
+
+    def _after(self, batches: list[np.ndarray]) -> tuple[Any, float]:
         # The number of steps is a value, not a shape, so that a short last call compiles nothing.
-        padded = np.resize(rows, (_STEPS_PER_CALL, batch_size))
-        arguments = (state, fixed, x, y, padded, masks(len(padded)), len(rows), rate, num_steps)
-        state, loss = compiled(*arguments, optimizer=optimizer, normalize=normalize)
+        rows = np.resize(batches, (self.steps_per_call, self._steps.batch_size))
+        compiled = self._model._jit(_take_steps, static_argnames=("optimizer", "normalize"))
+        state, loss = compiled(
+            self._state, self._fixed, self._data, (rows, self._masks(len(rows))), len(batches),
+            self._steps.rate, self._steps.count, optimizer=self._optimizer,
+            normalize=self._normalize,
+        )  # fmt: skip
         return state, float(loss)
-
-    state = (trained, optimizer_of(optimizer, rate, num_steps).init(trained))
-    probe = next(shuffled_batches(order_key, len(x), batch_size))[None]
-    first_loss = advance(state, probe)[1]
-    if not math.isfinite(first_loss):
-        raise FloatingPointError(
-            f"The loss is {first_loss} before the first step. Standardise x and y, and check that "
-            "the likelihood gets valid parameters from any output of the net."
-        )
-    with tqdm(total=num_steps, desc="train", unit="step", disable=not progress_bar) as bar:
-        seen = {math.ceil(num_steps * (i + 1) / visits) for i in range(visits)}
-        for done, stop in itertools.pairwise(
-            sorted({*range(0, num_steps, _STEPS_PER_CALL), *seen})
-        ):
-            count = stop - done
-            state, loss = advance(state, np.stack(list(itertools.islice(batches, count))))
-            if not math.isfinite(loss):
-                raise diverged(first_loss, loss, stop)
-            if visit and stop in seen:
-                visit(state[0])
-            bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
-            bar.update(count)
-    # Adam's steps are bounded, so its divergence stays finite. The same batch shows it.
-    last_loss = advance(state, probe)[1]
-    if not last_loss <= first_loss + 10 * max(1.0, abs(first_loss)):
-        raise diverged(first_loss, last_loss, num_steps)
-
-    if is_untuned:
-        _warn_if_still_moving(trained, state[0], reach=rate * num_steps / 2)
-
-    values = fixed | state[0]
-    if normalize:
-        values |= statistics_at(model, values, x, batches)
-    return constrained(model, values)
 
 
 def statistics_at(
-    model: NetModel, values: Arrays, x: jax.Array, batches: Iterator[np.ndarray]
+    model: NetModel, values: Arrays, data: Data, batches: Iterator[np.ndarray]
 ) -> Arrays:
-    """BatchNorm's statistics at these weights, averaged over the next batches."""
+    """BatchNorm's statistics at these weights, averaged over the next batches.
+
+    Unlike running averages, they owe nothing to earlier weights, however short the run.
+    """
     first = next(batches)
-    count = min(_BATCHES_FOR_STATISTICS, math.ceil(len(x) / len(first)))
+    count = min(BATCHES_FOR_STATISTICS, math.ceil(data.size / len(first)))
     rows = np.stack([first, *itertools.islice(batches, count - 1)])
-    return model._jit(average_statistics)(values, x, rows)
+    return model._jit(_average_statistics)(values, data.inputs, rows)
 
 
 def constrained(model: NetModel, values: Arrays) -> Mode:
     """All of a net's arrays as a mode, with learned noise taken out of the unconstrained space."""
     if model._learns_noise:
-        values = values | {NOISE_SITE: _noise_transform(model)(values[NOISE_SITE])}
+        values = values | {NOISE_SITE: biject_to(model.sigma.support)(values[NOISE_SITE])}
     return Mode(*({name: values[name] for name in part} for part in model.mode))
 
 
-def _checked_rate(learning_rate: float | None, optimizer: Any) -> float:
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation | SGD):
-        raise TypeError(f"optimizer must be like optax.sgd(1e-3), not {optimizer!r}.")
-    if learning_rate is None:
-        return LEARNING_RATE
-    if optimizer is not None:
-        raise ValueError(
-            "Give learning_rate or optimizer, not both: an optimizer has its own rate."
-        )
-    positive("learning_rate", learning_rate)
-    return float(learning_rate)
+def _optimizer(choice: Any, rate: Any, num_steps: Any) -> optax.GradientTransformation:
+    if isinstance(choice, SGD):
+        return optax.sgd(rate, momentum=choice.momentum)
+    return choice or adam(rate, num_steps)
 
 
-def _warn_if_still_moving(start: Arrays, end: Arrays, reach: float) -> None:
-    """Adam moves a weight by about the rate at each step, and less when batches disagree."""
-    for name, value in end.items():
-        if np.abs(np.asarray(value) - np.asarray(start[name])).max() > 0.6 * reach:
-            warnings.warn(
-                f"Training may have stopped short of the mode: {name!r} moved about as far as the "
-                "default settings allow. Standardise x and y, or raise learning_rate or epochs.",
-                stacklevel=3,
-            )
-            return
-
-
-def _noise_transform(model: NetModel) -> Any:
-    prior: Any = model.sigma
-    return biject_to(prior.support)
-
-
-def _starting_point(
-    model: NetModel, key: jax.Array, start: Mode | Arrays | None
-) -> tuple[Arrays, Arrays]:
-    """What is trained, in the unconstrained space, and what is not."""
-    if start is None:
-        trained = model._jit(_initial_weights)(key, model._values)
-        fixed = {name: value for name, value in model.frozen.items() if name not in trained}
-    else:
-        trained, fixed = model._checked_mode(start, "start")
-    if model._learns_noise:
-        trained[NOISE_SITE] = _noise_transform(model).inv(trained[NOISE_SITE])
-    return trained, fixed
+# The compiled programs. The model is their first argument, for NetModel._jit.
 
 
 def _initial_weights(model: NetModel, key: jax.Array, present: Arrays) -> Arrays:
-    weights = model._network.initial_weights(key, present)
-    prior: Any = model.sigma
-    return weights | ({NOISE_SITE: initial_noise(prior)} if model._learns_noise else {})
+    return model._network.initial_weights(key, present)
+
+
+def _take_steps(
+    model: NetModel,
+    state: Any,
+    fixed: Arrays,
+    data: Data,
+    batches: tuple[jax.Array, Arrays],
+    count: int,
+    rate: float,
+    num_steps: int,
+    *,
+    optimizer: optax.GradientTransformation | SGD | None,
+    normalize: bool,
+) -> tuple[Any, jax.Array]:
+    update = optax.with_extra_args_support(_optimizer(optimizer, rate, num_steps)).update
+    network = model._network.on_batch_statistics() if normalize else model._network
+
+    def loss_of(rows: jax.Array, masks: Arrays, trained: Arrays) -> jax.Array:
+        sampled = {name: trained[name] for name in model.weights}
+        frozen = {name: (fixed | trained)[name] for name in model.frozen}
+        run = handlers.substitute(model._run, data={PLATE: rows} if len(rows) < data.size else {})
+        options = {"network": replace(network, factors=masks)}
+        return potential_energy(run, (data, frozen, len(rows)), options, sampled) / data.size
+
+    def step(i: jax.Array, carry: Any) -> Any:
+        (trained, moments), total = carry
+        loss_fn = partial(loss_of, *jax.tree.map(lambda steps: steps[i], batches))
+        loss, grad = jax.value_and_grad(loss_fn)(trained)
+        # The extra arguments are those of optax's line searches.
+        updates, moments = update(grad, moments, trained, value=loss, grad=grad, value_fn=loss_fn)
+        return (optax.apply_updates(trained, updates), moments), total + loss
+
+    state, total = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(())))
+    return state, total / count
+
+
+def _average_statistics(model: NetModel, values: Arrays, inputs: Inputs, rows: jax.Array) -> Arrays:
+    found = jax.lax.map(
+        lambda part: model._network.batch_statistics(values, inputs.take(part)), rows
+    )
+    return {name: value.mean(axis=0) for name, value in found.items()}

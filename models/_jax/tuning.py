@@ -12,9 +12,10 @@ import xarray as xr
 from scipy.special import logsumexp
 
 from pp_bounded._arguments import positive
+from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._net.priors import GaussianPrior
 
-from .model import Mode, NetModel, check_model
+from .model import NetModel
 from .pipeline import sample_net
 
 
@@ -55,7 +56,7 @@ def choose_settings(
         betas: Values for β.
         **options: Further arguments of :func:`sample_net`.
     """
-    check_model(model)
+    NetModel._require(model)
     if not isinstance(model.prior, GaussianPrior):
         raise TypeError("Only a GaussianPrior has a scale to choose. Give the model one.")
     if isinstance(modes, int):

@@ -1,7 +1,7 @@
 """A net's arrays by name, in either back end."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ class Mode(NamedTuple):
     Attributes:
         weights: Site → value for all that is sampled, learned noise included: a sampler's
             ``center``.
-        frozen: Name → value for the unsampled layers and the BatchNorm statistics.
+        frozen: Name → value for the unsampled layers, BatchNorm's statistics and other buffers.
     """
 
     weights: Arrays
@@ -35,11 +35,13 @@ def count_of(arrays: Arrays) -> str:
     )
 
 
-def check_arrays(given: Any, expected: Mapping[str, Any], what: str) -> None:
+def check_arrays(
+    given: Any, expected: Mapping[str, Any], what: str, optional: Collection[str] = ()
+) -> None:
     """Refuse a dict of arrays whose names or shapes are not those of ``expected``."""
     if not isinstance(given, Mapping):
         raise TypeError(f"{what} must be a dict of name → array, not {type(given).__name__}.")
-    missing = [name for name in expected if name not in given]
+    missing = [name for name in expected if name not in given and name not in optional]
     unknown = [name for name in given if name not in expected]
     if missing or unknown:
         raise ValueError(

@@ -21,6 +21,7 @@ class Site(NamedTuple):
 
     shape: tuple[int, ...]
     fan_in: int
+    outputs_first: bool = False
 
 
 class Moments(NamedTuple):

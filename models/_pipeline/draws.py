@@ -1,13 +1,20 @@
-"""A net's weights and frozen parts, and its predictions, as groups of inference data."""
+"""A net's weights and frozen arrays, and its predictions, as groups of inference data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pp_bounded._io.inference_data import groups_of, with_weights
+from pp_bounded._io.labels import DRAWS, Labels
 from pp_bounded.models._net.mode import Arrays, Mode, check_arrays
+from pp_bounded.models._net.model import BaseModel
+
+Groups = dict[str, xr.Dataset]
+Index = tuple[int, int]
+"""A chain, and a draw in it."""
 
 
 def stacked(chains: Sequence[Arrays]) -> xr.Dataset:
@@ -19,43 +26,106 @@ def stacked(chains: Sequence[Arrays]) -> xr.Dataset:
     return xr.Dataset(variables, coords={"chain": np.arange(len(chains))})
 
 
-def groups_of_modes(modes: Sequence[Mode]) -> dict[str, xr.Dataset]:
-    """An ensemble as an equally weighted mixture, with one chain of one draw in each mode."""
-    posterior = stacked([mode.weights for mode in modes]).expand_dims(draw=[0], axis=1)
-    groups = {"posterior": posterior.assign_attrs(exact=0)}
-    if modes[0].frozen:
-        groups["frozen"] = stacked([mode.frozen for mode in modes])
-    labels = np.arange(len(modes)), np.full(len(modes), 1 / len(modes))
-    return {name: with_weights(group, *labels) for name, group in groups.items()}
+def by_draw(draws: Sequence[Arrays], chains: int) -> xr.Dataset:
+    """One dict of arrays for each draw, chain after chain, as a group."""
+    arrays = {
+        name: np.stack([draw[name] for draw in draws]).reshape(chains, -1, *np.shape(first))
+        for name, first in draws[0].items()
+    }
+    return Labels().dataset(arrays, DRAWS)
 
 
-def checked_groups(model: Any, draws: Any) -> dict[str, xr.Dataset]:
-    """The groups of inference data, or of modes, whose arrays fit the model."""
-    if isinstance(draws, Mode):
-        draws = [draws]
-    if isinstance(draws, list | tuple):
-        if not draws:
-            raise ValueError("draws is an empty list. Give at least one mode.")
-        return groups_of_modes([model._checked_mode(mode, "A mode") for mode in draws])
-    if not (isinstance(draws, xr.DataTree) or callable(getattr(draws, "groups", None))):
-        raise TypeError(
-            f"draws must be inference data, a Mode or a list of them, not {type(draws).__name__}. "
-            "Convert an MCMC run with to_inference_data, and weights with Mode(weights, frozen)."
-        )
+def groups_of_chains(chains: Sequence[Sequence[Mode]], shares: Any = None) -> Groups:
+    """A mixture with a chain for each mode. Draws that share their frozen arrays hold one dict."""
+    draws = [draw for chain in chains for draw in chain]
+    groups = {"posterior": by_draw([d.weights for d in draws], len(chains)).assign_attrs(exact=0)}
+    if draws[0].frozen and all(d.frozen is chain[0].frozen for chain in chains for d in chain):
+        groups["frozen"] = stacked([chain[0].frozen for chain in chains])
+    elif draws[0].frozen:
+        groups["frozen"] = by_draw([draw.frozen for draw in draws], len(chains))
+    shares = np.full(len(chains), 1 / len(chains)) if shares is None else shares
+    return {name: with_weights(g, np.arange(len(chains)), shares) for name, g in groups.items()}
 
-    groups = groups_of(draws)
-    posterior = groups.get("posterior", xr.Dataset())
-    if not (posterior.sizes.get("chain") and posterior.sizes.get("draw")):
-        raise ValueError(
-            "The inference data has no draws in a posterior group. Keep the weights when sampling."
-        )
-    # A model that wraps this one may have further sites, but none of the net's may go unused.
-    ours = [str(name) for name in posterior.data_vars if name in model._values]
-    check_arrays(_shapes(posterior[ours]), model.weights, "The posterior")
-    if "frozen" in groups:
-        check_arrays(_shapes(groups["frozen"]), model.frozen, "The frozen group")
-        groups["frozen"] = _aligned(groups["frozen"], posterior)
-    return groups
+
+@dataclass(frozen=True)
+class NetDraws:
+    """Groups whose arrays fit a model. They may still be in a file, and are read piece by piece."""
+
+    model: BaseModel[Any]
+    groups: Groups
+
+    @classmethod
+    def of(cls, model: BaseModel[Any], draws: Any) -> "NetDraws":
+        """From inference data, a mode or a list of modes."""
+        if isinstance(draws, list | tuple):
+            if not draws:
+                raise ValueError("draws is an empty list. Give at least one mode.")
+            modes = [draws] if isinstance(draws, Mode) else draws
+            modes = [model._checked_mode(mode, "A mode") for mode in modes]
+            on_host = [[Mode(*map(model._library.on_host, mode))] for mode in modes]
+            return cls(model, groups_of_chains(on_host))
+        if not (isinstance(draws, xr.DataTree) or callable(getattr(draws, "groups", None))):
+            raise TypeError(
+                "draws must be inference data, a Mode or a list of them, not "
+                f"{type(draws).__name__}. Convert an MCMC run with to_inference_data, and weights "
+                "with Mode(weights, frozen)."
+            )
+        return cls.checked(model, groups_of(draws))
+
+    @classmethod
+    def checked(cls, model: BaseModel[Any], groups: Groups) -> "NetDraws":
+        posterior = groups.get("posterior", xr.Dataset())
+        if not (posterior.sizes.get("chain") and posterior.sizes.get("draw")):
+            raise ValueError(
+                "The inference data has no draws in a posterior group. Keep the weights when "
+                "sampling."
+            )
+        # A model that wraps this one may have further sites, but none of the net's may go unused.
+        ours = [str(name) for name in posterior.data_vars if name in model._values]
+        check_arrays(shapes_of(posterior[ours]), model.weights, "The posterior")
+        if "frozen" in groups:
+            frozen, optional = groups["frozen"], model._network.optional
+            check_arrays(shapes_of(frozen), model.frozen, "The frozen group", optional)
+            groups = groups | {"frozen": _aligned(frozen, posterior)}
+        model._observed.class_axis = model._observed.class_axis or posterior.attrs.get("class_axis")
+        return cls(model, groups)
+
+    @property
+    def posterior(self) -> xr.Dataset:
+        return self.groups["posterior"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.posterior.sizes["chain"], self.posterior.sizes["draw"]
+
+    def weights_at(self, indices: Sequence[Index]) -> Arrays:
+        """The weights of these draws, along a first axis. Those of one chain are consecutive."""
+        spans: dict[int, slice] = {}
+        for chain, draw in indices:
+            spans[chain] = slice(spans[chain].start if chain in spans else draw, draw + 1)
+        parts = [_read(self.posterior, self.model.weights, *span) for span in spans.items()]
+        if len(parts) == 1:
+            return parts[0]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def frozen_at(self, index: Index) -> Arrays:
+        if "frozen" not in self.groups:
+            return self.model.frozen
+        return _read(self.groups["frozen"], map(str, self.groups["frozen"].data_vars), *index)
+
+    def sharing_frozen(self) -> list[list[Index]]:
+        """The draws in sets of one size, each with the same frozen arrays: all, a chain, or one."""
+        chains, length = self.shape
+        indices = [[(chain, draw) for draw in range(length)] for chain in range(chains)]
+        frozen = self.groups.get("frozen", xr.Dataset())
+        if "draw" in frozen.dims:
+            return [[index] for chain in indices for index in chain]
+        for array in frozen.data_vars.values():
+            if "chain" in array.dims:
+                first, *rest = (array.variable.isel(chain=chain) for chain in range(chains))
+                if not all(map(first.equals, rest)):
+                    return indices
+        return [[index for chain in indices for index in chain]]
 
 
 def predictions_group(results: dict[str, np.ndarray], like: xr.Dataset) -> xr.Dataset:
@@ -66,27 +136,37 @@ def predictions_group(results: dict[str, np.ndarray], like: xr.Dataset) -> xr.Da
         count = values.ndim - 3 - len(last)
         outputs = ["output"] if count == 1 else [f"output_{axis}" for axis in range(count)]
         variables[name] = (["chain", "draw", "input", *outputs, *last], values)
-    coords = {k: v.variable for k, v in like.coords.items() if set(v.dims) <= {"chain", "draw"}}
     attrs = {key: like.attrs[key] for key in ("exact", "fine_tuned") if key in like.attrs}
-    group = xr.Dataset(variables, coords, attrs)
+    group = xr.Dataset(variables, draw_coords(like), attrs)
     return group.assign_coords(
         {dim: np.arange(size) for dim, size in group.sizes.items() if dim not in group.coords}
     )
 
 
-def _shapes(group: xr.Dataset) -> Arrays:
+def draw_coords(group: xr.Dataset) -> dict[Any, xr.Variable]:
+    return {k: v.variable for k, v in group.coords.items() if set(v.dims) <= set(DRAWS)}
+
+
+def shapes_of(group: xr.Dataset) -> Arrays:
     """Stand-ins that have the shape of one draw, so that nothing is read from a file."""
     return {
-        str(name): np.broadcast_to(
-            0, [n for d, n in array.sizes.items() if d not in ("chain", "draw")]
-        )
+        str(name): np.broadcast_to(0, [n for d, n in array.sizes.items() if d not in DRAWS])
         for name, array in group.data_vars.items()
     }
 
 
+def _read(group: xr.Dataset, names: Iterable[str], chain: int, draw: int | slice) -> Arrays:
+    """Index before reading, so that a group that is still in its file stays there."""
+    arrays = {}
+    for name in names:
+        part = group.variables[name].isel(chain=chain, draw=draw, missing_dims="ignore")
+        arrays[name] = part.transpose("draw", ..., missing_dims="ignore").values
+    return arrays
+
+
 def _aligned(frozen: xr.Dataset, posterior: xr.Dataset) -> xr.Dataset:
-    """The frozen parts of the posterior's chains, which may be a selection."""
-    for dim in ("chain", "draw"):
+    """The frozen arrays of the posterior's chains, which may be a selection."""
+    for dim in DRAWS:
         if dim in frozen.dims and not np.array_equal(frozen[dim], posterior[dim]):
             if not (dim in frozen.coords and np.isin(posterior[dim], frozen[dim]).all()):
                 raise ValueError(

@@ -1,22 +1,20 @@
-"""A saved run as a function of new inputs: what the back ends share."""
+"""A mixture of nets as one function of new inputs. Each back end wraps it in its own kind."""
 
-import importlib
-import sys
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 
-from pp_bounded._io import netcdf
-from pp_bounded._io.atomic import PathLike
-from pp_bounded._io.labels import DRAWS
+from pp_bounded._arguments import one_of
 from pp_bounded._memory import check_fits
-from pp_bounded._sampler.scale import Namespace
 from pp_bounded.evaluation._draws import draw_weights
-from pp_bounded.evaluation._ood import Threshold
+from pp_bounded.evaluation._ood import SCORES, Threshold
+from pp_bounded.models._net.data import Inputs, inputs_of, is_array
+from pp_bounded.models._net.mode import Arrays
+from pp_bounded.models._net.model import BaseModel, check_finite
 
-from .storage import Groups, likelihood_of, members_of, read_result
+from .draws import NetDraws
 
 
 class Prediction(NamedTuple):
@@ -27,8 +25,8 @@ class Prediction(NamedTuple):
         total: The predictive entropy in nats, or a regression's variance.
         aleatoric: The part of it that each draw has by itself.
         epistemic: The part that comes from the draws' disagreement.
-        flagged: Whether the input's score is above the saved threshold, or is NaN. None if no
-            threshold was saved.
+        flagged: Whether the input's score is above the threshold, or is NaN. None if there is no
+            threshold.
     """
 
     mean: Any
@@ -38,140 +36,112 @@ class Prediction(NamedTuple):
     flagged: Any
 
 
-@dataclass(frozen=True)
-class SavedNet:
-    """What a file holds of a net.
+class Mixture(NamedTuple):
+    """A predictor's contents. The draws come in sets that have the same frozen arrays.
 
-    ``weights`` and ``shares`` have the leading axes (chain, draw), and ``frozen`` has (chain,).
-    Where each draw has frozen arrays of its own, it counts as a chain.
+    ``weights`` and ``shares`` have the leading axes (set, draw), and ``frozen`` has (set,).
     """
 
-    path: PathLike
-    weights: dict[str, np.ndarray]
-    frozen: dict[str, np.ndarray]
-    shares: np.ndarray
-    likelihood: str | None
-    sigma: float | None
+    model: BaseModel[Any]
+    weights: Arrays
+    frozen: Arrays
+    shares: Any
     threshold: Threshold | None
-    score: str
+    score: str | None
 
-    def check_likelihood(self, model: Any) -> None:
-        """Refuse a model with another likelihood; for None, a file that does not name its own."""
-        saved = {"likelihood": self.likelihood, "sigma": self.sigma}
-        if model is None and self.likelihood in (None, "custom"):
-            cause = "a likelihood of your own" if self.likelihood else "no model=, so no likelihood"
-            raise ValueError(
-                f"{self.path} was saved with {cause}. Give as_model(net, likelihood=…) as the net."
-            )
-        if model is not None and self.likelihood and likelihood_of(model) != saved:
-            raise ValueError(
-                f"{self.path} was saved with {saved}, but the model has {likelihood_of(model)}. "
-                "Give the model that was sampled."
-            )
+    @classmethod
+    def given(
+        cls, model: BaseModel[Any], draws: Any, threshold: Any, score: str | None
+    ) -> "Mixture":
+        """From the arguments of ``as_predictor``."""
+        return cls.of(NetDraws.of(model, draws), threshold, scored_threshold(threshold, score))
+
+    @classmethod
+    def of(cls, draws: NetDraws, threshold: Threshold | None, score: str | None) -> "Mixture":
+        """A copy of the draws, in the back end's arrays."""
+        model, sets, library = draws.model, draws.sharing_frozen(), draws.model._library
+        like = next(iter(model.weights.values()))
+        size = sum(map(len, sets)) * sum(value.nbytes for value in model.weights.values())
+        size += len(sets) * sum(value.nbytes for value in model.frozen.values())
+        remedy = "Give fewer draws, as in idata.isel(draw=slice(None, None, 10))."
+        # The host joins them, and the device then takes them over.
+        check_fits(2 * size, "A copy of the draws", remedy)
+        check_fits(size, "A copy of the draws", remedy, device=like.device)
+
+        def joined(parts: Sequence[Arrays]) -> Arrays:
+            arrays = {n: np.stack([library.numpy(part[n]) for part in parts]) for n in parts[0]}
+            check_finite(library, arrays, model._network.sites, "A draw")
+            return model._like_own(arrays)
+
+        weights = joined([draws.weights_at(indices) for indices in sets])
+        frozen = joined([draws.frozen_at(indices[0]) for indices in sets])
+        shares = model._cast(draw_weights(draws.posterior).reshape(len(sets), -1), like)
+        return cls(model, weights, frozen, shares, threshold, score)
+
+    def inputs(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Inputs:
+        """From a call's arguments: one batch in any form, or the net's own."""
+        library, signature = self.model._library, self.model._network.signature
+        if bool(args) != bool(kwargs):
+            return inputs_of(library, signature, args[0] if len(args) == 1 else args or kwargs)[0]
+        inputs = Inputs(args, dict(kwargs))
+        if not (inputs.arrays and all(map(is_array, inputs.arrays))):
+            raise TypeError("A predictor takes the net's inputs as arrays, with a row for each.")
+        return inputs.map(library.array)
+
+    def joined(self, outputs: Arrays) -> Prediction:
+        """From each draw's ``probs``, or ``mu`` and ``sigma``, laid out (set, draw, input, …)."""
+        xp, shares = self.model._library.xp, self.shares
+
+        def average(values: Any) -> Any:
+            spread = xp.reshape(shares, (*shares.shape, *[1] * (values.ndim - 2)))
+            return xp.sum(spread * values, axis=(0, 1))
+
+        def entropy(probs: Any) -> Any:
+            return -xp.sum(probs * xp.log(xp.where(probs > 0, probs, xp.ones_like(probs))), axis=-1)
+
+        if "probs" in outputs:
+            mean = average(outputs["probs"])
+            # In float32 the shares sum to just over one, and a sure input's entropy is negative.
+            mean = mean / xp.sum(mean, axis=-1, keepdims=True)
+            total = entropy(mean)
+            aleatoric = xp.minimum(average(entropy(outputs["probs"])), total)
+            epistemic = total - aleatoric
+        else:
+            mean, aleatoric = average(outputs["mu"]), average(outputs["sigma"] ** 2)
+            epistemic = average((outputs["mu"] - mean) ** 2)
+            total = aleatoric + epistemic
+        prediction = Prediction(mean, total, aleatoric, epistemic, None)
+        if self.threshold is None:
+            return prediction
+        scores = getattr(prediction, str(self.score))
+        self.threshold._check_outputs(math.prod(scores.shape[1:]))
+        scores = xp.sum(xp.reshape(scores, (len(scores), -1)), axis=1)
+        return prediction._replace(flagged=~(scores <= self.threshold.value))
+
+    def __repr__(self) -> str:
+        return f"Predictor({math.prod(self.shares.shape):,} draws, threshold={self.threshold})"
 
 
-def load_predictor(
-    path: PathLike, net: Any, params: Any = None, *, member: str | None = None
-) -> Any:
-    """A function from a batch of inputs to the saved mixture's prediction.
-
-    The prediction is a named tuple of ``mean``, ``total``, ``aleatoric``, ``epistemic`` and
-    ``flagged``. For a JAX net the function is compiled, and can be used under ``jax.jit``, ``vmap``
-    and ``grad``. For a torch net it is a ``torch.nn.Module``. Either has the saved ``threshold``.
-
-    Args:
-        path: A file from :func:`save`.
-        net: The architecture that was sampled, with any weights, as for ``as_model``. If the file
-            was saved without ``model``, or has a likelihood of your own, the model itself.
-        params: For a net that is a function, as for ``as_model``.
-        member: Which member, if the file holds a credal set.
-    """
-    torch = sys.modules.get("torch")
-    is_torch = type(net).__module__.startswith("pp_bounded.models.torch.") or (
-        torch is not None and isinstance(net, torch.nn.Module)
-    )
-    if is_torch and params is not None:
-        raise TypeError("A torch module holds its own weights: leave params out.")
-    contents = read_result(path)
-    try:
-        saved = _saved_net(path, _chosen(path, contents, member), contents.header)
-    finally:
-        netcdf.close(contents.groups)
-    if is_torch:
-        return importlib.import_module("pp_bounded.models.torch._predictor").predictor_of(
-            net, saved
-        )
-    from pp_bounded.models._jax.predictor import predictor_of
-
-    return predictor_of(net, params, saved)
-
-
-def mixture_prediction(
-    xp: Namespace, outputs: dict[str, Any], shares: Any, threshold: Threshold | None, score: str
-) -> Prediction:
-    """Join each draw's ``probs``, or ``mu`` and ``sigma``, laid out (chain, draw, input, …)."""
-
-    def average(values: Any) -> Any:
-        spread = xp.reshape(shares, (*shares.shape, *[1] * (values.ndim - 2)))
-        return xp.sum(spread * values, axis=(0, 1))
-
-    def entropy(probs: Any) -> Any:
-        return -xp.sum(probs * xp.log(xp.where(probs > 0, probs, xp.ones_like(probs))), axis=-1)
-
-    if "probs" in outputs:
-        mean = average(outputs["probs"])
-        # In float32 the shares sum to just over one, and a sure input's entropy would be negative.
-        mean = mean / xp.sum(mean, axis=-1, keepdims=True)
-        total = entropy(mean)
-        aleatoric = xp.minimum(average(entropy(outputs["probs"])), total)
-        epistemic = total - aleatoric
-    else:
-        mean, aleatoric = average(outputs["mu"]), average(outputs["sigma"] ** 2)
-        epistemic = average((outputs["mu"] - mean) ** 2)
-        total = aleatoric + epistemic
-    prediction = Prediction(mean, total, aleatoric, epistemic, None)
+def scored_threshold(threshold: Any, score: str | None) -> str | None:
+    """The score to which a threshold applies: its own, or else the one that the user names."""
+    if score is not None:
+        one_of("score", score, SCORES)
     if threshold is None:
-        return prediction
-    scores = getattr(prediction, score)
-    if scores.ndim > 1:
-        scores = xp.sum(scores, axis=tuple(range(1, scores.ndim)))
-    return prediction._replace(flagged=~(scores <= threshold.value))
-
-
-def _chosen(path: PathLike, contents: netcdf.Contents, member: str | None) -> Groups:
-    if contents.header["kind"] == "estimator":
-        raise ValueError(f"{path} holds an estimator, which has its own net. Use load.")
-    if contents.header["kind"] != "credal set":
-        if member is not None:
-            raise ValueError(f"{path} holds no credal set. Leave member out.")
-        return contents.groups
-    members = members_of(contents)
-    if member not in members:
-        raise ValueError(f"{path} holds a credal set. Give one of {list(members)} as member.")
-    return members[member]
-
-
-def _saved_net(path: PathLike, groups: Groups, header: dict[str, Any]) -> SavedNet:
-    if "posterior" not in groups:
-        raise ValueError(f"{path} has no posterior group. Keep the weights when sampling.")
-    model = header.get("model", {})
-    posterior, frozen = groups["posterior"], groups.get("frozen", xr.Dataset())
-    posterior = posterior[model.get("sites", list(posterior))]
-    remedy = "Save fewer draws, as in idata.isel(draw=slice(None, None, 10))."
-    check_fits(2 * (posterior.nbytes + frozen.nbytes), f"The weights in {path}", remedy)
-    # The posterior may be a selection from the run.
-    frozen = frozen.sel({dim: posterior[dim].values for dim in DRAWS if dim in frozen.coords})
-    shares, lead = draw_weights(posterior), DRAWS if "draw" in frozen.dims else DRAWS[:1]
-    weights = {str(k): v.transpose(*DRAWS, ...).values for k, v in posterior.items()}
-    fixed = {}
-    for name, array in frozen.items():
-        sizes = {dim: posterior.sizes[dim] for dim in lead} | dict(array.sizes)
-        values = array.variable.set_dims(sizes).values
-        fixed[str(name)] = values.reshape(-1, *values.shape[len(lead) :])
-    if lead == DRAWS:
-        weights = {k: v.reshape(-1, 1, *v.shape[2:]) for k, v in weights.items()}
-        shares = shares.reshape(-1, 1)
-    threshold = Threshold(**header["threshold"]) if "threshold" in header else None
-    likelihood, sigma = model.get("likelihood"), model.get("sigma")
-    score = header.get("score", "total")
-    return SavedNet(path, weights, fixed, shares, likelihood, sigma, threshold, score)
+        if score not in (None, "total"):
+            raise ValueError("score says what a threshold applies to. Give threshold too.")
+        return None
+    if not isinstance(threshold, Threshold):
+        raise TypeError(
+            f"threshold must come from evaluation.ood_threshold, not be {type(threshold).__name__}."
+        )
+    if score is None and threshold.score is None:
+        raise ValueError(
+            "The threshold was set on plain numbers, so it does not know its score. Set it on "
+            "predictions or on a part of their entropy, as in ood_threshold(entropy(idata).total),"
+            f" or say with score= which of {SCORES} the numbers were."
+        )
+    if score is not None and threshold.score not in (None, score):
+        raise ValueError(
+            f"The threshold was set on the {threshold.score} score, not the {score}. Drop score."
+        )
+    return score or threshold.score

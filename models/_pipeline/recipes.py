@@ -120,13 +120,6 @@ def default_epochs(rows: int, batch_size: int) -> int:
     return math.ceil(TRAINING_STEPS * min(batch_size, rows) / rows)
 
 
-def diverged(first_loss: float, loss: float, step: int) -> FloatingPointError:
-    return FloatingPointError(
-        f"Training diverged: the loss went from {first_loss:.4g} to {loss:.4g} by step {step}. "
-        "Lower the learning rate, or standardise x and y."
-    )
-
-
 def beta_for(mode_length: float, sigma_length: float) -> float:
     """The β that keeps draws within ``_REACH`` of a mode's length ‖θ‖, given ‖σ‖₂.
 

@@ -1,23 +1,29 @@
-"""Saving a fitted mixture, credal set or estimator, and getting it back. Needs no back end."""
+"""Saving a fitted mixture, credal set or estimator, and getting it back.
+
+Only a call that is given a net uses its back end.
+"""
 
 import dataclasses
+import importlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
-from pp_bounded._arguments import one_of
 from pp_bounded._io import netcdf
 from pp_bounded._io.atomic import PathLike, check_writable
 from pp_bounded._io.inference_data import InferenceData, assemble, groups_of
 from pp_bounded._memory import check_fits
 from pp_bounded.evaluation._credal.credal_set import CredalSet
 from pp_bounded.evaluation._ood import Threshold
+from pp_bounded.models._net.model import BaseModel
+
+from .predictor import scored_threshold
+from .saved_net import SavedNet, describe
 
 Groups = dict[str, xr.Dataset]
 
-SCORES = ("total", "aleatoric", "epistemic")
 _DATA_GROUPS = ("observed_data", "constant_data")
 
 
@@ -27,7 +33,7 @@ def save(
     *,
     model: Any = None,
     threshold: Threshold | None = None,
-    score: str = "total",
+    score: str | None = None,
     keep_data: bool = False,
     overwrite: bool = False,
 ) -> None:
@@ -37,10 +43,10 @@ def save(
         result: Inference data, a ``CredalSet`` of it, or a fitted estimator.
         path: The file, such as ``"run.nc"``.
         model: From ``as_model``. Its likelihood, noise and frozen arrays are stored, so that
-            :func:`load_predictor` needs only the bare net.
+            :func:`load_predictor` needs only the bare net, and notices a different one.
         threshold: From ``evaluation.ood_threshold``, for :func:`load_predictor`.
-        score: The part of ``evaluation.entropy``, or for a regression of ``evaluation.variance``,
-            on which the threshold was set: ``"total"``, ``"aleatoric"`` or ``"epistemic"``.
+        score: For a threshold that was set on plain numbers, which part of the entropy or variance
+            they were: ``"total"``, ``"aleatoric"`` or ``"epistemic"``.
         keep_data: Whether to store the training data, ``observed_data`` and ``constant_data``.
             Predictions do not need them; ``evaluation.prior_conflict`` does.
         overwrite: Whether to replace an existing file.
@@ -54,17 +60,20 @@ def save(
         [[1.0, 2.0]]
     """
     check_writable(path, overwrite)
-    check_threshold(threshold, score)
-    header = _describe_model(model)
+    if not isinstance(model, BaseModel | None):
+        raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
+    score, header = scored_threshold(threshold, score), {}
+    nets: list[Groups] = []
     if threshold is not None:
         header |= {"threshold": dataclasses.asdict(threshold), "score": score}
 
     def stored(groups: Groups) -> Groups:
         kept = {name: group for name, group in groups.items() if name not in _DATA_GROUPS}
-        return (groups if keep_data else kept) | _frozen_group(groups, model)
+        nets.append((groups if keep_data else kept) | _frozen_group(groups, model))
+        return nets[-1]
 
     if hasattr(result, "_to_saved"):
-        if header:
+        if header or model is not None:
             raise ValueError("An estimator has its own model and threshold. Leave those out.")
         groups, description = result._to_saved()
         groups, header = stored(groups), {"kind": "estimator", "estimator": description}
@@ -76,6 +85,8 @@ def save(
                 groups[f"member_{number}/{inner}".rstrip("/")] = group
     else:
         groups, header = stored(_taken_apart(result, "result")), header | {"kind": "inference data"}
+    if model is not None:
+        header["model"] = describe(model, nets, threshold)
     netcdf.write(path, groups, header, overwrite=overwrite)
 
 
@@ -99,6 +110,53 @@ def load(path: PathLike) -> Any:
         members = members_of(contents)
         return CredalSet({name: _put_together(member) for name, member in members.items()})
     return _put_together(groups)
+
+
+def load_predictor(
+    path: PathLike, net: Any, params: Any = None, *, member: str | None = None
+) -> Any:
+    """What ``as_predictor`` gives, from a file: a function from inputs to the mixture's prediction.
+
+    Args:
+        path: A file from :func:`save`.
+        net: The architecture that was sampled, with any weights, as for ``as_model``. If the file
+            was saved without ``model``, or has a likelihood of your own, the model itself.
+        params: For a net that is a function, as for ``as_model``.
+        member: Which member, if the file holds a credal set.
+
+    Raises:
+        ValueError: If the net has other arrays than the saved one, or computes something else.
+    """
+    contents, torch = read_result(path), sys.modules.get("torch")
+    if isinstance(net, BaseModel):
+        is_torch = net._library.name == "Pyro"
+    else:
+        is_torch = torch is not None and isinstance(net, torch.nn.Module)
+    try:
+        if params is not None and (is_torch or isinstance(net, BaseModel)):
+            raise TypeError("A model or a torch module holds its own weights: leave params out.")
+        saved = SavedNet(path, *_chosen(path, contents, member), contents.header)
+        back_end = importlib.import_module(
+            "pp_bounded.models." + ("torch._prediction" if is_torch else "_jax.prediction")
+        )
+        nets = [net] if params is None else [net, params]
+        return back_end.Predictor.of(saved.mixture(back_end.as_model, nets))
+    finally:
+        netcdf.close(contents.groups)
+
+
+def _chosen(path: PathLike, contents: netcdf.Contents, member: str | None) -> tuple[Groups, int]:
+    """A net's groups, and its number in the file."""
+    if contents.header["kind"] == "estimator":
+        raise ValueError(f"{path} holds an estimator, which has its own net. Use load.")
+    if contents.header["kind"] != "credal set":
+        if member is not None:
+            raise ValueError(f"{path} holds no credal set. Leave member out.")
+        return contents.groups, 0
+    members = members_of(contents)
+    if member not in members:
+        raise ValueError(f"{path} holds a credal set. Give one of {list(members)} as member.")
+    return members[member], list(members).index(member)
 
 
 def read_result(path: PathLike) -> netcdf.Contents:
@@ -145,34 +203,8 @@ def _put_together(groups: Groups) -> InferenceData:
     return idata
 
 
-def check_threshold(threshold: Any, score: str) -> None:
-    one_of("score", score, SCORES)
-    if threshold is None and score != "total":
-        raise ValueError("score says what a threshold applies to. Give threshold too.")
-    if not isinstance(threshold, Threshold | None):
-        raise TypeError(
-            f"threshold must come from evaluation.ood_threshold, not be {type(threshold).__name__}."
-        )
-
-
-def _describe_model(model: Any) -> dict[str, Any]:
-    if model is None:
-        return {}
-    if not all(hasattr(model, name) for name in ("likelihood", "sigma", "weights", "frozen")):
-        raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
-    return {"model": likelihood_of(model) | {"sites": list(model.weights)}}
-
-
-def likelihood_of(model: Any) -> dict[str, Any]:
-    """A likelihood's name, and its noise if that is fixed. A function's code is not stored."""
-    return {
-        "likelihood": model.likelihood if isinstance(model.likelihood, str) else "custom",
-        "sigma": float(model.sigma) if isinstance(model.sigma, int | float) else None,
-    }
-
-
 def _frozen_group(groups: Mapping[str, xr.Dataset], model: Any) -> Groups:
-    """Check that the draws are the model's, and add its frozen arrays if they come without."""
+    """Check that the draws are the model's, and add its frozen arrays where they come without."""
     if model is None:
         return {}
     posterior = groups.get("posterior", xr.Dataset())
@@ -182,11 +214,11 @@ def _frozen_group(groups: Mapping[str, xr.Dataset], model: Any) -> Groups:
                 f"The posterior has no draws of the model's {name!r}, of shape "
                 f"{tuple(value.shape)}. Give the model that was sampled, and keep the weights."
             )
-    if "frozen" in groups or not model.frozen:
-        return {}
+    frozen = groups.get("frozen", xr.Dataset())
     # Without a chain axis: all the chains share them.
-    frozen = {}
-    for name, value in model.frozen.items():
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-        frozen[name] = ([f"{name}_dim_{axis}" for axis in range(array.ndim)], array)
-    return {"frozen": xr.Dataset(frozen)}
+    shared = {
+        name: ([f"{name}_dim_{axis}" for axis in range(value.ndim)], model._library.numpy(value))
+        for name, value in model.frozen.items()
+        if name not in frozen and ("frozen" not in groups or name in model._network.optional)
+    }
+    return {"frozen": frozen.assign(shared)} if shared else {}

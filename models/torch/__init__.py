@@ -8,8 +8,7 @@ import pp_bounded.pyro  # noqa: F401
 
 from ._model import NetModel, as_model
 from ._pipeline import sample_net
-from ._prediction import predict
-from ._predictor import as_predictor
+from ._prediction import as_predictor, predict
 from ._training import fine_tune, train
 
 __all__ = ["NetModel", "as_model", "as_predictor", "fine_tune", "predict", "sample_net", "train"]

@@ -1,168 +1,217 @@
 """A module, a prior and a likelihood as an ordinary Pyro model."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from pp_bounded.models._net.layers import belongs, check_layers
-from pp_bounded.models._net.mode import NOISE_SITE, OBSERVED_SITE, PLATE, Arrays, Mode, check_arrays
-from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel, check_free_names
-from pp_bounded.models._net.priors import Prior, Site
+from pp_bounded.models._net.data import Data, Inputs, windows
+from pp_bounded.models._net.likelihoods import IGNORED, summarize
+from pp_bounded.models._net.mode import Arrays, Mode
+from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel
+from pp_bounded.models._net.priors import Prior
 
-from ._data import Data, read
+from ._copying import unwrapped
 from ._density import NetDensity
-from ._likelihoods import Likelihood, checked_noise, checked_targets, distribution, initial_noise
-from ._network import Inputs, Network
+from ._library import TORCH
+from ._loaders import read
+from ._network import Network
+from ._replay import each_draw
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NetModel(BaseModel[Network]):
-    """A module as a Pyro model, ``model(x, y=None, *, frozen=None)``. :func:`as_model` makes one.
+    """A module as a Pyro model, ``model(x, y=None)``. :func:`as_model` makes one.
 
     Each sampled parameter is a site, and the targets are the site ``y`` in the plate ``data``.
     Wherever it takes a mode, a module or its ``state_dict`` will do.
     """
 
-    # Fine-tuning leaves BatchNorm's statistics as they are.
-    _learns_statistics = False
+    _library = TORCH
 
-    def __call__(self, x: Any, y: Any = None, *, frozen: Arrays | None = None) -> None:
-        """Run the model. ``frozen`` stands in for the model's own, as in another mode.
-
-        Only a run with targets is subsampled, so that ``Predictive`` covers every input.
-        """
-        data = read(x, y, self._network.signature, scan=False)
-        self._run(data, self._checked_frozen(frozen), checked=False)
-
-    def _sampled_sites(self) -> dict[str, Site]:
-        network, chosen = self._network, self._network.trainable or list(self._network.sites)
-        if self.layers is not None:
-            names = {n: first for n, first in network.aliases.items() if first in network.sites}
-            check_layers(self.layers, names, "layers")
-            chosen = [v for n, v in names.items() if any(belongs(n, k) for k in self.layers)]
-        return {name: network.sites[name] for name in sorted(chosen)}
+    @staticmethod
+    def _cast(value: Any, like: Tensor) -> Tensor:
+        return TORCH.array(value).detach().to(like)
 
     @property
     def _like(self) -> Tensor:
         """A tensor with the weights' type, on their device."""
         return self._values[next(iter(self._moments))]
 
-    def _run(self, data: Data, frozen: Arrays, *, checked: bool = True) -> None:
-        weights = {}
-        for name, (mean, sd) in self._moments.items():
-            like = self._values[name]
-            prior = dist.Normal(_like(mean, like), sd, validate_args=False).expand(like.shape)
-            weights[name] = pyro.sample(name, prior.to_event())
-        if self._learns_noise:
-            weights[NOISE_SITE] = pyro.sample(NOISE_SITE, self.sigma)
+    def _read(self, x: Any, y: Any, *, scan: bool = True) -> Data:
+        network = self._network
+        pad_id = getattr(getattr(network.module, "config", None), "pad_token_id", None) or 0
+        data = read(x, y, network.signature, scan=scan, pad_id=pad_id)
+        per_token = data.y is not None and data.y.ndim == 2 and not data.y.is_floating_point()
+        if (
+            per_token
+            and self.likelihood == "categorical"
+            and "labels" in network.signature.parameters
+        ):
+            if network.shifts_labels is None:
+                network.shifts_labels = self._shifts_labels(data)
+            return data._replace(y=_shifted(data.y)) if network.shifts_labels else data
+        return data
 
-        whole_data = data.y is None or (self.batch_size or data.size) >= data.size
-        batch_size = None if whole_data else self.batch_size
-        with pyro.plate(PLATE, data.size, subsample_size=batch_size, device="cpu") as indices:
-            rows: Any = slice(None) if whole_data else indices
-            targets, y = self._targets(weights, frozen, data.take(rows)), data.y
-            if y is not None:
-                y = (y if checked else checked_targets(targets, y, self._like))[rows]
-            pyro.sample(OBSERVED_SITE, targets.to_event(len(targets.batch_shape) - 1), obs=y)
+    @torch.no_grad()
+    def _shifts_labels(self, data: Data) -> bool:
+        """A causal language model takes its inputs as labels, and shifts them in its own loss."""
+        inputs, y, *_ = data.take(slice(8))
+        labelled = Inputs(inputs.args, inputs.kwargs | {"labels": y.long()})
+        output = self._network.whole_output(self._values, labelled)
+        if getattr(output, "loss", None) is None or output.logits.shape[:-1] != y.shape:
+            return False
+        logits, y = output.logits.flatten(0, 1), y.to(output.logits.device, torch.int64)
+        plain, shifted = (
+            nn.functional.cross_entropy(logits, t.flatten()) for t in (y, _shifted(y))
+        )
+        return bool(abs(shifted - output.loss) < abs(plain - output.loss))
 
-    def _targets(self, weights: Arrays, frozen: Arrays, inputs: Inputs) -> Any:
-        """The distribution of the targets at ``inputs``, under one setting of the net."""
-        sigma = weights[NOISE_SITE] if self._learns_noise else self.sigma
-        output = self._network(frozen | weights, inputs)
-        return distribution(self.likelihood, output, sigma, inputs.rows)
-
-    def _labelled(self, x: Any, y: Any, name: str) -> Data:
-        """Data whose targets are checked against the likelihood, and ready for it."""
-        data = read(x, y, self._network.signature)
+    def _placed(self, data: Data, predicted: Any) -> Data:
         if data.y is None:
-            raise ValueError(
-                f"{name} has no targets. Give y, or batches that end with them or name them labels."
+            return data
+        y, like = TORCH.array(data.y).detach(), self._like
+        numbered = isinstance(predicted, TORCH.categorical) and not y.is_floating_point()
+        weights = None if data.weights is None else self._cast(data.weights, like)
+        return data._replace(
+            y=y.to(like.device, torch.int64 if numbered else like.dtype), weights=weights
+        )
+
+    def _jit(self, function: Callable[..., Any]) -> Any:
+        return torch.no_grad()(partial(function, self))
+
+    @torch.no_grad()
+    def _dry_run(self, function: Callable[[], Any]) -> Any:
+        return pytree.tree_map_only(Tensor, TORCH.numpy, function())
+
+    def _trial(self, method: Callable[..., Any], inputs: Inputs) -> Callable[[Arrays], Any]:
+        rows = inputs.take(slice(4))
+        return lambda arrays: self._dry_run(lambda: method(self._like_own(arrays), rows))
+
+    def _summaries(self, block: Arrays, frozen: Arrays, inputs: Inputs) -> Arrays:
+        def predict(weights: Arrays, inputs: Inputs) -> Arrays:
+            return summarize(TORCH, self._targets(weights, frozen, inputs))
+
+        draws = [dict(zip(block, one, strict=True)) for one in zip(*block.values(), strict=True)]
+        found = each_draw(self._network, predict, draws, inputs)
+        return {name: torch.stack([one[name] for one in found]) for name in found[0]}
+
+    def _check_net(self, data: Data) -> None:
+        if "checked" not in self._compiled:
+            super()._check_net(data)
+            self._network.check_against_original(data.inputs.take(slice(2)))
+            self._compiled["checked"] = True
+
+    def _unused_sites(self, data: Data) -> list[str]:
+        """A layer may serve only some rows, so a suspect gets up to a thousand."""
+        unused = list(self._moments)
+        for rows in [
+            slice(2),
+            *(rows for rows, _ in windows(min(data.size, 1024), 64, overlap=False)),
+        ]:
+            with _tracking({name: self._values[name] for name in unused}) as leaves:
+                output = self._network(self._values | leaves, data.inputs.take(rows))
+                parts = pytree.tree_leaves(getattr(output, "__dict__", None) or output)
+                sums = [part.sum() for part in parts if getattr(part, "requires_grad", False)]
+                gradients = (
+                    torch.autograd.grad(sums, leaves.values(), allow_unused=True)
+                    if sums
+                    else [None] * len(unused)
+                )  # type: ignore[arg-type]
+            if not (unused := [n for n, g in zip(unused, gradients, strict=True) if g is None]):
+                break
+        return unused
+
+    def _pullback(self, weights: Arrays, frozen: Arrays, inputs: Inputs) -> tuple[Any, Any]:
+        with _tracking(weights) as leaves:
+            logits = self._output(leaves, frozen, inputs)
+
+        def pull(cotangent: Tensor) -> Arrays:
+            found = torch.autograd.grad(
+                logits, [*leaves.values()], cotangent, materialize_grads=True
             )
-        with torch.no_grad():
-            targets = self._targets(*self.mode, data.take(slice(2)))
-        return dataclasses.replace(data, y=checked_targets(targets, data.y, self._like))
+            return dict(zip(leaves, found, strict=True))
+
+        return logits.detach(), pull
+
+    @property
+    def _learns_statistics(self) -> bool:
+        return False
+
+    @property
+    def _weights_per_block(self) -> int:
+        """Frozen layers run once for a whole block."""
+        return (
+            2**26 if len(self._moments) < len(self._network.sites) else super()._weights_per_block
+        )
+
+    def _arrays(self, weights: Arrays, frozen: Arrays) -> Arrays:
+        return frozen | self._network.with_padding(weights, frozen)
 
     def _density(
-        self, temperature: float, x: Any, y: Any = None, *, frozen: Arrays | None = None
+        self,
+        temperature: float,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        frozen: Arrays | None = None,
     ) -> NetDensity:
         """What ``BoundedMALA`` samples: this model's density, without the cost of Pyro."""
-        data = self._labelled(x, y, "The training data")
-        return NetDensity(self, data, self._checked_frozen(frozen), temperature)
-
-    def _checked_frozen(self, frozen: Arrays | None) -> Arrays:
-        if frozen is None:
-            return self.frozen
-        check_arrays(frozen, self.frozen, "frozen")
-        return self._tensors(frozen)
-
-    def _tensors(self, arrays: Mapping[str, Any]) -> Arrays:
-        return {name: _like(value, self._values[name]) for name, value in arrays.items()}
+        data = self._labelled(x, y, "The training data", sample_weight)
+        self._check_net(data)
+        return NetDensity(self, data, self._checked_frozen(frozen, "frozen"), temperature)
 
     def _checked_mode(self, mode: Any, what: str) -> Mode:
-        """A ``Mode``, its weights alone, a module or its ``state_dict``, as a complete mode."""
-        mode = mode.state_dict() if isinstance(mode, nn.Module) else mode
+        """Also from a module or its ``state_dict``, which lacks learned noise."""
+        mode = unwrapped(mode).state_dict() if isinstance(mode, nn.Module) else mode
         if isinstance(mode, Mapping):
-            mode = self._of_state(mode)
-        weights, frozen = mode if isinstance(mode, Mode) else (mode, self.frozen)
-        check_arrays(weights, self.weights, what)
-        check_arrays(frozen, self.frozen, f"The frozen part of {what}")
-        mode = Mode(self._tensors(weights), self._tensors(frozen))
-        check_finite(mode.weights | mode.frozen, self._network, what)
-        return mode
-
-    def _of_state(self, state: Mapping[str, Any]) -> Any:
-        """A whole ``state_dict`` as a mode. It lacks learned noise, and repeats shared weights."""
-        if set(state) != set(self._network.module.state_dict()):
-            return state
-        return Mode(*({n: state.get(n, value) for n, value in part.items()} for part in self.mode))
+            state = {name.replace("_orig_mod.", ""): value for name, value in mode.items()}
+            if set(state) == set(self._network.module.state_dict()):
+                values = self._values | self._like_own(
+                    {n: state[n] for n in self._values if n in state}
+                )
+                values |= self._network.padding_rows(values)
+                mode = Mode(*({name: values[name] for name in part} for part in self.mode))
+        return super()._checked_mode(mode, what)
 
 
-def _like(value: Any, like: Tensor) -> Tensor:
-    if not isinstance(value, Tensor):
-        value = torch.from_numpy(np.require(value, requirements=["C", "W"]))
-    return value.detach().to(like)
+@contextmanager
+def _tracking(weights: Arrays) -> Iterator[Arrays]:
+    """The weights as leaves of a new graph, whatever the caller's mode."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield {name: value.clone().requires_grad_() for name, value in weights.items()}
 
 
-def check_finite(arrays: Arrays, network: Network, what: str) -> None:
-    """A buffer may be infinite, as an attention mask is."""
-    for name, value in arrays.items():
-        if (value.isnan() | (value.isinf() & (name in network.sites))).any():
-            raise ValueError(
-                f"{what} holds NaN or infinity in {name!r}. Use weights from a run that did not "
-                "diverge."
-            )
+def _shifted(labels: Tensor) -> Tensor:
+    return nn.functional.pad(labels[:, 1:].long(), (0, 1), value=IGNORED)
 
 
 def as_model(
     net: nn.Module,
     *,
-    likelihood: Likelihood = "categorical",
+    likelihood: str | Callable[..., Any] = "categorical",
     sigma: Any = None,
     prior: Prior = STANDARD_NORMAL,
     layers: str | Sequence[str] | None = None,
     batch_size: int | None = None,
+    class_weight: Any = None,
+    class_axis: int | None = None,
 ) -> NetModel:
     """Turn a module into a Pyro model ``model(x, y=None)``. The module itself is left unchanged.
 
+    The other arguments are those of ``pp_bounded.models.as_model``, with Pyro's distributions.
+
     Args:
         net: Maps a batch of inputs to a batch of outputs, or to something that has ``logits``. A
-            copy of it is put in evaluation mode.
-        likelihood: ``"categorical"`` or ``"bernoulli"`` for outputs that are logits,
-            ``"gaussian"`` for means, or a function from the output to a Pyro distribution.
-        sigma: The noise's sd if it is known, or the prior under which it is learned as the
-            site ``sigma``; by default LogNormal(0, 1). Given with a likelihood of your own, the
-            sd is that function's second argument.
-        prior: The prior of the sampled weights.
-        layers: The layers to sample. By default the parameters that require gradients or, if none
-            does, all. The others keep their values.
-        batch_size: Subsample the data in batches of this size.
+            copy of it is put in evaluation mode, and half precision becomes float32.
+        layers: The layers to sample. By default the parameters that require gradients. If none
+            does, a PEFT model's adapters, or else all. The others keep their values.
 
     Example:
         >>> net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
@@ -176,21 +225,7 @@ def as_model(
             "module first."
         )
     network = Network(net)
-    values = network.values
-    check_finite(values, network, "The net")
-    like = values[next(iter(network.sites))]
-    if like.dtype not in (torch.float32, torch.float64):
-        raise TypeError(f"The net is {like.dtype}, too coarse to sample in. Give net.float().")
-    sigma = checked_noise(likelihood, sigma, like)
-    learned = {NOISE_SITE: initial_noise(sigma).to(like)} if hasattr(sigma, "support") else {}
-    check_free_names(values, learned)
-    return NetModel(network, values | learned, likelihood, sigma, prior, layers, batch_size)
-
-
-def check_model(model: object) -> None:
-    """Refuse anything that :func:`as_model` did not make."""
-    if not isinstance(model, NetModel):
-        raise TypeError(
-            "model must come from pp_bounded.models.torch.as_model(net); got "
-            f"{type(model).__name__}."
-        )
+    return NetModel._of(
+        network, network.values, likelihood, sigma, prior=prior, layers=layers,
+        batch_size=batch_size, class_weight=class_weight, class_axis=class_axis,
+    )  # fmt: skip

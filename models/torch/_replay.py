@@ -4,7 +4,7 @@ Nothing is traced, so any module will do. A layer without sampled weights is ski
 inputs equal those that it had under the first draw.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays
 
-from ._likelihoods import summarize
-from ._model import NetModel
-from ._network import IN_USE, Inputs, Network
+from ._network import IN_USE, Network
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
@@ -104,57 +103,58 @@ class _Tape:
 
 
 @contextmanager
-def _taped(network: Network, sampled: Iterable[str]) -> Iterator[_Tape]:
-    names = set(sampled)
-    moving = {id(p) for name, p in network.module.named_parameters() if name in names}
+def _taped(network: Network, sampled: Arrays) -> Iterator[_Tape]:
+    """Give each frozen layer of our own copy another ``forward`` for a while."""
+    moving = {id(p) for name, p in network.module.named_parameters() if name in sampled}
     frozen = [m for m in network.module.modules() if moving.isdisjoint(map(id, m.parameters()))]
-    tape = _Tape()
+    tape, own = _Tape(), [vars(module).get("forward") for module in frozen]
     try:
         for module in frozen:
-            # Not ``forward``, around which the layer's hooks would still run.
-            vars(module)["_call_impl"] = partial(tape.call, module, module._call_impl)
+            module.forward = partial(tape.call, module, module.forward)
         yield tape
     finally:
-        for module in frozen:
-            vars(module).pop("_call_impl", None)
+        for module, forward in zip(frozen, own, strict=True):
+            vars(module).pop("forward", None)
+            vars(module).update({"forward": forward} if forward else {})
 
 
-Summary = dict[str, Tensor]
+Predict = Callable[[Arrays, Inputs], Arrays]
 
 
 def _replayed(
-    model: NetModel, draws: Iterable[Arrays], frozen: Arrays, inputs: Inputs
-) -> list[Summary]:
+    network: Network, predict: Predict, draws: list[Arrays], inputs: Inputs
+) -> list[Arrays]:
     results = []
-    with IN_USE, _taped(model._network, model._moments) as tape:
+    with IN_USE, _taped(network, draws[0]) as tape:
         for weights in draws:
-            results.append(summarize(model._targets(weights, frozen, inputs)))
+            results.append(predict(weights, inputs))
             tape.rewind()
     return results
 
 
 @torch.no_grad()
-def _replay_is_faithful(model: NetModel, weights: Arrays, frozen: Arrays, inputs: Inputs) -> bool:
+def _replay_is_faithful(
+    network: Network, predict: Predict, weights: Arrays, inputs: Inputs
+) -> bool:
     """Layers may also talk through attributes or hooks, which only a trial can show."""
-    row = inputs.map(lambda x: x[:1])
-    others = {name: 0.9 * value + 0.01 for name, value in weights.items()}
-    expected = summarize(model._targets(others, frozen, row))
+    row, others = inputs.take(slice(1)), {name: 0.9 * w + 0.01 for name, w in weights.items()}
+    expected = predict(others, row)
     try:
-        found = _replayed(model, [weights, others], frozen, row)[1]
+        found = _replayed(network, predict, [weights, others], row)[1]
     except Exception:
         # The same call has just worked without the tape, so the tape is the cause.
         return False
     return all(torch.allclose(found[name], value) for name, value in expected.items())
 
 
-def summaries(
-    model: NetModel, draws: Sequence[Callable[[], Arrays]], frozen: Arrays, inputs: Inputs
-) -> list[Summary]:
-    """What each draw predicts: ``probs``, or ``mu`` and ``sigma``. Draws are made one by one."""
-    sampled, trials = tuple(model._moments), model._network.replay_trials
-    if len(draws) > 1 and len(sampled) < len(model._network.sites):
+def each_draw(
+    network: Network, predict: Predict, draws: list[Arrays], inputs: Inputs
+) -> list[Arrays]:
+    """What ``predict`` gives for each draw of the sampled weights."""
+    sampled, trials = tuple(draws[0]), network.replay_trials
+    if len(draws) > 1 and not set(network.sites) <= set(sampled):
         if sampled not in trials:
-            trials[sampled] = _replay_is_faithful(model, draws[0](), frozen, inputs)
+            trials[sampled] = _replay_is_faithful(network, predict, draws[0], inputs)
         if trials[sampled]:
-            return _replayed(model, (draw() for draw in draws), frozen, inputs)
-    return [summarize(model._targets(draw(), frozen, inputs)) for draw in draws]
+            return _replayed(network, predict, draws, inputs)
+    return [predict(weights, inputs) for weights in draws]

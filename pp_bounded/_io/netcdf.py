@@ -112,7 +112,7 @@ def read(path: PathLike) -> Contents:
             f"{path} has a newer format: format {marks[_FORMAT]}, from pp_bounded "
             f"{marks[_VERSION]}. This release reads formats up to {FORMAT}. Upgrade pp_bounded."
         )
-    header = json.loads(marks[_HEADER])
+    header = json.loads(marks[_HEADER]) | {"format": int(marks[_FORMAT])}
     opened = xr.open_groups(path, engine="h5netcdf", decode_times=undated or True)
     groups = {name: _restored(opened["/" + name.strip("/")]) for name in header.pop("groups")}
     for name in marks:

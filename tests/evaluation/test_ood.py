@@ -67,6 +67,23 @@ def test_flags_keep_labels_and_spare_ties():
     assert flags.to_series().to_dict() == {"a": False, "b": True}
 
 
+def test_a_threshold_scores_new_inputs_as_it_scored_the_validation_data(rng):
+    probs = (("chain", "draw", "input", "output", "class"), rng.dirichlet([9, 9], (1, 5, 39, 3)))
+    idata = xr.DataTree.from_dict({"predictions": xr.Dataset({"probs": probs})})
+    parts = ev.entropy(idata)
+    threshold, summed = ev.ood_threshold(parts.epistemic, 0.1), parts.epistemic.values.sum(1)
+    for scores in (idata, parts, parts.epistemic, summed):
+        assert (
+            np.asarray(threshold.flags(scores)).tolist() == (summed > np.sort(summed)[-4]).tolist()
+        )
+    with pytest.raises(ValueError, match="set on the epistemic score, but this is the total"):
+        threshold.flags(parts.total)
+    with pytest.raises(ValueError, match=r"set on 1 score.* each has 3"):
+        ev.ood_threshold(parts.total.mean("output")).flags(idata)
+    with pytest.raises(ValueError, match="plain numbers"):
+        ev.ood_threshold(summed).flags(idata)
+
+
 def test_a_rate_too_small_for_the_validation_set_is_refused():
     with pytest.raises(ValueError, match="at least 99"):
         ev.ood_threshold(np.arange(50), false_alarm=0.01)

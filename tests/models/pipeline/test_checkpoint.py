@@ -17,11 +17,10 @@ import resumable
 from resumable import X, Y, assert_same
 
 from pp_bounded._io import netcdf
-from pp_bounded._jax import identity
-from pp_bounded._jax.runner import Runner
+from pp_bounded._jax.host import Host
 from pp_bounded._run import checkpoint, store
 from pp_bounded.models import GaussianPrior, load
-from pp_bounded.models._jax import pipeline
+from pp_bounded.models._pipeline.training import Training
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -45,15 +44,16 @@ def unbroken():
 
 @pytest.fixture(scope="module", autouse=True)
 def _one_probe_for_each_model():
-    probe, known = identity.probe, {}
+    probe, known = Host.probe, {}
 
-    def cached(density):
-        if density.target.function not in known:
-            known[density.target.function] = probe(density)
-        return known[density.target.function]
+    def cached(host):
+        model = host.density.target.function
+        if model not in known:
+            known[model] = probe(host)
+        return known[model]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(identity, "probe", cached)
+        patch.setattr(Host, "probe", cached)
         yield
 
 
@@ -92,14 +92,14 @@ def contents(folder):
 
 
 def test_after_ctrl_c_no_draw_or_training_is_repeated(model, unbroken, folder, monkeypatch):
-    monkeypatch.setattr(pipeline, "train", None)
+    monkeypatch.setattr(Training, "run", None)
     seen = at_draw(monkeypatch, 0, None)
     assert_same(resumable.net(model, checkpoint=folder), unbroken)
     assert seen == [(1, 2)]
     names = {path.relative_to(folder).as_posix() for path in contents(folder)}
     assert names == {"run.nc", "result.nc", "mode-1/trained.nc", "mode-2/trained.nc"}
 
-    monkeypatch.setattr(Runner, "run", None)
+    monkeypatch.setattr(Host, "chain", None)
     again = resumable.net(model, checkpoint=folder)
     assert not again["posterior"]["output.kernel"].variable._in_memory
     assert_same(load(folder / "result.nc"), again)
@@ -142,7 +142,7 @@ def test_a_full_disk_keeps_what_was_done(model, unbroken, folder, monkeypatch):
 
 
 def test_draws_that_cannot_fit_on_the_disk_are_refused_at_the_start(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(pipeline, "train", None)
+    monkeypatch.setattr(Training, "run", None)
     with pytest.raises(OSError, match="Raise thinning") as caught:
         resumable.net(model, checkpoint=tmp_path, num_samples=10**15)
     assert caught.value.errno == errno.ENOSPC

@@ -52,7 +52,7 @@ def test_a_credal_sets_members_predict_the_same():
         assert_predicts_as_then(load_predictor(path, saved_runs.jax_net(1), member=name), member)
 
 
-@pytest.mark.filterwarnings("ignore:.*another release's sampler")
+@pytest.mark.filterwarnings("error:.*another release's sampler")
 def test_a_half_finished_run_keeps_its_work_and_goes_on(library, tmp_path):
     """It was stopped with one mode finished, and the other trained and at its first draw."""
     folder = shutil.copytree(SAVED / f"format-1-{library}-checkpoint", tmp_path / "run")
@@ -61,5 +61,6 @@ def test_a_half_finished_run_keeps_its_work_and_goes_on(library, tmp_path):
     for group, chains in [("posterior", [0]), ("predictions", [0]), ("center", [0, 1])]:
         for name, values in unbroken[group].data_vars.items():
             np.testing.assert_array_equal(idata[group][name][chains], values[chains])
-    np.testing.assert_allclose(idata["region"]["radius"], unbroken["region"]["radius"], rtol=0.3)
-    assert np.isfinite(idata["predictions"]["probs"][1]).all()
+    np.testing.assert_allclose(
+        idata["predictions"]["probs"], unbroken["predictions"]["probs"], atol=1e-4
+    )

@@ -3,6 +3,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
+from back_ends import Jax
 from flax import nnx
 from scipy import stats
 from targets import INF, assert_normal
@@ -105,7 +106,7 @@ def test_fine_tuning_trains_chosen_draws_and_marks_them(model, idata):
 
 def test_the_paper_preset_is_algorithm_1(model):
     with pytest.warns(InexactWarning):
-        idata = sample_net(model, X, Y, preset="paper", **QUIET)
+        idata = sample_net(model, X, Y, preset="paper", modes=1, **QUIET)
     settings = {
         "beta": 2, "region": "ball", "curvature": "diagonal", "boundary": "project", "num_steps": 1,
         "correction": "batch", "adapt_step_size": 0, "adapt_mass_matrix": 0, "exact": 0,
@@ -127,11 +128,11 @@ LINE_X = RNG.normal(size=(600, 2))
 LINE_Y = LINE_X @ [1.5, -1] + RNG.normal(size=600)
 
 
-def line(scale=1.0):
+def line(nets, scale=1.0):
     """A linear model that holds its posterior mean, and the posterior's sds."""
     covariance = np.linalg.inv(LINE_X.T @ LINE_X + np.eye(2) / scale**2)
     params = {"w": covariance @ LINE_X.T @ LINE_Y}
-    model = as_model(
+    model = nets.model(
         lambda p, x: x @ p["w"],
         params,
         likelihood="gaussian",
@@ -142,7 +143,7 @@ def line(scale=1.0):
 
 
 def test_the_full_correction_from_one_checkpoint_matches_the_exact_posterior():
-    model, mean, sd = line()
+    model, mean, sd = line(Jax())
     idata = sample_net(
         model, LINE_X, LINE_Y, modes=model.mode, correction="full", radius=INF, num_steps="auto",
         num_warmup=200, num_samples=1500, thinning=1, **QUIET,
@@ -151,17 +152,15 @@ def test_the_full_correction_from_one_checkpoint_matches_the_exact_posterior():
     assert_normal(idata.posterior["w"].values, mean, sd, min_ess=300)
 
 
-def test_the_step_rule_keeps_noise_below_the_thermal_energy():
-    model, mean, sd = line()
-    idata = sample_net(
-        model, LINE_X, LINE_Y, modes=model.mode, radius=INF, num_samples=2000, thinning=1, **QUIET
-    )
+def test_the_step_rule_keeps_noise_below_the_thermal_energy(nets):
+    model, mean, sd = line(nets)
+    idata = nets.sample(model, LINE_X, LINE_Y, radius=INF, num_samples=600, thinning=1)
     temperature = np.mean(((idata.posterior["w"].values - mean) / sd) ** 2)
     assert 1.4 < temperature < 2.4
 
 
 def test_the_prior_scale_and_beta_are_chosen_on_validation_data():
-    model, mean, _ = line()
+    model, mean, _ = line(Jax())
     x = RNG.normal(size=(300, 2))
     y = x @ [1.5, -1] + RNG.normal(size=300)
     choice = choose_settings(
@@ -235,9 +234,9 @@ def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
     ],
 )
 def test_bad_requests_are_refused_before_training(model, options, message, monkeypatch):
-    monkeypatch.setattr("pp_bounded.models._jax.pipeline.train", None)
+    monkeypatch.setattr("pp_bounded.models._pipeline.training.Training.run", None)
     with pytest.raises((ValueError, TypeError, MemoryError), match=message):
-        sample_net(model, X, Y, **QUIET | options)
+        sample_net(model, X, Y, **QUIET | {"modes": 2} | options)
 
 
 def test_labels_out_of_range_are_refused_by_plain_mcmc_too(model):

@@ -13,7 +13,7 @@ from resumable import X, Y, assert_same
 
 from pp_bounded import ModeWarning
 from pp_bounded._io import windows
-from pp_bounded._jax import modes
+from pp_bounded._jax.binding import Binder
 from pp_bounded._mixture.jobs import Found, run_modes
 from pp_bounded._mixture.join import ModeRun
 from pp_bounded._placement.region import Region
@@ -72,7 +72,7 @@ def test_a_worker_gives_a_nets_modes_as_they_are_here_and_compiles_once(
     client, model, net, tmp_path
 ):
     assert_same(resumable.net(model, executor=client, checkpoint=tmp_path), net)
-    assert compilations(client, "advance") == 1
+    assert compilations(client, "steps") == 1
 
 
 def test_a_worker_gives_the_members_as_they_are_here(client, credal):
@@ -179,19 +179,19 @@ def sharded(*arrays):
 @pytest.fixture
 def programs(monkeypatch):
     """The compiled code that moves each chain."""
-    texts, advance_of = [], modes.advance_of
+    texts, jit = [], Binder.jit
 
-    def spy(kernel, density):
-        advance = advance_of(kernel, density)
+    def spy(binder, name, *arguments, **options):
+        compiled = jit(binder, name, *arguments, **options)
 
-        def first_call(state, count):
+        def first_call(*inputs):
             if not texts:
-                texts.append(advance.func.lower(density, state, count).compile().as_text())
-            return advance(state, count)
+                texts.append(compiled.lower(*inputs).compile().as_text())
+            return compiled(*inputs)
 
-        return first_call
+        return first_call if name[0] == "steps" else compiled
 
-    monkeypatch.setattr(modes, "advance_of", spy)
+    monkeypatch.setattr(Binder, "jit", spy)
     return texts
 
 

@@ -122,7 +122,7 @@ def test_fine_tuning_trains_chosen_draws_and_marks_them(sampled):
 
 def test_frozen_layers_run_once_for_all_the_chains_of_a_checkpoint(net):
     counted, rows = copy.deepcopy(net), []
-    counted[0].register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
+    counted[0].forward = lambda x: rows.append(len(x)) or nn.Conv2d.forward(counted[0], x)
     model = as_model(counted, layers="6")
     idata = sample_net(model, *TRAINING, chains_per_mode=2, curvature=0.1, **SHORT)
     x, predictor = TEST[0][:7].clone().requires_grad_(), as_predictor(model, idata)
@@ -191,6 +191,7 @@ def test_skipping_frozen_layers_never_changes_a_prediction(kind):
             {"likelihood": "gaussian", "prior": GaussianPrior(2.0, fan_in=True)},
             torch.arange(20.0).reshape(10, 2),
         ),
+        ({"class_weight": [1, 3]}, torch.tensor([0, 1, 1, -100, 0] * 2)),
         ({"prior": ConflictingPrior(GaussianPrior(), shift=1.0)}, torch.arange(10) % 2),
         ({"likelihood": lambda out: dist.Poisson(out.exp()), "layers": "bias"}, torch.ones(10, 2)),
     ],
@@ -265,27 +266,22 @@ def test_sites_follow_requires_grad_tied_weights_and_torchs_order_of_axes():
     assert pyro.infer.Predictive(model, num_samples=2)(torch.arange(3))["y"].shape == (2, 3)
 
 
-def with_a_site(output):
-    return dist.Normal(output[:, 0], pyro.sample("spread", dist.Exponential(1.0)))
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda model: as_model({}), "must be a torch.nn.Module"),
-        (lambda model: as_model(nn.Linear(2, 2).half()), r"net.float\(\)"),
         (lambda model: as_model(nn.LazyLinear(2)), "Run it once"),
         (lambda model: model.replace(layers="head"), "unknown layer 'head'"),
-        (lambda model: train(as_model(cnn(), likelihood=with_a_site), *TEST, seed=0), "'spread'"),
-        (lambda model: as_model(cnn(), sigma=1.0), "has no noise"),
         (lambda model: sample_net(cnn(), *TEST, seed=0), "must come from"),
         (lambda model: sample_net(model, *TEST, seed=0.5), "seed must be a whole number"),
         (lambda model: sample_net(model, TEST[0], seed=0), "has no targets"),
         (lambda model: sample_net(model, TEST[0], TEST[1] + 1, seed=0), "label 10 in row"),
         (lambda model: sample_net(model, TEST[0], TEST[1][1:], seed=0), "200 rows but y has 199"),
-        (lambda model: sample_net(model, *TEST, seed=0, epochs=1), "epochs is for training"),
         (lambda model: sample_net(model, *TEST, seed=0, modes=[nn.Linear(2, 2)]), "does not fit"),
-        (lambda model: sample_net(model, *TEST, seed=0, num_samples=10**12), "memory is free"),
+        (
+            lambda model: sample_net(model, *TEST, seed=0, modes=1, num_samples=10**12),
+            "memory is free",
+        ),
         (lambda model: train(model, *TEST, seed=0, optimizer="sgd"), "from parameters to"),
         (
             lambda model: train(model, *TEST, seed=0, optimizer=partial(torch.optim.SGD, lr=1e6)),

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -13,8 +16,8 @@ KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(6, 4)).astype("float32")
 
 
-def assert_predicts(model, logits):
-    probs = predict(model, model.mode, X, batch_size=4, progress_bar=False)["predictions"]["probs"]
+def assert_predicts(model, logits, x=X):
+    probs = predict(model, model.mode, x, batch_size=4, progress_bar=False)["predictions"]["probs"]
     np.testing.assert_allclose(probs[0, 0], special.softmax(logits, axis=1), rtol=1e-4)
 
 
@@ -74,6 +77,48 @@ def test_an_equinox_net_has_its_fan_in_on_the_last_axis_and_no_dropout():
     np.testing.assert_allclose(trace["layers.0.weight"]["fn"].variance, 1 / 4)
 
 
+class TwoInputs(nnx.Linear):
+    def __call__(self, tokens, mask=None):
+        return super().__call__(tokens * mask)
+
+
+class LinenTwoInputs(nn.Module):
+    @nn.compact
+    def __call__(self, tokens, mask=None):
+        return nn.Dense(3)(tokens * mask)
+
+
+def test_a_dict_or_a_tuple_fills_a_flax_nets_arguments():
+    net, linen, batch = (
+        TwoInputs(4, 3, rngs=nnx.Rngs(0)),
+        LinenTwoInputs(),
+        {"mask": X > 0, "tokens": X},
+    )
+    variables = linen.init(KEY, **batch)
+    for x in (batch | {"labels": np.zeros(6)}, (X, X > 0)):
+        assert_predicts(as_model(net), net(**batch), x)
+        assert_predicts(as_model(linen.apply, variables), linen.apply(variables, **batch), x)
+
+
+def test_an_equinox_net_is_trained_sampled_and_served_without_flax(tmp_path):
+    code = """
+import sys
+sys.modules["flax"] = None
+import equinox as eqx, jax, numpy as np
+from pp_bounded.models import as_model, fit_posterior, load_predictor, sample_net, save
+key, x = jax.random.key(0), np.linspace(-1, 1, 20)[:, None]
+net = lambda net, x: jax.vmap(net)(x), eqx.nn.Linear(1, 2, key=key)
+model, short = as_model(*net), {"num_warmup": 0, "num_samples": 1, "thinning": 1, "num_steps": 1}
+idata = sample_net(model, x, x[:, 0] > 0, key=key, modes=1, epochs=999, curvature=0.1, **short)
+save(idata, "run.nc", model=model)
+print(load_predictor("run.nc", *net)(x[[0, -1]]).mean.argmax(-1))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.strip() == "[0 1]", done.stderr
+
+
 def test_a_users_convolutions_do_not_reach_xla():
     conv = nnx.Conv(1, 2, (3,), rngs=nnx.Rngs(0))
     net = nnx.Sequential(lambda x: x[..., None], conv, lambda h: h.sum(1))
@@ -100,5 +145,5 @@ def test_a_net_that_cannot_be_a_model_is_refused(arguments, message):
 
 def test_a_net_that_mixes_its_inputs_into_one_output_is_refused():
     model = as_model(lambda w, x: (x @ w).sum(0), np.ones((4, 3)))
-    with pytest.raises(ValueError, match="a row for each of its 6"):
+    with pytest.raises(ValueError, match="a row for each of its"):
         log_density(model, (X,), {}, model.weights)

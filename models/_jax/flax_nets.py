@@ -1,0 +1,60 @@
+"""A Flax NNX module as a ``Network``. It is imported only for such a net."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import jax
+from flax import nnx
+
+from pp_bounded.models._net.mode import Arrays
+
+from .network import Leaf, Network, assemble, name_of
+
+
+def from_module(module: Any) -> tuple[Network, Arrays]:
+    """Take a copy of the module apart. Its ``nnx.Param`` variables are the weights."""
+    first = module = nnx.clone(module)
+    module.eval()
+    graphdef, state = nnx.split(module)
+
+    norms = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.BatchNorm)]
+    for norm in norms:
+        # Without momentum, the stored statistics are those of the last batch alone.
+        norm.use_running_average, norm.momentum = False, 0.0
+    normalize = partial(_normalize, nnx.graphdef(module)) if norms else None
+
+    nodes = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    leaves = [
+        Leaf(
+            None if isinstance(node, nnx.RngState) else name_of(path + inner[1:]),
+            value,
+            isinstance(node, nnx.Param),
+        )
+        for path, node in nodes
+        for inner, value in jax.tree.leaves_with_path(node)
+    ]
+    while isinstance(first, nnx.Sequential) and first.layers:
+        first = first.layers[0]
+    signature, treedef = inspect.signature(first), jax.tree.structure(state)
+    return assemble(partial(_evaluate, graphdef), normalize, signature, treedef, leaves)
+
+
+def _evaluate(graphdef: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
+    before = jax.tree.leaves_with_path(state)
+    module = nnx.merge(graphdef, state)
+    output = module(*args, **kwargs)
+    after = dict(jax.tree.leaves_with_path(nnx.state(module)))
+    for path, leaf in before:
+        if after.get(path, leaf) is not leaf and isinstance(after[path], jax.core.Tracer):
+            raise ValueError(
+                f"The net changes {name_of(path[:-1])!r} even after .eval(), so its output is no "
+                "fixed function of each input. Let dropout and BatchNorm follow .eval(): do not "
+                "pass them deterministic=False or use_running_average=False in __call__."
+            )
+    return output
+
+
+def _normalize(graphdef: Any, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    module = nnx.merge(graphdef, state)
+    return module(*args, **kwargs), nnx.state(module)

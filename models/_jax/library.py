@@ -1,0 +1,72 @@
+"""JAX and NumPyro as a ``Library``."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+from numpyro.primitives import Messenger
+
+from pp_bounded.models._net.library import Library, refuse_site
+from pp_bounded.models._net.mode import PLATE
+
+
+class _NoSites(Messenger):
+    def process_message(self, msg: Any) -> None:
+        refuse_site(msg)
+
+
+class _Scored(dist.Independent):
+    def __init__(self, base: dist.Distribution, score: Callable[[Any], Any]) -> None:
+        super().__init__(base, len(base.batch_shape) - 1, validate_args=False)
+        self._score = score
+
+    @property
+    def support(self) -> Any:
+        return constraints.independent(constraints.real, self.event_dim)
+
+    def log_prob(self, value: Any) -> Any:
+        return self._score(value)
+
+    def expand(self, batch_shape: Any) -> Any:
+        # Independent's own would return a plain one.
+        return dist.Distribution.expand(self, batch_shape)
+
+
+def _known(array: Any) -> np.ndarray | None:
+    return None if isinstance(array, jax.core.Tracer) else np.asarray(array)
+
+
+def _in_support(predicted: dist.Distribution, y: np.ndarray) -> np.ndarray | None:
+    support: Any = predicted.support
+    bounds = map(_known, jax.tree.leaves(support))
+    if support is constraints.real or any(bound is None or bound.ndim for bound in bounds):
+        return None
+    with jax.ensure_compile_time_eval():
+        return np.asarray(support(y))
+
+
+JAX = Library(
+    name="NumPyro",
+    xp=jnp,
+    dist=dist,
+    categorical=(dist.CategoricalLogits, dist.CategoricalProbs),
+    bernoulli=(dist.BernoulliLogits, dist.BernoulliProbs),
+    array=lambda values: values if isinstance(values, jax.Array) else np.asarray(values),
+    known=_known,
+    biject_to=dist.biject_to,
+    sigmoid=jax.nn.sigmoid,
+    log_softmax=jax.nn.log_softmax,
+    sample=numpyro.sample,
+    plate=lambda size, batch_size: numpyro.plate(PLATE, size, subsample_size=batch_size),
+    scale=lambda scale: numpyro.handlers.scale(scale=scale),
+    scored=_Scored,
+    in_support=_in_support,
+    without_sites=_NoSites,
+    unwraps_dicts=False,
+    fixed_shapes=True,
+)
