@@ -1,140 +1,158 @@
-"""The estimators against ensembles of the same nets, on scikit-learn's bundled data sets.
+"""The estimators against their peers, on three UCI tables and scikit-learn's own data sets.
 
-Five-fold cross-validation, so that every row is held out once. The defaults were chosen on other
-data. "Ensemble" has the estimator's nets, prior and training, with a regression's noise learned
-too. "Tuned" chooses the prior's scale, and the noise or a softmax temperature, on a fifth of each
-training fold, and is then trained on the whole fold.
+    python benchmarks/estimators.py --uci FOLDER --results FOLDER [--methods ...] [--tables ...]
+
+FOLDER holds airfoil.csv, yacht.csv and bikesharing.csv, each with its target in the last column.
+Every method gets the same three random splits, with 80% of the rows for training. Each finished
+fit is saved, and each runs in a process of its own, so that its time includes compiling. The peers
+(``sklearn-contrib-bde`` and ``ngboost``) may be run from another environment into the same folder.
 """
 
 import argparse
+import json
+import multiprocessing
 import time
-from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-from scipy.special import logsumexp, softmax
+import pandas as pd
+from scipy.special import logsumexp
 from scipy.stats import norm
 from sklearn import datasets
-from sklearn.model_selection import KFold, StratifiedKFold, train_test_split
 
-from pp_bounded import evaluation as ev
-from pp_bounded.models import BoundedClassifier, BoundedRegressor, Mode, train
-from pp_bounded.models._estimators import sampling
-from pp_bounded.models._estimators.net import noise_sd
-
-NAMES = ("iris", "wine", "breast_cancer", "digits", "diabetes")
-PROB = 0.9
-SCALES = (0.5, 1.0, 2.0, 4.0)
+REGRESSIONS = ("airfoil", "yacht", "bikesharing", "diabetes")
+CLASSIFICATIONS = ("iris", "wine", "breast_cancer", "digits")
+SPLITS = 3
+# bde's time grows in step with the rows, so every method gets a random sample of a larger table.
+MOST_ROWS = 2500
 
 
-def ensemble(fit: Any, x: Any, y: Any, new_x: Any, scale: float) -> tuple[Any, Any]:
-    """The outputs, (net, row, output), and noise of as many trained nets as ``fit`` has modes."""
-    net, prior = fit._net, fit._net.prior(scale)
-    model, x, y, frozen = sampling.padded_problem(net, prior, fit._scaled(x), fit._encode(y))
-    if not net.is_regression:
-        # A factor on the logits that is trained too only makes the ensemble overconfident.
-        frozen["sd.log_gain"] = sampling._pad(0, ())
-    generator, members = np.random.default_rng(0), []
-    for _ in range(fit.modes):
-        start = sampling._start(net, generator)
-        start = {name: sampling._pad(start[name], v.shape) for name, v in model.weights.items()}
-        mode = train(
-            model,
-            x,
-            y,
-            key=jax.random.key(0),
-            start=Mode(start, frozen),
-            epochs=fit.epochs,
-            learning_rate=sampling._LEARNING_RATE,
-            progress_bar=False,
-        )
-        members.append({name: np.asarray(value, float) for name, value in mode.weights.items()})
-    weights = {
-        name: mean + sd * np.stack([m[name][tuple(map(slice, net.shapes[name]))] for m in members])
-        for name, (mean, sd) in prior.items()
+class Split(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+    new_x: np.ndarray
+    new_y: np.ndarray
+    is_regression: bool
+
+    def standardised(self) -> "Split":
+        """For the peers, which expect it."""
+        mean, sd = self.x.mean(axis=0), self.x.std(axis=0)
+        sd = np.where(sd > 0, sd, 1)
+        return self._replace(x=(self.x - mean) / sd, new_x=(self.new_x - mean) / sd)
+
+
+def split(table: str, seed: int, uci: Path) -> Split:
+    if hasattr(datasets, f"load_{table}"):
+        x, y = getattr(datasets, f"load_{table}")(return_X_y=True)
+    else:
+        values = pd.read_csv(uci / f"{table}.csv").to_numpy(float)
+        x, y = values[:, :-1], values[:, -1]
+    rows = np.random.default_rng(seed).permutation(len(y))[:MOST_ROWS]
+    inside, outside = np.split(rows, [int(0.8 * len(rows))])
+    return Split(x[inside], y[inside], x[outside], y[outside], table in REGRESSIONS)
+
+
+def gaussian_scores(mu: Any, sigma: Any, data: Split) -> dict[str, float]:
+    """Of an equal mixture of Gaussians, (component, row), for the standardised target."""
+    y = (data.new_y - data.y.mean()) / data.y.std()
+    below = norm.cdf(y, mu, sigma).mean(axis=0)
+    return {
+        "rmse": np.sqrt(np.mean((mu.mean(axis=0) - y) ** 2)),
+        "nll": -np.mean(logsumexp(norm.logpdf(y, mu, sigma), axis=0) - np.log(len(mu))),
+        "coverage": np.mean(np.abs(below - 0.5) < 0.45),
     }
-    spread = noise_sd(np, weights)[:, None] if net.is_regression else 1.0
-    return net.output(np, weights, fit._scaled(new_x)), spread
 
 
-def scores(fit: Any, output: Any, spread: Any, y: Any) -> tuple[Any, Callable[[], Any]]:
-    """Each row's NLL and, on demand, coverage. ``spread`` is the noise or the temperature."""
-    y = fit._encode(y)
-    if fit._net.is_regression:
-        mu = output[..., 0]
-        nll = np.log(len(mu) * fit.target_scale_) - logsumexp(norm.logpdf(y, mu, spread), axis=0)
-        return nll, lambda: ev.hdr(mu[None], PROB, sigma=(spread + 0 * mu)[None]).contains(y).values
-    probs = softmax(output / spread, axis=-1).mean(axis=0)
-    return -np.log(probs[np.arange(len(y)), y]), lambda: exact_coverage(probs, y)
+def label_scores(probs: Any, data: Split) -> dict[str, float]:
+    return {
+        "nll": -np.mean(np.log(np.maximum(probs[np.arange(len(probs)), data.new_y], 1e-15))),
+        "accuracy": np.mean(probs.argmax(axis=1) == data.new_y),
+    }
 
 
-def exact_coverage(probs: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The chance that y is in the set of exactly ``PROB``, whose last label is drawn by lot."""
-    own = probs[np.arange(len(y)), y]
-    before = np.where(probs > own[:, None], probs, 0).sum(axis=1)
-    return np.clip((PROB - before) / own, 0, 1)
+def bde(data: Split, seed: int) -> dict[str, float]:
+    from bde import BdeClassifier, BdeRegressor
 
-
-def tuned(fit: Any, x: Any, y: Any, new_x: Any) -> tuple[Any, Any]:
-    strata = None if fit._net.is_regression else y
-    x1, x2, y1, y2 = train_test_split(x, y, test_size=0.2, random_state=0, stratify=strata)
-    trials = []
-    for scale in SCALES:
-        output = ensemble(fit, x1, y1, x2, scale)[0]
-        for spread in np.geomspace(0.2, 3, 25):
-            trials.append((scores(fit, output, spread, y2)[0].mean(), scale, spread))
-    _, scale, spread = min(trials)
-    return ensemble(fit, x, y, new_x, scale)[0], spread
-
-
-def measure(name: str, settings: dict[str, Any], baselines: bool) -> None:
-    x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
-    is_regression = name == "diabetes"
-    folds = (KFold if is_regression else StratifiedKFold)(5, shuffle=True, random_state=0)
-    rows, seconds, sets = {}, [], []
-    for inside, outside in folds.split(x, y):
-        start = time.process_time()
-        fit = (BoundedRegressor if is_regression else BoundedClassifier)(random_state=0, **settings)
-        fit.fit(x[inside], y[inside])
-        seconds.append(time.process_time() - start)
-        region, new_y = fit.hdr(x[outside], PROB), y[outside]
-        sets.append(region.contains(new_y).values)
-        if is_regression:
-            draws = fit.to_inference_data(x[outside])["predictions"]
-            each = norm.logpdf(new_y, draws["mu"], draws["sigma"])
-            weights = draws["chain_weight"].values[:, None, None] / draws.sizes["draw"]
-            found = {"estimator": (-logsumexp(each, axis=(0, 1), b=weights), sets[-1])}
-        else:
-            probs = fit.predict_proba(x[outside])
-            nll = -np.log(probs[np.arange(len(new_y)), new_y])
-            found = {"estimator": (nll, exact_coverage(probs, new_y))}
-        if baselines:
-            data = fit, x[inside], y[inside], x[outside]
-            for method, result in {"ensemble": ensemble(*data, 1.0), "tuned": tuned(*data)}.items():
-                nll, coverage = scores(fit, *result, new_y)
-                found[method] = nll, coverage()
-        for method, columns in found.items():
-            rows.setdefault(method, []).append(np.array(columns))
-    rows = {method: np.hstack(parts) for method, parts in rows.items()}
-    print(
-        f"{name} {x.shape}: first fit {seconds[0]:.1f} s, then {np.median(seconds[1:]):.1f} s; "
-        f"hdr covers {np.concatenate(sets).mean():.1%}"
+    data = data.standardised()
+    model = (BdeRegressor if data.is_regression else BdeClassifier)(
+        n_members=4,
+        hidden_layers=[16, 16, 16],
+        seed=seed,
+        epochs=1000,
+        patience=20,
+        warmup_steps=10_000,
+        n_samples=10_000,
+        n_thinning=10,
     )
-    for method, (nll, coverage) in rows.items():
-        excess, root = nll - rows["estimator"][0], np.sqrt(len(nll))
-        print(
-            f"  {method:<10} NLL {nll.mean():.3f}",
-            f"({excess.mean():+.3f} ± {excess.std() / root:.3f});",
-            f"coverage at exactly {PROB:.0%}: {coverage.mean():.1%} ± {coverage.std() / root:.1%}",
-            flush=True,
-        )
+    if not data.is_regression:
+        return label_scores(np.asarray(model.fit(data.x, data.y).predict_proba(data.new_x)), data)
+    model.fit(data.x, (data.y - data.y.mean()) / data.y.std())
+    raw = np.asarray(model.predict(data.new_x, raw=True), float).reshape(-1, len(data.new_x), 2)
+    return gaussian_scores(raw[..., 0], np.logaddexp(0, raw[..., 1]) + 1e-6, data)
+
+
+def ngboost(data: Split, seed: int) -> dict[str, float]:
+    """With the number of trees chosen on a fifth of the training rows."""
+    from ngboost import NGBClassifier, NGBRegressor
+    from ngboost.distns import k_categorical
+
+    settings = {"n_estimators": 2000, "learning_rate": 0.03, "random_state": seed, "verbose": False}
+    if data.is_regression:
+        model, y = NGBRegressor(**settings), (data.y - data.y.mean()) / data.y.std()
+    else:
+        model, y = NGBClassifier(k_categorical(data.y.max() + 1), **settings), data.y
+    cut = int(0.8 * len(y))
+    model.fit(data.x[:cut], y[:cut], data.x[cut:], y[cut:], early_stopping_rounds=30)
+    trees = model.best_val_loss_itr + 1
+    model = type(model)(Dist=model.Dist, **settings | {"n_estimators": trees}).fit(data.x, y)
+    if not data.is_regression:
+        return label_scores(model.predict_proba(data.new_x), data)
+    found = model.pred_dist(data.new_x).params
+    return gaussian_scores(found["loc"][None], found["scale"][None], data)
+
+
+def linear(data: Split, seed: int) -> dict[str, float]:
+    from sklearn.linear_model import BayesianRidge, LogisticRegressionCV
+
+    data = data.standardised()
+    if not data.is_regression:
+        model = LogisticRegressionCV(scoring="neg_log_loss", max_iter=1000).fit(data.x, data.y)
+        return label_scores(model.predict_proba(data.new_x), data)
+    model = BayesianRidge().fit(data.x, (data.y - data.y.mean()) / data.y.std())
+    mean, sd = model.predict(data.new_x, return_std=True)
+    return gaussian_scores(mean[None], sd[None], data)
+
+
+METHODS = {method.__name__: method for method in (bde, ngboost, linear)}
+
+
+def measure(method: str, table: str, seed: int, uci: Path) -> dict[str, Any]:
+    data, start = split(table, seed, uci), time.process_time()
+    scores = {name: float(value) for name, value in METHODS[method](data, seed).items()}
+    return {"table": table, "method": method, **scores, "seconds": time.process_time() - start}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--uci", type=Path, required=True)
+    parser.add_argument("--results", type=Path, required=True)
+    parser.add_argument("--methods", nargs="*", default=list(METHODS), choices=list(METHODS))
+    parser.add_argument("--tables", nargs="*", default=[*REGRESSIONS, *CLASSIFICATIONS])
+    args = parser.parse_args()
+    args.results.mkdir(exist_ok=True)
+    for seed in range(SPLITS):
+        for table in args.tables:
+            for method in args.methods:
+                if not (file := args.results / f"{table}-{method}-{seed}.json").exists():
+                    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                        found = process.submit(measure, method, table, seed, args.uci).result()
+                    file.write_text(json.dumps(found))
+                    print(found, flush=True)
+    results = pd.DataFrame(json.loads(file.read_text()) for file in args.results.glob("*.json"))
+    print(results.groupby(["table", "method"]).mean().round(3).to_string(na_rep=""))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=NAMES, help=f"of {', '.join(NAMES)}")
-    parser.add_argument("--beta", type=float, help="measure the estimator alone, at this β")
-    args = parser.parse_args()
-    for name in args.names:
-        measure(name, {"beta": args.beta} if args.beta else {}, baselines=not args.beta)
+    main()

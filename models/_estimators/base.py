@@ -1,6 +1,7 @@
-"""What the classifier and the regressor share: settings, scaling, fitting and storage."""
+"""What the classifier and the regressor share: settings, fitting, predicting and storage."""
 
 import numbers
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
@@ -10,36 +11,47 @@ from typing import Any, Self
 import numpy as np
 import xarray as xr
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
 from pp_bounded import evaluation as ev
 from pp_bounded._arguments import one_of, positive, whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 
-from .net import ACTIVATIONS, TableNet
+from .net import ACTIVATIONS, PRIOR_MEANS, TableNet
+from .scaling import InputScaling
 
 _VALUES_PER_BLOCK = 2**22
 _PRIOR_DRAWS = 999
 _ROWS_FOR_CONFLICT = 2000
+_ROWS_FOR_MIXING = 100
+_LEAST_DRAWS_FOR_MIXING = 8
+_MOST_R_HAT = 1.3
+_NUMBERS: dict[str, Any] = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
 
 
-def location_and_scale(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean and sd; for a constant column, its size in place of the sd."""
-    size = np.abs(values).max(axis=0)
-    size = np.where(size > 0, size, 1.0)
-    # In units of the size, so that squares neither overflow nor vanish.
-    mean, sd = (values / size).mean(axis=0), (values / size).std(axis=0)
-    return mean * size, np.where(sd > 1e-12, sd, 1.0) * size
+def _merged(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One of each set of equal rows, in an order of their own, and the set's summed weight.
+
+    So a fit depends neither on the rows' order, nor on whether they are repeated or weighted.
+    """
+    table = np.ascontiguousarray(np.column_stack([x, np.unique(y, return_inverse=True)[1]]))
+    keys = table.view(np.dtype((np.void, table.strides[0]))).ravel()
+    _, first, codes = np.unique(keys, return_index=True, return_inverse=True)
+    return first, np.bincount(codes, weights)
 
 
-def input_scaling(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """As above, but two-valued columns get half their gap, or a rare category would be huge."""
-    mean, sd = location_and_scale(x)
-    low, high = x.min(axis=0), x.max(axis=0)
-    two_valued = ((x == low) | (x == high)).all(axis=0)
-    return mean, np.where(two_valued, np.maximum(sd, high / 2 - low / 2), sd)
+def unmixed_chains(region: xr.Dataset) -> str:
+    """A sentence on the chains that have not mixed, or nothing if all have."""
+    if "r_hat" not in region or not (poor := np.flatnonzero(region["r_hat"] > _MOST_R_HAT)).size:
+        return ""
+    return (
+        f"{len(poor)} of {region.sizes['chain']} chains have not mixed: the predictions of mode(s) "
+        f"{', '.join(map(str, poor + 1))} still drift, with an R-hat of up to "
+        f"{float(region['r_hat'].max()):.2f}."
+    )
 
 
 class BoundedEstimator(BaseEstimator, ABC):
@@ -47,13 +59,16 @@ class BoundedEstimator(BaseEstimator, ABC):
 
     _groups: dict[str, xr.Dataset]
     _net: TableNet
+    _inputs: InputScaling
+    _default_layers: tuple[int, ...]
+    _default_activation: str
     n_features_in_: int
 
     def __init__(
         self,
-        hidden_layer_sizes: int | Sequence[int] = (32,),
+        hidden_layer_sizes: int | Sequence[int] | None = None,
         *,
-        activation: str = "tanh",
+        activation: str | None = None,
         prior_scale: float = 1.0,
         beta: float | None = None,
         modes: int = 4,
@@ -76,9 +91,23 @@ class BoundedEstimator(BaseEstimator, ABC):
         self.random_state = random_state
         self.progress_bar = progress_bar
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
     @abstractmethod
-    def _learn_targets(self, y: np.ndarray) -> int:
-        """Set the attributes that describe the targets, and give the number of outputs."""
+    def _usable_targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The checked targets, and the weights with zeros for rows that are to be left out."""
+
+    @abstractmethod
+    def _learn_targets(
+        self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
+    ) -> tuple[int, np.ndarray]:
+        """Set the attributes that describe the targets.
+
+        Gives the number of outputs, and the variance that rounding adds to each encoded target.
+        """
 
     @abstractmethod
     def _encode(self, y: np.ndarray) -> np.ndarray:
@@ -86,10 +115,10 @@ class BoundedEstimator(BaseEstimator, ABC):
 
     @abstractmethod
     def _predictions(self, output: np.ndarray) -> xr.Dataset:
-        """The ``predictions`` group for the net's output, (chain, draw, input, output)."""
+        """The ``predictions`` group for the net's output, (chain, draw, output, input)."""
 
     @abstractmethod
-    def _simulate(self, output: np.ndarray, weights: Any, generator: Any) -> np.ndarray:
+    def _simulate(self, output: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         """Encoded targets, one for each row of one draw's output."""
 
     @abstractmethod
@@ -100,9 +129,10 @@ class BoundedEstimator(BaseEstimator, ABC):
     def _restore_targets(self, description: Mapping[str, Any]) -> None:
         """The inverse of ``_describe_targets``."""
 
-    def _check_settings(self) -> tuple[int, ...]:
-        """The hidden layers' sizes, once every setting has been checked."""
-        one_of("activation", self.activation, tuple(ACTIVATIONS))
+    def _check_settings(self) -> tuple[tuple[int, ...], str]:
+        """The hidden layers' sizes and the activation, once every setting has been checked."""
+        activation = self._default_activation if self.activation is None else self.activation
+        one_of("activation", activation, tuple(ACTIVATIONS))
         positive("prior_scale", self.prior_scale, "1 suits most tables.")
         if self.beta is not None:
             positive("beta", self.beta, "From 1.5 on, the wall is hardly ever met.")
@@ -110,56 +140,98 @@ class BoundedEstimator(BaseEstimator, ABC):
             whole(name, getattr(self, name))
         whole("num_samples", self.num_samples, self.thinning)
         sizes: Any = self.hidden_layer_sizes
-        sizes = sizes if np.iterable(sizes) else [sizes]
-        return tuple(whole("Each of hidden_layer_sizes", size) for size in sizes)
+        sizes = self._default_layers if sizes is None else sizes if np.iterable(sizes) else [sizes]
+        return tuple(whole("Each of hidden_layer_sizes", size) for size in sizes), activation
 
     def fit(
         self,
         X: Any,
         y: Any,
+        sample_weight: Any = None,
         *,
         checkpoint: str | Path | None = None,
         executor: Executor | None = None,
     ) -> Self:
         """Train the modes and sample around them. No training row is kept.
 
+        A ``ConvergenceWarning`` says when a chain has not mixed.
+
         Args:
-            X: Numbers, with one input in each row.
+            X: Numbers, with one input in each row, and NaN where a value is missing.
             y: Their targets.
-            checkpoint: A folder from which a killed fit goes on, as for :func:`sample_net`. It
-                needs an integer ``random_state``.
+            sample_weight: One for each row. Whole numbers count as repeats of their rows. Other
+                weights are relative, and are scaled to a mean of 1.
+            checkpoint: A folder that keeps each finished mode, so that a killed fit goes on from
+                there. It needs an integer ``random_state``.
             executor: Samples the modes, as for :func:`sample_net`.
         """
-        hidden = self._check_settings()
+        hidden, activation = self._check_settings()
         if checkpoint is not None and not isinstance(self.random_state, numbers.Integral):
             raise ValueError("Only a fit with an integer random_state can be resumed. Set one.")
         # A fit that fails must not leave the last one's draws beside its own scaling.
         self.__dict__.pop("_groups", None)
-        x, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
-        net = TableNet((x.shape[1], *hidden, self._learn_targets(y)), self.activation)
-        self.input_mean_, self.input_scale_ = input_scaling(x)
-        # Only now, so that a loaded estimator predicts without waiting for JAX.
-        from .sampling import sample_table
-
-        self._net, self._prior_scale = net, float(self.prior_scale)
+        x, y, weights = self._training_rows(X, y, sample_weight)
+        self._inputs = InputScaling.learn(x, weights)
+        blocks = np.array_split(x, 1 + x.size // _VALUES_PER_BLOCK)
+        inputs = np.concatenate([self._inputs(block).astype(np.float32) for block in blocks])
+        outputs, rounding = self._learn_targets(y, inputs, weights)
+        self._net = TableNet((inputs.shape[1], *hidden, outputs), activation)
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        self._groups = sample_table(
-            net,
-            net.prior(self._prior_scale),
-            self._scaled(x),
-            self._encode(y),
-            seed=self._seed,
-            beta=None if self.beta is None else float(self.beta),
+        # Only now, so that a loaded estimator predicts without waiting for JAX.
+        from .sampling import Rows, Settings, sample_table
+
+        variance = np.average(np.einsum("ij,ij->i", inputs, inputs), weights=weights)
+        settings = Settings(
+            self._net.prior_sds(float(self.prior_scale), max(float(variance), 1)),
+            beta=2.0 if self.beta is None else float(self.beta),
             modes=self.modes,
             epochs=self.epochs,
             num_warmup=self.num_warmup,
             num_samples=self.num_samples,
             thinning=self.thinning,
+            seed=self._seed,
+        )
+        self._groups = sample_table(
+            self._net,
+            Rows(inputs, self._encode(y), weights, rounding),
+            settings,
             progress_bar=self.progress_bar,
             checkpoint=checkpoint,
             executor=executor,
         )
+        self._judge_mixing(inputs[:: 1 + len(inputs) // _ROWS_FOR_MIXING])
         return self
+
+    def _training_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[np.ndarray, ...]:
+        x, y = validate_data(self, X, y, ensure_min_samples=2, **_NUMBERS)
+        weights = _check_sample_weight(sample_weight, x, dtype=np.float64, ensure_non_negative=True)
+        if not weights.any():
+            raise ValueError("sample_weight is zero for every row. Give some row a weight.")
+        if (weights % 1).any():
+            weights = weights / weights[weights > 0].mean()
+        y, weights = self._usable_targets(y, weights)
+        rows, weights = _merged(x, y, weights)
+        rows, weights = rows[weights > 0], weights[weights > 0]
+        return x[rows], y[rows], weights
+
+    def _judge_mixing(self, inputs: np.ndarray) -> None:
+        """Each chain's R-hat is the median over the predictions for these inputs."""
+        region = self._groups["region"]
+        if self._groups["posterior"].sizes["draw"] >= _LEAST_DRAWS_FOR_MIXING:
+            draws = self._predictions(self._net.output(np, self._weights(), inputs))
+            r_hat = ev.convergence(draws)["r_hat"].values.reshape(region.sizes["chain"], -1)
+            region["r_hat"] = ("chain", np.median(r_hat, axis=1))
+        if finding := unmixed_chains(region):
+            advice = "Raise num_warmup and num_samples."
+            warnings.warn(f"{finding} {advice}", ConvergenceWarning, stacklevel=3)
+
+    @property
+    def input_mean_(self) -> np.ndarray:
+        return self._inputs.mean
+
+    @property
+    def input_scale_(self) -> np.ndarray:
+        return self._inputs.scale
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_groups")
@@ -167,8 +239,8 @@ class BoundedEstimator(BaseEstimator, ABC):
     def to_inference_data(self, X: Any = None) -> InferenceData:
         """The draws and their diagnostics and, given inputs, each draw's ``predictions``.
 
-        The weights are those of an :class:`MLP` on the scaled inputs and targets; a classifier
-        multiplies its logits by exp(``log_gain``). Predictions are in the targets' own terms.
+        The weights act on the scaled inputs and targets. Predictions are in the targets' own terms:
+        a regressor's ``mu`` and ``sigma`` are the mean and sd of a new target under each draw.
         """
         check_is_fitted(self)
         groups = {name: group.copy(deep=True) for name, group in self._groups.items()}
@@ -186,35 +258,46 @@ class BoundedEstimator(BaseEstimator, ABC):
         the labels' positions in ``classes_``.
         """
         check_is_fitted(self)
-        x, y = validate_data(self, X, y, dtype=np.float64, reset=False)
-        generator, net = np.random.default_rng(self._seed), self._net
+        x, y = validate_data(self, X, y, reset=False, **_NUMBERS)
+        generator, net, scale = np.random.default_rng(self._seed), self._net, self._groups["scale"]
         rows = np.sort(generator.permutation(len(x))[:_ROWS_FOR_CONFLICT])
-        x, y, prior = self._scaled(x[rows]), self._encode(y[rows]), net.prior(self._prior_scale)
+        x, y = self._inputs(x[rows]), self._encode(y[rows])
+        sds = {name: scale[name].values[0] if name in scale else 0 for name in net.shapes}
         simulated = []
         for _ in range(_PRIOR_DRAWS):
-            weights = {n: generator.normal(*prior[n], shape) for n, shape in net.shapes.items()}
-            simulated.append(self._simulate(net.output(np, weights, x), weights, generator))
+            weights = {
+                name: generator.normal(PRIOR_MEANS.get(name, 0), sds[name], shape)
+                for name, shape in net.shapes.items()
+            }
+            simulated.append(self._simulate(net.output(np, weights, x), generator))
         if not net.is_regression:
             # Left to itself, the check could take labels for counts.
             association = ["association"] * bool(np.ptp(x, axis=0).any())
             options.setdefault("statistic", ["frequencies", *association])
         return ev.prior_conflict(np.stack(simulated)[None], y=y, x=x, **options)
 
-    def _scaled(self, x: np.ndarray) -> np.ndarray:
-        return x / self.input_scale_ - self.input_mean_ / self.input_scale_
+    def _weights(self) -> dict[str, np.ndarray]:
+        """The draws by site. A file of format 1 has only the MLP's; zeros switch the others off."""
+        posterior = self._groups["posterior"]
+        draws = posterior.sizes["chain"], posterior.sizes["draw"]
+        return {
+            name: posterior[name].values.astype(float)
+            if name in posterior
+            else np.zeros((*draws, *shape))
+            for name, shape in self._net.shapes.items()
+        }
 
     def _outputs(self, X: Any) -> Iterator[np.ndarray]:
-        """The net's output, (chain, draw, input, output), for a block of inputs at a time."""
+        """The net's output, (chain, draw, output, input), for a block of inputs at a time."""
         check_is_fitted(self)
-        x = validate_data(self, X, dtype=np.float64, reset=False)
-        posterior, net = self._groups["posterior"], self._net
-        weights = {name: posterior[name].values.astype(float) for name in net.shapes}
-        step = max(1, _VALUES_PER_BLOCK // (self._num_draws * max(net.sizes[1:])))
+        x = validate_data(self, X, reset=False, **_NUMBERS)
+        weights, net = self._weights(), self._net
+        step = max(1, _VALUES_PER_BLOCK // (self._num_draws * max(*net.sizes[1:], 16)))
         for start in range(0, len(x), step):
             with np.errstate(over="ignore", invalid="ignore"):
-                output = net.output(np, weights, self._scaled(x[start : start + step]))
+                output = net.output(np, weights, self._inputs(x[start : start + step]))
             # The bound leaves room for a variance.
-            if not (usable := (np.abs(output) < 1e100).all(axis=(0, 1, 3))).all():
+            if not (usable := (np.abs(output) < 1e100).all(axis=(0, 1, 2))).all():
                 raise ValueError(
                     f"Row {start + usable.argmin()} of X is so far from the training data that the "
                     "net overflows. Check its units."
@@ -230,16 +313,20 @@ class BoundedEstimator(BaseEstimator, ABC):
         """Each draw's predictions in blocks, so that a summary's memory does not grow with X."""
         return (self._predictions(output) for output in self._outputs(X))
 
-    def _predict_draws(self, X: Any) -> xr.Dataset:
+    def _output(self, X: Any) -> np.ndarray:
+        """The same for all the inputs at once."""
         check_is_fitted(self)
-        rows = len(validate_data(self, X, reset=False))
+        rows = len(validate_data(self, X, reset=False, **_NUMBERS))
         check_fits(
-            24 * rows * self._num_draws * self._net.sizes[-1],
+            24 * rows * self._num_draws * max(self._net.sizes[-1], 3),
             f"Predictions of {self._num_draws:,} draws at {rows:,} inputs",
             "Pass a part of the inputs at a time.",
         )
-        group = self._predictions(np.concatenate(list(self._outputs(X)), axis=2))
-        return group.assign_coords(input=np.arange(rows))
+        return np.concatenate(list(self._outputs(X)), axis=-1)
+
+    def _predict_draws(self, X: Any) -> xr.Dataset:
+        group = self._predictions(self._output(X))
+        return group.assign_coords(input=np.arange(group.sizes["input"]))
 
     def _labelled(self, variables: Mapping[str, Any]) -> xr.Dataset:
         """A group with the posterior's chains, draws and weights."""
@@ -265,26 +352,25 @@ class BoundedEstimator(BaseEstimator, ABC):
             "settings": settings,
             "sizes": self._net.sizes,
             "activation": self._net.activation,
-            "prior_scale": self._prior_scale,
+            "least_noise": self._net.least_noise,
             "seed": self._seed,
             "feature_names": None if names is None else names.tolist(),
             "targets": self._describe_targets(),
         }
-        scaling = {"mean": ("feature", self.input_mean_), "scale": ("feature", self.input_scale_)}
-        return self._groups | {"input_scaling": xr.Dataset(scaling)}, description
+        return self._groups | {"input_scaling": self._inputs.to_group()}, description
 
     @classmethod
     def _from_saved(cls, groups: Mapping[str, xr.Dataset], description: Mapping[str, Any]) -> Self:
         self = cls(**description["settings"])
         if isinstance(self.hidden_layer_sizes, list):
             self.hidden_layer_sizes = tuple(self.hidden_layer_sizes)
-        self._net = TableNet(tuple(description["sizes"]), description["activation"])
-        self._prior_scale, self._seed = description["prior_scale"], description["seed"]
-        self.n_features_in_ = self._net.sizes[0]
+        # Format 1 states no least noise. It was this.
+        least_noise = description.get("least_noise", 0.005)
+        self._net = TableNet(tuple(description["sizes"]), description["activation"], least_noise)
+        self._seed, self._groups = description["seed"], dict(groups)
+        self._inputs = InputScaling.from_group(self._groups.pop("input_scaling"))
+        self.n_features_in_ = len(self._inputs.mean)
         if description["feature_names"] is not None:
             self.feature_names_in_ = np.array(description["feature_names"], object)
-        self._groups = dict(groups)
-        scaling = self._groups.pop("input_scaling")
-        self.input_mean_, self.input_scale_ = scaling["mean"].values, scaling["scale"].values
         self._restore_targets(description["targets"])
         return self

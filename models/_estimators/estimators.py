@@ -1,19 +1,23 @@
 """A classifier and a regressor for tables, with scikit-learn's conventions."""
 
+import warnings
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.special import softmax
+from scipy.special import logsumexp, ndtr, softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array
+from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from pp_bounded import evaluation as ev
+from pp_bounded.evaluation._draws import check_share
+from pp_bounded.evaluation._hdr import density, intervals
 
-from .base import BoundedEstimator, location_and_scale
-from .net import noise_sd
+from .base import BoundedEstimator
+from .scaling import WILD_TARGET_GAP, TargetScaling, ordinary_range
 
 _DIMS = ("chain", "draw", "input")
 
@@ -26,16 +30,17 @@ class BoundedClassifier(ClassifierMixin, BoundedEstimator):
     """A Bayesian MLP for labels, sampled inside a wall around each of several modes.
 
     Args:
-        hidden_layer_sizes: The number of units in each hidden layer.
-        activation: ``"tanh"``, ``"relu"``, ``"gelu"`` or ``"silu"``.
+        hidden_layer_sizes: The number of units in each hidden layer. By default (64, 32), and
+            (32, 16, 16) for the regressor.
+        activation: ``"tanh"``, ``"relu"``, ``"gelu"`` or ``"silu"``. By default ``"silu"``, and
+            ``"tanh"`` for the regressor.
         prior_scale: Multiplies the prior sd of every kernel. Lower is smoother.
         beta: The wall's radius: how far the weights may go from their mode, as a root mean square
-            in prior sds. By default twice the modes' own length, or 1 for the regressor. From 1.5
-            on, the wall is hardly ever met.
+            in prior sds. By default 2. From 1.5 on, the wall is hardly ever met.
         modes: How many nets to train. Each gets one chain.
-        epochs: Adam's steps for each mode, each on all the rows.
-        num_warmup: As for ``MCMC``, for each chain. A transition is 32 gradients on all the rows,
-            or 64 for the regressor.
+        epochs: Adam's steps for each mode, each on a batch of up to 256 rows.
+        num_warmup: As for ``MCMC``, for each chain. On 1,000 rows a transition is 400 steps, or
+            1,000 for the regressor; on ten times the rows it is 2.5 times as long.
         num_samples: As for ``MCMC``.
         thinning: As for ``MCMC``.
         random_state: An integer makes the fit repeatable.
@@ -48,6 +53,7 @@ class BoundedClassifier(ClassifierMixin, BoundedEstimator):
     """
 
     classes_: np.ndarray
+    _default_layers, _default_activation = (64, 32), "silu"
 
     def predict(self, X: Any) -> np.ndarray:
         """Each input's most probable label."""
@@ -62,12 +68,17 @@ class BoundedClassifier(ClassifierMixin, BoundedEstimator):
         """Each input's entropy, in nats: ``total``, ``aleatoric`` and ``epistemic``."""
         return self._joined(map(ev.entropy, self._blocks(X)))
 
-    def _learn_targets(self, y: np.ndarray) -> int:
+    def _usable_targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         check_classification_targets(y)
+        return y, weights
+
+    def _learn_targets(
+        self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
+    ) -> tuple[int, np.ndarray]:
         self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class, {y[0]}. Give examples of two or more.")
-        return len(self.classes_)
+        return len(self.classes_), np.zeros(len(y))
 
     def _encode(self, y: np.ndarray) -> np.ndarray:
         if not (known := np.isin(y, self.classes_)).all():
@@ -75,11 +86,11 @@ class BoundedClassifier(ClassifierMixin, BoundedEstimator):
         return np.searchsorted(self.classes_, y)
 
     def _predictions(self, output: np.ndarray) -> xr.Dataset:
-        group = self._labelled({"probs": ((*_DIMS, "class"), softmax(output, axis=-1))})
+        group = self._labelled({"probs": ((*_DIMS, "class"), softmax(output.mT, axis=-1))})
         return group.assign_coords({"class": self.classes_})
 
-    def _simulate(self, output: np.ndarray, weights: Any, generator: Any) -> np.ndarray:
-        return (output + generator.gumbel(size=output.shape)).argmax(axis=-1)
+    def _simulate(self, output: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        return (output + generator.gumbel(size=output.mT.shape).mT).argmax(axis=0)
 
     def _describe_targets(self) -> dict[str, Any]:
         is_time = self.classes_.dtype.kind in "mM"
@@ -91,16 +102,28 @@ class BoundedClassifier(ClassifierMixin, BoundedEstimator):
 
 
 class BoundedRegressor(RegressorMixin, BoundedEstimator):
-    """A Bayesian MLP for one numeric target, whose Gaussian noise is learned too.
+    """A Bayesian MLP for one numeric target, whose noise is learned too and depends on the input.
 
-    Its arguments are those of :class:`BoundedClassifier`.
+    Its arguments are those of :class:`BoundedClassifier`. A skewed target that is never negative
+    is fitted on a scale between the logarithmic and the linear, so its regions stay positive.
 
     Attributes:
         input_mean_: What is subtracted from each input column.
         input_scale_: What each is then divided by.
-        target_mean_: The same for the target.
+        target_mean_: The same for the target, on the scale on which it is fitted.
         target_scale_: The same for the target.
     """
+
+    _target: TargetScaling
+    _default_layers, _default_activation = (32, 16, 16), "tanh"
+
+    @property
+    def target_mean_(self) -> float:
+        return self._target.mean
+
+    @property
+    def target_scale_(self) -> float:
+        return self._target.scale
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean and, if asked for, the sd of a new target, noise included."""
@@ -114,31 +137,82 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
         """Each input's variance: ``total``, ``aleatoric`` and ``epistemic``."""
         return self._joined(map(ev.variance, self._blocks(X)))
 
-    def _learn_targets(self, y: np.ndarray) -> int:
-        self.target_mean_, self.target_scale_ = map(float, location_and_scale(self._numbers(y)))
-        return 1
+    def log_density(self, X: Any, y: Any) -> np.ndarray:
+        """The log of the predictive density at each row's target. Its negative mean is the NLL."""
+        return self._density_and_cdf(X, y)[0]
 
-    def _numbers(self, y: np.ndarray) -> np.ndarray:
+    def hdr(self, X: Any, prob: float = 0.95) -> ev.HDR:
+        """Each input's smallest region that holds ``prob``, as one or more intervals."""
+        if not hasattr(self, "_target") or self._target.knee is None:
+            return super().hdr(X, prob)
+        check_share(prob)
+        means, sds = np.reshape(self._output(X), (self._num_draws, 2, -1)).transpose(1, 2, 0)
+        unions = [self._warped_hdr(mean, sd, prob) for mean, sd in zip(means, sds, strict=True)]
+        inputs = xr.DataArray(np.zeros(len(unions)), {"input": np.arange(len(unions))})
+        return ev.HDR._from_batch(intervals.stack(unions), inputs, prob)
+
+    def _warped_hdr(self, mean: np.ndarray, sd: np.ndarray, prob: float) -> np.ndarray:
+        """For one input, from a table of the mixture that is finest where most draws lie."""
+        middle, unit = np.median(mean), np.median(sd)
+        ends = np.arcsinh(np.array([min(mean - 7 * sd) - middle, max(mean + 7 * sd) - middle]) / unit)
+        grid = middle + unit * np.sinh(np.linspace(*ends, 400))
+        nodes, kept = np.unique(self._target.inverse(grid), return_index=True)
+        z = (grid[kept, None] - mean) / sd
+        height = np.exp(-(z**2) / 2) @ (1 / sd) * self._target.slope(nodes) * self._target.knee
+        mass = np.diff(ndtr(z).mean(axis=1))
+        return density._level_set(nodes, height, mass, prob).clip(min=0)
+
+    def _density_and_cdf(self, X: Any, y: Any) -> np.ndarray:
+        """Each row's log density, and the probability below its target."""
+        y, parts = column_or_1d(self._numbers(y)), []
+        check_consistent_length(X, y)
+        for output in self._outputs(X):
+            (own, y), (mean, sd) = np.split(y, [output.shape[-1]]), np.moveaxis(output, -2, 0)
+            z = (self._target(own) - mean) / sd
+            shares = self._groups["posterior"]["chain_weight"].values[:, None, None] / z.shape[1]
+            log_density = logsumexp(-(z**2) / 2 - np.log(sd * np.sqrt(2 * np.pi)), (0, 1), shares)
+            below = np.sum(shares * ndtr(z), axis=(0, 1))
+            parts.append([log_density + np.log(self._target.slope(own)), below])
+        return np.concatenate(parts, axis=1)
+
+    def _numbers(self, y: Any) -> np.ndarray:
         return check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
 
+    def _usable_targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        y, counted = self._numbers(y), weights > 0
+        low, high = ordinary_range(y[counted], weights[counted], WILD_TARGET_GAP)
+        if (wild := counted & ((y < low) | (y > high))).any():
+            warnings.warn(
+                f"Left out {wild.sum():,} row(s) whose target, such as {y[wild][0]:g} in row "
+                f"{wild.argmax()}, is far from all the others.",
+                stacklevel=4,
+            )
+        return y, weights * ~wild
+
+    def _learn_targets(
+        self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
+    ) -> tuple[int, np.ndarray]:
+        self._target = TargetScaling.learn(y, inputs, weights)
+        # Targets are taken to be rounded to the least gap between two of them.
+        distinct = np.unique(y)
+        gap = np.diff(distinct).min() if len(distinct) > 1 else 0
+        return 1, np.minimum(gap * self._target.slope(y), 1) ** 2 / 12
+
     def _encode(self, y: np.ndarray) -> np.ndarray:
-        return (self._numbers(y) - self.target_mean_) / self.target_scale_
+        return self._target(self._numbers(y))
 
     def _predictions(self, output: np.ndarray) -> xr.Dataset:
-        mu = self.target_mean_ + self.target_scale_ * output[..., 0]
-        sigma = self.target_scale_ * self._groups["posterior"]["sigma"].values.astype(float)
-        return self._labelled(
-            {"mu": (_DIMS, mu), "sigma": (_DIMS, sigma[..., None].repeat(mu.shape[-1], axis=-1))}
-        )
+        mu, sigma = self._target.moments(*np.moveaxis(output, -2, 0))
+        return self._labelled({"mu": (_DIMS, mu), "sigma": (_DIMS, sigma)})
 
-    def _simulate(self, output: np.ndarray, weights: Any, generator: Any) -> np.ndarray:
-        return generator.normal(output[:, 0], noise_sd(np, weights))
+    def _simulate(self, output: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        return generator.normal(*output)
 
     def _describe_targets(self) -> dict[str, Any]:
-        return {"mean": self.target_mean_, "scale": self.target_scale_}
+        return asdict(self._target)
 
     def _restore_targets(self, description: Mapping[str, Any]) -> None:
-        self.target_mean_, self.target_scale_ = description["mean"], description["scale"]
+        self._target = TargetScaling(**description)
 
 
 def _from_saved(groups: Mapping[str, xr.Dataset], description: Mapping[str, Any]) -> Any:

@@ -1,42 +1,64 @@
-"""Sampling a table's net with programs that many tables share.
+"""Running a table's chains, one for each mode, and reporting them as inference data.
 
-Compiling takes longer than sampling a small table. So rows, columns and classes are padded to a
-few sizes, and all else that differs between fits is an input of the program: the sampled values
-are the weights in units of their prior, whose moments are frozen arrays of the model. Padding
-adds nothing to the likelihood and takes up no room inside the wall.
+Compiling takes as long as sampling a small table. So rows, columns and classes are padded to a few
+sizes, whose programs later fits reuse. Padding adds nothing to the likelihood, and never moves.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import lru_cache, partial
-from typing import Any
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 import xarray as xr
+from tqdm.auto import tqdm
 
-from pp_bounded._io import netcdf
-from pp_bounded._io.inference_data import groups_of
-from pp_bounded._mixture.join import Groups
-from pp_bounded.models._jax.model import Mode, NetModel, as_model
-from pp_bounded.models._jax.network import Arrays
-from pp_bounded.models._jax.pipeline import sample_net
-from pp_bounded.models._jax.training import train
-from pp_bounded.models._net.priors import Moments
+from pp_bounded._placement.fit import Curvature, Search
+from pp_bounded._run.checkpoint import Checkpoint, opened
+from pp_bounded._run.fingerprint import Fingerprint
+from pp_bounded._run.jobs import run_jobs
+from pp_bounded._sampler import flight, wall
 
-from .net import TableNet, noise_sd
+from .dynamics import Problem, State, advance, descend, sites
+from .net import LOG_NOISE, PRIOR_MEANS, TableNet
 
-# A regression's steps are shorter, the less noise it has.
-_NUM_STEPS = {"classification": 32, "regression": 64}
-_REACH = 2.0
-_LEAST_ROWS, _LEAST_COLUMNS, _LEAST_CLASSES = 384, 16, 4
-_LEARNING_RATE = 0.1
+_LEAST_ROWS, _LEAST_COLUMNS, _LEAST_CLASSES = 2048, 16, 4
+_BATCH_SIZES = (64, 128, 256)
 _IMPOSSIBLE = -1e9
-# The wall's width along a padding weight, in units of its width along a real one.
-_UNBOUNDED = 1e5
+_LEARNING_RATE = 0.03
+_STEP_SIZE = 0.06
+# One call of the compiled chain takes this many blocks of this many steps.
+_BLOCKS, _STEPS = 20, 10
+# Calls in a transition on 1,000 rows. A classifier's posterior is wider, and is crossed sooner.
+_CALLS = {"regression": 5, "classification": 2}
+_DRAWS_FILE = "draws.nc"
+
+
+class Rows(NamedTuple):
+    """The training rows as the net sees them, with the variance that rounding added to each y."""
+
+    x: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+    rounding: np.ndarray
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What decides the draws, beside the net and the rows."""
+
+    prior_sds: Mapping[str, float]
+    beta: float
+    modes: int
+    epochs: int
+    num_warmup: int
+    num_samples: int
+    thinning: int
+    seed: int
 
 
 def bucket(count: int, least: int) -> int:
@@ -46,181 +68,201 @@ def bucket(count: int, least: int) -> int:
     return power * 3 // 4 if count <= power * 3 // 4 else power
 
 
-def _padded(net: TableNet) -> TableNet:
-    inputs, *hidden, outputs = net.sizes
-    outputs = 1 if net.is_regression else bucket(outputs, _LEAST_CLASSES)
-    return replace(net, sizes=(bucket(inputs, _LEAST_COLUMNS), *hidden, outputs))
-
-
 def _pad(values: Any, shape: tuple[int, ...], fill: float = 0.0) -> np.ndarray:
-    result = np.full(shape, fill, jnp.result_type(float))
+    result = np.full(shape, fill, np.float32)
     result[tuple(map(slice, np.shape(values)))] = values
     return result
 
 
-# Under jit, the many looks that the sampler takes at the model reuse one trace.
-@partial(jax.jit, static_argnums=0)
-def _apply(net: TableNet, params: Arrays, x: jax.Array) -> jax.Array:
-    """The last column of ``x`` marks the real rows."""
-    weights = {
-        name: params["mean"][name] + params["sd"][name] * params[name] for name in net.shapes
-    }
-    output, real = net.output(jnp, weights, x[:, :-1]).T, x[:, -1]
-    if net.is_regression:
-        return jnp.stack([output[0], jnp.full_like(real, noise_sd(jnp, weights)), real]).T
-    return (real * jax.nn.log_softmax(output + params["class_mask"][:, None], axis=0)).T
+class Chains:
+    """What the chains on one table share."""
+
+    def __init__(self, net: TableNet, rows: Rows, settings: Settings) -> None:
+        self.net, self.settings = net, settings
+        inputs, *hidden, outputs = net.sizes
+        outputs = 1 if net.is_regression else bucket(outputs, _LEAST_CLASSES)
+        self.padded = replace(net, sizes=(bucket(inputs, _LEAST_COLUMNS), *hidden, outputs))
+
+        # A heavy row is visited several times in a pass, so that no batch depends on it alone.
+        visits = np.ceil(rows.weights / rows.weights.mean() / 2).astype(int)
+        order, weights = np.repeat(np.arange(len(visits)), visits), rows.weights / visits
+        self.batch_size = next((s for s in _BATCH_SIZES if s >= len(order)), _BATCH_SIZES[-1])
+        filling = np.full(max(self.batch_size - len(order), 0), len(visits))
+        self.order = np.concatenate([order, filling]).astype(np.int32)
+        batches = len(self.order) / self.batch_size
+        batch_noise = 1 + (batches - 1) * np.average(weights, weights=rows.weights)
+
+        length = bucket(len(visits) + 1, _LEAST_ROWS)
+        self.problem = Problem(
+            _pad(rows.x, (length, self.padded.sizes[0])),
+            *(_pad(values, (length,)) for values in (rows.y, weights * batches, rows.rounding)),
+            self.flat(settings.prior_sds),
+            _pad(np.zeros(net.sizes[-1]), (outputs,), _IMPOSSIBLE),
+            np.float32(batch_noise),
+        )
+        # The batches' noise heats the chain in proportion to the step's square.
+        self.step_size = _STEP_SIZE * min(1, math.sqrt(2 / batch_noise))
+        self.calls = math.ceil(_CALLS[net.task] * (len(order) / 1000) ** 0.4)
+        self.radius = settings.beta * math.sqrt(net.size)
+
+    def flat(self, values: Mapping[str, Any]) -> np.ndarray:
+        """A padded vector, from each site's array or number."""
+        wide = self.padded.shapes
+        parts = (_pad(np.broadcast_to(values[n], s), wide[n]) for n, s in self.net.shapes.items())
+        return np.concatenate([part.ravel() for part in parts])
+
+    def weights(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+        """The real net's weights: without the padding, and no longer in prior sds."""
+        parts = sites(self.padded, positions * self.problem.prior_sds)
+        return {
+            name: parts[name][(..., *map(slice, shape))] + np.float32(PRIOR_MEANS.get(name, 0))
+            for name, shape in self.net.shapes.items()
+        }
+
+    def batches(self, generator: np.random.Generator, steps: int) -> Iterator[np.ndarray]:
+        """Rows for ``steps`` steps at a time. Over a whole pass the batches' errors cancel."""
+        size, waiting = steps * self.batch_size, self.order[:0]
+        while True:
+            passes = math.ceil((size - len(waiting)) / len(self.order))
+            fresh = np.tile(self.order, (max(passes, 0), 1))
+            if len(self.order) > self.batch_size:
+                generator.permuted(fresh, axis=1, out=fresh)
+            ready, waiting = np.split(np.append(waiting, fresh), [size])
+            yield ready.reshape(steps, self.batch_size)
+
+    def train(self, problem: Problem, generator: np.random.Generator) -> tuple[Any, Any]:
+        """A mode, with the gains held at 1 and the noise at the target's own sd.
+
+        On few rows the joint mode passes through every target with next to no noise, and a chain
+        hardly ever climbs out of that funnel. From a smooth fit it finds the posterior quickly.
+        """
+        shapes, epochs = self.net.shapes, self.settings.epochs
+        is_free = {n: n.endswith(("kernel", "bias")) and n != "noise.kernel" for n in shapes}
+        start = {name: is_free[name] * generator.normal(0, 0.5, s) for name, s in shapes.items()}
+        if self.net.is_regression:
+            start[LOG_NOISE] = -PRIOR_MEANS[LOG_NOISE] / self.settings.prior_sds[LOG_NOISE]
+        rates = np.linspace(_LEARNING_RATE, _LEARNING_RATE / 10, epochs, dtype=np.float32)
+        batches = next(self.batches(generator, epochs))
+        return descend(self.padded, problem, self.flat(start), self.flat(is_free), batches, rates)
+
+    def sample(self, mode: int, progress_bar: bool) -> dict[str, np.ndarray]:
+        """One mode's center, and its chain's state after each transition past the warm-up."""
+        settings, problem = self.settings, jax.device_put(self.problem)
+        generator = np.random.default_rng([settings.seed, mode])
+        center, squares = self.train(problem, generator)
+        radius, step_size, zero = np.float32([self.radius, self.step_size, 0])
+        at_rest = np.zeros(center.shape, np.float32)
+        state = State(flight.Particle(at_rest, at_rest, radius**2, zero), squares)
+        batches, records = self.batches(generator, _BLOCKS * _STEPS), []
+        description = f"mode {mode + 1} of {settings.modes}"
+        transitions = range(-settings.num_warmup, settings.num_samples)
+        for number in tqdm(transitions, description, leave=False, disable=not progress_bar):
+            state, values = state._replace(particle=state.particle._replace(contacts=zero)), []
+            for _ in range(self.calls):
+                rows = next(batches).reshape(_BLOCKS, _STEPS, -1)
+                noise = generator.standard_normal((_BLOCKS, len(at_rest)), np.float32)
+                state, value = advance(
+                    self.padded, problem, center, radius, step_size, state, rows, noise
+                )
+                values.append(float(value))
+            if not np.isfinite(values).all():
+                raise FloatingPointError(
+                    "The net's density overflows. Bring prior_scale and sample_weight nearer to 1."
+                )
+            if number >= 0 and (number + 1) % settings.thinning == 0:
+                records.append((state.particle.offset, state.particle.contacts, -np.mean(values)))
+        offsets, contacts, lp = map(np.array, zip(*records, strict=True))
+        return {"center": np.asarray(center), "offsets": offsets, "contacts": contacts, "lp": lp}
 
 
-def _gaussian(output: jax.Array) -> dist.Distribution:
-    mean, sd, real = output.T
-    return dist.Normal(mean, sd, validate_args=False).mask(real > 0)
-
-
-class _Normalised(dist.CategoricalLogits):
-    """Takes its logits as log probabilities, so that a row of zeros adds nothing."""
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> jax.Array:
-        log_probs = jnp.asarray(self.logits).T
-        return jnp.where(jnp.arange(len(log_probs))[:, None] == value, log_probs, 0).sum(axis=0)
-
-
-def _categorical(output: jax.Array) -> dist.Distribution:
-    return _Normalised(output, validate_args=False)
-
-
-@lru_cache(maxsize=8)
-def _model(net: TableNet, rows: int, dtype: Any) -> NetModel:
-    """A model keeps its compiled programs, which go when it falls out of this cache."""
-    params: Arrays = {name: np.zeros(shape, dtype) for name, shape in net.shapes.items()}
-    params |= {part: dict.fromkeys(net.shapes, np.zeros((), dtype)) for part in ("mean", "sd")}
-    params["class_mask"] = np.zeros(net.sizes[-1], dtype)
-    likelihood = _gaussian if net.is_regression else _categorical
-    return as_model(
-        partial(_apply, net), params, likelihood=likelihood, layers=[*net.shapes], batch_size=rows
-    )
-
-
-def padded_problem(
-    net: TableNet, prior: Mapping[str, Moments], x: np.ndarray, y: np.ndarray
-) -> tuple[NetModel, np.ndarray, np.ndarray, Arrays]:
-    """The shared model, this table as its data, and its frozen arrays."""
-    wide, rows = _padded(net), bucket(len(x), _LEAST_ROWS)
-    inputs = _pad(x, (rows, wide.sizes[0] + 1))
-    inputs[: len(x), -1] = 1
-    targets = _pad(y, (rows,)).astype(inputs.dtype if net.is_regression else np.int32)
-    frozen = {"class_mask": _pad(np.zeros(net.sizes[-1]), wide.sizes[-1:], _IMPOSSIBLE)}
-    for name, (mean, sd) in prior.items():
-        frozen |= {f"mean.{name}": _pad(mean, ()), f"sd.{name}": _pad(sd, ())}
-    return _model(wide, rows, inputs.dtype), inputs, targets, frozen
-
-
-def _start(net: TableNet, generator: np.random.Generator) -> Arrays:
-    """Half a draw from the prior of the weights, and the prior's median spread."""
-    start = {name: generator.normal(0, 0.5, shape) for name, shape in net.shapes.items()}
-    return start | {net.spread: np.zeros(())}
-
-
-def _default_beta(net: TableNet, modes: list[Mode]) -> float:
-    """A classifier's wall lies ``_REACH`` times as far from a mode as the prior's mean does.
-
-    Classes that are easy to part have short modes, whose predictions a wide region only blurs.
-    Noisy labels have long modes, which overfit, and which the chain must be free to leave.
-    """
-    if net.is_regression:
-        return 1.0
-    squares = [sum(np.sum(np.square(v)) for v in mode.weights.values()) for mode in modes]
-    return max(_REACH * math.sqrt(np.mean(squares) / net.size), 0.1)
+def _sample_mode(shared: tuple[Chains, Checkpoint | None, bool], mode: int) -> dict[str, Any]:
+    chains, checkpoint, progress_bar = shared
+    if checkpoint is None:
+        return chains.sample(mode, progress_bar)
+    with checkpoint.job(f"mode-{mode + 1}") as own:
+        if not own.has(_DRAWS_FILE):
+            own.write_arrays(_DRAWS_FILE, {"chain": chains.sample(mode, progress_bar)})
+        return own.read_arrays(_DRAWS_FILE)[0]["chain"]
 
 
 def sample_table(
     net: TableNet,
-    prior: Mapping[str, Moments],
-    x: np.ndarray,
-    y: np.ndarray,
+    rows: Rows,
+    settings: Settings,
     *,
-    seed: int,
-    beta: float | None,
-    modes: int,
-    epochs: int,
     progress_bar: bool,
-    **options: Any,
-) -> Groups:
-    """Exact draws within β√d prior sds of each mode. ``options`` go to :func:`sample_net`."""
-    model, x, y, frozen = padded_problem(net, prior, x, y)
-    wide, key, generator = _padded(net), jax.random.key(seed), np.random.default_rng(seed)
+    checkpoint: str | Path | None,
+    executor: Executor | None,
+) -> dict[str, xr.Dataset]:
+    """Draws within β√d prior sds of each mode, as groups of inference data."""
+    chains, modes = Chains(net, rows, settings), range(settings.modes)
+    with ExitStack() as exits:
+        folder = None
+        if checkpoint is not None:
+            probes = {"X": {"x": rows.x}, "y": {"y": rows.y}, "sample_weight": {"w": rows.weights}}
+            probes["prior_scale"] = {"sds": list(settings.prior_sds.values())}
+            known = asdict(net) | asdict(replace(settings, prior_sds={}))
+            folder = exits.enter_context(opened(checkpoint, "fit", Fingerprint(known, probes, {})))
+        shared = chains, folder, progress_bar and executor is None
+        jobs = run_jobs(_sample_mode, shared, {mode: mode for mode in modes}, executor=executor)
+        found = dict(tqdm(jobs, "modes", len(modes), disable=not progress_bar))
+    return _groups(chains, **{name: np.stack([found[m][name] for m in modes]) for name in found[0]})
 
-    def padded(arrays: Arrays, fill: float = 0.0) -> Arrays:
-        return {name: _pad(arrays[name], shape, fill) for name, shape in wide.shapes.items()}
 
-    training: Any = {
-        "epochs": epochs,
-        "learning_rate": _LEARNING_RATE,
-        "progress_bar": progress_bar,
+def _groups(
+    chains: Chains, center: np.ndarray, offsets: np.ndarray, contacts: np.ndarray, lp: np.ndarray
+) -> dict[str, xr.Dataset]:
+    net, settings = chains.net, chains.settings
+    count, draws = lp.shape
+    by_chain = {
+        "chain": np.arange(count),
+        "mode": ("chain", np.arange(count)),
+        "chain_weight": ("chain", np.full(count, 1 / count)),
     }
-    # Training holds the spread fixed. On few rows the joint mode passes through every target with
-    # next to no noise, and a chain takes very long to climb out of that funnel.
-    held = frozen | {f"sd.{net.spread}": _pad(0, ())}
-    starts = [Mode(padded(_start(net, generator)), held) for _ in range(modes)]
-    trained = [train(model, x, y, key=key, start=start, **training) for start in starts]
-    beta = _default_beta(net, trained) if beta is None else beta
-    # The kernel's own β is a constant of its program, so ours goes into the scales.
-    width = beta * math.sqrt(net.size / wide.size)
-    scales = padded({n: np.full(s, width) for n, s in net.shapes.items()}, _UNBOUNDED * width)
-    idata = sample_net(
-        model,
-        x,
-        y,
-        key=key,
-        modes=[Mode(mode.weights, frozen) for mode in trained],
-        fine_tune_epochs=0,
-        region="ellipsoid",
-        beta=1.0,
-        curvature=scales,
-        boundary="reflect",
-        correction="full",
-        temperature=1.0,
-        num_steps=_NUM_STEPS[net.task],
-        step_size=0.01,
-        inverse_mass_matrix=1.0,
-        adapt_mass_matrix=False,
-        progress_bar=progress_bar,
-        **options,
-    )
-    # With a checkpoint they are still in its files, which the user may then delete.
-    groups = netcdf.loaded(netcdf.Contents(groups_of(idata), {})).groups
-    return _unpadded(groups, net, prior, beta, width)
 
+    def group(arrays: Mapping[str, Any], shape: tuple[int, ...], **attrs: Any) -> xr.Dataset:
+        """Arrays of the net's sites keep their own axes, after those of ``shape``."""
+        variables = {}
+        for name, values in arrays.items():
+            own = net.shapes.get(name, ())
+            dims = [*("chain", "draw")[: len(shape)], *(f"{name}_dim_{i}" for i in range(len(own)))]
+            variables[name] = (dims, np.broadcast_to(values, (*shape, *own)).copy())
+        by_draw = {"draw": np.arange(draws)} if len(shape) > 1 else {}
+        return xr.Dataset(variables, by_chain | by_draw, attrs)
 
-def _unpadded(
-    groups: Groups, net: TableNet, prior: Mapping[str, Moments], beta: float, width: float
-) -> Groups:
-    """The groups as the real net's, with distances in prior sds."""
-    region = groups["region"].assign_attrs(beta=beta, curvature="prior")
-    del region.attrs["preset"]
-    lengths = {name: region.variables[name] * width for name in ("radius", "travel", "path")}
-    region = region.assign(lengths | {"annulus": lengths["radius"] / beta})
-    posterior, center = (_as_weights(groups[name], net, prior) for name in ("posterior", "center"))
-    sds = {name: xr.full_like(center.variables[name], sd) for name, (_, sd) in prior.items()}
-    lp = groups["sample_stats"].variables["lp"]
-    for name, shape in net.shapes.items():
-        # The padding weights' own prior is no part of the real net's log density.
-        terms = (groups["posterior"].variables[name].values ** 2 + math.log(2 * math.pi)) / 2
-        terms[(..., *map(slice, shape))] = 0
-        lp = lp + terms.reshape(*lp.shape, -1).sum(axis=-1)
+    distance = np.linalg.norm(offsets, axis=-1) / chains.radius
+    near_wall, contact = np.mean(distance > wall.NEAR, axis=1), np.mean(contacts > 0, axis=1)
+    moves = np.diff(offsets, axis=1, prepend=0)
+    stats = {
+        "lp": lp,
+        "step_size": chains.step_size,
+        "num_gradients": chains.calls * _BLOCKS * _STEPS,
+        "num_reflections": contacts.astype(np.int32),
+        "distance": distance,
+        # No step is tested, so none is rejected.
+        "acceptance_rate": 1.0,
+        "diverging": False,
+    }
+    region = {
+        "radius": chains.radius,
+        "annulus": math.sqrt(net.size),
+        "travel": chains.radius * np.sqrt(np.mean(distance**2, axis=1)),
+        "path": np.sqrt(np.sum(moves**2, axis=(1, 2))),
+        "acceptance": 1.0,
+        "divergences": 0,
+        "contact": contact,
+        "near_wall": near_wall,
+        "binds": wall.binds(near_wall, contact),
+        "search": int(Search.GIVEN),
+        "curvature": int(Curvature.USABLE),
+        "stale": False,
+    }
+    shape = {"region": "ellipsoid", "beta": settings.beta, "curvature": "prior", "default_wall": 0}
+    mixture = {"mode_weights": "equal", "effective_modes": count, "merged_modes": 0, "lost_modes": 0}
     return {
-        "posterior": posterior,
-        "center": center,
-        "scale": xr.Dataset(sds, center.coords),
-        "region": region,
-        "sample_stats": groups["sample_stats"].assign(lp=lp),
+        "posterior": group(chains.weights(center[:, None] + offsets), lp.shape, exact=0),
+        "center": group(chains.weights(center), (count,)),
+        "scale": group(settings.prior_sds, (count,)),
+        "region": group(region, (count,), exact=0, **shape, **mixture),
+        "sample_stats": group(stats, lp.shape),
     }
-
-
-def _as_weights(group: xr.Dataset, net: TableNet, prior: Mapping[str, Moments]) -> xr.Dataset:
-    """The real net's weights: without the padding, and no longer in units of the prior."""
-    kept: dict[Any, slice] = {}
-    for name, shape in net.shapes.items():
-        kept |= zip(group.variables[name].dims[::-1], map(slice, shape[::-1]), strict=False)
-    group = group.isel(kept)
-    weights = {name: mean + sd * group.variables[name] for name, (mean, sd) in prior.items()}
-    return group.assign(weights | ({"sigma": noise_sd(np, weights)} if net.is_regression else {}))

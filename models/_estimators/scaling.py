@@ -1,0 +1,215 @@
+"""From a table's numbers to those that the net sees. A row's weight counts as repeats of it."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+import xarray as xr
+from scipy.special import expit
+
+# Beyond this many sds an input grows only as a logarithm.
+_LINEAR_RANGE = 4.0
+_SKEWED_INPUT, _SKEWED_TARGET = 1.0, 0.5
+_ROWS_FOR_WARP = 2000
+# A wild input still counts, as a mark. A wild target costs its row, so it must lie further out.
+WILD_INPUT_GAP, WILD_TARGET_GAP = 5, 20
+_HERMITE_NODES, _HERMITE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+
+
+def location_and_scale(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """The mean and sd; for a constant, its size in place of the sd."""
+    size = np.abs(values).max() or 1.0
+    # In units of the size, so that squares neither overflow nor vanish.
+    mean = np.average(values / size, weights=weights)
+    sd = np.sqrt(np.average((values / size - mean) ** 2, weights=weights))
+    return float(mean * size), float((sd if sd > 1e-12 else 1.0) * size)
+
+
+def _quantile(values: np.ndarray, shares: Any, weights: np.ndarray) -> Any:
+    return np.quantile(values, shares, weights=weights, method="inverted_cdf")
+
+
+def _skewness(values: np.ndarray, weights: np.ndarray) -> float:
+    mean, sd = location_and_scale(values, weights)
+    return float(np.average((values / sd - mean / sd) ** 3, weights=weights))
+
+
+def ordinary_range(values: np.ndarray, weights: np.ndarray, gap: float) -> tuple[float, float]:
+    """The limits beyond which values are wild, as −9999 is among temperatures.
+
+    Wild values lie ``gap`` times further from the others than those spread. They are at most 2% of
+    the rows, or one repeated value in up to 25%. A side without any has an infinite limit.
+
+    >>> ordinary_range(np.array([10.0, 12, 14, 11, -9999]), np.ones(5), gap=5)
+    (5.0, inf)
+    """
+    distinct, codes = np.unique(values, return_inverse=True)
+    shares = np.bincount(codes, weights) / np.sum(weights)
+    if len(distinct) < 4:
+        return -np.inf, np.inf
+
+    def most_wild(shares: np.ndarray) -> int:
+        return max(int(np.searchsorted(shares.cumsum(), 0.02, "right")), int(shares[0] <= 0.25))
+
+    def upper_limit(ascending: np.ndarray, shares: np.ndarray) -> float:
+        # The spread is measured without whatever could be wild on the other side.
+        first = most_wild(shares)
+        for last in range(max(len(shares) - 1 - most_wild(shares[::-1]), 2), len(shares) - 1):
+            spread = ascending[last] - ascending[first]
+            step = ascending[last + 1] - ascending[last]
+            if last - first >= 2 and step > gap * spread:
+                return float(ascending[last] + gap * spread / 2)
+        return np.inf
+
+    return 0.0 - upper_limit(-distinct[::-1], shares[::-1]), upper_limit(distinct, shares)
+
+
+def column_scale(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """A mean and sd that neither a long tail nor a rare value can make useless."""
+    low, middle, high = _quantile(values, [0.01, 0.5, 0.99], weights)
+    other = values != middle
+    if not 0 < weights[other].sum() < weights.sum() / 2:
+        return location_and_scale(values.clip(low, high), weights)
+    # Most rows share one value. Scaled by the sd, the others, such as a rare category, were huge.
+    mean, sd = location_and_scale(values, weights)
+    return mean, max(sd, _quantile(np.abs(values[other] / 2 - middle / 2), 0.5, weights[other]))
+
+
+@dataclass(frozen=True)
+class InputScaling:
+    """One entry of each array for each column.
+
+    A column gives its standardised value, which is 0 where it is missing or wild. After all those
+    come the logarithms of the skewed columns, which have a ``log_origin``, and then 0/1 marks for
+    the columns that had gaps, wild low values and wild high values.
+    """
+
+    mean: np.ndarray
+    scale: np.ndarray
+    low: Any = -np.inf
+    high: Any = np.inf
+    has_gaps: Any = False
+    log_origin: Any = np.nan
+    log_unit: Any = 1.0
+    log_mean: Any = 0.0
+    log_scale: Any = 1.0
+    linear_range: Any = np.inf
+
+    @classmethod
+    def learn(cls, x: np.ndarray, weights: np.ndarray) -> Self:
+        columns = [cls._learn_column(column, weights) for column in x.T]
+        names = (field.name for field in fields(cls))
+        return cls(**{name: np.array([getattr(c, name) for c in columns]) for name in names})
+
+    @classmethod
+    def _learn_column(cls, values: np.ndarray, weights: np.ndarray) -> Self:
+        present = ~np.isnan(values)
+        found: dict[str, Any] = {"has_gaps": not present.all(), "linear_range": _LINEAR_RANGE}
+        if not present.any():
+            return cls(**found | {"mean": 0.0, "scale": np.inf})
+        low, high = ordinary_range(values[present], weights[present], WILD_INPUT_GAP)
+        ordinary = (low <= values) & (values <= high)
+        values, weights = values[ordinary], weights[ordinary]
+        least, middle = _quantile(values, [0.002, 0.5], weights)
+        if middle > least and _skewness(values, weights) > _SKEWED_INPUT:
+            unit = (middle - least) / 4
+            mean, scale = location_and_scale(np.arcsinh((values - least) / unit), weights)
+            found |= {"log_origin": least, "log_unit": unit, "log_mean": mean, "log_scale": scale}
+        found["mean"], found["scale"] = column_scale(values, weights)
+        return cls(low=low, high=high, **found)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        def some(columns: Any, values: Any) -> np.ndarray:
+            return values[..., np.broadcast_to(columns, self.mean.shape)]
+
+        is_low, is_high, is_gap = x < self.low, x > self.high, np.isnan(x)
+        with np.errstate(over="ignore", invalid="ignore"):
+            plain = x / self.scale - self.mean / self.scale
+            inner = plain.clip(-self.linear_range, self.linear_range)
+            plain = inner + np.arcsinh(plain - inner)
+            logs = np.arcsinh((x - self.log_origin) / self.log_unit)
+        logs = (logs - self.log_mean) / self.log_scale
+        unusable = is_low | is_high | is_gap
+        plain[unusable] = logs[unusable] = 0
+        return np.hstack(
+            [
+                plain,
+                some(np.isfinite(self.log_origin), logs),
+                2 * some(self.has_gaps, is_gap),
+                2 * some(np.isfinite(self.low), is_low),
+                2 * some(np.isfinite(self.high), is_high),
+            ]
+        )
+
+    def to_group(self) -> xr.Dataset:
+        arrays = {name: np.broadcast_to(v, self.mean.shape) for name, v in vars(self).items()}
+        return xr.Dataset({name: ("feature", values) for name, values in arrays.items()})
+
+    @classmethod
+    def from_group(cls, group: xr.Dataset) -> Self:
+        return cls(**{str(name): array.values for name, array in group.items()})
+
+
+@dataclass(frozen=True)
+class TargetScaling:
+    """The net sees (warp(y) − ``mean``) / ``scale``.
+
+    Without a ``knee`` the warp is y itself. With one it is log(exp((y + ``shift``) / knee) − 1): a
+    logarithm well below the knee, so that predictions stay positive, and a straight line well
+    above it, so that they do not explode. ``shift`` makes room for targets that are zero.
+    """
+
+    mean: float
+    scale: float
+    knee: float | None = None
+    shift: float = 0.0
+
+    @classmethod
+    def learn(cls, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray) -> Self:
+        """A skewed target that is never negative gets the knee that suits a linear model best."""
+        from sklearn.linear_model import RidgeCV
+
+        if y.min() < 0 or len(np.unique(y)) < 3 or _skewness(y, weights) < _SKEWED_TARGET:
+            return cls(*location_and_scale(y, weights))
+        above = y > 0
+        zeros = 1 - np.average(above, weights=weights)
+        shift = float(_quantile(y[above], zeros, weights[above])) / 2 if zeros else 0.0
+        knees = np.geomspace(_quantile(y + shift, 0.1, weights) / 2, 3 * (y.max() + shift), 12)
+        candidates = [
+            cls(*location_and_scale(cls(0, 1, knee, shift)(y), weights), knee, shift)
+            for knee in knees.tolist()
+        ]
+        rows = np.random.default_rng(0).permutation(len(y))[:_ROWS_FOR_WARP]
+        y, inputs, weights = y[rows], inputs[rows].astype(float), weights[rows]
+        warped = np.column_stack([candidate(y) for candidate in candidates])
+        fitted = RidgeCV(np.geomspace(0.1, 1e3, 5)).fit(inputs, warped, weights).predict(inputs)
+        variances = np.average((warped - fitted) ** 2, axis=0, weights=weights)
+        log_slopes = [np.average(np.log(c.slope(y)), weights=weights) for c in candidates]
+        return candidates[np.argmax(log_slopes - np.log(variances + 1e-12) / 2)]
+
+    def __call__(self, y: np.ndarray) -> np.ndarray:
+        if self.knee is not None:
+            u = np.maximum((y + self.shift) / self.knee, 1e-300)
+            y = u + np.log(-np.expm1(-u))
+        return (y - self.mean) / self.scale
+
+    def inverse(self, z: np.ndarray) -> np.ndarray:
+        z = self.mean + self.scale * z
+        return z if self.knee is None else self.knee * np.logaddexp(0, z) - self.shift
+
+    def slope(self, y: np.ndarray) -> np.ndarray:
+        """The derivative of what the net sees."""
+        if self.knee is None:
+            return np.full(y.shape, 1 / self.scale)
+        return 1 / (self.scale * self.knee * expit(self.mean + self.scale * self(y)))
+
+    def moments(self, mean: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The target's mean and sd, where what the net sees is Gaussian with these."""
+        if self.knee is None:
+            return self.inverse(mean), self.scale * sd
+        center, first, second = self.inverse(mean), 0.0, 0.0
+        for node, weight in zip(_HERMITE_NODES, _HERMITE_WEIGHTS / _HERMITE_WEIGHTS.sum(), strict=True):
+            offset = (self.inverse(mean + node * sd) - center) / self.knee
+            first, second = first + weight * offset, second + weight * offset**2
+        spread = np.sqrt(np.maximum(second - first**2, 1e-300))
+        return np.maximum(center + self.knee * first, 0), self.knee * spread
