@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 from scipy.stats import norm
 from sklearn import datasets
+from sklearn.model_selection import train_test_split
 
 REGRESSIONS = ("airfoil", "yacht", "bikesharing", "diabetes")
 CLASSIFICATIONS = ("iris", "wine", "breast_cancer", "digits")
@@ -70,6 +71,57 @@ def label_scores(probs: Any, data: Split) -> dict[str, float]:
         "nll": -np.mean(np.log(np.maximum(probs[np.arange(len(probs)), data.new_y], 1e-15))),
         "accuracy": np.mean(probs.argmax(axis=1) == data.new_y),
     }
+
+
+def ours(data: Split, seed: int) -> dict[str, float]:
+    from pp_bounded.models import BoundedClassifier, BoundedRegressor
+
+    if not data.is_regression:
+        model = BoundedClassifier(random_state=seed).fit(data.x, data.y)
+        return label_scores(model.predict_proba(data.new_x), data)
+    model = BoundedRegressor(random_state=seed).fit(data.x, data.y)
+    mean, covered = model.predict(data.new_x), model.hdr(data.new_x, 0.9).contains(data.new_y)
+    fifths = np.array_split(covered.values[np.argsort(mean)], 5)
+    return {
+        "rmse": np.sqrt(np.mean((mean - data.new_y) ** 2)) / data.y.std(),
+        "nll": -model.log_density(data.new_x, data.new_y).mean() - np.log(data.y.std()),
+        "coverage": covered.mean(),
+        **{f"fifth {number}": part.mean() for number, part in enumerate(fifths, 1)},
+    }
+
+
+def trained_logits(x: Any, y: Any, new_x: Any, scale: float, seed: int) -> np.ndarray:
+    """Of four of the classifier's own nets, trained under its prior, as (net, row, class)."""
+    from pp_bounded.models import BoundedClassifier
+    from pp_bounded.models._estimators import net, sampling, scaling
+
+    ones = np.ones(len(y))
+    scaled = scaling.InputScaling.learn(x, ones)
+    x, (hidden, activation) = scaled(x), BoundedClassifier()._check_settings()
+    shape = net.TableNet((x.shape[1], *hidden, y.max() + 1), activation)
+    sds = shape.prior_sds(scale, x.var(axis=0).sum())
+    settings = sampling.Settings(sds, 2.0, 4, 1000, 1, 1, 1, seed)
+    chains = sampling.Chains(shape, sampling.Rows(x, y, ones, 0 * ones), settings)
+    generator = np.random.default_rng(seed)
+    modes = np.stack([chains.train(chains.problem, generator)[0] for _ in range(settings.modes)])
+    return shape.output(np, chains.weights(modes), scaled(new_x)).mT
+
+
+def ensemble(data: Split, seed: int) -> dict[str, float]:
+    """With the prior's scale and a temperature chosen on a fifth of the training rows."""
+    x, rest_x, y, rest_y = train_test_split(
+        data.x, data.y, test_size=0.2, random_state=seed, stratify=data.y
+    )
+    trials = []
+    for scale in (0.5, 1.0, 2.0, 4.0):
+        logits = trained_logits(x, y, rest_x, scale, seed)
+        for temperature in np.geomspace(0.2, 3, 25):
+            probs = softmax(logits / temperature, axis=-1).mean(axis=0)
+            nll = label_scores(probs, data._replace(new_y=rest_y))["nll"]
+            trials.append((nll, scale, temperature))
+    _, scale, temperature = min(trials)
+    logits = trained_logits(data.x, data.y, data.new_x, scale, seed)
+    return label_scores(softmax(logits / temperature, axis=-1).mean(axis=0), data)
 
 
 def bde(data: Split, seed: int) -> dict[str, float]:
@@ -125,7 +177,7 @@ def linear(data: Split, seed: int) -> dict[str, float]:
     return gaussian_scores(mean[None], sd[None], data)
 
 
-METHODS = {method.__name__: method for method in (bde, ngboost, linear)}
+METHODS = {method.__name__: method for method in (ours, bde, ngboost, linear, ensemble)}
 
 
 def measure(method: str, table: str, seed: int, uci: Path) -> dict[str, Any]:
@@ -145,6 +197,8 @@ def main() -> None:
     for seed in range(SPLITS):
         for table in args.tables:
             for method in args.methods:
+                if method == "ensemble" and table in REGRESSIONS:
+                    continue
                 if not (file := args.results / f"{table}-{method}-{seed}.json").exists():
                     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                         found = process.submit(measure, method, table, seed, args.uci).result()

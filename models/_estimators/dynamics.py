@@ -106,14 +106,20 @@ def descend(
 
 
 def _fly(particle: flight.Particle, time: Any, radius: Any, metric: Scale) -> flight.Particle:
+    """Few steps meet the wall, and aiming at it would add a quarter to the time of each."""
     ball = Scale(1.0)
-    leg = flight.first_leg(jnp, particle, time, radius, ball, metric)
-    leg = jax.lax.while_loop(
-        lambda leg: leg.leaves & (leg.particle.contacts - particle.contacts < flight.MAX_BOUNCES),
-        lambda leg: flight.bounce(jnp, leg, ball, metric),
-        leg,
-    )
-    return flight.land(leg._replace(time=jnp.where(leg.leaves, 0, leg.time)))
+
+    def reflected() -> flight.Particle:
+        start = particle._replace(slack=radius**2 - particle.offset @ particle.offset)
+        leg = jax.lax.while_loop(
+            lambda leg: leg.leaves & (leg.particle.contacts - start.contacts < flight.MAX_BOUNCES),
+            lambda leg: flight.bounce(jnp, leg, ball, metric),
+            flight.first_leg(jnp, start, time, radius, ball, metric),
+        )
+        return flight.land(leg._replace(time=jnp.where(leg.leaves, 0, leg.time)))
+
+    free = flight.fly_freely(particle, time, ball, metric)
+    return jax.lax.cond(free.offset @ free.offset > radius**2, reflected, lambda: free)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -40,7 +40,7 @@ class BoundedClassifier(ClassifierMixin, BoundedEstimator):
         modes: How many nets to train. Each gets one chain.
         epochs: Adam's steps for each mode, each on a batch of up to 256 rows.
         num_warmup: As for ``MCMC``, for each chain. On 1,000 rows a transition is 400 steps, or
-            1,000 for the regressor; on ten times the rows it is 2.5 times as long.
+            800 for the regressor; on ten times the rows it is 2.5 times as long.
         num_samples: As for ``MCMC``.
         thinning: As for ``MCMC``.
         random_state: An integer makes the fit repeatable.
@@ -193,10 +193,7 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
         self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
     ) -> tuple[int, np.ndarray]:
         self._target = TargetScaling.learn(y, inputs, weights)
-        # Targets are taken to be rounded to the least gap between two of them.
-        distinct = np.unique(y)
-        gap = np.diff(distinct).min() if len(distinct) > 1 else 0
-        return 1, np.minimum(gap * self._target.slope(y), 1) ** 2 / 12
+        return 1, self._target.rounding(y, weights)
 
     def _encode(self, y: np.ndarray) -> np.ndarray:
         return self._target(self._numbers(y))

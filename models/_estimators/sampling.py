@@ -34,7 +34,7 @@ _STEP_SIZE = 0.06
 # One call of the compiled chain takes this many blocks of this many steps.
 _BLOCKS, _STEPS = 20, 10
 # Calls in a transition on 1,000 rows. A classifier's posterior is wider, and is crossed sooner.
-_CALLS = {"regression": 5, "classification": 2}
+_CALLS = {"regression": 4, "classification": 2}
 _DRAWS_FILE = "draws.nc"
 
 

@@ -11,6 +11,7 @@ from scipy.special import expit
 _LINEAR_RANGE = 4.0
 _SKEWED_INPUT, _SKEWED_TARGET = 1.0, 0.5
 _ROWS_FOR_WARP = 2000
+_MOST_BIAS = 0.1
 # A wild input still counts, as a mark. A wild target costs its row, so it must lie further out.
 WILD_INPUT_GAP, WILD_TARGET_GAP = 5, 20
 _HERMITE_NODES, _HERMITE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
@@ -185,7 +186,13 @@ class TargetScaling:
         fitted = RidgeCV(np.geomspace(0.1, 1e3, 5)).fit(inputs, warped, weights).predict(inputs)
         variances = np.average((warped - fitted) ** 2, axis=0, weights=weights)
         log_slopes = [np.average(np.log(c.slope(y)), weights=weights) for c in candidates]
-        return candidates[np.argmax(log_slopes - np.log(variances + 1e-12) / 2)]
+        likelihoods = log_slopes - np.log(variances + 1e-12) / 2
+        # A warp under which the noise is far from Gaussian, as with many zeros, misplaces the mean.
+        fits = zip(candidates, fitted.T, np.sqrt(variances), strict=True)
+        totals = np.array([c.moments(mean, sd)[0] @ weights for c, mean, sd in fits])
+        bias = np.abs(totals / (y @ weights) - 1)
+        allowed = bias <= max(_MOST_BIAS, bias.min())
+        return candidates[np.argmax(np.where(allowed, likelihoods, -np.inf))]
 
     def __call__(self, y: np.ndarray) -> np.ndarray:
         if self.knee is not None:
@@ -202,6 +209,20 @@ class TargetScaling:
         if self.knee is None:
             return np.full(y.shape, 1 / self.scale)
         return 1 / (self.scale * self.knee * expit(self.mean + self.scale * self(y)))
+
+    def rounding(self, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The variance of the stretch, on the net's scale, that each target stands for.
+
+        That is the least gap between two targets or, for a value that many rows share, such as
+        zero, the stretch that holds their share of a standard normal. A net that took such targets
+        for exact would gain without limit by learning them by heart.
+        """
+        distinct, codes = np.unique(y, return_inverse=True)
+        if len(distinct) == 1:
+            return np.zeros(len(y))
+        share = (np.bincount(codes, weights)[codes] - 2 * weights.mean()) / weights.sum()
+        width = np.maximum(np.diff(distinct).min() * self.slope(y), np.sqrt(2 * np.pi) * share)
+        return np.minimum(width, 2) ** 2 / 12
 
     def moments(self, mean: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The target's mean and sd, where what the net sees is Gaussian with these."""
