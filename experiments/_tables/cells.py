@@ -1,25 +1,32 @@
 """A column's cells as numbers, dates or categories. What could be read two ways is refused."""
 
+import copy
+import datetime
 import re
 import unicodedata
 import warnings
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
+from .files import COULD_BE_THOUSANDS
 from .table import Table
 from .text import tidy
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"}
 # Among words, these can be answers.
 _MISSING_NUMBER = _MISSING | {"none", "nat", "-", "--", "."}
-_YES_OR_NO = {"true", "false", "yes", "no"}
+YES_OR_NO = {"true", "false", "yes", "no"}
 _FEW = 12
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-_COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}$")
+# More digits than a float holds.
+_LONG_CODE = re.compile(r"\d{16,}")
+_PADDED = re.compile(r"0\d+")
 _WRITTEN = re.compile(
     r"(?P<sign>[+-]?) ?(?P<before>[A-Z]{0,2}[$€£¥₹]|[A-Z]{3} )? ?(?P<inner>-?)"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?\.?)(?P<power>[eE][+-]?\d+)?"
@@ -28,15 +35,17 @@ _WRITTEN = re.compile(
 # With a decimal point. Groups of two are India's.
 _GROUPED = re.compile(r"(\d*|[1-9]\d{0,2}(?:([,' ])(?:\d{2,3}\2)*\d{3}))(\.\d*)?")
 _SWAP = str.maketrans(".,", ",.")
-_SHORT_DATE = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d)((?:,? .*)?)")
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_CLEAR_DATE = re.compile(
-    rf"(\d{{4}}([./-])\d\d?\2\d\d?|(19|20)\d\d-(0\d|1[012])|\d\d?[ -]{_MONTH}[ -](\d\d)?\d\d"
-    rf"|{_MONTH} \d\d?,? \d{{4}})([ T]\d.*)?",
+# What is worth giving to pandas, which would take nearly any number or word for a date.
+_DATE = re.compile(
+    r"(?:[a-z]{3,9},? )?(?P<date>(?P<first>\d\d?)([./-]) ?\d\d?\3 ?\d\d(?:\d\d)?"
+    r"|\d{4}([./-])\d\d?\4\d\d?|(?:19|20)\d\d-(?:0\d|1[012])"
+    rf"|\d\d?(?:st|nd|rd|th|\.)?[ /-]?{_MONTH}[.,]?[ /-]?\d\d(?:\d\d)?"
+    rf"|{_MONTH}\.?[ -](?:\d\d?(?:st|nd|rd|th)?,? )?\d{{4}})(?:,?[ T]\d.*)?",
     re.IGNORECASE,
 )
 # Spreadsheets count days from here.
-_EPOCH = pd.Timestamp("1899-12-30", tz="UTC").as_unit("s")
+EPOCH = np.datetime64("1899-12-30", "s")
 
 
 class _Number(NamedTuple):
@@ -49,7 +58,7 @@ class _Number(NamedTuple):
 
 def _number(text: str) -> _Number:
     # A quick way for nearly every cell of a large file.
-    if _PLAIN.fullmatch(text) and not _COULD_BE_THOUSANDS.match(text):
+    if _PLAIN.fullmatch(text) and not COULD_BE_THOUSANDS.fullmatch(text):
         return _Number(float(text), np.nan if "." in text else float(text), "")
     text = tidy(unicodedata.normalize("NFKC", text))
     if text.startswith("(") and text.endswith(")"):
@@ -73,53 +82,70 @@ class Cells:
         self.table = table
         self._parsed: dict[int, pd.DataFrame] = {}
 
-    def _present(self, place: int, missing: set[str]) -> pd.Series:
+    def only(self, rows: Any) -> Self:
+        """The same for some of the rows, without reading them again."""
+        other = copy.copy(self)
+        other.table = replace(self.table, cells=self.table.cells.loc[rows])
+        other._parsed = {place: p[p.index.isin(rows)] for place, p in self._parsed.items()}
+        return other
+
+    def _present(self, place: int, missing: set[str], kept: Collection[str] = ()) -> pd.Series:
         codes, distinct = pd.factorize(self.table.cells[place])
         texts = np.array([tidy(text) for text in distinct], object)
-        present = np.array([text.lower() not in missing for text in texts], bool)
+        present = np.array([text.lower() not in missing or text in kept for text in texts], bool)
         return pd.Series(texts[codes], self.table.cells.index, object)[present[codes]]
 
-    def _numbers(self, place: int) -> pd.DataFrame:
+    def parsed(self, place: int) -> pd.DataFrame:
+        """Each filled cell's ``text``, its value by either decimal mark, and its ``unit``."""
         if place not in self._parsed:
             present = self._present(place, _MISSING_NUMBER)
             codes, distinct = pd.factorize(present)
             parsed = pd.DataFrame(map(_number, distinct), columns=_Number._fields)
             parsed = parsed.astype({"point": float, "comma": float}).iloc[codes]
-            self._parsed[place] = parsed.set_axis(present.index)
+            self._parsed[place] = parsed.set_axis(present.index).assign(text=present)
         return self._parsed[place]
 
     def kind(self, place: int) -> str:
         """What at least half of the filled cells are: a "number", a "date", or else "text"."""
-        parsed, present = self._numbers(place), self._present(place, _MISSING_NUMBER)
+        parsed = self.parsed(place)
         numbers = parsed[parsed["point"].notna() | parsed["comma"].notna()]
-        if 2 * len(numbers) >= len(parsed) > 0:
-            is_ranks = (numbers["unit"] != "").all() and numbers["unit"].nunique() > 1
-            return "text" if is_ranks and present.nunique() <= _FEW else "number"
-        dates = sum(bool(_SHORT_DATE.fullmatch(t) or _CLEAR_DATE.fullmatch(t)) for t in present)
-        return "date" if 2 * dates >= len(present) > 0 else "text"
+        if 2 * len(numbers) < len(parsed) or not len(parsed):
+            dates = sum(map(bool, map(_DATE.fullmatch, parsed["text"].to_numpy())))
+            return "date" if 2 * dates >= len(parsed) > 0 else "text"
+        texts = set(numbers["text"].to_numpy())
+        is_ranks = (numbers["unit"] != "").all() and numbers["unit"].nunique() > 1
+        # Such as 007 beside 7, which as numbers would merge.
+        is_codes = any(_PADDED.fullmatch(t) and t.lstrip("0") in texts for t in texts)
+        is_codes |= all(map(_LONG_CODE.fullmatch, texts))
+        return "text" if is_codes or (is_ranks and len(texts) <= _FEW) else "number"
+
+    def is_plain(self, row: int, place: int) -> bool:
+        """Whether a filled cell is a number or a date."""
+        cell = self.parsed(place).loc[row]
+        return bool(cell[["point", "comma"]].notna().any() or _DATE.fullmatch(cell["text"]))
 
     def _marks(self, place: int) -> set[str]:
         """The decimal marks that some cell of this column needs."""
-        point, comma = (self._numbers(place)[mark].notna() for mark in ("point", "comma"))
+        point, comma = (self.parsed(place)[mark].notna() for mark in ("point", "comma"))
         needed = {"point": point & ~comma, "comma": comma & ~point}
         return {mark for mark, rows in needed.items() if rows.any()}
 
     @cached_property
     def decimal(self) -> str | None:
         """The whole file's decimal mark, if it is known."""
-        if self.table.habits.decimal:
-            return self.table.habits.decimal
+        if self.table.reading.decimal:
+            return self.table.reading.decimal
         places = (p for p in self.table.cells if self._marks(p) and self.kind(p) == "number")
         marks = set().union(*map(self._marks, places))
         return marks.pop() if len(marks) == 1 else None
 
     def numbers(self, place: int, remedy: str, unit: str | None = None) -> tuple[pd.Series, str]:
         """Values, NaN where they are missing, and the unit beside them, which must be ``unit``."""
-        table, parsed = self.table, self._numbers(place)
+        table, parsed = self.table, self.parsed(place)
         point, comma, marks = parsed["point"], parsed["comma"], self._marks(place)
         unreadable = ~(np.abs(point) < 1e100) & ~(np.abs(comma) < 1e100)
         self._refuse(unreadable, place, f"is not a finite number. {remedy}")
-        mark = table.habits.decimal
+        mark = table.reading.decimal
         if mark is None and marks:
             mark = "comma" if comma.count() > point.count() else "point"
         if mark is None and (unclear := point != comma).any():
@@ -141,25 +167,47 @@ class Cells:
         self._refuse(units != unit, place, f"should have {expected}, as its column has. {remedy}")
         return values.reindex(table.cells.index), unit
 
-    def dates(self, place: int, remedy: str) -> pd.Series:
-        """Days, as spreadsheets count them, or NaN. Times without a zone count as UTC."""
-        present = self._present(place, _MISSING_NUMBER)
-        orders = [self.table.habits.date_order or "day-first"]
+    def dates(self, place: int, remedy: str, last_year: int | None = None) -> pd.Series:
+        """Days, as spreadsheets count them, or NaN. Times without a zone count as UTC.
+
+        Two digits stand for a year in the century that ends with ``last_year``.
+        """
+        present, reading = self.parsed(place)["text"], self.table.reading
+        codes, distinct = pd.factorize(present)
+        found = [_DATE.fullmatch(text) for text in distinct]
+        orders = [reading.date_order or "day-first"]
         # Nobody puts the month first in 01.02.2024.
-        if not self.table.habits.date_order and not all(t[1:3].count(".") for t in present):
+        if not reading.date_order and any(date and date[3] in ("/", "-") for date in found):
             orders.append("month-first")
-        readings = [_days(present, order) for order in orders]
-        best, *others = sorted(readings, key=lambda days: -days.count())
-        self._refuse(best.isna(), place, f"is not a date, such as 2024-01-31. {remedy}")
+        readings = [pd.Series(_times(found, order)[codes], present.index) for order in orders]
+        times, *others = sorted(readings, key=lambda times: -times.count())
+        self._refuse(times.isna(), place, f"is not a date, such as 2024-01-31. {remedy}")
         if others and others[0].notna().all():
             problem = "can be read two ways. Give --date-order day-first or month-first."
-            self._refuse(best != others[0], place, problem)
-        return best.reindex(self.table.cells.index)
+            self._refuse(times != others[0], place, problem)
 
-    def words(self, place: int) -> pd.Series:
-        """Categories, with "" where they are missing."""
-        present = self._present(place, _MISSING)
-        spelling = {t: t.lower() if t.lower() in _YES_OR_NO else t for t in present.unique()}
+        is_short = np.array([bool(d) and not re.search(r"\d{4}", d["date"]) for d in found], bool)
+        years, is_short = times.dt.year.to_numpy(), is_short[codes]
+        last_year = reading.last_year or last_year
+        if last_year is None:
+            last_year = datetime.date.today().year
+            run = np.unique(_in_century(years[is_short], last_year))
+            if len(run) > 1 and np.diff(run).max() > max(run[0] + 100 - run[-1], 10):
+                problem = (
+                    f"may lie in the past or the future; in the past, its column would run from "
+                    f"{run[0]} to {run[-1]}. Give --last-year, the latest year that can be meant."
+                )
+                earliest = is_short & (years % 100 == run[0] % 100)
+                self._refuse(pd.Series(earliest, present.index), place, problem)
+        shift = 12 * (_in_century(years, last_year) - years) * is_short
+        months = times.to_numpy().astype("M8[M]")
+        days = ((months + shift) - EPOCH + (times.to_numpy() - months)) / np.timedelta64(1, "D")
+        return pd.Series(days, present.index).reindex(self.table.cells.index)
+
+    def words(self, place: int, kept: Collection[str] = ()) -> pd.Series:
+        """Categories, with "" where they are missing. The ``kept`` spellings never count as that."""
+        present = self._present(place, _MISSING, kept)
+        spelling = {t: t.lower() if t.lower() in YES_OR_NO else t for t in present.unique()}
         return present.map(spelling).astype(object).reindex(self.table.cells.index, fill_value="")
 
     def _refuse(self, wrong: pd.Series, place: int, problem: str) -> None:
@@ -167,20 +215,24 @@ class Cells:
             raise self.table.fault(wrong.idxmax(), place, problem)
 
 
-def _year_first(text: str, order: str) -> str | None:
-    if found := _SHORT_DATE.fullmatch(text):
-        day, month = (found[1], found[3]) if order == "day-first" else (found[3], found[1])
-        year = found[4] if len(found[4]) == 4 else ("20" if found[4] < "69" else "19") + found[4]
-        return f"{year}-{month:0>2}-{day:0>2}{found[5].lstrip(',')}" if int(month) <= 12 else None
-    return text if _CLEAR_DATE.fullmatch(text) else None
+def _in_century(years: np.ndarray, last_year: int) -> np.ndarray:
+    return last_year - (last_year - years) % 100
 
 
-def _days(present: pd.Series, order: str) -> pd.Series:
-    codes, distinct = pd.factorize(present)
-    texts = pd.Series([_year_first(text, order) for text in distinct], dtype=object)
-    with warnings.catch_warnings():
-        # About zones that pandas does not know, whose times are refused.
-        warnings.simplefilter("ignore")
-        times = pd.to_datetime(texts, format="mixed", errors="coerce", utc=True)
-    days = (times.dt.as_unit("s") - _EPOCH) / pd.Timedelta(days=1).as_unit("s")
-    return pd.Series(days.to_numpy(float)[codes], present.index)
+def _times(found: list[re.Match[str] | None], order: str) -> np.ndarray:
+    """NaT for what is no date in this order. pandas itself would try another order in silence."""
+    times = np.full(len(found), np.datetime64("NaT"), "M8[s]")
+    first = np.array([int(date and date["first"] or -1) for date in found], int)
+    texts = pd.Series([date and date.string for date in found], dtype=object)
+    ordered = {"dayfirst": order == "day-first", "yearfirst": order == "year-first"}
+    # The warnings are about zones that pandas does not know, whose times are refused.
+    with warnings.catch_warnings(action="ignore"):
+        for rows, options in ((first < 0, {}), (first >= 0, ordered)):
+            read = pd.to_datetime(texts[rows], format="mixed", errors="coerce", utc=True, **options)
+            times[rows] = read.dt.tz_localize(None).dt.as_unit("s").to_numpy()
+        # Of the date alone, which a zone cannot have moved to another day.
+        alone = pd.Series([date["date"] for date in found if date and date["first"]], dtype=object)
+        dates = pd.to_datetime(alone, format="mixed", errors="coerce", **ordered).dt
+    leading = {"day-first": dates.day, "month-first": dates.month, "year-first": dates.year % 100}
+    times[np.flatnonzero(first >= 0)[leading[order] != first[first >= 0]]] = np.datetime64("NaT")
+    return times

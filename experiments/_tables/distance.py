@@ -12,10 +12,12 @@ import xarray as xr
 from scipy.spatial.distance import cdist
 
 from pp_bounded import evaluation as ev
-from pp_bounded.models._estimators.base import input_scaling
+from pp_bounded.models._estimators.scaling import WILD_INPUT_GAP, column_scale, ordinary_range
 
 _MOST_CLUSTERS = 16
 _ROWS_PER_CLUSTER = 20
+_MOST_FITTED = 5000
+# The mean of fewer rows would give them away.
 _LEAST_FITTED = 5
 # No direction counts as narrower than a tenth of a column's sd.
 _LEAST_VARIANCE = 0.01
@@ -55,7 +57,10 @@ class Distance:
 
 
 def fit_distance(x: np.ndarray, false_alarm: float, seed: int) -> Distance:
-    """Half of the rows place the clusters, and the others set the split-conformal threshold."""
+    """Half of the rows place the clusters, and the others set the split-conformal threshold.
+
+    Rows with wild values do neither. They would make their column's other values look all alike.
+    """
     from sklearn.cluster import KMeans
     from sklearn.covariance import ledoit_wolf
     from sklearn.exceptions import ConvergenceWarning
@@ -66,9 +71,14 @@ def fit_distance(x: np.ndarray, false_alarm: float, seed: int) -> Distance:
             f"--false-alarm {false_alarm:g} needs {needed + _LEAST_FITTED:,} training rows, but "
             f"there are {len(x):,}. Add rows, or allow more false alarms."
         )
-    shuffled = np.random.default_rng(seed).permutation(x)
-    calibration, fitted = np.split(shuffled, [max(needed, len(x) // 2)])
-    mean, scale = input_scaling(fitted)
+    low, high = np.transpose([ordinary_range(c, np.ones(len(x)), WILD_INPUT_GAP) for c in x.T])
+    ordinary = np.flatnonzero(((low <= x) & (x <= high)).all(axis=1))
+    rows = ordinary if len(ordinary) >= needed + _LEAST_FITTED else np.arange(len(x))
+    first, rest = np.split(
+        np.random.default_rng(seed).permutation(rows), [max(needed, len(rows) // 2)]
+    )
+    calibration, fitted = x[first], x[rest[:_MOST_FITTED]]
+    mean, scale = np.transpose([column_scale(c, np.ones(len(fitted))) for c in fitted.T])
     scaled = (fitted - mean) / scale
     count = min(max(len(fitted) // _ROWS_PER_CLUSTER, 1), _MOST_CLUSTERS)
     with warnings.catch_warnings():
@@ -78,6 +88,7 @@ def fit_distance(x: np.ndarray, false_alarm: float, seed: int) -> Distance:
     residuals = scaled - means.cluster_centers_[means.labels_]
     variances, axes = np.linalg.eigh(ledoit_wolf(residuals, assume_centered=True)[0])
     whitening = axes / np.sqrt(np.maximum(variances, _LEAST_VARIANCE))
-    parts = mean, whitening / scale[:, None], means.cluster_centers_ @ whitening
+    clusters = means.cluster_centers_[np.bincount(means.labels_, minlength=count) >= _LEAST_FITTED]
+    parts = mean, whitening / scale[:, None], clusters @ whitening
     distances = Distance(*parts, math.inf)(calibration)
     return Distance(*parts, ev.ood_threshold(distances, false_alarm).value)

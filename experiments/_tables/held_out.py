@@ -1,40 +1,29 @@
-"""Setting rows aside, and scoring a fitted estimator on them."""
+"""Scoring a fitted estimator on the held-out rows, and saying what the scores show."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.stats import norm
+from scipy.stats import binomtest, norm
 
 from pp_bounded import evaluation as ev
+from pp_bounded.models._estimators.base import unmixed_chains
 
 PROB = 0.9
-_MOST_HELD_OUT = 2000
+FIFTHS = ("lowest", "second", "middle", "fourth", "highest")
 _ROWS_FOR_CONVERGENCE = 100
-
-
-def split_rows(y: np.ndarray, task: str, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The training rows and the held-out ones. Every class keeps a row for training."""
-    order = np.random.default_rng(seed).permutation(len(y))
-    if task == "classification":
-        order = np.delete(order, len(y) - 1 - np.unique(y[order][::-1], return_index=True)[1])
-    held_out = np.sort(order[: min(max(round(share * len(y)), 1), _MOST_HELD_OUT)])
-    if not len(held_out):
-        raise ValueError("Every row has a class of its own, so there is nothing to learn.")
-    return np.setdiff1d(np.arange(len(y)), held_out), held_out
+_SURPRISE = 0.01
+# Coverage this near to the claim is good, however many rows show the difference.
+_TOLERANCE = 0.05
 
 
 def score(estimator: Any, x: np.ndarray, y: np.ndarray, training_y: np.ndarray) -> xr.Dataset:
     """Each row's target and prediction, and the ``nll`` of a ``baseline`` that ignores inputs."""
-    draws = estimator._predict_draws(x)
-    region = ev.hdr(draws, PROB)
-
-    def mean(values: Any) -> np.ndarray:
-        return np.tensordot(draws["chain_weight"].values, np.mean(values, axis=1), 1)
-
+    region = estimator.hdr(x, PROB)
     rows: dict[str, Any] = {"width": region.width.values}
-    if "probs" in draws:
-        probs, labels = mean(draws["probs"].values), np.searchsorted(estimator.classes_, y)
+    if hasattr(estimator, "classes_"):
+        probs, labels = estimator.predict_proba(x), np.searchsorted(estimator.classes_, y)
         frequencies = np.unique(training_y, return_counts=True)[1] / len(training_y)
         rows |= {
             "y": labels,
@@ -45,26 +34,71 @@ def score(estimator: Any, x: np.ndarray, y: np.ndarray, training_y: np.ndarray) 
         }
         group = xr.Dataset({"probs": (("input", "class"), probs)})
     else:
-        gaussians = norm(draws["mu"].values, draws["sigma"].values)
-        log_density, weights = gaussians.logpdf(y), draws["chain_weight"].values
-        top = log_density[weights > 0].max(axis=(0, 1))
+        log_density, below = estimator._density_and_cdf(x, y)
+        mean, sd = estimator.predict(x, return_std=True)
+        scaling = estimator._target
         rows |= {
             "y": y,
-            "nll": -top - np.log(mean(np.exp(log_density - top))),
-            "baseline": -norm.logpdf(y, estimator.target_mean_, estimator.target_scale_),
+            "nll": -log_density,
+            "baseline": -norm.logpdf(scaling(y)) - np.log(scaling.slope(y)),
             "covered": region.contains(y).values,
-            "mean": mean(draws["mu"].values),
-            "sd": np.sqrt(ev.variance(draws)["total"].values),
-            "below": mean(gaussians.cdf(y)),
+            "mean": mean,
+            "sd": sd,
+            "lower": region.intervals.values[:, 0, 0],
+            "upper": np.nanmax(region.intervals.values[..., 1], axis=1),
+            "below": below,
         }
         group = xr.Dataset()
-    mixing = ev.convergence(draws.isel(input=slice(_ROWS_FOR_CONVERGENCE)))
+    mixing = ev.convergence(estimator._predict_draws(x[:_ROWS_FOR_CONVERGENCE]))
     group.attrs = {
         "prob": PROB,
         "r_hat": float(mixing["r_hat"].median()),
         "ess": float(mixing["ess"].sum("mode").median()),
     }
     return group.assign({name: ("input", values) for name, values in rows.items()})
+
+
+def how_held_out(about: Mapping[str, Any]) -> str:
+    group, time = about.get("group"), about.get("time")
+    ways = [f"in whole groups of {group!r}"] * bool(group) + [f"as the latest by {time!r}"] * bool(
+        time
+    )
+    return " and ".join(ways) or "at random"
+
+
+def parts_by_prediction(held_out: xr.Dataset, count: int) -> list[xr.Dataset]:
+    """A regression's rows in equal parts, from the lowest predictions to the highest."""
+    order = np.argsort(held_out["mean"].values, kind="stable")
+    return [held_out.isel(input=rows) for rows in np.array_split(order, count)]
+
+
+def coverage_faults(held_out: xr.Dataset) -> Iterator[str]:
+    """Where the regions' coverage is off by more than chance: overall, or in a part of the rows.
+
+    Regions of one width can be right on average and yet far too narrow for the largest targets.
+    """
+    claimed = min(float(held_out["mass"].mean()), 1) if "mass" in held_out else PROB
+    parts = {"all the rows": held_out}
+    if "mean" in held_out and held_out.sizes["input"] >= 10:
+        tenths = parts_by_prediction(held_out, 10)
+        names = [*(f"the {name} fifth" for name in FIFTHS), "the lowest tenth", "the highest tenth"]
+        each = [*parts_by_prediction(held_out, 5), tenths[0], tenths[-1]]
+        parts |= {
+            f"{name} of the predictions": part for name, part in zip(names, each, strict=True)
+        }
+    for name, part in parts.items():
+        covered, count = int(part["covered"].sum()), part.sizes["input"]
+        chance = binomtest(covered, count, claimed).pvalue * (1 if part is held_out else 2)
+        if chance < _SURPRISE and abs(covered / count - claimed) > _TOLERANCE:
+            yield (
+                f"In {name}, regions that claim {claimed:.0%} hold {covered:,} of {count:,} "
+                f"targets, so they are too {'narrow' if covered < claimed * count else 'wide'}."
+            )
+
+
+def mixing_fault(estimator: Any) -> str:
+    finding = unmixed_chains(estimator._groups["region"])
+    return finding and f"{finding} Raise --num-warmup and --num-samples."
 
 
 def scores_table(held_out: xr.Dataset, false_alarm: float) -> list[tuple[str, str, str]]:

@@ -3,30 +3,40 @@
 import argparse
 import codecs
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Habits:
+class Reading:
     """What the user said about a file. What is None is told from the file itself."""
 
     encoding: str | None = None
     separator: str | None = None
     decimal: str | None = None
     date_order: str | None = None
+    last_year: int | None = None
+    sheet: str | None = None
 
     @classmethod
-    def of(cls, args: argparse.Namespace) -> "Habits":
-        return cls(args.encoding, args.separator, args.decimal, args.date_order)
+    def of(cls, args: argparse.Namespace) -> "Reading":
+        return cls(*(getattr(args, field.name) for field in fields(cls)))
 
 
-def add_habits(parser: argparse.ArgumentParser) -> None:
+def add_reading(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("how the table is written (default: told from the file)")
-    group.add_argument("--encoding", type=_encoding, help="such as cp1251 or shift_jis")
+    group.add_argument("--encoding", type=_encoding, help="such as cp1250 or mac_roman")
     group.add_argument("--separator", type=_separator, help='one character, or "tab"')
     group.add_argument("--decimal", choices=["point", "comma"])
-    group.add_argument("--date-order", choices=["day-first", "month-first"])
+    group.add_argument("--date-order", choices=["day-first", "month-first", "year-first"])
+    group.add_argument(
+        "--last-year",
+        type=int,
+        choices=range(1800, 2201),
+        metavar="YEAR",
+        help="the latest year that two digits can stand for",
+    )
+    group.add_argument("--sheet", metavar="NAME", help="of a workbook")
 
 
 def share(text: str) -> float:
@@ -61,3 +71,8 @@ def check_output(path: Path, overwrite: bool, *inputs: Path) -> None:
         raise FileExistsError(f"{path} is one of this command's inputs. Give another --out.")
     if path.exists() and not overwrite:
         raise FileExistsError(f"{path} exists. Give another --out, or --overwrite.")
+
+
+def stem(table: Path) -> str:
+    """The name of houses.csv, and of houses.csv.gz, is houses."""
+    return Path(table.stem).stem if table.suffix.lower() == ".gz" else table.stem

@@ -6,17 +6,23 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
-from scipy.stats import binom, binomtest
+from scipy.stats import binom
 
 from pp_bounded import evaluation as ev
 from pp_bounded.experiments._page import Page
 
 from .columns import Column
-from .held_out import scores_table
-from .run import Run
-from .table import listed
+from .held_out import (
+    FIFTHS,
+    coverage_faults,
+    how_held_out,
+    mixing_fault,
+    parts_by_prediction,
+    scores_table,
+)
+from .run import HeldOut, TableModel
+from .text import listed
 
-_SURPRISE = 0.01
 _LEAST_ESS = 20
 _CONFLICT = {
     "compatible": "The training data are not surprising under the prior.",
@@ -26,14 +32,15 @@ _CONFLICT = {
 }
 
 
-def page(run: Run) -> Page:
-    about, held_out, estimator = run.about, run.held_out, run.estimator()
+def page(model: TableModel, saved: HeldOut) -> Page:
+    about, held_out, estimator = saved.about, saved.scores, model.estimator
     result = Page(f"{about['target']}, from {about['table']}")
     result.paragraph(
-        f"A {about['task']} on {len(run.columns):,} columns, fitted to {about['training_rows']:,} "
-        f"rows. Every score is from {held_out.sizes['input']:,} other rows, held out at random."
+        f"A {about['task']} on {len(model.columns):,} columns, fitted to {about['training_rows']:,} "
+        f"rows. Every score is from {held_out.sizes['input']:,} other rows, held out "
+        f"{how_held_out(about)}."
     )
-    result.bullets(_findings(run, estimator._groups["region"]))
+    result.bullets(_findings(saved, estimator))
     result.table(
         ["Score", "Held out", "For comparison"],
         scores_table(held_out, about["false_alarm"]),
@@ -44,7 +51,13 @@ def page(run: Run) -> Page:
         result.figure(
             _regression_figure(held_out),
             "Left: how often central intervals hold the target; a calibrated model stays in the "
-            "band 95% of the time. Right: predictions ± 2 sd, for up to 200 rows.",
+            "band 95% of the time. Right: predictions with their regions, for up to 200 rows.",
+        )
+        result.table(
+            ["Fifth", "Predictions", "Rows", "Covered", "By chance", "Mean width"],
+            _fifth_rows(held_out),
+            "The rows in order of their predictions. Regions should hold their targets equally "
+            "often in each fifth. A calibrated model stays in the range by chance 95% of the time.",
         )
     else:
         result.figure(
@@ -60,7 +73,7 @@ def page(run: Run) -> Page:
         )
     result.heading("Rows unlike the training data")
     result.figure(
-        _distance_figure(held_out, run.distance.threshold),
+        _distance_figure(held_out, model.distance.threshold),
         "The held-out rows' distance from the training rows. The threshold was set without them.",
     )
     result.heading("The sampler")
@@ -70,39 +83,37 @@ def page(run: Run) -> Page:
         result.bullets(about["notes"])
     result.table(
         ["Column", "Read as", "Gaps", "Details"],
-        [[c.name, c.kind, f"{c.gaps:,}", _details(c)] for c in run.columns],
+        [[c.name, c.kind, f"{c.gaps:,}", _details(c)] for c in model.columns],
         "A gap among numbers or dates gets the median; among texts it is a category.",
     )
     return result
 
 
-def _findings(run: Run, region: xr.Dataset) -> list[tuple[str, str]]:
-    held_out, count = run.held_out, run.held_out.sizes["input"]
+def _findings(saved: HeldOut, estimator: Any) -> list[tuple[str, str]]:
+    held_out, count = saved.scores, saved.scores.sizes["input"]
     gain = (held_out["baseline"] - held_out["nll"]).values
     if count > 1 and gain.mean() > 2 * gain.std(ddof=1) / np.sqrt(count):
         skill = "The inputs help: the fit beats a forecast that ignores them."
     else:
         skill = "The held-out rows do not show that the fit beats a forecast without the inputs."
 
-    claimed = float(held_out["mass"].mean()) if "mass" in held_out else held_out.attrs["prob"]
-    covered = int(held_out["covered"].sum())
-    coverage = f"Regions that claim {claimed:.1%} hold {covered:,} of {count:,} targets"
-    if binomtest(covered, count, min(claimed, 1.0)).pvalue > _SURPRISE:
-        coverage += ", which is within chance."
-    else:
-        coverage += f", so they are too {'narrow' if covered < claimed * count else 'wide'}."
+    coverage = " ".join(coverage_faults(held_out)) or (
+        f"The regions hold {int(held_out['covered'].sum()):,} of {count:,} targets, which agrees "
+        f"with their claim{', overall and in each fifth of the predictions' * ('mean' in held_out)}."
+    )
 
     ess, r_hat = held_out.attrs["ess"], held_out.attrs["r_hat"]
     mixing = (
         f"A typical prediction rests on {ess:.0f} effective draws, and the halves of a chain have "
         f"an R-hat of {r_hat:.2f}."
     )
-    if ess < _LEAST_ESS or r_hat > 1.2:
+    if fault := mixing_fault(estimator):
+        mixing += f" {fault}"
+    elif ess < _LEAST_ESS or r_hat > 1.2:
         mixing += " That is poor: raise --num-warmup and --num-samples."
-    if divergences := int(region["divergences"].sum()):
-        mixing += f" {divergences:,} proposals diverged and were rejected."
-    wall = "binds; the scores include its effect" if region["binds"].any() else "does not bind"
-    conflict = run.about["conflict"]
+    binds = estimator._groups["region"]["binds"].any()
+    wall = "binds; the scores include its effect" if binds else "does not bind"
+    conflict = saved.about["conflict"]
     return [
         ("Skill.", skill),
         ("Calibration.", coverage),
@@ -124,11 +135,31 @@ def _regression_figure(held_out: xr.Dataset) -> Figure:
     inside = np.abs(held_out["below"].values[:, None] - 0.5) <= levels / 2
     left.plot(levels, inside.mean(axis=0))
     left.set(xlabel="claimed probability", ylabel="share of targets inside")
-    y, mean, sd = (held_out[name].values[:200] for name in ("y", "mean", "sd"))
-    right.errorbar(y, mean, 2 * sd, fmt=".", ecolor="0.8", elinewidth=0.8)
-    right.axline((y[0], y[0]), slope=1, color="0.3", linewidth=0.8)
+    rows = held_out.isel(input=slice(200))
+    y, mean = rows["y"], rows["mean"]
+    # A run of format 1 has no ends. Its regions lay evenly around the mean.
+    lower, upper = (
+        rows.get("lower", mean - rows["width"] / 2),
+        rows.get("upper", mean + rows["width"] / 2),
+    )
+    right.vlines(y, lower, upper, color="0.8", linewidth=0.8)
+    right.plot(y, mean, ".")
+    right.axline((float(y[0]), float(y[0])), slope=1, color="0.3", linewidth=0.8)
     right.set(xlabel="target", ylabel="prediction")
     return figure
+
+
+def _fifth_rows(held_out: xr.Dataset) -> list[list[object]]:
+    rows: list[list[object]] = []
+    for name, part in zip(FIFTHS, parts_by_prediction(held_out, len(FIFTHS)), strict=True):
+        if count := part.sizes["input"]:
+            low, high = np.divide(binom.interval(0.95, count, held_out.attrs["prob"]), count)
+            span = "{:.4g} to {:.4g}".format(*part["mean"].values[[0, -1]])
+            covered, width = float(part["covered"].mean()), float(part["width"].mean())
+            rows.append(
+                [name, span, count, f"{covered:.0%}", f"{low:.0%} to {high:.0%}", f"{width:.4g}"]
+            )
+    return rows
 
 
 def _classification_figure(held_out: xr.Dataset) -> Figure:
@@ -171,21 +202,27 @@ def _add_sampler(result: Page, estimator: Any) -> None:
     region, stats = estimator._groups["region"], estimator._groups["sample_stats"]
     sizes = " → ".join(map(str, estimator._net.sizes))
     result.paragraph(
-        f"A {estimator.activation} net of sizes {sizes}, with {stats.sizes['draw']:,} draws around "
+        f"A {estimator._net.activation} net of sizes {sizes}, with {stats.sizes['draw']:,} draws around "
         f"each of {stats.sizes['chain']} modes, inside walls with β = {region.attrs['beta']:.2g}."
     )
     rows = []
     for chain in range(region.sizes["chain"]):
         own = {name: float(array[chain]) for name, array in region.items() if array.ndim == 1}
-        shares = (own["acceptance"], own["travel"] / own["radius"], own["contact"])
-        step = float(stats["step_size"][chain, -1])
+        shares = (own["travel"] / own["radius"], own["contact"])
+        step, r_hat = float(stats["step_size"][chain, -1]), own.get("r_hat", np.nan)
         rows.append(
-            [chain + 1, f"{step:.2g}", *(f"{s:.0%}" for s in shares), int(own["divergences"])]
+            [
+                chain + 1,
+                f"{step:.2g}",
+                *(f"{s:.0%}" for s in shares),
+                f"{r_hat:.2f}".replace("nan", ""),
+            ]
         )
     result.table(
-        ["Mode", "Step", "Accepted", "Distance", "Met the wall", "Divergences"],
+        ["Mode", "Step", "Distance", "Met the wall", "R-hat"],
         rows,
-        "Distance is from the mode, as a share of the wall's radius.",
+        "Distance is from the mode, as a share of the wall's radius. R-hat compares the predictions "
+        "of a chain's two halves, and is near 1 once it has mixed.",
     )
     figure, ax = _figure(1)
     ax.plot(stats["lp"].values.T, linewidth=1)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .options import Habits, add_habits, check_output, share
+from .options import Reading, add_reading, check_output, share, stem
 
 _ROWS_PER_BLOCK = 500
 
@@ -23,28 +23,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0.9,
         help="the probability inside each region or label set (default: %(default)s)",
     )
-    add_habits(parser)
+    add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    out = args.out or Path(f"{args.table.stem}-predictions.csv")
+    out = args.out or Path(f"{stem(args.table)}-predictions.csv")
     check_output(out, args.overwrite, args.table, *args.run.glob("*.nc"))
     import numpy as np
     import pandas as pd
     from tqdm.auto import tqdm
 
+    from pp_bounded._io.atomic import writing
+
     from .cells import Cells
     from .columns import encode
-    from .run import Run, write_whole
+    from .rows import data_rows
+    from .run import TableModel
     from .table import read_table, write_table
 
-    saved = Run.read(args.run)
-    table = read_table(args.table, [column.name for column in saved.columns], Habits.of(args))
-    cells = Cells(table)
+    saved = TableModel.read(args.run)
+    table = read_table(args.table, [column.name for column in saved.columns], Reading.of(args))
+    cells = data_rows(Cells(table))
+    table = cells.table
     x, novelties = encode(cells, saved.columns)
     print(*(f"- {note}\n" for note in table.notes), sep="", end="", file=sys.stderr)
 
-    estimator = saved.estimator()
+    estimator = saved.estimator
     mark = cells.decimal or ("comma" if table.separator == ";" else "point")
     decimal = "," if mark == "comma" else "."
     blocks = []
@@ -67,7 +71,8 @@ def run(args: argparse.Namespace) -> None:
 
     own = table.cells.set_axis(table.names, axis=1).reset_index(drop=True)
     frame = pd.concat([own, added], axis=1)
-    write_whole(out, lambda part: write_table(part, frame, table.separator, decimal))
+    with writing(out) as draft:
+        write_table(draft, frame, table.separator, decimal)
     print(
         f"Wrote {out}. Flagged as unlike the training data: {sum(map(bool, reasons)):,} of "
         f"{len(x):,}, at a false-alarm rate of {100 * saved.about['false_alarm']:g}%."

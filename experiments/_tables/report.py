@@ -13,12 +13,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from .run import Run, write_whole
+    from pp_bounded._io.atomic import writing
 
-    saved, out = Run.read(args.run), args.out or args.run / "report.html"
+    from .run import HeldOut, TableModel
+
+    model, held_out = TableModel.read(args.run), HeldOut.read(args.run)
+    out = args.out or args.run / "report.html"
     check_output(out, args.overwrite, *args.run.glob("*.nc"))
     from .page import page
 
-    html = page(saved).html()
-    write_whole(out, lambda part: part.write_text(html, "utf-8", errors="replace"))
+    html = page(model, held_out).html()
+    with writing(out) as draft:
+        draft.write_text(html, "utf-8", errors="replace")
     print(f"Report: {out}")

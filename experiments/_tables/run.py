@@ -1,7 +1,9 @@
-"""The folder that ``pp-bounded fit`` leaves, and that ``predict`` and ``report`` read."""
+"""The folder that ``pp-bounded fit`` leaves.
 
-import os
-from collections.abc import Callable
+``predict`` reads two files, which hold none of the user's rows and so can be shared. What the
+report needs of the held-out rows is in a third.
+"""
+
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,62 +11,78 @@ from typing import Any
 import xarray as xr
 
 from pp_bounded._io import netcdf
-from pp_bounded.models._pipeline.storage import load
+from pp_bounded.models import load
 
 from .columns import Column
 from .distance import Distance
 
-MODEL, TABLE, CHECKPOINT = "model.nc", "table.nc", "checkpoint"
+MODEL, TABLE, HELD_OUT, CHECKPOINT = "model.nc", "table.nc", "held-out.nc", "checkpoint"
 _KIND = "table run"
 # Raise it when an older release would misread a run, and keep reading the earlier ones.
-_FORMAT = 1
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
-class Run:
-    """All of a run but its estimator. ``about`` holds the facts that the report states."""
+class TableModel:
+    """All that ``predict`` needs. ``about`` has the target's name, the task and the flag's rate."""
 
-    folder: Path
+    estimator: Any
     columns: list[Column]
     distance: Distance
-    held_out: xr.Dataset
     about: dict[str, Any]
 
-    def estimator(self) -> Any:
-        return load(self.folder / MODEL)
-
-    def write(self) -> None:
-        columns = [asdict(column) for column in self.columns]
-        header = {"kind": _KIND, "run_format": _FORMAT, "columns": columns, "about": self.about}
-        groups = {"distance": self.distance.to_group(), "held_out": self.held_out}
-        netcdf.write(self.folder / TABLE, groups, header, overwrite=False)
+    def write(self, folder: Path) -> None:
+        """All but the estimator, which is saved as soon as it is fitted."""
+        header = {"columns": [asdict(column) for column in self.columns], "about": self.about}
+        _write(folder / TABLE, {"distance": self.distance.to_group()}, header)
 
     @classmethod
-    def read(cls, folder: Path) -> "Run":
-        if not (folder / TABLE).is_file():
-            raise FileNotFoundError(
-                f"{folder} is not a finished run: it has no {TABLE}. Give the folder that "
-                "`pp-bounded fit` wrote. If that was interrupted, repeat its command."
-            )
-        groups, header = netcdf.read_whole(folder / TABLE)
-        if header["kind"] != _KIND:
-            raise ValueError(f"{folder / TABLE} was not written by `pp-bounded fit`. Fit again.")
-        if header["run_format"] > _FORMAT:
-            raise ValueError(
-                f"{folder} has a newer format: format {header['run_format']}, and this release "
-                f"reads runs up to {_FORMAT}. Upgrade pp_bounded."
-            )
+    def read(cls, folder: Path) -> "TableModel":
+        groups, header = _read(folder / TABLE)
         columns = [Column(**column) for column in header["columns"]]
         distance = Distance.from_group(groups["distance"])
-        return cls(folder, columns, distance, groups["held_out"], header["about"])
+        return cls(load(folder / MODEL), columns, distance, header["about"])
 
 
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """Under another name first, so that a failure leaves an earlier file as it was."""
-    path = path.resolve()
-    part = path.with_name(f".{path.name[:40]}.{os.getpid()}.part")
-    try:
-        write(part)
-        part.replace(path)
-    finally:
-        part.unlink(missing_ok=True)
+@dataclass(frozen=True)
+class HeldOut:
+    """The held-out rows' scores, and the facts about the fit that the report states."""
+
+    scores: xr.Dataset
+    about: dict[str, Any]
+
+    def write(self, folder: Path) -> None:
+        _write(folder / HELD_OUT, {"held_out": self.scores}, {"about": self.about})
+
+    @classmethod
+    def read(cls, folder: Path) -> "HeldOut":
+        groups, header = _read(folder / TABLE)
+        # In format 1 they shared that file.
+        if header["run_format"] > 1:
+            if not (folder / HELD_OUT).exists():
+                raise FileNotFoundError(
+                    f"{folder} has no {HELD_OUT}, which the report needs. Repeat `pp-bounded fit`."
+                )
+            groups, header = _read(folder / HELD_OUT)
+        return cls(groups["held_out"], header["about"])
+
+
+def _write(path: Path, groups: dict[str, xr.Dataset], header: dict[str, Any]) -> None:
+    netcdf.write(path, groups, {"kind": _KIND, "run_format": _FORMAT, **header}, overwrite=True)
+
+
+def _read(path: Path) -> netcdf.Contents:
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{path.parent} is not a finished run: it has no {path.name}. Give the folder that "
+            "`pp-bounded fit` wrote. If that was interrupted, repeat its command."
+        )
+    _, header = contents = netcdf.read_whole(path)
+    if header["kind"] != _KIND:
+        raise ValueError(f"{path} was not written by `pp-bounded fit`. Fit again.")
+    if header["run_format"] > _FORMAT:
+        raise ValueError(
+            f"{path.parent} has a newer format: format {header['run_format']}, and this release "
+            f"reads runs up to {_FORMAT}. Upgrade pp_bounded."
+        )
+    return contents

@@ -1,29 +1,25 @@
 """Finding the header and the rows in a table as people save it, and writing one back."""
 
-import csv
-import io
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from .options import Habits
-from .text import MOST_BYTES, folded, matches, read_text, tidy
+from .files import MOST_COLUMNS, MOST_ROWS, ROWS_SEARCHED, Records, over_limit, read_sheet
+from .options import Reading
+from .text import folded, listed, matches, tidy
 
-MOST_ROWS = 100_000
-MOST_COLUMNS = 1000
-
-_SEPARATORS = "\t;|, "
-_ROWS_SEARCHED = 100
-_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt|average|mean):?")
 _NUMBER = re.compile(r"-?\d[\d.,]*")
 _FORMULA = re.compile(r"[=+\-@＝＋－＠]")
-_SIGNED_NUMBER = re.compile(r"[+-][$€£¥]?[\d.,' \xa0\u202f]*([eE][+-]?\d+)? ?[%€£¥]?")
+# A plus before many digits begins a telephone number.
+_SIGNED_NUMBER = re.compile(
+    r"(-|\+(?!(\D?\d){7}))[$€£¥]?(?=[.,]?\d)\d*([.,' \xa0\u202f]\d{3})*([.,]\d*)?"
+    r"([eE][+-]?\d+)? ?[%€£¥]?|\+\d+[.,]\d+"
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Table:
     names: list[str]
     cells: pd.DataFrame
     separator: str
-    habits: Habits
+    reading: Reading
     notes: list[str]
 
     def place(self, name: str) -> int:
@@ -57,153 +53,100 @@ class Table:
         return ValueError(f"{where}: {cell!r} {problem}")
 
 
-def listed(items: Sequence[object], most: int = 12) -> str:
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(repr(item)[:60] for item in items[:most]) + more
-
-
-def read_table(path: Path, wanted: Sequence[str], habits: Habits) -> Table:
+def read_table(path: Path, wanted: Sequence[str], reading: Reading) -> Table:
     """The table whose header is the row that has most of the ``wanted`` names."""
     notes: list[str] = []
-    text = read_text(path, habits.encoding, notes)
-    if not text.strip():
-        raise ValueError(f"{path} is empty. Save the table again.")
-    separators = habits.separator or _SEPARATORS
-    if hint := re.match(r'"?sep=(.)"?\n', text, re.IGNORECASE):
-        # Excel hides this line, and does not count it as a row.
-        separators, text = habits.separator or hint[1], text[hint.end() :]
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_BYTES))
-    *_, separator, header = max(_candidates(text, separators, wanted))
-    rows, start, width = _body(path, text, separator, header, notes)
+    looked_for = {folded(name) for name in wanted}
 
-    try:
-        cells = pd.read_csv(
-            io.StringIO(text[start:]),
-            sep=separator,
-            names=range(width),
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except pd.errors.ParserError:
-        raise ValueError(f"{path} has a quote that is never closed. Remove it.") from None
-    cells.index += header
-    names = [tidy(name) for name in cells.loc[header]]
-    cells = cells.loc[rows]
+    def judge(records: Records) -> tuple[int, bool]:
+        hits, width, _ = _header(list(itertools.islice(records, ROWS_SEARCHED)), looked_for)
+        return hits, width > 1
+
+    sheet = read_sheet(path, reading, judge, notes)
+    records = iter(sheet.records)
+    top = list(itertools.islice(records, ROWS_SEARCHED))
+    _, width, header = _header(top, looked_for)
+    if not width:
+        raise ValueError(f"{path} is empty. Save the table again.")
+    if len(top[header]) > MOST_COLUMNS:
+        raise over_limit(path, f"{MOST_COLUMNS:,} columns")
+    if above := sum(map(bool, map(_filled, top[:header]))):
+        notes.append(f"The header is row {header + 1}. Left out: {above} row(s) of text above it.")
+    below = enumerate(itertools.chain(top[header + 1 :], records), header + 2)
+    rows = _body(path, top[header], below, notes, may_end_early=sheet.separator is None)
+    if not rows:
+        raise ValueError(f"{path} has no rows below its header, row {header + 1}.")
+
+    cells = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
+    names = [tidy(name) for name in top[header]]
     used = [place for place, name in enumerate(names) if name or "".join(cells[place]).strip()]
     cells = cells[used].set_axis(range(len(used)), axis=1)
-    names = [names[place] for place in used]
-    if width == 1 and not habits.separator:
-        # One column shows no separator, so take the one that usually goes with its numbers.
-        separator = ";" if "," in text[start:] else ","
-    return _without_total(Table(path, names, cells, separator, habits, notes))
-
-
-def _records(source: io.StringIO, separator: str) -> Iterator[list[str]]:
-    return csv.reader(source, delimiter=separator, skipinitialspace=True)
+    return Table(path, [names[p] for p in used], cells, sheet.separator or ",", reading, notes)
 
 
 def _filled(record: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in record)
 
 
-def _candidates(text: str, separators: str, wanted: Sequence[str]) -> Iterator[tuple]:
-    """Each early row under each separator, with what speaks for it as the header."""
-    names, source = {folded(name) for name in wanted}, io.StringIO(text)
-    for preference, separator in enumerate(separators):
-        source.seek(0)
-        records = list(itertools.islice(_records(source, separator), _ROWS_SEARCHED))
-        widths = Counter(len(record) for record in records if _filled(record))
-        fullest = 0
-        for number, record in enumerate(records, 1):
-            # Numbers below a row that is as full are data, even beside a value with a wanted name.
-            if 1 < _filled(record) <= fullest and any(map(_NUMBER.fullmatch, record)):
-                continue
-            fullest = max(fullest, _filled(record))
-            hits = len(names & {folded(cell) for cell in record[: MOST_COLUMNS + 1]})
-            # Words in a title or in a longer name are no columns.
-            if separator == " " and len(separators) > 1 and (len(widths) > 1 or not hits):
-                continue
-            # A header may lack the name of a first column of row labels, so it counts as filled.
-            filled = _filled(record[1:]) + bool(record)
-            alike = widths[len(record)] * (len(record) > 1)
-            yield (
-                hits,
-                bool(_filled(record)),
-                alike,
-                filled,
-                -preference,
-                -number,
-                separator,
-                number,
-            )
+def _header(records: list[list[str]], wanted: set[str]) -> tuple[int, int, int]:
+    """The header's number of wanted names, its width and its place. Ties go to the widest."""
+    best, fullest = (0, 0, 0), 0
+    for place, record in enumerate(records):
+        filled = _filled(record)
+        # Numbers below a row that is as full are data, even beside a value with a wanted name.
+        is_data = 1 < filled <= fullest and any(map(_NUMBER.fullmatch, record))
+        fullest = max(fullest, filled)
+        if filled and not is_data:
+            hits = len(wanted & {folded(cell) for cell in record[: MOST_COLUMNS + 1]})
+            # A header may lack the name of a first column of row labels, so that counts as filled.
+            width = 1 + _filled(record[1:])
+            best = (hits, width, place) if (hits, width) > best[:2] else best
+    return best
 
 
 def _body(
-    path: Path, text: str, separator: str, header: int, notes: list[str]
-) -> tuple[list[int], int, int]:
-    """The data rows' numbers, where the header starts in the text, and the longest row's length.
-
-    pandas would fill a short row with blanks, and so put its values under the wrong names.
-    """
-    source = io.StringIO(text)
-    records = _records(source, separator)
-    if above := sum(map(bool, map(_filled, itertools.islice(records, header - 1)))):
-        notes.append(f"The header is row {header}. Left out: {above} row(s) of text above it.")
-    start, names = source.tell(), next(records)
-    if len(names) > MOST_COLUMNS:
-        raise ValueError(f"{path} is over the limit of {MOST_COLUMNS:,} columns. Remove some.")
-    named = max((place for place, name in enumerate(names, 1) if name.strip()), default=0)
-    rows: list[int] = []
-    footer: list[tuple[int, int]] = []
-    width, after_gap = len(names), False
-    for number, record in enumerate(records, header + 1):
-        width, joined = max(width, len(record)), "".join(record)
-        if width > 2 * MOST_COLUMNS:
-            raise _ragged(path, number, len(record), named)
-        if not joined.strip() or record == names:
+    path: Path,
+    names: list[str],
+    records: Iterator[tuple[int, list[str]]],
+    notes: list[str],
+    *,
+    may_end_early: bool,
+) -> dict[int, list[str]]:
+    """The data rows by number, each with a cell for each name."""
+    places = [place for place, name in enumerate(names) if name.strip()]
+    first, named = places[0], places[-1] + 1
+    rows: dict[int, list[str]] = {}
+    waiting: dict[int, list[str]] = {}
+    beside, after_gap = [], False
+    for number, record in records:
+        if not "".join(record).strip() or record == names:
             after_gap = True
             continue
-        if "\n" in joined and any("\n" in c and c.count(separator) >= named > 1 for c in record):
-            raise ValueError(f"{path}, row {number}: a quote is not closed in its row. Remove it.")
-        alone = named > 1 and joined == record[0]
-        if alone and (len(record) == 1 or (named > 2 and (after_gap or footer))):
-            footer.append((number, len(record)))
-            continue
-        for row, length in [*footer, (number, len(record))]:
-            if length < named or (row == number and "".join(record[len(names) :]).strip()):
-                raise _ragged(path, row, length, named)
-            rows.append(row)
-        footer, after_gap = [], False
-        if len(rows) > MOST_ROWS:
-            raise ValueError(
-                f"{path} is over the limit of {MOST_ROWS:,} rows. Split it, or take a sample."
-            )
-    if footer:
-        notes.append(f"Left out as notes below the table: row(s) {listed([n for n, _ in footer])}.")
-    if not rows:
-        raise ValueError(f"{path} has no rows below its header, row {header}.")
-    return rows, start, width
-
-
-def _ragged(path: Path, row: int, length: int, named: int) -> ValueError:
-    return ValueError(
-        f"{path}, row {row}: it has {length} cell(s), but the header has {named}. Give each row "
-        "one cell for each name, and put quotes around a cell that holds the separator."
-    )
-
-
-def _without_total(table: Table) -> Table:
-    cells = table.cells
-    for place, cell in cells.iloc[-1].items():
-        is_first = not "".join(cells.iloc[-1, :place]).strip()
-        if len(cells) > 2 and _TOTAL.fullmatch(folded(cell)) and (cells[place] == cell).sum() == 1:
-            if not is_first:
-                raise table.fault(cells.index[-1], place, "looks like a row of totals. Delete it.")
-            table.notes.append(f"Left out as a summary: row {cells.index[-1]}, {cell.strip()!r}.")
-            return replace(table, cells=cells.iloc[:-1])
-    return table
+        # A lone text is a note, unless more data follow.
+        is_lone = len(places) > 1 and "".join(record) == "".join(record[: first + 1])
+        is_set_apart = len(places) > 2 and (after_gap or waiting)
+        waiting[number] = record
+        if not (is_lone and (is_set_apart or (len(record) == 1 and not may_end_early))):
+            for row, cells in waiting.items():
+                overflows = bool("".join(cells[len(names) :]).strip())
+                # In a text file, a cell too many or too few moves the others under wrong names.
+                if not may_end_early and (len(cells) < named or overflows):
+                    raise ValueError(
+                        f"{path}, row {row}: it has {len(cells)} cell(s), but the header has "
+                        f"{named}. Give each row one cell for each name, and put quotes around a "
+                        "cell that holds the separator."
+                    )
+                beside += [row] * overflows
+                if "".join(cells[: len(names)]).strip():
+                    rows[row] = cells[: len(names)] + [""] * (len(names) - len(cells))
+            waiting, after_gap = {}, False
+        if len(rows) + len(waiting) > MOST_ROWS:
+            raise over_limit(path, f"{MOST_ROWS:,} rows")
+    if beside:
+        notes.append(f"Left out: cells to the right of the last name, in row(s) {listed(beside)}.")
+    if waiting:
+        notes.append(f"Left out as notes below the table: row(s) {listed(list(waiting))}.")
+    return rows
 
 
 def as_text(cell: str) -> str:

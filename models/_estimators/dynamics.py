@@ -67,9 +67,7 @@ def _negative_log_likelihood(
     weights: dict[str, Any], net: TableNet, problem: Problem, rows: Any
 ) -> Any:
     weights = {name: value + PRIOR_MEANS.get(name, 0) for name, value in weights.items()}
-    x, y, counts, rounding = (
-        array.at[rows].get(mode="promise_in_bounds") for array in problem[:4]
-    )
+    x, y, counts, rounding = (array.at[rows].get(mode="promise_in_bounds") for array in problem[:4])
     output = net.output(jnp, weights, x)
     if net.is_regression:
         # Averaged over the values that round to y, or the noise could collapse onto equal targets.

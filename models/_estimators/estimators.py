@@ -154,7 +154,9 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
     def _warped_hdr(self, mean: np.ndarray, sd: np.ndarray, prob: float) -> np.ndarray:
         """For one input, from a table of the mixture that is finest where most draws lie."""
         middle, unit = np.median(mean), np.median(sd)
-        ends = np.arcsinh(np.array([min(mean - 7 * sd) - middle, max(mean + 7 * sd) - middle]) / unit)
+        ends = np.arcsinh(
+            np.array([min(mean - 7 * sd) - middle, max(mean + 7 * sd) - middle]) / unit
+        )
         grid = middle + unit * np.sinh(np.linspace(*ends, 400))
         nodes, kept = np.unique(self._target.inverse(grid), return_index=True)
         z = (grid[kept, None] - mean) / sd

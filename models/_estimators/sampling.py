@@ -258,7 +258,12 @@ def _groups(
         "stale": False,
     }
     shape = {"region": "ellipsoid", "beta": settings.beta, "curvature": "prior", "default_wall": 0}
-    mixture = {"mode_weights": "equal", "effective_modes": count, "merged_modes": 0, "lost_modes": 0}
+    mixture = {
+        "mode_weights": "equal",
+        "effective_modes": count,
+        "merged_modes": 0,
+        "lost_modes": 0,
+    }
     return {
         "posterior": group(chains.weights(center[:, None] + offsets), lp.shape, exact=0),
         "center": group(chains.weights(center), (count,)),

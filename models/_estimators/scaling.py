@@ -229,7 +229,9 @@ class TargetScaling:
         if self.knee is None:
             return self.inverse(mean), self.scale * sd
         center, first, second = self.inverse(mean), 0.0, 0.0
-        for node, weight in zip(_HERMITE_NODES, _HERMITE_WEIGHTS / _HERMITE_WEIGHTS.sum(), strict=True):
+        for node, weight in zip(
+            _HERMITE_NODES, _HERMITE_WEIGHTS / _HERMITE_WEIGHTS.sum(), strict=True
+        ):
             offset = (self.inverse(mean + node * sd) - center) / self.knee
             first, second = first + weight * offset, second + weight * offset**2
         spread = np.sqrt(np.maximum(second - first**2, 1e-300))

@@ -1,0 +1,87 @@
+"""Rows of a table that are no data: further headers above them, and summaries below."""
+
+import re
+
+import numpy as np
+
+from .cells import Cells
+from .text import folded
+
+_MOST_HEADERS, _MOST_SUMMARIES = 2, 6
+_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt):?")
+_STATISTIC = re.compile(r"(average|avg|mean|median|mittelwert|moyenne|min|max)(imum)?[.:]?")
+_LEAST_SUMMED = 10
+
+
+def data_rows(cells: Cells) -> Cells:
+    """What is left out is noted."""
+    notes = cells.table.notes
+    for _ in range(_MOST_HEADERS):
+        rows = cells.table.cells.index
+        if len(rows) < 3 or not _is_header(cells, rows[0]):
+            break
+        notes.append(f"Left out as a second header, or a row of units: row {rows[0]}.")
+        cells = cells.only(rows[1:])
+    rows = cells.table.cells.index
+    # Each summary is of the data alone, so the first one settles where those end.
+    for end in range(max(len(rows) - _MOST_SUMMARIES, 2), len(rows)):
+        if _is_summary(cells, rows[end]):
+            below = [row for row in rows[end:] if row == rows[end] or _label(cells, row)]
+            notes += [f"Left out as a summary: row {row}." for row in below]
+            return cells.only(rows.difference(below))
+    return cells
+
+
+def _is_header(cells: Cells, row: int) -> bool:
+    """Whether some of the row's cells are foreign to their columns, and none is at home there."""
+    foreign = False
+    for place in cells.table.cells:
+        texts = cells.parsed(place)["text"]
+        if row not in texts.index:
+            continue
+        counts = texts.value_counts()
+        if cells.is_plain(row, place) or counts[texts[row]] > 1:
+            return False
+        # Where other texts occur only once too, this one says nothing.
+        has_few_texts = len(texts) >= 10 and (counts == 1).sum() <= _MOST_HEADERS
+        foreign |= has_few_texts or (len(texts) > 1 and cells.is_plain(texts.index[-1], place))
+    return foreign and len(cells.table.names) > 1
+
+
+def _label(cells: Cells, row: int) -> str:
+    """A word such as "Total" in this row, unless it is one of its column's categories."""
+    table = cells.table.cells
+    for place, cell in table.loc[row].items():
+        word = folded(cell)
+        if (_TOTAL.fullmatch(word) or _STATISTIC.fullmatch(word)) and sum(
+            table[place] == cell
+        ) == 1:
+            return word
+    return ""
+
+
+def _is_summary(cells: Cells, row: int) -> bool:
+    """A word is not enough: "Average" can be a grade. The numbers must be those of the rows above."""
+    label, verdicts, has_gaps = _label(cells, row), [], False
+    for place in cells.table.cells:
+        parsed = cells.parsed(place)
+        has_gaps |= row not in parsed.index and len(parsed) > 0
+        if row in parsed.index and parsed.loc[row, ["point", "comma"]].notna().any():
+            marks = (parsed[mark].loc[:row].dropna() for mark in ("point", "comma"))
+            readings = (values.to_numpy() for values in marks if row in values.index)
+            verdicts.append(any(_sums_up(r[:-1], r[-1], labelled=bool(label)) for r in readings))
+            if not label and not verdicts[-1]:
+                return False
+    return 2 * sum(verdicts) > len(verdicts) or bool(_TOTAL.fullmatch(label) and has_gaps)
+
+
+def _sums_up(above: np.ndarray, value: float, *, labelled: bool) -> bool:
+    if not labelled:
+        is_amounts = (above >= 0).all() and (above > 0).sum() >= _LEAST_SUMMED
+        return bool(is_amounts and np.isclose(value, above.sum(), rtol=1e-4, atol=0))
+    if not len(above):
+        return False
+    # A spreadsheet rounds what it shows.
+    digits = len(np.format_float_positional(value).partition(".")[2])
+    statistics = [f(above) for f in (np.sum, np.mean, np.median, np.min, np.max)]
+    return bool(np.isclose(value, statistics, rtol=1e-3, atol=0.51 * 10.0**-digits).any())
