@@ -154,6 +154,8 @@ def ngboost(data: Split, seed: int) -> dict[str, float]:
     if data.is_regression:
         model, y = NGBRegressor(**settings), (data.y - data.y.mean()) / data.y.std()
     else:
+        # With natural gradients it diverges once a leaf is pure.
+        settings["natural_gradient"] = False
         model, y = NGBClassifier(k_categorical(data.y.max() + 1), **settings), data.y
     cut = int(0.8 * len(y))
     model.fit(data.x[:cut], y[:cut], data.x[cut:], y[cut:], early_stopping_rounds=30)

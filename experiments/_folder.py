@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
+
+from pp_bounded._io.atomic import remove_abandoned_drafts, writing
 
 _MARKER = "settings.json"
 
@@ -23,8 +24,9 @@ class StudyFolder:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file. Give a folder as --out.")
         self.path.mkdir(parents=True, exist_ok=True)
-        # A run that was killed while it wrote its settings has left nothing else.
-        if all(file.name == f"{_MARKER}.part" for file in self.path.iterdir()):
+        remove_abandoned_drafts(self.path)
+        # A run that was killed while it wrote its settings has left at most their draft.
+        if all(file.match(f".{_MARKER}.*.part") for file in self.path.iterdir()):
             self.write_text(_MARKER, json.dumps(wanted, indent=2))
             return
         found = self._settings()
@@ -49,7 +51,8 @@ class StudyFolder:
         return self.read(name)
 
     def save(self, name: str, result: xr.DataTree) -> None:
-        self._write(self.path / f"{name}.nc", partial(result.to_netcdf, engine="h5netcdf"))
+        with writing(self.path / f"{name}.nc") as draft:
+            result.to_netcdf(draft, engine="h5netcdf")
 
     def read(self, name: str) -> xr.DataTree:
         file = self.path / f"{name}.nc"
@@ -60,17 +63,9 @@ class StudyFolder:
             raise ValueError(f"{file} cannot be read. Delete it, and run again.") from error
 
     def write_text(self, name: str, text: str) -> Path:
-        self._write(self.path / name, lambda part: part.write_text(text, encoding="utf-8"))
+        with writing(self.path / name) as draft:
+            draft.write_text(text, encoding="utf-8")
         return self.path / name
-
-    def _write(self, file: Path, write: Callable[[Path], object]) -> None:
-        """Under another name first, so that an interrupted run leaves no half of a result."""
-        part = file.with_name(file.name + ".part")
-        try:
-            write(part)
-            part.replace(file)
-        finally:
-            part.unlink(missing_ok=True)
 
     def _settings(self) -> dict[str, Any]:
         try:

@@ -205,7 +205,7 @@ class Cells:
         return pd.Series(days, present.index).reindex(self.table.cells.index)
 
     def words(self, place: int, kept: Collection[str] = ()) -> pd.Series:
-        """Categories, with "" where they are missing. The ``kept`` spellings never count as that."""
+        """Categories, with "" for gaps. The ``kept`` spellings never count as gaps."""
         present = self._present(place, _MISSING, kept)
         spelling = {t: t.lower() if t.lower() in YES_OR_NO else t for t in present.unique()}
         return present.map(spelling).astype(object).reindex(self.table.cells.index, fill_value="")
@@ -222,7 +222,7 @@ def _in_century(years: np.ndarray, last_year: int) -> np.ndarray:
 def _times(found: list[re.Match[str] | None], order: str) -> np.ndarray:
     """NaT for what is no date in this order. pandas itself would try another order in silence."""
     times = np.full(len(found), np.datetime64("NaT"), "M8[s]")
-    first = np.array([int(date and date["first"] or -1) for date in found], int)
+    first = np.array([int((date and date["first"]) or -1) for date in found], int)
     texts = pd.Series([date and date.string for date in found], dtype=object)
     ordered = {"dayfirst": order == "day-first", "yearfirst": order == "year-first"}
     # The warnings are about zones that pandas does not know, whose times are refused.

@@ -12,7 +12,7 @@ import xarray as xr
 from scipy.spatial.distance import cdist
 
 from pp_bounded import evaluation as ev
-from pp_bounded.models._estimators.scaling import WILD_INPUT_GAP, column_scale, ordinary_range
+from pp_bounded.models._estimators.scaling import WILD_INPUT, column_scale, ordinary_range
 
 _MOST_CLUSTERS = 16
 _ROWS_PER_CLUSTER = 20
@@ -71,7 +71,7 @@ def fit_distance(x: np.ndarray, false_alarm: float, seed: int) -> Distance:
             f"--false-alarm {false_alarm:g} needs {needed + _LEAST_FITTED:,} training rows, but "
             f"there are {len(x):,}. Add rows, or allow more false alarms."
         )
-    low, high = np.transpose([ordinary_range(c, np.ones(len(x)), WILD_INPUT_GAP) for c in x.T])
+    low, high = np.transpose([ordinary_range(c, np.ones(len(x)), WILD_INPUT) for c in x.T])
     ordinary = np.flatnonzero(((low <= x) & (x <= high)).all(axis=1))
     rows = ordinary if len(ordinary) >= needed + _LEAST_FITTED else np.arange(len(x))
     first, rest = np.split(

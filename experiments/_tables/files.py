@@ -23,7 +23,8 @@ COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 
 _SEPARATORS = ",;\t| "
 # Given every encoding to choose from, chardet takes half of all Western tables for another.
-_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 cp932 gb18030".split()
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_ENCODINGS = (*_UNICODE, "cp1252", "cp1251", "cp932", "gb18030")
 
 Records = Iterable[list[str]]
 Judge = Callable[[Records], tuple[int, bool]]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import hashlib
 import shlex
 import shutil
 import sys
@@ -118,12 +117,10 @@ def _fit(args: argparse.Namespace, data: Prepared, out: Path) -> None:
     x, y = data.x[data.training], data.y[data.training]
     distance = fit_distance(x, args.false_alarm, args.seed)
 
-    # Of what was read, so that the same table saved in another way counts as the same.
-    digest = hashlib.sha256(data.x.tobytes() + repr((data.y.tolist(), data.columns)).encode())
     settings = {n: getattr(args, n) for n in ("held_out", "group", "time", "false_alarm", "seed")}
     settings |= {name: getattr(estimator, name) for name in _SETTINGS}
     with executor_at(args.scheduler) as executor:
-        StudyFolder(out, "fit", {"table": digest.hexdigest(), "target": data.target, **settings})
+        StudyFolder(out, "fit", {"table": data.digest, "target": data.target, **settings})
         is_finished = all((out / name).exists() for name in (MODEL, TABLE, HELD_OUT))
         if not (out / MODEL).exists():
             _sample(estimator, x, y, None if args.no_checkpoint else out / CHECKPOINT, executor)

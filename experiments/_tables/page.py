@@ -36,9 +36,9 @@ def page(model: TableModel, saved: HeldOut) -> Page:
     about, held_out, estimator = saved.about, saved.scores, model.estimator
     result = Page(f"{about['target']}, from {about['table']}")
     result.paragraph(
-        f"A {about['task']} on {len(model.columns):,} columns, fitted to {about['training_rows']:,} "
-        f"rows. Every score is from {held_out.sizes['input']:,} other rows, held out "
-        f"{how_held_out(about)}."
+        f"A {about['task']} on {len(model.columns):,} columns, fitted to "
+        f"{about['training_rows']:,} rows. Every score is from {held_out.sizes['input']:,} other "
+        f"rows, held out {how_held_out(about)}."
     )
     result.bullets(_findings(saved, estimator))
     result.table(
@@ -51,7 +51,7 @@ def page(model: TableModel, saved: HeldOut) -> Page:
         result.figure(
             _regression_figure(held_out),
             "Left: how often central intervals hold the target; a calibrated model stays in the "
-            "band 95% of the time. Right: predictions with their regions, for up to 200 rows.",
+            "band 95% of the time. Right: up to 200 predictions, with their regions.",
         )
         result.table(
             ["Fifth", "Predictions", "Rows", "Covered", "By chance", "Mean width"],
@@ -97,9 +97,10 @@ def _findings(saved: HeldOut, estimator: Any) -> list[tuple[str, str]]:
     else:
         skill = "The held-out rows do not show that the fit beats a forecast without the inputs."
 
+    where = ", overall and in each fifth of the predictions" * ("mean" in held_out)
     coverage = " ".join(coverage_faults(held_out)) or (
         f"The regions hold {int(held_out['covered'].sum()):,} of {count:,} targets, which agrees "
-        f"with their claim{', overall and in each fifth of the predictions' * ('mean' in held_out)}."
+        f"with their claim{where}."
     )
 
     ess, r_hat = held_out.attrs["ess"], held_out.attrs["r_hat"]
@@ -202,8 +203,9 @@ def _add_sampler(result: Page, estimator: Any) -> None:
     region, stats = estimator._groups["region"], estimator._groups["sample_stats"]
     sizes = " → ".join(map(str, estimator._net.sizes))
     result.paragraph(
-        f"A {estimator._net.activation} net of sizes {sizes}, with {stats.sizes['draw']:,} draws around "
-        f"each of {stats.sizes['chain']} modes, inside walls with β = {region.attrs['beta']:.2g}."
+        f"A {estimator._net.activation} net of sizes {sizes}, with {stats.sizes['draw']:,} draws "
+        f"around each of {stats.sizes['chain']} modes, inside walls with "
+        f"β = {region.attrs['beta']:.2g}."
     )
     rows = []
     for chain in range(region.sizes["chain"]):
@@ -221,8 +223,8 @@ def _add_sampler(result: Page, estimator: Any) -> None:
     result.table(
         ["Mode", "Step", "Distance", "Met the wall", "R-hat"],
         rows,
-        "Distance is from the mode, as a share of the wall's radius. R-hat compares the predictions "
-        "of a chain's two halves, and is near 1 once it has mixed.",
+        "Distance is from the mode, as a share of the wall's radius. R-hat compares the "
+        "predictions of a chain's two halves, and is near 1 once it has mixed.",
     )
     figure, ax = _figure(1)
     ax.plot(stats["lp"].values.T, linewidth=1)

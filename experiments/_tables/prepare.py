@@ -1,5 +1,6 @@
 """From a file and the roles of its columns to the numbers that are fitted and scored."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -38,7 +39,10 @@ class Roles(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """Every row that has a target, with the positions of those to fit and of those to score."""
+    """Every row that has a target, with the positions of those to fit and of those to score.
+
+    ``digest`` is of what was read, so that the same table saved in another way counts as the same.
+    """
 
     x: np.ndarray
     y: np.ndarray
@@ -48,6 +52,7 @@ class Prepared(NamedTuple):
     target: str
     task: str
     notes: list[str]
+    digest: str
 
 
 def prepare(path: Path, roles: Roles, reading: Reading, share: float, seed: int) -> Prepared:
@@ -86,17 +91,19 @@ def prepare(path: Path, roles: Roles, reading: Reading, share: float, seed: int)
     _note_wild_inputs(inputs, table.notes)
     if target.task == "regression":
         training, held_out = _without_wild_targets(target, training, held_out)
-    return Prepared(
-        x, target.y, training, held_out, columns, table.names[place], target.task, table.notes
-    )
+    digest = hashlib.sha256(repr(target.y.tolist()).encode())
+    for values in filter(None, [*inputs, group]):
+        digest.update(repr(values._replace(by_row=values.by_row.tolist())).encode())
+    about = table.names[place], target.task, table.notes, digest.hexdigest()
+    return Prepared(x, target.y, training, held_out, columns, *about)
 
 
 def _wild(values: pd.Series, *, is_target: bool) -> pd.Series:
     from pp_bounded.models._estimators import scaling
 
     values = values.dropna()
-    gap = scaling.WILD_TARGET_GAP if is_target else scaling.WILD_INPUT_GAP
-    return values[~values.between(*scaling.ordinary_range(values, np.ones(len(values)), gap))]
+    rule = scaling.WILD_TARGET if is_target else scaling.WILD_INPUT
+    return values[~values.between(*scaling.ordinary_range(values, np.ones(len(values)), rule))]
 
 
 def _note_wild_inputs(inputs: Sequence[Values], notes: list[str]) -> None:

@@ -61,7 +61,7 @@ def _label(cells: Cells, row: int) -> str:
 
 
 def _is_summary(cells: Cells, row: int) -> bool:
-    """A word is not enough: "Average" can be a grade. The numbers must be those of the rows above."""
+    """A word such as "Average" can be a grade, so the numbers must also sum up those above."""
     label, verdicts, has_gaps = _label(cells, row), [], False
     for place in cells.table.cells:
         parsed = cells.parsed(place)

@@ -73,7 +73,8 @@ def signs_of_dependence(target: Target, inputs: Sequence[Values]) -> Iterator[st
         codes, distinct = pd.factorize(values.by_row)
         if not _LEAST_GROUPS <= len(distinct) <= len(y) / 2 or values.kind == "date":
             continue
-        order = np.argsort(codes, kind="stable")
+        # Rows are paired at random within a group, since the file may be sorted by its target.
+        order = np.lexsort([np.random.default_rng(0).random(len(codes)), codes])
         paired = np.diff(codes[order]) == 0
         # A measurement repeats too, but its equal values do not stand in scattered blocks.
         in_blocks = np.count_nonzero(np.diff(codes)) < len(distinct)

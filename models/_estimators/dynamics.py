@@ -1,9 +1,10 @@
 """How a table's net is trained and sampled: pure functions, compiled once for many tables.
 
-The chain is underdamped Langevin dynamics on mini-batches, reflected at the wall. It has no
-Metropolis test, which would need all the rows at every step. Each weight's step is divided by the
-running root mean square of its gradient, and that estimate jumps to meet any sudden large
-gradient. So a kick is bounded, and a chain cannot blow up however little noise the table has.
+The chain is underdamped Langevin dynamics on mini-batches, with the core's kick, flight and wall.
+It is not the core's transition, whose Metropolis test would need all the rows, and whose metric is
+fixed after the warm-up. Here each weight's step is divided by the running root mean square of its
+gradient, and that estimate jumps to meet any sudden large gradient. So a kick is bounded, and a
+chain cannot blow up however little noise the table has.
 
 Positions are flat vectors in prior sds. Whatever differs between tables is an argument, the random
 numbers included: drawing them here would double the time to compile.
@@ -18,13 +19,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from pp_bounded._sampler import flight
+from pp_bounded._jax.backend import JAX
+from pp_bounded._placement.region import Region
+from pp_bounded._sampler import boundary
+from pp_bounded._sampler.energy import kick, refresh
+from pp_bounded._sampler.flight import Particle, fly_freely
+from pp_bounded._sampler.harmonic import leapfrog
 from pp_bounded._sampler.scale import Scale
 
 from .net import PRIOR_MEANS, TableNet
 
-# The share of the velocity that outlasts each block of steps; the rest is drawn afresh.
-_PERSISTENCE = 0.96
+_WALL = boundary.choose("reflect", isotropic=False, fitted=False)
+# The velocity is renewed in part before each block of steps, and 1/e of it outlasts this many.
+_MEMORY_BLOCKS = 25
 _MEMORY_STEPS = 1000
 _LARGEST_KICK = 5.5
 
@@ -37,7 +44,6 @@ class Problem(NamedTuple):
         rounding: The variance that rounding has added to each target.
         prior_sds: For each weight. Zero for padding, which neither moves nor counts.
         class_mask: Added to the logits, to rule out the padding's classes.
-        batch_noise: The variance of a batch's gradient, over that of all the rows' gradient.
     """
 
     x: Any
@@ -46,11 +52,25 @@ class Problem(NamedTuple):
     rounding: Any
     prior_sds: Any
     class_mask: Any
-    batch_noise: Any
+
+
+class Tuning(NamedTuple):
+    """What is fixed for one chain.
+
+    Attributes:
+        moving: 1 for each weight that is sampled, and otherwise 0.
+        gradient_variance: Of a batch's gradient at equilibrium, in units of the curvature.
+    """
+
+    center: Any
+    radius: Any
+    step_size: Any
+    moving: Any
+    gradient_variance: Any
 
 
 class State(NamedTuple):
-    particle: flight.Particle
+    particle: Particle
     squared_gradient: Any
 
 
@@ -103,52 +123,43 @@ def descend(
     return position, moments.nu
 
 
-def _fly(particle: flight.Particle, time: Any, radius: Any, metric: Scale) -> flight.Particle:
+def _fly(particle: Particle, time: Any, region: Region, metric: Scale) -> Particle:
     """Few steps meet the wall, and aiming at it would add a quarter to the time of each."""
-    ball = Scale(1.0)
 
-    def reflected() -> flight.Particle:
-        start = particle._replace(slack=radius**2 - particle.offset @ particle.offset)
-        leg = jax.lax.while_loop(
-            lambda leg: leg.leaves & (leg.particle.contacts - start.contacts < flight.MAX_BOUNCES),
-            lambda leg: flight.bounce(jnp, leg, ball, metric),
-            flight.first_leg(jnp, start, time, radius, ball, metric),
-        )
-        return flight.land(leg._replace(time=jnp.where(leg.leaves, 0, leg.time)))
+    def reflected() -> Particle:
+        start = particle._replace(slack=region.radius**2 - particle.offset @ particle.offset)
+        no_noise: Any = None
+        end = _WALL.fly(JAX, region, metric, start, leapfrog(time), no_noise).particle
+        return JAX.select(end.slack < 0, start, end)
 
-    free = flight.fly_freely(particle, time, ball, metric)
-    return jax.lax.cond(free.offset @ free.offset > radius**2, reflected, lambda: free)
+    free = fly_freely(particle, time, region.shape, metric)
+    return jax.lax.cond(free.offset @ free.offset > region.radius**2, reflected, lambda: free)
 
 
 @partial(jax.jit, static_argnums=0)
 def advance(
-    net: TableNet,
-    problem: Problem,
-    center: Any,
-    radius: Any,
-    step_size: Any,
-    state: State,
-    batches: Any,
-    noise: Any,
+    net: TableNet, problem: Problem, tuning: Tuning, state: State, batches: Any, noise: Any
 ) -> tuple[State, Any]:
     """The state after ``batches``, (block, step, row), and the mean potential on the way.
 
-    ``noise`` is standard normal, (block, weight).
+    ``noise``, (block, weight), is Gaussian with the temperature for its variance.
     """
+    center, radius, step_size, moving, gradient_variance = tuning
+    region = Region(center, Scale(1.0), radius)
 
     def step(state: State, rows: Any) -> tuple[State, Any]:
         particle, squares = state
         value, gradient = potential(net, problem, center + particle.offset, rows)
         squares += (gradient**2 - squares) / _MEMORY_STEPS
         squares = jnp.maximum(squares, (gradient / _LARGEST_KICK) ** 2)
-        # At equilibrium the gradient's variance is the curvature, of which the prior gives 1.
-        metric = (problem.prior_sds > 0) * jax.lax.rsqrt(squares / problem.batch_noise + 1)
-        kicked = particle._replace(velocity=particle.velocity - step_size * metric * gradient)
-        return State(_fly(kicked, step_size, radius, Scale(metric)), squares), value
+        # One over the root of the curvature, of which the prior gives 1.
+        metric = moving * jax.lax.rsqrt(squares / gradient_variance + 1)
+        kicked = particle._replace(velocity=kick(particle.velocity, metric * gradient, step_size))
+        return State(_fly(kicked, step_size, region, Scale(metric)), squares), value
 
     def block(state: State, inputs: Any) -> tuple[State, Any]:
         rows, fresh = inputs
-        velocity = _PERSISTENCE * state.particle.velocity + math.sqrt(1 - _PERSISTENCE**2) * fresh
+        velocity = refresh(jnp, state.particle.velocity, fresh, jnp.asarray(_MEMORY_BLOCKS))
         state = state._replace(particle=state.particle._replace(velocity=velocity))
         return jax.lax.scan(step, state, rows)
 

@@ -11,15 +11,17 @@ from scipy.special import logsumexp, ndtr, softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
 
 from pp_bounded import evaluation as ev
 from pp_bounded.evaluation._draws import check_share
 from pp_bounded.evaluation._hdr import density, intervals
 
 from .base import BoundedEstimator
-from .scaling import WILD_TARGET_GAP, TargetScaling, ordinary_range
+from .scaling import WILD_TARGET, TargetScaling, ordinary_range
 
 _DIMS = ("chain", "draw", "input")
+_NODES = 300
 
 
 def _mean(draws: xr.DataArray) -> np.ndarray:
@@ -39,7 +41,7 @@ class BoundedClassifier(ClassifierMixin, BoundedEstimator):
             in prior sds. By default 2. From 1.5 on, the wall is hardly ever met.
         modes: How many nets to train. Each gets one chain.
         epochs: Adam's steps for each mode, each on a batch of up to 256 rows.
-        num_warmup: As for ``MCMC``, for each chain. On 1,000 rows a transition is 400 steps, or
+        num_warmup: As for ``MCMC``, for each chain. On 1,000 rows a transition is 200 steps, or
             800 for the regressor; on ten times the rows it is 2.5 times as long.
         num_samples: As for ``MCMC``.
         thinning: As for ``MCMC``.
@@ -143,26 +145,30 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
 
     def hdr(self, X: Any, prob: float = 0.95) -> ev.HDR:
         """Each input's smallest region that holds ``prob``, as one or more intervals."""
-        if not hasattr(self, "_target") or self._target.knee is None:
+        check_is_fitted(self)
+        if self._target.knee is None:
             return super().hdr(X, prob)
         check_share(prob)
-        means, sds = np.reshape(self._output(X), (self._num_draws, 2, -1)).transpose(1, 2, 0)
-        unions = [self._warped_hdr(mean, sd, prob) for mean, sd in zip(means, sds, strict=True)]
-        inputs = xr.DataArray(np.zeros(len(unions)), {"input": np.arange(len(unions))})
-        return ev.HDR._from_batch(intervals.stack(unions), inputs, prob)
+        batch = intervals.join([self._warped_hdr(output, prob) for output in self._outputs(X)])
+        inputs = xr.DataArray(np.zeros(len(batch)), {"input": np.arange(len(batch))})
+        return ev.HDR._from_batch(batch, inputs, prob)
 
-    def _warped_hdr(self, mean: np.ndarray, sd: np.ndarray, prob: float) -> np.ndarray:
-        """For one input, from a table of the mixture that is finest where most draws lie."""
-        middle, unit = np.median(mean), np.median(sd)
-        ends = np.arcsinh(
-            np.array([min(mean - 7 * sd) - middle, max(mean + 7 * sd) - middle]) / unit
-        )
-        grid = middle + unit * np.sinh(np.linspace(*ends, 400))
-        nodes, kept = np.unique(self._target.inverse(grid), return_index=True)
-        z = (grid[kept, None] - mean) / sd
-        height = np.exp(-(z**2) / 2) @ (1 / sd) * self._target.slope(nodes) * self._target.knee
-        mass = np.diff(ndtr(z).mean(axis=1))
-        return density._level_set(nodes, height, mass, prob).clip(min=0)
+    def _warped_hdr(self, output: np.ndarray, prob: float) -> np.ndarray:
+        """From a table of each input's mixture, which is finest where most of its draws lie."""
+        means, sds = output.reshape(self._num_draws, 2, -1, 1).swapaxes(0, 1)
+        middle, unit = np.median(means, axis=0), np.median(sds, axis=0)
+        ends = np.hstack([(means - 7 * sds).min(axis=0), (means + 7 * sds).max(axis=0)])
+        grid = middle + unit * np.sinh(np.linspace(*np.arcsinh((ends - middle) / unit).T, _NODES).T)
+        height, below = np.zeros_like(grid), np.zeros_like(grid)
+        for mean, sd in zip(means, sds, strict=True):
+            z = (grid - mean) / sd
+            height += np.exp(-(z**2) / 2) / sd
+            below += ndtr(z)
+        nodes = self._target.inverse(grid)
+        # In units of the knee, and capped, so that the heights' squares stay in range.
+        height *= np.minimum(self._target.slope(nodes) * self._target.knee, 1e100)
+        found = density._level_set(nodes, height, np.diff(below), prob)
+        return intervals.covered([found.clip(min=0)])
 
     def _density_and_cdf(self, X: Any, y: Any) -> np.ndarray:
         """Each row's log density, and the probability below its target."""
@@ -182,7 +188,7 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
 
     def _usable_targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         y, counted = self._numbers(y), weights > 0
-        low, high = ordinary_range(y[counted], weights[counted], WILD_TARGET_GAP)
+        low, high = ordinary_range(y[counted], weights[counted], WILD_TARGET)
         if (wild := counted & ((y < low) | (y > high))).any():
             warnings.warn(
                 f"Left out {wild.sum():,} row(s) whose target, such as {y[wild][0]:g} in row "

@@ -5,7 +5,7 @@ sizes, whose programs later fits reuse. Padding adds nothing to the likelihood, 
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import xarray as xr
+from scipy.special import softmax
 from tqdm.auto import tqdm
 
-from pp_bounded._placement.fit import Curvature, Search
+from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._run.checkpoint import Checkpoint, opened
 from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import run_jobs
 from pp_bounded._sampler import flight, wall
 
-from .dynamics import Problem, State, advance, descend, sites
+from .dynamics import Problem, State, Tuning, advance, descend, sites
 from .net import LOG_NOISE, PRIOR_MEANS, TableNet
 
 _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_CLASSES = 2048, 16, 4
@@ -34,8 +35,11 @@ _STEP_SIZE = 0.06
 # One call of the compiled chain takes this many blocks of this many steps.
 _BLOCKS, _STEPS = 20, 10
 # Calls in a transition on 1,000 rows. A classifier's posterior is wider, and is crossed sooner.
-_CALLS = {"regression": 4, "classification": 2}
+_CALLS = {"regression": 4, "classification": 1}
 _DRAWS_FILE = "draws.nc"
+_FOLDS, _TRUSTED_HELD_OUT, _ENOUGH_HELD_OUT = 4, 500, 2000
+# A trial chain is this many times shorter than a real one.
+_TRIAL_DIVISOR = 5
 
 
 class Rows(NamedTuple):
@@ -59,6 +63,19 @@ class Settings:
     num_samples: int
     thinning: int
     seed: int
+
+
+class Regime(NamedTuple):
+    """A chain's temperature, and the gain at which it holds every layer, or None to sample them."""
+
+    temperature: float
+    gain: float | None
+
+
+POSTERIOR = Regime(1.0, None)
+# Where classes hardly overlap, the posterior's draws only blur right answers, and chains that stay
+# near a mode predict better. Where labels are noisy, those overfit.
+_COLD = tuple(Regime(0.05, gain) for gain in (1.0, 2.0, 4.0))
 
 
 def bucket(count: int, least: int) -> int:
@@ -90,7 +107,8 @@ class Chains:
         filling = np.full(max(self.batch_size - len(order), 0), len(visits))
         self.order = np.concatenate([order, filling]).astype(np.int32)
         batches = len(self.order) / self.batch_size
-        batch_noise = 1 + (batches - 1) * np.average(weights, weights=rows.weights)
+        # The variance that taking a batch adds to the gradient, in units of the curvature.
+        self.batch_noise = (batches - 1) * np.average(weights, weights=rows.weights)
 
         length = bucket(len(visits) + 1, _LEAST_ROWS)
         self.problem = Problem(
@@ -98,11 +116,10 @@ class Chains:
             *(_pad(values, (length,)) for values in (rows.y, weights * batches, rows.rounding)),
             self.flat(settings.prior_sds),
             _pad(np.zeros(net.sizes[-1]), (outputs,), _IMPOSSIBLE),
-            np.float32(batch_noise),
         )
         # The batches' noise heats the chain in proportion to the step's square.
-        self.step_size = _STEP_SIZE * min(1, math.sqrt(2 / batch_noise))
-        self.calls = math.ceil(_CALLS[net.task] * (len(order) / 1000) ** 0.4)
+        self.step_size = _STEP_SIZE * min(1, math.sqrt(2 / (1 + self.batch_noise)))
+        self.calls = max(round(_CALLS[net.task] * (len(order) / 1000) ** 0.4), 1)
         self.radius = settings.beta * math.sqrt(net.size)
 
     def flat(self, values: Mapping[str, Any]) -> np.ndarray:
@@ -130,58 +147,110 @@ class Chains:
             ready, waiting = np.split(np.append(waiting, fresh), [size])
             yield ready.reshape(steps, self.batch_size)
 
-    def train(self, problem: Problem, generator: np.random.Generator) -> tuple[Any, Any]:
-        """A mode, with the gains held at 1 and the noise at the target's own sd.
+    def train(self, problem: Problem, generator: np.random.Generator, gain: float = 1) -> Any:
+        """A mode and its mean squared gradient, with the gains and the noise held fixed.
 
-        On few rows the joint mode passes through every target with next to no noise, and a chain
-        hardly ever climbs out of that funnel. From a smooth fit it finds the posterior quickly.
+        The noise is the target's own sd. On few rows the joint mode passes through every target
+        with next to no noise, and a chain hardly ever climbs out of that funnel.
         """
-        shapes, epochs = self.net.shapes, self.settings.epochs
+        shapes, epochs, sds = self.net.shapes, self.settings.epochs, self.settings.prior_sds
         is_free = {n: n.endswith(("kernel", "bias")) and n != "noise.kernel" for n in shapes}
         start = {name: is_free[name] * generator.normal(0, 0.5, s) for name, s in shapes.items()}
-        if self.net.is_regression:
-            start[LOG_NOISE] = -PRIOR_MEANS[LOG_NOISE] / self.settings.prior_sds[LOG_NOISE]
+        for name in shapes:
+            if name == LOG_NOISE:
+                start[name] = -PRIOR_MEANS[name] / sds[name]
+            elif not shapes[name]:
+                start[name] = math.log(gain) / sds[name]
         rates = np.linspace(_LEARNING_RATE, _LEARNING_RATE / 10, epochs, dtype=np.float32)
         batches = next(self.batches(generator, epochs))
         return descend(self.padded, problem, self.flat(start), self.flat(is_free), batches, rates)
 
-    def sample(self, mode: int, progress_bar: bool) -> dict[str, np.ndarray]:
-        """One mode's center, and its chain's state after each transition past the warm-up."""
-        settings, problem = self.settings, jax.device_put(self.problem)
-        generator = np.random.default_rng([settings.seed, mode])
-        center, squares = self.train(problem, generator)
-        radius, step_size, zero = np.float32([self.radius, self.step_size, 0])
-        at_rest = np.zeros(center.shape, np.float32)
+    def sample(
+        self,
+        problem: Problem,
+        regime: Regime,
+        generator: np.random.Generator,
+        is_kept: Iterable[bool],
+    ) -> dict[str, np.ndarray]:
+        """A new mode, and its chain's state after each transition that ``is_kept``."""
+        problem = jax.device_put(problem)
+        center, squares = self.train(problem, generator, regime.gain or 1)
+        moving = self.flat({n: regime.gain is None or "gain" not in n for n in self.net.shapes})
+        numbers = self.radius, self.step_size, self.batch_noise + regime.temperature, 0
+        radius, step_size, gradient_variance, zero = np.array(numbers, np.float32)
+        tuning = Tuning(center, radius, step_size, moving, gradient_variance)
+        at_rest = np.zeros_like(moving)
         state = State(flight.Particle(at_rest, at_rest, radius**2, zero), squares)
         batches, records = self.batches(generator, _BLOCKS * _STEPS), []
-        description = f"mode {mode + 1} of {settings.modes}"
-        transitions = range(-settings.num_warmup, settings.num_samples)
-        for number in tqdm(transitions, description, leave=False, disable=not progress_bar):
+        for keep in is_kept:
             state, values = state._replace(particle=state.particle._replace(contacts=zero)), []
             for _ in range(self.calls):
                 rows = next(batches).reshape(_BLOCKS, _STEPS, -1)
-                noise = generator.standard_normal((_BLOCKS, len(at_rest)), np.float32)
-                state, value = advance(
-                    self.padded, problem, center, radius, step_size, state, rows, noise
-                )
+                noise = generator.standard_normal((_BLOCKS, len(moving)), np.float32)
+                noise *= math.sqrt(regime.temperature)
+                state, value = advance(self.padded, problem, tuning, state, rows, noise)
                 values.append(float(value))
             if not np.isfinite(values).all():
                 raise FloatingPointError(
                     "The net's density overflows. Bring prior_scale and sample_weight nearer to 1."
                 )
-            if number >= 0 and (number + 1) % settings.thinning == 0:
+            if keep:
                 records.append((state.particle.offset, state.particle.contacts, -np.mean(values)))
         offsets, contacts, lp = map(np.array, zip(*records, strict=True))
         return {"center": np.asarray(center), "offsets": offsets, "contacts": contacts, "lp": lp}
 
 
-def _sample_mode(shared: tuple[Chains, Checkpoint | None, bool], mode: int) -> dict[str, Any]:
-    chains, checkpoint, progress_bar = shared
+def choose_regimes(chains: Chains, rows: Rows, progress_bar: bool) -> list[Regime]:
+    """One for each mode. A classifier's are those whose mixture does best in cross-validation.
+
+    On few rows the first of several samples the posterior, as a guard against a lucky validation.
+    """
+    settings, net = chains.settings, chains.net
+    if net.is_regression or len(rows.y) < 2 * _FOLDS:
+        return [POSTERIOR] * settings.modes
+    generator, regimes = np.random.default_rng(settings.seed), [POSTERIOR, *_COLD]
+    folds = np.array_split(generator.permutation(len(rows.y)), _FOLDS)
+    folds = folds[: min(settings.modes, math.ceil(_ENOUGH_HELD_OUT / len(folds[0])))]
+    folds = [fold[:_ENOUGH_HELD_OUT] for fold in folds]
+    warmup, draws = (
+        math.ceil(n / _TRIAL_DIVISOR) for n in (settings.num_warmup, settings.num_samples)
+    )
+
+    def likelihoods(regime: Regime, fold: np.ndarray) -> np.ndarray:
+        row_weights = chains.problem.row_weights.copy()
+        row_weights[fold] = 0
+        problem = chains.problem._replace(row_weights=row_weights)
+        found = chains.sample(problem, regime, generator, [False] * warmup + [True] * draws)
+        logits = net.output(np, chains.weights(found["center"] + found["offsets"]), rows.x[fold])
+        return softmax(logits.astype(float), axis=1).mean(axis=0)[rows.y[fold], range(len(fold))]
+
+    trials = tqdm(regimes, "cross-validation", leave=False, disable=not progress_bar)
+    table = np.array([np.concatenate([likelihoods(r, fold) for fold in folds]) for r in trials])
+    weights = rows.weights[np.concatenate(folds)]
+    chosen = [0] * (settings.modes > 1 and len(weights) < _TRUSTED_HELD_OUT)
+    while len(chosen) < settings.modes:
+        chosen.append(int(np.argmax(np.log(table[chosen].sum(axis=0) + table + 1e-300) @ weights)))
+    return [regimes[number] for number in chosen]
+
+
+def _sample_mode(
+    shared: tuple[Chains, Checkpoint | None, bool], job: tuple[int, Regime]
+) -> dict[str, Any]:
+    (chains, checkpoint, progress_bar), (mode, regime) = shared, job
+
+    def sample() -> dict[str, Any]:
+        settings = chains.settings
+        counts = range(1 - settings.num_warmup, 1 + settings.num_samples)
+        is_kept = [count > 0 and count % settings.thinning == 0 for count in counts]
+        shown = tqdm(is_kept, f"mode {mode + 1}", leave=False, disable=not progress_bar)
+        generator = np.random.default_rng([settings.seed, mode + 1])
+        return chains.sample(chains.problem, regime, generator, shown)
+
     if checkpoint is None:
-        return chains.sample(mode, progress_bar)
+        return sample()
     with checkpoint.job(f"mode-{mode + 1}") as own:
         if not own.has(_DRAWS_FILE):
-            own.write_arrays(_DRAWS_FILE, {"chain": chains.sample(mode, progress_bar)})
+            own.write_arrays(_DRAWS_FILE, {"chain": sample()})
         return own.read_arrays(_DRAWS_FILE)[0]["chain"]
 
 
@@ -204,9 +273,14 @@ def sample_table(
             known = asdict(net) | asdict(replace(settings, prior_sds={}))
             folder = exits.enter_context(opened(checkpoint, "fit", Fingerprint(known, probes, {})))
         shared = chains, folder, progress_bar and executor is None
-        jobs = run_jobs(_sample_mode, shared, {mode: mode for mode in modes}, executor=executor)
+        regimes = choose_regimes(chains, rows, progress_bar)
+        jobs = run_jobs(
+            _sample_mode, shared, {m: (m, regimes[m]) for m in modes}, executor=executor
+        )
         found = dict(tqdm(jobs, "modes", len(modes), disable=not progress_bar))
-    return _groups(chains, **{name: np.stack([found[m][name] for m in modes]) for name in found[0]})
+    groups = _groups(chains, **{n: np.stack([found[m][n] for m in modes]) for n in found[0]})
+    groups["region"]["temperature"] = ("chain", [regime.temperature for regime in regimes])
+    return groups
 
 
 def _groups(

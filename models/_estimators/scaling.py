@@ -1,7 +1,7 @@
 """From a table's numbers to those that the net sees. A row's weight counts as repeats of it."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
@@ -12,9 +12,21 @@ _LINEAR_RANGE = 4.0
 _SKEWED_INPUT, _SKEWED_TARGET = 1.0, 0.5
 _ROWS_FOR_WARP = 2000
 _MOST_BIAS = 0.1
-# A wild input still counts, as a mark. A wild target costs its row, so it must lie further out.
-WILD_INPUT_GAP, WILD_TARGET_GAP = 5, 20
 _HERMITE_NODES, _HERMITE_WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
+
+
+class Wildness(NamedTuple):
+    """Wild values lie ``gap`` times further from the others than those spread.
+
+    They are at most 2% of the rows, or one repeated value in up to this ``share`` of them.
+    """
+
+    gap: float
+    share: float
+
+
+# A wild input still counts, as a mark. A wild target costs its row, so the rule is stricter.
+WILD_INPUT, WILD_TARGET = Wildness(5, 0.25), Wildness(20, 0.05)
 
 
 def location_and_scale(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
@@ -35,31 +47,25 @@ def _skewness(values: np.ndarray, weights: np.ndarray) -> float:
     return float(np.average((values / sd - mean / sd) ** 3, weights=weights))
 
 
-def ordinary_range(values: np.ndarray, weights: np.ndarray, gap: float) -> tuple[float, float]:
-    """The limits beyond which values are wild, as −9999 is among temperatures.
+def ordinary_range(values: np.ndarray, weights: np.ndarray, rule: Wildness) -> tuple[float, float]:
+    """The limits beyond which values are wild, or infinity on a side that has none.
 
-    Wild values lie ``gap`` times further from the others than those spread. They are at most 2% of
-    the rows, or one repeated value in up to 25%. A side without any has an infinite limit.
-
-    >>> ordinary_range(np.array([10.0, 12, 14, 11, -9999]), np.ones(5), gap=5)
-    (5.0, inf)
+    >>> ordinary_range(np.array([10.0, 12, 14, 11, -9999]), np.ones(5), WILD_INPUT)
+    (0.0, inf)
     """
     distinct, codes = np.unique(values, return_inverse=True)
     shares = np.bincount(codes, weights) / np.sum(weights)
     if len(distinct) < 4:
         return -np.inf, np.inf
 
-    def most_wild(shares: np.ndarray) -> int:
-        return max(int(np.searchsorted(shares.cumsum(), 0.02, "right")), int(shares[0] <= 0.25))
-
     def upper_limit(ascending: np.ndarray, shares: np.ndarray) -> float:
-        # The spread is measured without whatever could be wild on the other side.
-        first = most_wild(shares)
-        for last in range(max(len(shares) - 1 - most_wild(shares[::-1]), 2), len(shares) - 1):
+        # The spread is measured from `first`, past the few that could be wild on the other side.
+        first, few = (np.searchsorted(s.cumsum(), 0.02, "right") for s in (shares, shares[::-1]))
+        most = max(few, shares[-1] <= rule.share)
+        for last in range(max(len(shares) - 1 - most, first + 2), len(shares) - 1):
             spread = ascending[last] - ascending[first]
-            step = ascending[last + 1] - ascending[last]
-            if last - first >= 2 and step > gap * spread:
-                return float(ascending[last] + gap * spread / 2)
+            if ascending[last + 1] - ascending[last] > rule.gap * spread:
+                return float(ascending[last] + rule.gap * spread / 2)
         return np.inf
 
     return 0.0 - upper_limit(-distinct[::-1], shares[::-1]), upper_limit(distinct, shares)
@@ -108,7 +114,7 @@ class InputScaling:
         found: dict[str, Any] = {"has_gaps": not present.all(), "linear_range": _LINEAR_RANGE}
         if not present.any():
             return cls(**found | {"mean": 0.0, "scale": np.inf})
-        low, high = ordinary_range(values[present], weights[present], WILD_INPUT_GAP)
+        low, high = ordinary_range(values[present], weights[present], WILD_INPUT)
         ordinary = (low <= values) & (values <= high)
         values, weights = values[ordinary], weights[ordinary]
         least, middle = _quantile(values, [0.002, 0.5], weights)

@@ -15,9 +15,10 @@ from pp_bounded._io import netcdf
 from pp_bounded.evaluation import regression_metrics
 from pp_bounded.experiments._cli import main
 from pp_bounded.experiments._tables import fit
-from pp_bounded.experiments._tables.held_out import split_rows
+from pp_bounded.experiments._tables.options import Reading
 from pp_bounded.experiments._tables.predict import _numbers
-from pp_bounded.experiments._tables.run import Run
+from pp_bounded.experiments._tables.prepare import Roles, prepare
+from pp_bounded.experiments._tables.run import HeldOut, TableModel
 from pp_bounded.models import load
 
 SAVED = Path(__file__).parent / "saved" / "run-format-1"
@@ -103,19 +104,40 @@ def test_a_region_of_two_intervals_names_its_gap(folder, monkeypatch):
 
 
 def test_the_held_out_scores_are_those_of_the_saved_estimator(folder):
-    saved, table = Run.read(folder / "run"), houses(300, 0)
-    rows = table.iloc[split_rows(table["change"].values, "regression", 0.2, 0)[1]]
-    x = np.column_stack([rows["area"], *(rows["town"] == c for c in saved.columns[1].categories)])
-    expected = regression_metrics(saved.estimator().to_inference_data(x), rows["change"].values)
-    assert float(saved.held_out["nll"].mean()) == pytest.approx(expected.nll)
+    model, saved = TableModel.read(folder / "run"), HeldOut.read(folder / "run")
+    data = prepare(folder / "houses.csv", Roles("change"), Reading(), 0.2, 0)
+    rows = houses(300, 0).iloc[data.held_out]
+    x = np.column_stack([rows["area"], *(rows["town"] == c for c in model.columns[1].categories)])
+    expected = regression_metrics(model.estimator.to_inference_data(x), rows["change"].values)
+    assert float(saved.scores["nll"].mean()) == pytest.approx(expected.nll)
     assert (saved.about["training_rows"], len(rows)) == (240, 60)
 
 
-def test_every_class_keeps_a_training_row():
-    y = np.array([*"abcdefgh", *"z" * 12], object)
-    training, held_out = split_rows(y, "classification", 0.9, 0)
-    assert set(y[training]) == set(y)
-    assert sorted([*training, *held_out]) == list(range(20))
+def test_the_two_files_that_predict_needs_hold_no_rows(folder, tmp_path, capsys):
+    for name in ("model.nc", "table.nc"):
+        shutil.copy(folder / "run" / name, tmp_path)
+        for group in netcdf.read_whole(tmp_path / name).groups.values():
+            assert not {60, 240, 300} & set(group.sizes.values())
+    assert run("predict", tmp_path, folder / "houses.csv", "--out", tmp_path / "p.csv") == 0
+    assert run("report", tmp_path) == 2
+    assert "no held-out.nc" in capsys.readouterr().err
+
+
+def test_fit_names_a_damaged_model_and_makes_a_missing_one_again(folder, tmp_path, capsys):
+    shutil.copytree(folder / "run", out := tmp_path / "run")
+    (out / "model.nc").write_bytes(b"cut short")
+    assert run(*fit_command(folder, out)) == 2
+    assert "model.nc is damaged" in capsys.readouterr().err
+    (out / "model.nc").unlink()
+    assert run(*fit_command(folder, out)) == 0
+    assert "already" not in capsys.readouterr().err
+
+
+def test_fit_says_when_a_chain_has_not_mixed(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("pp_bounded.models._estimators.base._MOST_R_HAT", 0)
+    shutil.copytree(folder / "run", tmp_path / "run")
+    assert run(*fit_command(folder, tmp_path / "run")) == 0
+    assert "2 of 2 chains have not mixed" in capsys.readouterr().out
 
 
 def test_names_stay_text_in_the_csv(labelled, tmp_path):
@@ -149,13 +171,18 @@ def test_names_stay_text_in_the_report(labelled):
     assert all(text in page.text for text in (TARGET, COLUMN, LABEL, "The inputs help"))
 
 
-def test_the_report_says_when_regions_are_too_narrow(folder, tmp_path):
-    saved = Run.read(folder / "run")
-    shutil.copy(folder / "run/model.nc", tmp_path)
-    saved.held_out["covered"][::2] = False
-    Run(tmp_path, saved.columns, saved.distance, saved.held_out, saved.about).write()
+def test_the_report_says_when_the_top_tenths_regions_are_too_narrow(folder, tmp_path):
+    shutil.copytree(folder / "run", tmp_path, dirs_exist_ok=True)
+    saved = HeldOut.read(tmp_path)
+    scores = xr.concat([saved.scores] * 4, "input").sortby("mean")
+    # 90% in all, but 54% in the top tenth.
+    scores["covered"][:] = np.arange(240) % 17 > 0
+    scores["covered"][-24:] = np.arange(24) >= 11
+    HeldOut(scores, saved.about).write(tmp_path)
     assert run("report", tmp_path) == 0
-    assert "too narrow" in Parts(tmp_path / "report.html").text
+    text = Parts(tmp_path / "report.html").text
+    assert "highest tenth of the predictions, regions that claim 90% hold 13 of 24" in text
+    assert "In all the rows" not in text
 
 
 def test_nothing_is_overwritten_unasked(folder, tmp_path, capsys):
@@ -237,7 +264,7 @@ def test_a_run_of_format_1_still_predicts_the_same_and_reports(tmp_path):
 
 def test_a_newer_or_damaged_run_is_refused_by_name(tmp_path, capsys):
     groups, header = netcdf.read_whole(SAVED / "table.nc")
-    netcdf.write(tmp_path / "table.nc", groups, header | {"run_format": 2}, overwrite=False)
+    netcdf.write(tmp_path / "table.nc", groups, header | {"run_format": 3}, overwrite=False)
     assert run("report", tmp_path) == 2
     assert "newer format" in capsys.readouterr().err
     (tmp_path / "table.nc").write_bytes((SAVED / "table.nc").read_bytes()[:-100])

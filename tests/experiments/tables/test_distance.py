@@ -32,6 +32,13 @@ def test_rows_equal_to_common_training_rows_are_not_flagged():
     assert not distance.flags(distance(x[:3])).any()
 
 
+def test_a_wild_training_value_does_not_hide_its_column():
+    x = two_groups(600, np.random.default_rng(0))
+    x[:8, 2] = -9999
+    distance = fit_distance(x, 0.05, 0)
+    assert distance.flags(distance(np.array([[0, 0, 1], [0, 0, 15]]))).tolist() == [False, True]
+
+
 def test_too_few_rows_for_the_rate_are_refused():
     with pytest.raises(ValueError, match="needs 104 training rows"):
         fit_distance(np.zeros((100, 2)), 0.01, 0)

@@ -1,15 +1,18 @@
 import csv
+import datetime
+import gzip
 import io
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
-from pp_bounded.experiments._tables import table as _table
-from pp_bounded.experiments._tables import text as _table_text
+from pp_bounded.experiments._tables import files
 from pp_bounded.experiments._tables.cells import Cells
-from pp_bounded.experiments._tables.columns import encode, learn_columns, read_target
-from pp_bounded.experiments._tables.options import Habits
+from pp_bounded.experiments._tables.columns import encode, learn_columns, read_inputs, read_target
+from pp_bounded.experiments._tables.options import Reading
+from pp_bounded.experiments._tables.rows import data_rows
 from pp_bounded.experiments._tables.table import as_text, read_table
 
 CLEAN = """area,built,city,price
@@ -17,7 +20,25 @@ CLEAN = """area,built,city,price
 -1250.25,2020-11-23,"Paris, 5e",20
 77,2021-01-02,Köln,30
 """
-X = [[54.5, 43528, 1, 0], [-1250.25, 44158, 0, 1], [77, 44198, 1, 0]]
+X = [[54.5, 43528, 1], [-1250.25, 44158, 0], [77, 44198, 1]]
+FRAME = pd.read_csv(io.StringIO(CLEAN), parse_dates=["built"])
+TYPED = [list(FRAME), *FRAME.astype(object).to_numpy().tolist()]
+
+
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(write_only=True), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+def table_of(**columns):
+    """With a target of its own, unless one is given."""
+    frame = pd.DataFrame(columns)
+    return frame.assign(price=frame.get("price", np.sin(frame.index).round(2))).to_csv(index=False)
 
 
 def separated(separator):
@@ -35,16 +56,17 @@ def dated(*dates):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, columns=None, task="regression", **habits):
+    def read(content, columns=None, task="regression", **reading):
         path = tmp_path / "t.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        wanted = [column.name for column in columns] if columns else ["price"]
+        cells = data_rows(Cells(read_table(path, wanted, Reading(**reading))))
         if columns:
-            table = read_table(path, [c.name for c in columns], Habits(**habits))
-            return encode(Cells(table), columns)
-        table = read_table(path, ["price"], Habits(**habits))
-        target = read_target(table, "price", task, is_text=False)
-        cells = Cells(target.table)
-        columns = learn_columns(cells, [table.place("price")], [])
+            return encode(cells, columns)
+        target = read_target(cells, "price", task, is_text=False)
+        cells, rows = target.cells, np.arange(len(target.y))
+        inputs = read_inputs(cells, [cells.table.place("price")], [], [])
+        columns = learn_columns(cells.table, inputs, rows)
         return encode(cells, columns).x, target, columns
 
     return read
@@ -70,6 +92,21 @@ SAME = {
     "footer": CLEAN + "\nSource: ours,,,\n",
     "code fence": f"```csv\n{CLEAN}```\n",
     "totals": CLEAN + "Total,,,60.5\n",
+    "a total and a mean": CLEAN + "-1118.75,,Total,60.5\n-372.92,,Average,20.2\n",
+    "row of units": CLEAN.replace("price\n", "price\nm²,,,$\n"),
+    "group names above": "House,,,Sale\n" + CLEAN,
+    "line break in a cell": CLEAN.replace("Paris, 5e", "1, Rue Neuve,\nParis, 5e, France"),
+    "gzip": gzip.compress(separated(";").encode("cp1252")),
+    "Parquet": FRAME.astype({"area": "f4", "city": "category"}).set_axis([3, 1, 7]).to_parquet(),
+    "workbook": workbook(data=TYPED),
+    "workbook of text": workbook(data=csv.reader(io.StringIO(CLEAN))),
+    "workbook with notes": workbook(
+        about=[["price"], ["of houses"]],
+        data=[[], [None, "Houses"], *([None, *row] for row in TYPED), [], [None, "Source: ours"]],
+    ),
+    "weekdays": dated(
+        *(f'"{d}"' for d in ("Mon, 4 March 2019", "23rd Nov 2020", "Sat 2021-01-02"))
+    ),
     "repeated header": CLEAN.replace("77,", "area,built,city,price\n77,"),
     "row without a target": CLEAN + "oops,,Bonn,\n",
     "pandas' index": pd.read_csv(io.StringIO(CLEAN)).to_csv(),
@@ -97,8 +134,14 @@ REFUSED = {
     "no column 'price'. Its columns are 'area', 'built'": CLEAN.replace("price", "cost"),
     "no column 'price'. Its columns are 'a', 'topic'": "a,topic\n1,size\n2,price\n3,age\n",
     "2 columns called 'area'": CLEAN.replace("built", "area"),
-    "workbook": b"PK\x03\x04...",
-    "line 2: the text is not UTF-8": CLEAN.replace("Köln", "Москва").encode("cp1251"),
+    "no .xlsx workbook": b"PK\x03\x04...",
+    "damaged gzip": gzip.compress(CLEAN.encode())[:-9],
+    "damaged Parquet": FRAME.to_parquet()[:-9],
+    "neither text": b"\x89PNG\r\n\x1a\n\0\0\0",
+    "sheets 'a', 'b'. Choose one with --sheet": workbook(a=TYPED, b=TYPED),
+    "row 2, column 'area': '#REF!'": workbook(a=[TYPED[0], ["#REF!", *TYPED[1][1:]], *TYPED[2:]]),
+    "no column 'price'. Its columns are 'a', 'unit price'": "a,unit price\n1,2\n3,4\n",
+    "row 2: a quote is not closed": CLEAN.replace("Köln", '"Köln', 1),
     "row 3: it has 5 cell": CLEAN.replace('"', ""),
     "row 4: it has 3 cell": CLEAN.replace("77,", ""),
     "quote": CLEAN.replace(",30", ',"30'),
@@ -111,7 +154,6 @@ REFUSED = {
     "--date-order": dated("04/03/2019", "12/11/2020", "02/01/2021"),
     "'1.234' can be read two ways": "a;price\n1.234;1\n12;2\n",
     "'1,234' can be read two ways": 'a,price\n"1,234",1\n12,2\n',
-    "sum of the rows above": "a,price\n" + "1,2\n0,3\n" * 6 + ",30\n",
     "no column to predict from": "a,price\n1,1\n1,2\n",
 }
 
@@ -128,25 +170,120 @@ def test_options_and_other_columns_settle_what_is_ambiguous(read):
     assert read("a;price\n1.234;1,5\n12;2\n")[0][0, 0] == 1234
     assert read("a,price\n1.234,1\n12,2\n")[0][0, 0] == 1.234
     assert read(REFUSED["--date-order"], date_order="month-first")[0][0, 1] == 43558
-    russian = CLEAN.replace("Köln", "Москва").encode("cp1251")
-    assert read(russian, encoding="cp1251")[2][2].categories[0] == "Москва"
+    assert read(dated("19/03/04", "20/11/23", "21/01/02"), date_order="year-first")[0].tolist() == X
+    polish = CLEAN.replace("Köln", "Łódź").encode("cp1250")
+    assert read(polish, encoding="cp1250")[2][2].categories[0] == "Łódź"
+    with pytest.raises(ValueError, match="line 2: the text is not utf-8"):
+        read(polish, encoding="utf-8")
+    assert read(workbook(a=TYPED[:3], b=TYPED), sheet="B")[0].tolist() == X
+
+
+def test_a_workbooks_numbers_need_no_decimal_mark(read):
+    rows = [["a", "b", "price"], [1.234, "1,5", 1], [2.345, "2,5", 2]]
+    for decimal in (None, "comma"):
+        assert read(workbook(s=rows), decimal=decimal)[0].tolist() == [[1.234, 1.5], [2.345, 2.5]]
+
+
+def test_a_comma_and_a_space_separate_cells_that_hold_spaces(read):
+    rows = "east yard, 60.5, 115.8\nwest yard, 67.8, 118.8\n" * 3
+    assert [c.name for c in read("site name, width, price\n" + rows)[2]] == ["site name", "width"]
+
+
+def test_a_last_row_is_a_summary_only_if_its_numbers_are(read):
+    rows = "a,grade,price\n" + "1,Poor,2\n4,Good,6\n" * 6
+    assert len(read(rows + "3,Average,5\n")[0]) == 13
+    assert len(read(rows + "2.5,Average,4\n")[0]) == 12
+    assert len(read(rows + "30,,48\n")[0]) == 12
+
+
+def test_a_surveys_second_header_is_no_class(read):
+    text = "Age,Cycles?,price\nResponse,Response,Response\n" + "<30,No,Yes\n30+,Yes,No\n" * 6
+    target = read(text, task=None)[1]
+    assert set(target.y) == {"yes", "no"}
+    assert "second header, or a row of units: row 2" in target.cells.table.notes[0]
+
+
+def years_of(x):
+    return [(datetime.date(1899, 12, 30) + datetime.timedelta(days)).year for days in x[:, 0]]
+
+
+def test_two_digit_years_form_one_run_that_ends_by_today(read):
+    years = list(range(1935, 2006, 5))
+    x, _, columns = read(table_of(born=[f"9/28/{year % 100:02}" for year in years]))
+    assert years_of(x) == years
+    assert years_of(read("born\n9/28/40\n28-Sep-22\n", columns).x) == [1940, 2022]
+
+    now = datetime.date.today().year
+    due = table_of(due=[f"9/28/{year % 100:02}" for year in range(now - 2, now + 3)])
+    with pytest.raises(ValueError, match=r"row 5.*past or the future.*--last-year"):
+        read(due)
+    assert years_of(read(due, last_year=now + 30)[0]) == list(range(now - 2, now + 3))
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        ("1.1 1.10 1.2 1.20", "classification"),
+        ("007 7 08", None),
+        ("1234567890123456781 1234567890123456782 1234567890123456783", None),
+        ("EU NA APAC", None),
+        ("K Na Cl", None),
+    ],
+)
+def test_labels_stay_as_they_were_typed(read, labels, task):
+    labels = labels.split() * 2
+    assert (
+        read(table_of(a=np.arange(len(labels)) ** 2, price=labels), task=task)[1].y.tolist()
+        == labels
+    )
+
+
+def test_na_is_a_gap_among_words_and_is_asked_about_among_longer_codes(read):
+    assert read(table_of(a=[1, 5, 2], price=["cat", "NA", "dog"]), task=None)[1].y.size == 2
+    with pytest.raises(ValueError, match=r"row 3.*a label or a gap"):
+        read(table_of(a=[1, 5, 2], price=["EMEA", "NA", "APAC"]), task=None)
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers", "is_kept"),
+    [
+        ("n", range(1, 21), False),
+        ("respondent", range(9000, 8980, -1), False),
+        ("n", [7 * i % 20 for i in range(20)], False),
+        ("OrderID", [i**3 for i in range(20)], False),
+        ("paid", [i**3 for i in range(20)], True),
+        ("year", range(1990, 2010), True),
+    ],
+)
+def test_a_column_that_numbers_the_rows_is_left_out(read, name, numbers, is_kept):
+    columns = read(table_of(**{name: numbers, "a": np.arange(20) % 3}))[2]
+    assert (name in [column.name for column in columns]) == is_kept
+
+
+def test_hundreds_of_categories_get_an_input_each(read):
+    assert read(table_of(shop=[f"shop {i % 300}" for i in range(900)]))[0].shape == (900, 300)
 
 
 def test_each_size_limit_is_enforced(read, monkeypatch):
     with pytest.raises(ValueError, match="limit of 1,000 columns"):
         read("price" + ",a" * 1000 + "\n" + "1," * 1000 + "1\n")
     with pytest.raises(ValueError, match="limit of 100,000 rows"):
-        read("a,price\n" + "1,2\n" * (_table.MOST_ROWS + 1))
-    monkeypatch.setattr(_table_text, "MOST_BYTES", len(CLEAN) - 1)
-    with pytest.raises(ValueError, match=r"limit of \d+ MB"):
-        read(CLEAN)
+        read("a,price\n" + "1,2\n" * (files.MOST_ROWS + 1))
+    monkeypatch.setattr(files, "MOST_BYTES", 50_000)
+    long = pd.DataFrame({"a": "x" * 100, "price": np.arange(1000) % 2})
+    text, book = long.to_csv().encode(), workbook(s=[list(long), *long.to_numpy().tolist()])
+    packed = [gzip.compress(text), book, long.to_parquet()]
+    assert max(map(len, packed)) < files.MOST_BYTES
+    for content in (text, *packed):
+        with pytest.raises(ValueError, match=r"limit of \d+ MB, unpacked"):
+            read(content)
 
 
 def test_gaps_and_new_categories_follow_the_stated_rules(read):
-    x, _, columns = read("a,b,c,price\n1,5,x,1\nNA,6,x,2\n4,9,y,3\n")
-    assert x.tolist() == [[1, 0, 5, 1, 0], [2.5, 1, 6, 1, 0], [4, 0, 9, 0, 1]]
+    x, _, columns = read("a,b,c,price\n1,5,x,1\nNA,6,x,2\n4,9,y,3\n5,6,y,1\n")
+    assert x.tolist()[:3] == [[1, 0, 5, 1, 0], [4, 1, 6, 1, 0], [4, 0, 9, 0, 1]]
     new = read("C,extra,b,a\nY,0,,2\nz,0,1,\n,0,1,1\n", columns)
-    assert new.x.tolist() == [[2, 0, 6, 0, 1], [2.5, 1, 1, 0, 0], [1, 0, 1, 0, 0]]
+    assert new.x.tolist() == [[2, 0, 6, 0, 1], [4, 1, 1, 0, 0], [1, 0, 1, 0, 0]]
     assert new.novelties == [["no value in b"], ["a new category in c"], ["no value in c"]]
 
 
@@ -157,21 +294,20 @@ def test_a_share_is_not_taken_for_the_percentage_that_was_fitted(read):
 
 
 def test_a_row_of_units_is_not_predicted(read):
-    with pytest.raises(ValueError, match=r"row 2: .* a row of units"):
-        read(CLEAN.replace("price\n", "price\n,,,$\n"), read(CLEAN)[2])
+    assert read(CLEAN.replace("price\n", "price\n,,,$\n"), read(CLEAN)[2]).x.tolist() == X
 
 
 def test_names_are_left_out_and_letter_case_keeps_categories_apart(read):
     rows = "".join(f"n{i}x,{['AA', 'Aa', 'aa'][i % 3]},{i}\n" for i in range(12))
     _, target, columns = read("name,gene,price\n" + rows)
     assert [(c.name, c.categories) for c in columns] == [("gene", ["AA", "Aa", "aa"])]
-    assert "'name' is left out" in " ".join(target.table.notes)
+    assert "'name' is left out" in " ".join(target.cells.table.notes)
 
 
 @pytest.mark.parametrize(
     ("values", "task", "y"),
     [
-        ("1 2.0 3", "classification", ["1", "2", "3"]),
+        ("1 2 2.0 2", "classification", ["1", "2", "2", "2"]),
         ("1 2.5 3", "regression", [1, 2.5, 3]),
         ("TRUE false True", "classification", ["true", "false", "true"]),
     ],
@@ -183,7 +319,16 @@ def test_the_task_is_told_from_the_target(read, values, task, y):
 
 
 def test_formulas_become_text_and_numbers_stay_numbers():
-    for cell in ("=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", "＝1"):
+    for cell in (
+        "=1+1",
+        "+A1",
+        "-2+3",
+        "@SUM(A1)",
+        "\t=1",
+        "＝1",
+        "+44 20 7946 0000",
+        "+4930123456",
+    ):
         assert as_text(cell) == "'" + cell.strip()
     for cell in ("-1.5", "-1.234,5", "+3", "-1e-05", "-12%", "a-b", "me@example.org", "a, -b"):
         assert as_text(cell) == cell

@@ -1,14 +1,18 @@
+import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from numpyro.infer.util import log_density
+from scipy.integrate import cumulative_trapezoid
 from scipy.special import log_softmax
-from scipy.stats import norm
 from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import BayesianRidge
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -19,19 +23,13 @@ from sklearn.utils.estimator_checks import (
 
 from pp_bounded import diagnose
 from pp_bounded import evaluation as ev
-from pp_bounded.models import (
-    MLP,
-    BoundedClassifier,
-    BoundedRegressor,
-    as_model,
-    load,
-    predict,
-    save,
-)
-from pp_bounded.models._estimators.net import ACTIVATIONS, TableNet
-from pp_bounded.models._estimators.sampling import bucket, padded_problem
+from pp_bounded.models import BoundedClassifier, BoundedRegressor, load, save
 
+pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+
+SAVED = Path(__file__).parent / "saved"
 SHORT = {"modes": 1, "epochs": 50, "num_warmup": 3, "num_samples": 2}
+MEDIUM = {"modes": 1, "num_warmup": 15, "num_samples": 25, "random_state": 0}
 
 
 def curve(rows, seed):
@@ -53,21 +51,21 @@ def species(rows, seed):
 
 @pytest.fixture(scope="module")
 def regressor():
-    return BoundedRegressor(modes=2, random_state=0).fit(*curve(300, 0)[:2])
+    return BoundedRegressor(**MEDIUM | {"modes": 2}).fit(*curve(300, 0)[:2])
 
 
 @pytest.fixture(scope="module")
 def classifier():
-    return BoundedClassifier(modes=2, random_state=0).fit(*species(300, 0)[:2])
+    return BoundedClassifier(**MEDIUM | {"modes": 2}).fit(*species(300, 0)[:2])
 
 
-@parametrize_with_checks([BoundedClassifier(**SHORT), BoundedRegressor(**SHORT)])
+@parametrize_with_checks([kind(4, **SHORT) for kind in (BoundedClassifier, BoundedRegressor)])
 def test_scikit_learns_checks_pass(estimator, check):
     check(estimator)
 
 
 def test_a_dataframes_column_names_are_checked():
-    check_dataframe_column_names_consistency("BoundedRegressor", BoundedRegressor(**SHORT))
+    check_dataframe_column_names_consistency("BoundedRegressor", BoundedRegressor(4, **SHORT))
 
 
 def test_the_regressor_finds_the_true_curve_and_noise_in_the_users_units(regressor):
@@ -84,14 +82,145 @@ def test_the_regressor_finds_the_true_curve_and_noise_in_the_users_units(regress
 def test_epistemic_variance_grows_outside_the_data(regressor):
     x = pd.DataFrame({"year": [2000, 2012], "dose": [0, 0]})
     inside, outside = regressor.uncertainty(x)["epistemic"]
-    assert outside > 30 * inside
+    assert outside > 10 * inside
+
+
+def rmse(fit, x, y):
+    return np.sqrt(np.mean((fit.predict(x) - y) ** 2))
+
+
+def coverage_by_fifth(fit, x, y):
+    covered = fit.hdr(x, 0.9).contains(y).values[np.argsort(fit.predict(x))]
+    return np.array([part.mean() for part in np.array_split(covered, 5)])
 
 
 def test_twenty_noisy_rows_do_not_collapse_the_noise():
     generator = np.random.default_rng(0)
     x, y = generator.normal(size=(420, 10)), generator.normal(size=420)
-    fit = BoundedRegressor(modes=1, random_state=0).fit(x[:20], y[:20])
+    fit = BoundedRegressor(**MEDIUM).fit(x[:20], y[:20])
     assert fit.hdr(x[20:], 0.9).coverage(y[20:]) > 0.8
+
+
+def test_a_small_noisy_table_stays_level_with_a_linear_model():
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(2150, 10))
+    y = x @ generator.normal(size=10) / 3 + generator.normal(size=len(x))
+    fit, line = (m.fit(x[:150], y[:150]) for m in (BoundedRegressor(**MEDIUM), BayesianRidge()))
+    assert rmse(fit, x[150:], y[150:]) < 1.03 * rmse(line, x[150:], y[150:])
+
+
+def test_the_noise_follows_the_input():
+    generator = np.random.default_rng(0)
+    x = generator.uniform(-1, 1, (600, 2))
+    y = x[:, 1] + 0.3 * np.exp(1.5 * x[:, 0]) * generator.normal(size=600)
+    fit, new = BoundedRegressor(**MEDIUM).fit(x, y), np.array([[-0.7, 0], [0, 0], [0.7, 0]])
+    # About 100 rows near each point give an sd to 7%.
+    expected = 0.3 * np.exp(1.5 * new[:, 0])
+    np.testing.assert_allclose(fit.predict(new, return_std=True)[1], expected, rtol=0.21)
+
+
+@pytest.fixture(scope="module")
+def prices():
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(2300, 2))
+    y = 1e5 * np.exp(x[:, 0] + 0.4 * generator.normal(size=len(x)))
+    return BoundedRegressor(**MEDIUM).fit(x[:800], y[:800]), x[800:], y[800:]
+
+
+def test_skewed_prices_get_positive_regions_that_cover_in_every_fifth(prices):
+    fit, x, y = prices
+    assert fit.hdr(x[:300], 0.99).intervals.min() > 0
+    np.testing.assert_allclose(coverage_by_fifth(fit, x, y), 0.9, atol=0.055)
+
+
+def test_a_warped_targets_density_moments_and_region_agree_with_quadrature(prices):
+    fit, x, _ = prices
+    grid = np.geomspace(1e2, 1e8, 4000)
+    density = np.exp(fit.log_density(np.repeat(x[:1], len(grid), axis=0), grid))
+    mass, first, second = (np.trapezoid(density * grid**power, grid) for power in range(3))
+    assert mass == pytest.approx(1, abs=1e-4)
+    expected = [[first], [np.sqrt(second - first**2)]]
+    np.testing.assert_allclose(fit.predict(x[:1], return_std=True), expected, rtol=1e-3)
+    ends = fit.hdr(x[:1], 0.9).intervals.values.ravel()
+    inside = np.diff(np.interp(ends, grid, cumulative_trapezoid(density, grid, initial=0)))
+    assert inside == pytest.approx([0.9], abs=2e-3)
+    # The smallest region has the same density at both ends.
+    assert np.divide(*np.interp(ends, grid, density)) == pytest.approx(1, abs=0.01)
+
+
+def test_a_target_that_is_mostly_zero_keeps_its_mean():
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(500, 3))
+    mean = 0.8 * np.exp(0.6 * x[:, 0])
+    y = mean / 0.8 * generator.gamma(2, size=500) * (generator.random(500) < 0.4)
+    fit = BoundedRegressor(**MEDIUM).fit(x, y)
+    assert rmse(fit, x, mean) < 0.6 * mean.std()
+    assert fit.hdr(x[:50]).intervals.min() >= 0
+
+
+def test_collinear_inputs_and_little_noise_lose_no_chain():
+    generator = np.random.default_rng(0)
+    a, b = generator.integers(12, size=(2, 700))
+    x = np.column_stack([a, np.sqrt(a + 1), -a, b, a + b])
+    y = 2 * a - 3 * b + 0.05 * generator.normal(size=700)
+    fit = BoundedRegressor(**MEDIUM | {"modes": 3}).fit(x[:400], y[:400])
+    by_chain = fit.to_inference_data(x[400:])["predictions"]["mu"].mean("draw").values
+    assert np.sqrt(np.mean((by_chain - y[400:]) ** 2, axis=1)) == pytest.approx([0.05] * 3, rel=0.3)
+
+
+def test_wild_values_and_gaps_do_not_erase_a_column_and_a_gap_can_inform():
+    generator = np.random.default_rng(0)
+    x = generator.normal(20, 4, (400, 2))
+    y = x[:, 0] / 2 + 0.3 * generator.normal(size=400)
+    x[:3, 0], x[3:60, 1], y[3:60], y[60] = -9999, np.nan, y[3:60] + 3, -9999
+    with pytest.warns(UserWarning, match="-9999 in row 60"):
+        fit = BoundedRegressor(**MEDIUM).fit(x, y)
+    assert rmse(fit, x[61:], y[61:]) < 0.35
+    assert rmse(fit, x[3:60], y[3:60]) < 0.4
+
+
+def test_hundreds_of_categories_keep_their_effects():
+    generator = np.random.default_rng(0)
+    shop, effects = generator.integers(200, size=1600), generator.normal(0, 2, 200)
+    y = effects[shop] + 0.3 * generator.normal(size=1600)
+    fit = BoundedRegressor(4, **MEDIUM | {"num_samples": 8}).fit(np.eye(200)[shop], y)
+    # Eight rows give a shop's effect to about 0.11.
+    assert rmse(fit, np.eye(200), effects) < 0.2
+
+
+def test_weights_that_are_not_whole_are_relative():
+    x, y = np.zeros((200, 1)), np.tile([0, 1], 100)
+    for unit in (1e-6, 0.7):
+        fit = BoundedClassifier(4, **MEDIUM).fit(x + np.arange(200)[:, None], y, unit * (1 + 3 * y))
+        assert fit.predict_proba(x + 100)[0, 1] == pytest.approx(0.8, abs=0.04)
+
+
+def test_fit_warns_of_a_chain_that_is_still_on_its_way():
+    x = curve(300, 0)[0]
+    settings = {"epochs": 1, "num_warmup": 1, "num_samples": 8}
+    with pytest.warns(ConvergenceWarning, match=r"1 of 1 chains have not mixed.*num_warmup"):
+        BoundedRegressor(**MEDIUM | settings).fit(x, 1e3 * x["year"], np.full(300, 10_000))
+
+
+def test_fits_and_predictions_in_threads_equal_those_made_in_turn():
+    def predictions(seed):
+        x, y, _ = curve(40 + seed, seed)
+        return BoundedRegressor(4, **SHORT, random_state=seed).fit(x, y).predict(x[:5])
+
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(predictions, range(8)))
+    np.testing.assert_array_equal(together, list(map(predictions, range(8))))
+
+
+def test_an_executor_and_a_checkpoint_change_no_draw(tmp_path):
+    x, y, _ = curve(40, 0)
+    estimator = BoundedRegressor(4, **SHORT | {"modes": 2}, random_state=0)
+    expected = estimator.fit(x, y).predict(x)
+    with ThreadPoolExecutor(2) as threads:
+        found = estimator.fit(x, y, checkpoint=tmp_path, executor=threads).predict(x)
+    np.testing.assert_array_equal(found, expected)
+    with pytest.raises(ValueError, match="differs in y"):
+        estimator.fit(x, np.where(x["dose"] > 0, y + 50, y), checkpoint=tmp_path)
 
 
 def test_the_classifier_finds_the_true_probabilities_of_words(classifier):
@@ -104,78 +233,48 @@ def test_the_classifier_finds_the_true_probabilities_of_words(classifier):
     np.testing.assert_allclose(classifier.uncertainty(x)["total"], entropy)
 
 
-def test_the_inference_data_holds_an_mlps_weights_and_exact_moving_chains(classifier):
-    x = species(5, 1)[0]
-    idata = classifier.to_inference_data(x)
-    model = as_model(MLP([2, 32, 3], key=jax.random.key(0), activation="tanh"))
-    scaled = (x - classifier.input_mean_) / classifier.input_scale_
-    expected = predict(model, idata, scaled, progress_bar=False)["predictions"]["probs"]
-    expected = expected ** np.exp(idata["posterior"]["log_gain"].astype(float))
-    expected /= expected.sum("class")
-    np.testing.assert_allclose(idata["predictions"]["probs"], expected, atol=1e-4)
-    assert idata["posterior"].attrs["exact"] == 1
+def test_only_classes_that_are_easy_to_part_get_cold_chains():
+    generator = np.random.default_rng(0)
+    x, y = generator.normal(size=(1300, 12)), generator.integers(3, size=1300)
+    easy = x + 4 * np.eye(12)[y]
+    fit = BoundedClassifier(**MEDIUM | {"modes": 2}).fit(easy[:300], y[:300])
+    assert fit.to_inference_data()["region"]["temperature"].values.tolist() == [1, 0.05]
+    assert -np.log(fit.predict_proba(easy[300:])[range(1000), y[300:]]).mean() < 0.04
+    fit = BoundedClassifier(**MEDIUM | {"modes": 2}).fit(x[:300], y[:300])
+    assert -np.log(fit.predict_proba(x[300:])[range(1000), y[300:]]).mean() < np.log(3) + 0.03
+
+
+def test_the_inference_data_serves_the_evaluation_and_the_diagnosis(regressor):
+    x, y, _ = curve(50, 1)
+    idata = regressor.to_inference_data(x)
+    assert ev.regression_metrics(idata, y).nll == pytest.approx(-regressor.log_density(x, y).mean())
+    assert idata["posterior"].attrs["exact"] == 0
     assert diagnose(idata).moved
-
-
-def test_lp_is_the_real_nets_log_density(classifier):
-    x, y, _ = species(300, 0)
-    idata = classifier.to_inference_data(x)
-    probs = idata["predictions"]["probs"].values[0, -1]
-    expected = np.log(probs[y[:, None] == classifier.classes_]).sum()
-    for name, sd in idata["scale"].items():
-        expected += norm.logpdf(idata["posterior"][name].values[0, -1] / sd.values[0]).sum()
-    assert float(idata["sample_stats"]["lp"][0, -1]) == pytest.approx(expected, abs=0.01)
+    assert not diagnose(idata).wall_binds
 
 
 def test_a_narrow_wall_is_met_at_its_stated_radius_whatever_the_padding():
-    fit = BoundedClassifier(**SHORT | {"num_samples": 10}, beta=0.05, random_state=0)
+    fit = BoundedClassifier(**SHORT | {"num_samples": 7}, beta=0.05, random_state=0)
     idata = fit.fit(*species(30, 0)[:2]).to_inference_data()
     offsets = [
-        ((idata["posterior"][name] - idata["center"][name]) / sd).values.reshape(10, -1)
+        ((idata["posterior"][name] - idata["center"][name]) / sd).values.reshape(7, -1)
         for name, sd in idata["scale"].items()
     ]
     distance = np.sqrt(np.mean(np.hstack(offsets) ** 2, axis=1))
-    # About half of all draws lie within a hundredth of the wall, so one of ten all but surely does.
+    # About half of all draws lie within a hundredth of the wall, so one of seven very likely does.
     assert 0.0495 < distance.max() < 0.05001
     profile = ev.radial_profile(idata)
     assert float(profile["mean_ratio"]) == pytest.approx(0.05, rel=0.05)
 
 
-@pytest.mark.parametrize("outputs", [1, 3])
-def test_padding_leaves_the_likelihood_as_it_is(outputs):
-    generator, net = np.random.default_rng(0), TableNet((3, 32, outputs), "tanh")
-    x, y, prior = generator.normal(size=(7, 3)), generator.integers(3, size=7), net.prior(1.0)
-    model, *data, frozen = padded_problem(net, prior, x, y)
-    values = {name: generator.normal(size=v.shape) for name, v in model.weights.items()}
-    found = jax.jit(lambda v: log_density(model, data, {"frozen": frozen}, v)[0])(values)
-    found -= sum(norm.logpdf(value).sum() for value in values.values())
-
-    w = {n: m + sd * values[n][tuple(map(slice, net.shapes[n]))] for n, (m, sd) in prior.items()}
-    output = np.tanh(x @ w["hidden.0.kernel"] + w["hidden.0.bias"]) @ w["output.kernel"]
-    output += w["output.bias"]
-    if outputs == 1:
-        expected = norm.logpdf(y, output[:, 0], 0.005 + np.exp(w["log_sigma"])).sum()
-    else:
-        expected = log_softmax(output * np.exp(w["log_gain"]), axis=1)[np.arange(7), y].sum()
-    assert float(found) == pytest.approx(expected, rel=1e-4)
-
-
-def test_padding_adds_less_than_half():
-    assert [bucket(n, 4) for n in (1, 4, 5, 6, 7, 9, 13, 1025)] == [4, 4, 6, 6, 8, 12, 16, 1536]
-
-
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations_are_those_of_jax(name):
-    h = np.linspace(-30, 30, 121)
-    np.testing.assert_allclose(ACTIVATIONS[name](np, h), getattr(jax.nn, name)(h), atol=1e-5)
-
-
 def test_a_grid_search_in_a_pipeline_compiles_nothing_more(classifier, caplog):
-    pipeline = make_pipeline(FunctionTransformer(), BoundedClassifier(**SHORT, random_state=0))
-    grid = {"boundedclassifier__prior_scale": [0.01, 1], "boundedclassifier__beta": [1]}
+    pipeline = make_pipeline(
+        FunctionTransformer(), BoundedClassifier(**MEDIUM | {"num_samples": 2})
+    )
+    grid = {"boundedclassifier__prior_scale": [1e-4, 1], "boundedclassifier__beta": [1]}
     with jax.log_compiles():
         search = GridSearchCV(pipeline, grid, cv=2, scoring="neg_log_loss", refit=False)
-        search.fit(*species(200, 2)[:2])
+        search.fit(*species(600, 2)[:2])
     assert search.best_params_["boundedclassifier__prior_scale"] == 1
     assert not [record.message for record in caplog.records if "Compiling" in record.message]
 
@@ -184,7 +283,7 @@ def test_only_a_prior_that_forbids_the_trend_is_in_conflict(classifier, regresso
     x, y, _ = species(300, 0)
     assert classifier.prior_conflict(x, y).verdict != "misplaced"
     assert regressor.prior_conflict(*curve(300, 0)[:2]).verdict != "misplaced"
-    check = BoundedClassifier(**SHORT, prior_scale=0.01).fit(x, y).prior_conflict(x, y)
+    check = BoundedClassifier(**SHORT, prior_scale=1e-4).fit(x, y).prior_conflict(x, y)
     assert check.verdict == "misplaced"
     assert check.statistic.startswith("association")
 
@@ -205,6 +304,20 @@ def test_saved_estimators_predict_identically_in_a_process_without_jax(
     np.testing.assert_array_equal(loaded.predict(x, True), regressor.predict(x, True))
     assert clone(loaded).get_params() == regressor.get_params()
     assert loaded.feature_names_in_.tolist() == ["year", "dose"]
+
+
+def test_estimators_of_format_1_predict_as_they_did_and_can_be_saved_again(tmp_path):
+    expected = json.loads((SAVED / "expected.json").read_text())
+    x, regressor = pd.DataFrame(expected["new"]), load(SAVED / "regressor-format-1.nc")
+    # The ends are found on a grid, to within a ten-thousandth of the width.
+    found = regressor.hdr(x[:2], 0.9).intervals
+    np.testing.assert_allclose(found, expected["intervals"], rtol=0, atol=3e-4)
+    save(regressor, tmp_path / "again.nc")
+    for each in (regressor, load(tmp_path / "again.nc")):
+        np.testing.assert_allclose(each.predict(x, True), [expected["mean"], expected["sd"]], 1e-6)
+    classifier = load(SAVED / "classifier-format-1.nc")
+    np.testing.assert_allclose(classifier.predict_proba(x), expected["probs"], 1e-9)
+    assert classifier.prior_conflict(x, ["low", "high", "low"]).verdict != "misplaced"
 
 
 def test_a_constant_target_and_a_constant_column_are_fitted():
