@@ -3,7 +3,8 @@
 A prior conflicts with the data if they move it further than data drawn from it would.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -20,7 +21,8 @@ from pp_bounded.evaluation._gaussian import (
     site_draws,
 )
 
-from .check import ConflictCheck, binomial_error, table_of
+from .check import SITE_PREFIX, ConflictCheck, binomial_error, table_of
+from .surprise import upper_p_values
 
 
 def divergence(
@@ -146,6 +148,33 @@ def divergence_conflict(
     verdict = "misplaced" if p_value <= false_alarm else "compatible"
     error = binomial_error(p_value, len(reference))
     return ConflictCheck(p_value, error, "divergence", verdict, table)
+
+
+def refitted_conflict(
+    divergences: np.ndarray, by_site: Mapping[str, np.ndarray], false_alarm: float
+) -> ConflictCheck:
+    """The divergence check with a score for each site; large scores count against the prior.
+
+    Each array has the real data's value first, and then the refits'. A divergence alone would
+    drown one site's conflict in what the data teach about the others.
+    """
+    if len(by_site) == 1:
+        check = divergence_conflict(divergences[0], divergences[1:], false_alarm=false_alarm)
+        return replace(check, sites=tuple(by_site) if check.verdict == "misplaced" else ())
+    names = [*(SITE_PREFIX + site for site in by_site), "divergence"]
+    values = as_numbers([*by_site.values(), divergences], "The refits' scores").astype(float)
+    single, adjusted = upper_p_values(values)
+    order = np.argsort(adjusted, kind="stable")
+    p_value, sites = float(adjusted.min()), list(by_site)
+    at_fault = tuple(sites[n] for n in order if n < len(sites) and adjusted[n] <= false_alarm)
+    return ConflictCheck(
+        p_value,
+        binomial_error(p_value, values.shape[1] - 1),
+        names[order[0]],
+        "misplaced" if p_value <= false_alarm else "compatible",
+        table_of(names, values[:, 0], single, values[:, 1:]),
+        at_fault,
+    )
 
 
 def _is_number(value: Any) -> bool:

@@ -15,12 +15,25 @@ def p_values(values: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.ndar
     """
     share = share / share.sum()
     density, distance = np.array([_surprise(row, share) for row in values]).swapaxes(0, 1)
+    return _adjusted(density, distance, share)
+
+
+def upper_p_values(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As :func:`p_values`, where only large values are unusual."""
+    middle, high = np.quantile(values, [0.5, 0.9], axis=1, keepdims=True)
+    distance = (values - middle) / np.where(high > middle, high - middle, np.inf)
+    return _adjusted(-values, distance.clip(0), np.full(values.shape[1], 1 / values.shape[1]))
+
+
+def _adjusted(
+    density: np.ndarray, distance: np.ndarray, share: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     single = np.array([_share_at_or_below(row, share) for row in density]).round(12)
     least = single.min(0)
     furthest = np.where(single == least, distance, 0).max(0)
     mine, my_distance = single[:, :1], distance[:, :1]
     as_extreme = (least < mine) | ((least == mine) & (furthest >= my_distance))
-    adjusted = as_extreme @ share if len(values) > 1 else single[:, 0]
+    adjusted = as_extreme @ share if len(density) > 1 else single[:, 0]
     return single[:, 0], adjusted.round(12)
 
 

@@ -18,7 +18,7 @@ class CredalSet(Mapping[str, Any]):
     """An immutable mapping from a prior's name to its inference data.
 
     It stands for the members and all their mixtures. The members must share their data and
-    inputs. One whose wall binds gets a warning, and is listed in `truncated`.
+    inputs. One whose wall binds is listed in `truncated`, with a warning unless it is a net's.
 
     >>> rng = np.random.default_rng(0)
     >>> credal = CredalSet({"low": rng.normal(0, 1, (2, 500))})
@@ -181,7 +181,12 @@ def _binds(member: Any) -> bool:
 
 
 def _warn_of_walls(members: Mapping[str, Any]) -> None:
-    truncated = [name for name, member in members.items() if _binds(member)]
+    # The wall of a recipe for nets is meant to bind.
+    truncated = [
+        name
+        for name, member in members.items()
+        if _binds(member) and "preset" not in (groups_of(member) or {})["region"].attrs
+    ]
     if truncated:
         warnings.warn(
             f"A wall truncates the members {truncated}: their regions and bounds are narrower "

@@ -17,6 +17,8 @@ from pp_bounded._jax import sites
 from pp_bounded._jax.convolution import loop_safe
 from pp_bounded._jax.density import Density, Rows
 
+from .overrides import base_of
+
 KL_SCALES = ("batches", "rows")
 _DRAWS_FOR_KL = 256
 
@@ -54,15 +56,19 @@ def model(density: Density, indices: Any, *, start: MeanField, kl_scale: str) ->
     numpyro.factor("log density", log_density(position, field))
 
 
-def kl_from_prior(density: Density, field: MeanField, key: jax.Array) -> jax.Array:
-    """KL(q ‖ prior): exact for fixed normal priors, and a mean over draws for other sites."""
+def surprises(density: Density, field: MeanField, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """KL(q ‖ prior), and for each site −E_q log prior in the model's own space.
+
+    Both are exact for fixed normal priors, and means over draws for other sites.
+    """
     guess = dist.Normal(field.mean, jnp.exp(field.log_sd), validate_args=False)
 
-    def log_prior(key: jax.Array) -> jax.Array:
-        return _log_prior(density, density.trace(guess.sample(key), None), field)
+    def log_priors(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        trace = density.trace(guess.sample(key), None)
+        return _log_prior(density, trace, field), _site_log_priors(density, trace, field)
 
-    expected = jax.lax.map(log_prior, jax.random.split(key, _DRAWS_FOR_KL)).mean()
-    return -guess.entropy().sum() - expected
+    total, by_site = jax.lax.map(log_priors, jax.random.split(key, _DRAWS_FOR_KL))
+    return -guess.entropy().sum() - total.mean(), -by_site.mean(0)
 
 
 def _jacobian_site(name: str) -> str:
@@ -74,25 +80,26 @@ def _total(site: Mapping[str, Any], log_prob: Any = None) -> jax.Array:
     return jnp.sum(log_prob * (1 if site["scale"] is None else site["scale"]))
 
 
-def _log_prior(density: Density, trace: Mapping[str, Any], field: MeanField) -> jax.Array:
-    """An unbiased estimate of E_q log prior, in which a normal site is integrated exactly."""
+def _site_log_priors(density: Density, trace: Mapping[str, Any], field: MeanField) -> jax.Array:
+    """Unbiased estimates of E_q log prior, in which a normal site is integrated exactly."""
     means, log_sds = density.layout.split(field.mean), density.layout.split(field.log_sd)
-    total = jnp.zeros(())
+    totals = []
     for name in means:
-        site = trace[name]
-        base = site["fn"]
-        while isinstance(base, dist.Independent | dist.ExpandedDistribution):
-            base = base.base_dist
-        if type(base) is dist.Normal:
+        site, expected = trace[name], None
+        if type(base := base_of(site["fn"])) is dist.Normal:
             spread = jnp.exp(2 * log_sds[name]) / (2 * base.scale**2)
             expected = base.log_prob(means[name]) - spread
-            event = range(expected.ndim - site["fn"].event_dim, expected.ndim)
-            total += _total(site, expected.sum(tuple(event)))
-        else:
-            total += _total(site)
-        if _jacobian_site(name) in trace:
-            total += _total(trace[_jacobian_site(name)])
-    return total
+            expected = expected.sum(
+                tuple(range(expected.ndim - site["fn"].event_dim, expected.ndim))
+            )
+        totals.append(_total(site, expected))
+    return jnp.stack(totals)
+
+
+def _log_prior(density: Density, trace: Mapping[str, Any], field: MeanField) -> jax.Array:
+    """In the unconstrained space."""
+    jacobians = [name for name in map(_jacobian_site, density.layout.names) if name in trace]
+    return _site_log_priors(density, trace, field).sum() + sum(_total(trace[n]) for n in jacobians)
 
 
 def _log_likelihood(density: Density, trace: Mapping[str, Any]) -> jax.Array:
@@ -102,6 +109,17 @@ def _log_likelihood(density: Density, trace: Mapping[str, Any]) -> jax.Array:
     return sum(terms, jnp.zeros(()))
 
 
-def _num_observations(density: Density, trace: Mapping[str, Any]) -> int:
+def _num_observations(density: Density, trace: Mapping[str, Any]) -> Any:
+    """Those that a mask hides have a log density of exactly zero."""
     assert density.structure is not None
-    return sum(jnp.size(sites.log_prob(trace[name])) for name in density.structure.observed)
+    observed = [trace[name] for name in density.structure.observed]
+    return sum(
+        jnp.count_nonzero(sites.log_prob(site))
+        if _is_masked(site)
+        else jnp.size(sites.log_prob(site))
+        for site in observed
+    )
+
+
+def _is_masked(site: Mapping[str, Any]) -> bool:
+    return isinstance(base_of(site["fn"]), dist.MaskedDistribution)

@@ -1,50 +1,45 @@
 """One call that fits a model under each of a set of priors."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
-import jax
-import numpyro.distributions as dist
+import numpy as np
 import xarray as xr
-from tqdm.auto import tqdm
 
-from pp_bounded._arguments import whole
+from pp_bounded._arguments import one_of, whole
 from pp_bounded._io.atomic import PathLike
+from pp_bounded._io.groups import Request
 from pp_bounded._io.inference_data import assemble, groups_of
 from pp_bounded._io.labels import DRAWS
-from pp_bounded._jax import export
-from pp_bounded._jax.sharding import compiler_sharded
-from pp_bounded._run.checkpoint import RESULT, opened
-from pp_bounded._run.jobs import checked_executor, run_jobs
+from pp_bounded._run.checkpoint import opened
+from pp_bounded._run.fingerprint import Fingerprint
+from pp_bounded._run.jobs import checked_executor
+from pp_bounded._run.schedule import Schedule
 from pp_bounded.evaluation import CredalSet
-from pp_bounded.models._jax.checks import check_key, checked_rows
-from pp_bounded.models._jax.model import NetModel
-from pp_bounded.models._net.priors import Prior
 
-from .binding import Problem, Program, problem_of
-from .member import Fitting, new_inputs
-from .overrides import net_priors
-from .svi import Settings, Start, start_values
-from .variational import request_of
+from .fitting import Fitting
+from .methods import Chains, Method
+from .problem import Model, Problem, Start
 
-Model = Callable[..., Any]
-Member = Model | Prior | Mapping[str, dist.Distribution]
-
-_METHODS = ["vi", "bounded_mala", "nuts"]
+_METHODS = ("auto", "bounded_mala", "nuts", "vi")
+_LENGTHS = {"num_warmup": 500, "num_samples": 1000, "thinning": 1, "num_chains": 4}
+_MOST_LOG_DENSITIES = 2**24
 
 
 def fit_priors(
-    priors: Mapping[str, Member],
+    priors: Mapping[str, Any],
     *model_args: Any,
-    key: jax.Array,
+    key: Any = None,
+    seed: int | None = None,
     model: Model | None = None,
-    method: str = "vi",
+    method: str = "auto",
     options: Mapping[str, Any] | None = None,
     start: Start = None,
     num_warmup: int | None = None,
-    num_samples: int = 1000,
+    num_samples: int | None = None,
     num_chains: int | None = None,
     thinning: int | None = None,
     predict_at: Any = None,
@@ -57,150 +52,176 @@ def fit_priors(
 ) -> CredalSet:
     """Fit the same data under each prior, and return the posteriors as a credal set.
 
+    Chains that have not converged are run again, 4 and then 16 times as long. If that fails there
+    is a warning, and the prior is listed in the set's ``unconverged``.
+
     Args:
-        priors: Name → a NumPyro model; or site → distribution, in place of those of ``model``; or,
-            for a net, a :class:`GaussianPrior` or :class:`ConflictingPrior`.
+        priors: Name → a model; or site → distribution, in place of those of ``model``; or, for a
+            net, a :class:`GaussianPrior` or :class:`ConflictingPrior`.
         *model_args: The models' positional arguments.
-        key: The random key. A member's draws depend on it and on the member's name alone.
+        key: The random key, for NumPyro models and JAX nets. A fit's draws depend on it and on its
+            prior's name alone.
+        seed: In place of ``key``, for Pyro models and torch nets.
         model: The model whose priors are replaced.
-        method: ``"vi"``, ``"bounded_mala"`` or ``"nuts"``. NUTS takes all the data at each step.
-        options: The kernel's keywords; for VI, ``num_steps``, ``learning_rate``, ``initial_sd``
-            and ``kl_scale``, as for :func:`fit_vi`.
-        start: Site → value, or a mode: where each fit begins. A net's present weights by default.
-        num_warmup: For a sampler, as for ``MCMC``; 500 by default.
-        num_samples: Draws from VI, or as for ``MCMC``.
-        num_chains: For a sampler; 1 by default. Chains run one after another.
-        thinning: For a sampler, as for ``MCMC``.
+        method: ``"auto"`` is ``sample_net`` for a net, and otherwise ``"bounded_mala"``. NumPyro
+            also has ``"nuts"``, which takes all the data at each step, and ``"vi"``, the
+            mean-field approximation of :func:`fit_vi`.
+        options: The keywords of ``BoundedMALA``, ``sample_net`` or ``NUTS``; for VI,
+            ``num_steps``, ``learning_rate``, ``initial_sd`` and ``kl_scale``.
+        start: Site → value, or a mode: where each fit begins. ``sample_net`` takes it as its one
+            trained mode.
+        num_warmup: As for ``MCMC``; 500 by default. A net's lengths are those of ``sample_net``.
+        num_samples: As for ``MCMC``, or the draws from VI; 1,000 by default.
+        num_chains: 4 by default; for a net, the chains in each mode. They run one after another.
+        thinning: As for ``MCMC``.
         predict_at: Adds ``predictions``. For a net, new inputs. For another model, a tuple of its
             positional arguments at new inputs, without the observations.
         extend: A credal set for the same data, whose members join the result as they are.
         model_kwargs: The models' keyword arguments.
         executor: Runs the fits as jobs: a ``concurrent.futures.Executor`` or a Dask ``Client``.
-        checkpoint: A folder to which the fits go as they proceed, and from which the members are
-            read as they are used. The same call goes on where a run that was stopped left off.
+        checkpoint: A folder to which the fits go as they proceed, and from which they are read as
+            they are used. The same call goes on where a run that was stopped left off.
         progress_bar: Whether to show progress.
-        **groups: As for :func:`fit_vi`, but ``prior_predictive`` and ``posterior_predictive`` are
-            on by default.
+        **groups: The keywords of :func:`pp_bounded.to_inference_data`. Both predictives are on by
+            default, and so are a small sampled model's ``log_likelihood`` and ``log_prior``.
+            ``constant_data`` defaults to the array arguments that are not observations.
 
     Example:
-        >>> import numpy as np, numpyro
+        >>> import jax, numpyro, numpyro.distributions as dist
         >>> def model(y):
         ...     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=y)
         >>> priors = {"own": {}, "high": {"mean": dist.Normal(8, 1)}}
         >>> credal = fit_priors(priors, np.full(3, 4.0), model=model, key=jax.random.key(0),
-        ...                     prior_predictive=False, posterior_predictive=False,
         ...                     progress_bar=False)
         >>> {name: round(float(fit["posterior"]["mean"].mean())) for name, fit in credal.items()}
         {'own': 3, 'high': 5}
     """
-    check_key(key)
-    whole("num_samples", num_samples)
-    executor = checked_executor(executor)
-    model_args, model_kwargs, predict_at = compiler_sharded((model_args, model_kwargs, predict_at))
-    options = dict(options or {})
-    schedule: dict[str, Any] = {
-        "num_warmup": num_warmup,
-        "num_chains": num_chains,
-        "thinning": thinning,
+    one_of("method", method, _METHODS)
+    kind, key = _library(key, seed, method)
+    executor, options = checked_executor(executor), dict(options or {})
+    given = zip(_LENGTHS, (num_warmup, num_samples, thinning, num_chains), strict=True)
+    lengths = {
+        name: whole(name, n, int(name != "num_warmup")) for name, n in given if n is not None
     }
-    schedule = {name: value for name, value in schedule.items() if value is not None}
-    _check_method(method, schedule, start, options)
-    settings = Settings.of(options) if method == "vi" else None
-    problems = _problems(priors, model, model_args, model_kwargs)
+    if start is not None and (clash := {"init_strategy", "modes"} & set(options)):
+        raise ValueError(f"Give start or the option {clash.pop()}, not both.")
 
     # Whatever can be refused is refused before the first fit.
-    groups = {"prior_predictive": True, "posterior_predictive": True} | groups
-    requests = {name: request_of(problem, groups, key) for name, problem in problems.items()}
+    problems = kind.each(priors, model, model_args, model_kwargs)
+    methods = {name: _method(one, method, options, lengths) for name, one in problems.items()}
+    if chains := [one for one in methods.values() if isinstance(one, Chains) and not one.nuts]:
+        chains[0].sampler_options().for_kernel()
+    requests = {
+        name: problem.request(_default_groups(problem, methods[name]) | groups, key)
+        for name, problem in problems.items()
+    }
     for problem in problems.values():
-        start_values(problem, start)
-        _check_new_inputs(problem, predict_at)
-    _check_members(problems, requests, extend, predict_at)
+        problem.start_values(start)
+        problem.check_new_inputs(predict_at)
+    _check_same_data(problems, requests, extend, predict_at)
 
+    net_lengths = {n.replace("num_chains", "chains_per_mode"): v for n, v in lengths.items()}
     fitting = Fitting(
         problems=problems,
         requests=requests,
+        methods=methods,
+        net_options=options | net_lengths,
         key=key,
-        method=method,
-        options=options,
-        settings=settings,
         start=start,
         predict_at=predict_at,
-        progress_bar=progress_bar and executor is None,
-        num_samples=num_samples,
-        **schedule,
+        progress_bar=progress_bar,
     )
-
-    def fitted(fitting: Fitting, names: list[str]) -> dict[str, export.Groups]:
-        fits = run_jobs(Fitting.fit, fitting, {name: name for name in names}, executor=executor)
-        hidden = executor is None or not progress_bar
-        return dict(tqdm(fits, "fitting", len(names), unit="prior", disable=hidden))
-
     if checkpoint is None:
-        fits = fitted(fitting, list(problems))
+        fits = fitting.run(executor)
     else:
-        with opened(checkpoint, "fit_priors", fitting.fingerprint()) as run:
-            folders = {name: run.inner(fitting.folder(name)) for name in problems}
-            if missing := [name for name, folder in folders.items() if not folder.has(RESULT)]:
-                run.check_room(*fitting.room())
-                fitted(replace(fitting, checkpoint=run), missing)
-            fits = {name: folder.read(RESULT).groups for name, folder in folders.items()}
-    return CredalSet(dict(extend or {}) | {name: assemble(fits[name]) for name in problems})
-
-
-def _check_method(method: str, schedule: dict[str, Any], start: Start, options: Any) -> None:
-    if method not in _METHODS:
-        raise ValueError(f"method must be one of {_METHODS}, not {method!r}.")
-    if method == "vi" and schedule:
-        raise ValueError(
-            f"{' and '.join(schedule)} cannot apply to VI. Choose a sampler as the method, or give "
-            'options={"num_steps": …}.'
+        with opened(
+            checkpoint, "fit_priors", _fingerprint(fitting, method, options, lengths)
+        ) as run:
+            fits = replace(fitting, checkpoint=run).run(executor)
+    credal = CredalSet(dict(extend or {}) | {name: assemble(fit) for name, fit in fits.items()})
+    if unconverged := [name for name in credal.unconverged if name in fits]:
+        warnings.warn(
+            f"The chains under the priors {unconverged} have not converged, so those posteriors "
+            "may be wrong. pp_bounded.diagnose(credal[name]) says why, and what to change.",
+            stacklevel=2,
         )
-    for name, value in schedule.items():
-        whole(name, value, 0 if name == "num_warmup" else 1)
-    if start is not None and "init_strategy" in options:
-        raise ValueError("Give start or the option init_strategy, not both.")
+    return credal
 
 
-def _problems(
-    priors: Mapping[str, Member], model: Model | None, args: tuple[Any, ...], kwargs: Any
-) -> dict[str, Problem]:
-    if not isinstance(priors, Mapping) or not all(isinstance(name, str) for name in priors):
-        raise TypeError("priors must be a dict of name → prior. Give the model as model=.")
-    if not priors:
-        raise ValueError("priors is empty. Supply at least one, as {name: prior}.")
-    if model is not None and all(map(_is_model, priors.values())):
-        raise ValueError("Every prior is a model of its own, so leave model out.")
-    shared = None if model is None else Program.of(model)
-    problems = {}
-    for name, prior in priors.items():
-        by_site: Any = prior
-        if _is_model(prior):
-            problems[name] = problem_of(Program.of(by_site), args, kwargs)
-            continue
-        if isinstance(prior, Prior):
-            if not isinstance(model, NetModel):
-                raise TypeError(f"The prior {name!r} is for a net. Pass model=as_model(net).")
-            by_site = net_priors(model, prior)
-        if not isinstance(by_site, Mapping) or not all(
-            isinstance(value, dist.Distribution) for value in by_site.values()
-        ):
-            raise TypeError(
-                f"The prior {name!r} must be a model, a dict of site → NumPyro distribution, or a "
-                f"net's prior, not {prior!r}."
+def _library(key: Any, seed: int | None, method: str) -> tuple[type[Problem], Any]:
+    """Only the library in use is imported."""
+    if (key is None) == (seed is None):
+        raise TypeError("Give key=jax.random.key(…) for NumPyro, or seed=… for Pyro; one of them.")
+    if seed is None:
+        from .numpyro_problem import NumPyroProblem
+
+        return NumPyroProblem, NumPyroProblem.checked_key(key)
+    if method in ("nuts", "vi"):
+        raise ValueError(f"method={method!r} is for NumPyro models. For Pyro, leave it out.")
+    from .pyro_problem import PyroProblem
+
+    return PyroProblem, whole("seed", seed, 0)
+
+
+def _method(
+    problem: Problem, name: str, options: dict[str, Any], lengths: dict[str, int]
+) -> Method | None:
+    if name == "auto" and problem.net and not problem.by_site:
+        return None
+    if name == "vi":
+        from .variational import Variational
+
+        if extra := [length for length in lengths if length != "num_samples"]:
+            raise ValueError(
+                f"{' and '.join(extra)} cannot apply to VI. Leave method out to sample, or give "
+                'options={"num_steps": …}.'
             )
-        if shared is None:
-            raise ValueError(f"The prior {name!r} replaces a model's own. Pass that as model=.")
-        problems[name] = problem_of(shared, args, kwargs, by_site)
-    return problems
+        return Variational.of(options, (_LENGTHS | lengths)["num_samples"])
+    *schedule, count = (_LENGTHS | lengths).values()
+    chains = Chains(options, Schedule(*schedule), count, nuts=name == "nuts")
+    chains.check(problem)
+    return chains
 
 
-def _is_model(prior: Any) -> bool:
-    return callable(prior) and not isinstance(prior, dist.Distribution)
+def _default_groups(problem: Problem, method: Method | None) -> dict[str, bool]:
+    """The log densities are what ArviZ's power-scaling and ``loo`` read."""
+    structure = problem.structure
+    densities = (
+        isinstance(method, Chains)
+        and not (problem.net or structure.enumeration)
+        and bool(np.prod(method.shape) * structure.num_terms <= _MOST_LOG_DENSITIES)
+    )
+    predictives = {"prior_predictive": True, "posterior_predictive": True}
+    return predictives | {"log_likelihood": densities, "log_prior": densities}
 
 
-def _check_members(
-    problems: dict[str, Problem],
-    requests: dict[str, export.Request],
+def _fingerprint(
+    fitting: Fitting, method: str, options: dict[str, Any], lengths: dict[str, int]
+) -> Fingerprint:
+    name, problem = min(fitting.problems.items())
+    own: Any = fitting.methods[name]
+    settings = problem.host(fitting.key).identity(
+        priors=sorted(fitting.problems),
+        data=(problem.args, problem.kwargs),
+        method=method,
+        options=own.settings if method == "vi" else options,
+        start=fitting.start,
+        **_LENGTHS | ({"num_chains": 1} if method == "vi" else {}) | lengths,
+    )
+    probes: dict[str, Any] = {}
+    for prior, one in fitting.problems.items():
+        probes[f"the model under the prior {prior!r}"] = one.host().probe()
+        if one.net:
+            probes["the net's initial values"] = one.host().to_numpy(
+                one.net.weights | one.net.frozen
+            )
+    output = fitting.requests[name].output | {"predict_at": fitting.predict_at}
+    return Fingerprint(settings, probes, output)
+
+
+def _check_same_data(
+    problems: Mapping[str, Problem],
+    requests: dict[str, Request],
     extend: CredalSet | None,
     predict_at: Any,
 ) -> None:
@@ -216,10 +237,11 @@ def _check_members(
     for name, problem in problems.items():
         if not problem.structure.observed:
             raise ValueError(f"The model of {name!r} observes nothing. Pass the observations.")
-        labels = requests[name].labels(problem.density)
-        data[name] = new_inputs(problem, predict_at) | {
-            "observed_data": labels.dataset(problem.observations(), ()),
-            "constant_data": labels.dataset(requests[name].constant_data or {}, ()),
+        host, request = problem.host(), requests[name]
+        labels = request.labels(host)
+        data[name] = problem.new_inputs(predict_at) | {
+            "observed_data": labels.dataset(host.observations(), ()),
+            "constant_data": labels.dataset(host.to_numpy(dict(request.constant_data or {})), ()),
         }
     if any(one.prior_predictive or one.posterior_predictive for one in requests.values()):
         # The predictives will have the observations' dimensions, whose names must then agree.
@@ -227,25 +249,3 @@ def _check_members(
             observed = groups.get("observed_data", xr.Dataset())
             groups["prior_predictive"] = observed.expand_dims(list(DRAWS))
     CredalSet({name: assemble(groups) for name, groups in data.items()})
-
-
-def _check_new_inputs(problem: Problem, predict_at: Any) -> None:
-    if predict_at is None:
-        return
-    if problem.net:
-        if "frozen" in problem.kwargs:
-            raise ValueError("To predict, put frozen in the model: model.replace(mode=mode).")
-        x = checked_rows(predict_at, "predict_at")
-        jax.eval_shape(problem.net._targets, problem.net.weights, problem.net.frozen, x)
-        return
-    if not isinstance(predict_at, tuple):
-        raise TypeError("predict_at must be a tuple of the model's arguments, such as (new_x,).")
-    new = replace(problem, args=predict_at).structure
-    if given := [name for name in problem.structure.observed if name not in new.latent]:
-        raise ValueError(f"With predict_at the model does not draw {given}. Leave their data out.")
-    for name, site in problem.structure.latent.items():
-        if name in new.latent and new.latent[name].shape != site.shape:
-            raise ValueError(
-                f"The latent site {name!r} changes shape with the inputs, so its draws do not "
-                "carry over to predict_at. Predict with numpyro.infer.Predictive."
-            )

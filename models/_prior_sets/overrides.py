@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,86 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.primitives import Messenger
 
-from pp_bounded.models._jax.model import NetModel
-from pp_bounded.models._net.priors import Prior
+from .problem import check_replaced, shaped_like
+
+# Distributions of one number that their arg_constraints describe fully.
+_FAMILIES = (
+    dist.Beta,
+    dist.Cauchy,
+    dist.Exponential,
+    dist.Gamma,
+    dist.HalfCauchy,
+    dist.HalfNormal,
+    dist.InverseGamma,
+    dist.Laplace,
+    dist.LogNormal,
+    dist.Normal,
+    dist.StudentT,
+    dist.Uniform,
+)
 
 OVERRIDES = "pp_bounded_overrides"
+
+
+class Parameters(NamedTuple):
+    """Parameters for a site's own family, which count if it is ``replaced``."""
+
+    replaced: Any
+    values: Mapping[str, Any]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Overrides:
-    """Latent site → its new prior, and observed site → all its new rows."""
+    """Latent site → its new prior or parameters, and observed site → all its new rows."""
 
     priors: Mapping[str, dist.Distribution] = field(default_factory=dict)
+    parameters: Mapping[str, Parameters] = field(default_factory=dict)
     observations: Mapping[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(priors: Mapping[str, Any], families: Mapping[str, tuple[Any, Any]]) -> "Overrides":
+        """Priors that keep to the model's ``families`` all get one form, and so one program."""
+        others, parameters = dict(priors), {}
+        for name, (family, shape) in families.items():
+            new, values = others.get(name), dict.fromkeys(family.arg_constraints, 1.0)
+            if new is not None:
+                base = base_of(new)
+                shaped_like(new, dist.Normal().expand(shape).to_event(), name)
+                if type(base) is not family:
+                    continue
+                values = {key: getattr(base, key) for key in values}
+                del others[name]
+            real = jnp.result_type(float)
+            arrays = {
+                key: np.broadcast_to(value, shape).astype(real) for key, value in values.items()
+            }
+            parameters[name] = Parameters(np.array(new is not None), arrays)
+        # Numbers become arrays, which compiled code takes as inputs.
+        others = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf, float) if type(leaf) in (int, float) else leaf, others
+        )
+        return Overrides(others, parameters)
+
+
+def base_of(distribution: Any) -> Any:
+    while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
+        distribution = distribution.base_dist
+    return distribution
+
+
+class FamilyReader(Messenger):
+    """Notes the family and shape of each latent site whose parameters can be replaced."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__(fn)
+        self.families: dict[str, tuple[Any, Any]] = {}
+
+    def process_message(self, msg: Any) -> None:
+        if msg["type"] == "sample" and msg["value"] is None:
+            family = type(base_of(msg["fn"]))
+            if family in _FAMILIES and not msg["kwargs"].get("sample_shape"):
+                self.families[msg["name"]] = family, msg["fn"].shape()
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +103,7 @@ class Overridable:
         handler = _Override(overrides)
         with handler:
             result = self.model(*args, **kwargs)
-        if unknown := sorted(set(overrides.priors) - set(handler.latent)):
-            raise ValueError(
-                f"The model has no latent sites {unknown}. Give priors for any of {handler.latent}."
-            )
+        check_replaced(overrides.priors, handler.latent)
         return result
 
 
@@ -74,7 +138,11 @@ class _Override(Messenger):
                     f"The prior of {name!r} cannot be replaced from outside, as in a scan. Give "
                     "one model for each prior."
                 )
-            msg["fn"] = _shaped_like(self.overrides.priors[name], msg["fn"], name)
+            msg["fn"] = shaped_like(self.overrides.priors[name], msg["fn"], name)
+        elif name in self.overrides.parameters and msg["value"] is None:
+            (replaced, new), own = self.overrides.parameters[name], base_of(msg["fn"])
+            values = {key: jnp.where(replaced, new[key], getattr(own, key)) for key in new}
+            msg["fn"] = type(own)(**values, validate_args=False).to_event(msg["fn"].event_dim)
 
     def postprocess_message(self, msg: Any) -> None:
         if msg["type"] == "plate" and len(msg["value"]) < msg["args"][0]:
@@ -85,32 +153,3 @@ class _Override(Messenger):
             if frame.name in self.rows:
                 values = jnp.take(values, self.rows[frame.name], frame.dim - msg["fn"].event_dim)
         return values
-
-
-def _shaped_like(new: dist.Distribution, old: dist.Distribution, name: str) -> dist.Distribution:
-    shape, batch_dim = old.shape(), len(old.shape()) - new.event_dim
-    sizes = zip(new.batch_shape[::-1], shape[:batch_dim][::-1], strict=False)
-    if (
-        new.event_dim > old.event_dim
-        or len(new.shape()) > len(shape)
-        or new.event_shape != shape[batch_dim:]
-        or any(size not in (1, wanted) for size, wanted in sizes)
-    ):
-        raise ValueError(
-            f"The new prior of {name!r} has batch shape {new.batch_shape} and event shape "
-            f"{new.event_shape}, but the site has {old.batch_shape} and {old.event_shape}. Give a "
-            "distribution that broadcasts to the site's, or a model of its own."
-        )
-    return new.expand(shape[:batch_dim]).to_event(old.event_dim - new.event_dim)
-
-
-def net_priors(model: NetModel, prior: Prior) -> dict[str, dist.Distribution]:
-    """A net's prior by site. All have the same shapes, so one compiled program serves them."""
-    return {
-        name: dist.Normal(
-            jnp.asarray(np.broadcast_to(mean, model.weights[name].shape), float),
-            sd,
-            validate_args=False,
-        )
-        for name, (mean, sd) in model.replace(prior=prior)._moments.items()
-    }

@@ -13,11 +13,12 @@ from pp_bounded._arguments import whole
 from pp_bounded._jax import simulation, sites
 from pp_bounded._jax.density import Density
 from pp_bounded.evaluation import ConflictCheck, divergence_conflict
-from pp_bounded.models._jax.checks import check_key
+from pp_bounded.evaluation._conflict.divergence import refitted_conflict
 
-from .binding import Problem, Program, problem_of
-from .elbo import kl_from_prior
-from .svi import Settings, Start, first_position, optimise, warn_of_unfinished
+from .elbo import surprises
+from .numpyro_problem import NumPyroProblem
+from .problem import Start
+from .svi import Settings, optimise, warn_of_unfinished
 
 
 def refit_conflict(
@@ -34,7 +35,8 @@ def refit_conflict(
     """How often data drawn from the prior move it at least as far as the real data do.
 
     The real data and each simulated data set are fitted alike, by mean-field VI, and scored by
-    KL(fit ‖ prior). So without conflict the p-value is uniform, however rough the fits.
+    KL(fit ‖ prior) and, for each site, by how unlikely its prior finds the fit. So without
+    conflict the p-value is uniform, however rough the fits.
 
     Args:
         model: Any NumPyro model with a proper prior on continuous sites.
@@ -57,49 +59,52 @@ def refit_conflict(
         >>> check.p_value, check.verdict
         (0.05, 'misplaced')
     """
-    check_key(key)
+    NumPyroProblem.checked_key(key)
     whole("num_refits", num_refits)
     # Refuses too few refits for this false_alarm before any is made.
     divergence_conflict(0.0, np.zeros(num_refits), false_alarm=false_alarm)
     settings = Settings.of(options or {})
-    problem = problem_of(Program.of(model), model_args, model_kwargs)
+    problem = NumPyroProblem.of(model, model_args, model_kwargs)
+    problem.check()
     if not (problem.structure.observed and problem.structure.simulable):
         raise ValueError(
             "Refits need observed sites that can be drawn from. Pass the observations, and write "
             "the likelihood with numpyro.sample, not numpyro.factor."
         )
-    sites.warn_of_fixed_weights(problem.structure)
-    scores = divergences(problem, settings, key, start, num_refits)
-    bar = tqdm(scores, "refits", num_refits + 1, unit="fit", disable=not progress_bar)
-    observed, *reference = bar
-    return divergence_conflict(observed, reference, false_alarm=false_alarm)
+    fits = _refits(problem, settings, key, start, num_refits)
+    bar = tqdm(fits, "refits", num_refits + 1, unit="fit", disable=not progress_bar)
+    divergences, by_site = map(np.array, zip(*bar, strict=True))
+    by_name = dict(zip(problem.density.layout.names, by_site.T, strict=True))
+    return refitted_conflict(divergences, by_name, false_alarm)
 
 
-def divergences(
-    problem: Problem, settings: Settings, key: jax.Array, start: Start, num_refits: int
-) -> Iterator[float]:
-    """KL(fit ‖ prior) for the real data, and then for each simulated data set."""
-    binder = problem.program.binder
+def _refits(
+    problem: NumPyroProblem, settings: Settings, key: jax.Array, start: Start, num_refits: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The surprises of the real data, and then those of each simulated data set."""
+    binder, density = problem.program.binder, problem.density
     start_key, kl_key, key = jax.random.split(key, 3)
-    position = first_position(problem, start_key, start)
-    simulate, score = binder.jit("simulate", _simulate), binder.jit("kl", kl_from_prior)
+    point = problem.first_point(start_key, problem.start_values(start))
+    simulate, score = binder.jit("simulate", _simulate), binder.jit("surprises", surprises)
     # Before any fit, so that an improper prior is refused at once.
-    shapes = simulate.eval_shape(problem.density, key)
-    real = problem.observations()
+    shapes = simulate.eval_shape(density, key)
+    # With its placeholders: the model's masks hide the same entries of every data set.
+    real = binder.jit("given", simulation.observations)(density)
     unfinished: set[str] = set()
     for number in range(num_refits + 1):
         data_key, fit_key = jax.random.split(jax.random.fold_in(key, number))
-        data = simulate(problem.density, data_key) if number else _like(real, shapes)
+        data = simulate(density, data_key) if number else _like(real, shapes)
         overrides = dataclasses.replace(problem.overrides, observations=data)
-        refit = dataclasses.replace(problem, overrides=overrides)
         try:
-            optimum = optimise(refit, settings, fit_key, position)
-        except FloatingPointError as error:
+            optimum = optimise(
+                dataclasses.replace(problem, overrides=overrides), settings, fit_key, point
+            )
+        except (FloatingPointError, ValueError) as error:
             if number:
                 error.add_note("These data were drawn from the prior, which may be far too wide.")
             raise
         unfinished.update(optimum.unfinished)
-        yield float(score(problem.density, optimum.field, kl_key))
+        yield jax.device_get(score(density, optimum.field, kl_key))
     if unfinished:
         warn_of_unfinished(sorted(unfinished), "Some of the fits")
 

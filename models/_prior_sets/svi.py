@@ -12,23 +12,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.infer import SVI, Trace_ELBO, init_to_median
+import optax
+from numpyro.infer import SVI, Trace_ELBO
 
-from pp_bounded._arguments import check_names, positive, whole
-from pp_bounded._jax import sites
+from pp_bounded._arguments import positive, whole
+from pp_bounded._jax import leaves
 from pp_bounded._jax.density import Density
-from pp_bounded._jax.layout import check_sites
-from pp_bounded._jax.runner import last_state
 from pp_bounded._run.checkpoint import Checkpoint
+from pp_bounded._run.driver import last_state
 from pp_bounded._run.store import Journal
-from pp_bounded.models._jax.model import Mode
+from pp_bounded._sampler.options import Options
 from pp_bounded.models._jax.stochastic import adam, shuffled_batches
 
 from . import elbo
-from .binding import Problem
 from .elbo import KL_SCALES, MeanField
-
-Start = Mode | Mapping[str, Any] | None
+from .numpyro_problem import NumPyroProblem
 
 _STEPS_PER_CALL = 100
 
@@ -67,47 +65,70 @@ class Optimum(NamedTuple):
     unfinished: list[str]
 
 
-def start_values(problem: Problem, start: Start) -> dict[str, jax.Array]:
-    """The checked values that ``start``, or else a net, gives to latent sites."""
-    latent = problem.structure.latent
-    if isinstance(start, Mode):
-        start = start.weights
-    if not isinstance(start, Mapping | None):
-        raise TypeError(f"start must be a dict of site → value, not {type(start).__name__}.")
-    values = (problem.net.weights if problem.net else {}) | dict(start or {})
-    check_names("start", values, list(latent))
-    shapes = {name: latent[name].shape for name in values}
-    values = check_sites("start", values, shapes, "Give it in the model's own space.")
-    return {name: jnp.asarray(value, float) for name, value in values.items()}
+class _Units(NamedTuple):
+    """The first fit, and the factor of a covariance in whose sds Adam moves the means."""
+
+    first: MeanField
+    factor: jax.Array
 
 
-def first_position(problem: Problem, key: jax.Array, start: Start) -> jax.Array:
-    density = problem.density
-    locate = problem.program.binder.jit("locate", _locate)
-    position = locate(density, start_values(problem, start), key)
-    if outside := _sites_where(density, ~np.isfinite(position)):
-        raise ValueError(
-            f"The start of {outside} is outside the prior's support. Give a start inside it."
+def _units(problem: NumPyroProblem, settings: Settings, key: jax.Array, point: Any) -> _Units:
+    """Those of the Laplace approximation, so that the units of the data do not matter.
+
+    A net starts where it is told to, and its weights share one scale already.
+    """
+    mean = problem.density.layout.flatten(point)
+    factor = sd = jnp.ones_like(mean)
+    if not problem.net:
+        mode = problem.host(key).locate(Options(), start=point)
+        mean, factor = mode.position, mode.scale.factor
+        # A mean-field fit has the conditional sds.
+        sd = (
+            1 / np.linalg.norm(np.linalg.inv(np.asarray(factor, float)), axis=0)
+            if factor.ndim == 2
+            else factor * sd
         )
-    return position
+    log_sd = jnp.asarray(np.log(settings.initial_sd * np.asarray(sd, float)), mean.dtype)
+    return _Units(MeanField(mean, log_sd), factor)
+
+
+def _in_units(
+    inner: optax.GradientTransformation, factor: jax.Array
+) -> optax.GradientTransformation:
+    def times(matrix: jax.Array, parameters: Any) -> Any:
+        mean = parameters["mean"]
+        return parameters | {"mean": matrix @ mean if matrix.ndim == 2 else matrix * mean}
+
+    def update(gradients: Any, state: Any, parameters: Any = None) -> Any:
+        steps, state = inner.update(times(factor.T, gradients), state, parameters)
+        return times(factor, steps), state
+
+    return optax.GradientTransformation(inner.init, update)
 
 
 def optimise(
-    problem: Problem,
+    problem: NumPyroProblem,
     settings: Settings,
     key: jax.Array,
-    position: jax.Array,
+    point: Any,
     bar: Any = None,
     checkpoint: Checkpoint | None = None,
 ) -> Optimum:
-    density, binder, kl_scale = problem.density, problem.program.binder, settings.kl_scale
+    density, binder = jax.device_put(problem.density), problem.program.binder
+    kl_scale = settings.kl_scale
+    if summed := problem.structure.enumeration:
+        raise ValueError(
+            f"The site {summed.sites[0]!r} is discrete, which VI cannot fit. Sample instead: that "
+            "sums it out."
+        )
     if kl_scale == "rows" and not problem.structure.observed:
         raise ValueError('kl_scale="rows" counts observations, but the model has no observed site.')
     order_key, noise_key = jax.random.split(key)
     plate = density.plate
-    first = MeanField(position, jnp.full_like(position, math.log(settings.initial_sd)))
+    units = _units(problem, settings, key, point)
+    first = units.first
     schedule = (float(settings.learning_rate), settings.num_steps)
-    state = binder.jit(("begin", kl_scale), partial(_begin, kl_scale))(density, first, noise_key)
+    state = binder.jit(("begin", kl_scale), partial(_begin, kl_scale))(density, units, noise_key)
     advance = binder.jit(("advance", kl_scale), partial(_advance, kl_scale))
 
     ends = [*range(_STEPS_PER_CALL, settings.num_steps, _STEPS_PER_CALL), settings.num_steps]
@@ -124,7 +145,7 @@ def optimise(
                 # Padded, so that a short last call compiles nothing.
                 rows = np.stack(list(itertools.islice(batches, count)))
                 rows = np.resize(rows, (_STEPS_PER_CALL, rows.shape[1]))
-            state, field, losses[number] = advance(density, first, state, rows, count, schedule)
+            state, field, losses[number] = advance(density, units, state, rows, count, schedule)
             if not math.isfinite(losses[number]):
                 raise FloatingPointError(
                     f"The loss of VI is {losses[number]} by step {done}. Check the data for NaN "
@@ -136,60 +157,54 @@ def optimise(
             yield done, (state, field, losses)
 
     journal_for = partial(Journal, checkpoint, 0) if checkpoint else None
-    carry = (state, first, np.zeros(len(ends), position.dtype))
-    _, field, values = last_state(steps, carry, settings.num_steps, journal_for)
+    carry = (state, first, np.zeros(len(ends), first.mean.dtype))
+    _, field, values = last_state(leaves.CODEC, steps, carry, settings.num_steps, journal_for)
     losses = dict(zip(ends, values.tolist(), strict=True))
     # Adam moves a coordinate by at most about the rate at each step, which averages half the peak.
     reach = settings.learning_rate * settings.num_steps / 2
-    moved = np.abs(np.array(field) - np.array(first)).max(axis=0)
-    return Optimum(field, losses, _sites_where(density, moved > 0.6 * reach))
+    shift, widening = np.array(field) - np.array(first)
+    factor = np.asarray(units.factor)
+    shift = np.linalg.solve(factor, shift) if factor.ndim == 2 else shift / factor
+    far = np.maximum(np.abs(shift), np.abs(widening)) > 0.6 * reach
+    return Optimum(
+        field, losses, [n for n, part in density.layout.slices.items() if far[part].any()]
+    )
 
 
 def warn_of_unfinished(names: list[str], what: str) -> None:
     warnings.warn(
         f"{what} may have stopped short of the optimum: {names} moved about as far as the settings "
-        "allow. Raise num_steps or learning_rate, standardise the data, or give a start.",
+        "allow. Raise num_steps or learning_rate, or give a start.",
         stacklevel=3,
     )
 
 
-def _sites_where(density: Density, flags: np.ndarray) -> list[str]:
-    return [name for name, part in density.layout.slices.items() if flags[part].any()]
-
-
-def _locate(density: Density, values: sites.Values, key: jax.Array) -> jax.Array:
-    def strategy(site: dict[str, Any]) -> Any:
-        return values[site["name"]] if site["name"] in values else init_to_median(site)
-
-    model = sites.filled(density.target.function, key, strategy)
-    return density.layout.flatten(sites.unconstrained_values(sites.run(model, density.arguments)))
-
-
 def _svi(
-    kl_scale: str, density: Density, first: MeanField, schedule: Any, key: jax.Array
+    kl_scale: str, density: Density, units: _Units, schedule: Any, key: jax.Array
 ) -> tuple[SVI, Any]:
     """SVI and its first state. Only ``init`` makes it ready for ``update``."""
-    svi = SVI(elbo.model, elbo.guide, adam(*schedule), Trace_ELBO(), start=first, kl_scale=kl_scale)
+    optimizer = _in_units(adam(*schedule), units.factor)
+    svi = SVI(elbo.model, elbo.guide, optimizer, Trace_ELBO(), start=units.first, kl_scale=kl_scale)
     rows = None if density.plate is None else jnp.arange(density.plate.batch_size)
     return svi, svi.init(key, density, rows)
 
 
-def _begin(kl_scale: str, density: Density, first: MeanField, key: jax.Array) -> Any:
+def _begin(kl_scale: str, density: Density, units: _Units, key: jax.Array) -> Any:
     # The first state does not depend on the schedule.
-    return _svi(kl_scale, density, first, (1.0, 1), key)[1]
+    return _svi(kl_scale, density, units, (1.0, 1), key)[1]
 
 
 def _advance(
     kl_scale: str,
     density: Density,
-    first: MeanField,
+    units: _Units,
     state: Any,
     rows: jax.Array | None,
     count: int,
     schedule: tuple[float, int],
 ) -> tuple[Any, MeanField, jax.Array]:
     """Take ``count`` steps, and give their mean loss."""
-    svi, _ = _svi(kl_scale, density, first, schedule, state.rng_key)
+    svi, _ = _svi(kl_scale, density, units, schedule, state.rng_key)
 
     def step(number: jax.Array, carry: Any) -> Any:
         state, loss = svi.update(carry[0], density, None if rows is None else rows[number])

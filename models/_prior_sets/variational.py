@@ -1,6 +1,7 @@
 """``fit_vi``: a mean-field Gaussian fit, as inference data."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -9,19 +10,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
+from numpyro.infer.importance import _psis_khat
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import whole
+from pp_bounded._io.groups import Groups, Request, draw_groups
 from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded._jax import export, sites
+from pp_bounded._jax import sites
 from pp_bounded._jax.density import Density
 from pp_bounded._memory import check_fits
-from pp_bounded._run.checkpoint import Checkpoint
-from pp_bounded.models._jax.checks import check_key
 
-from .binding import Problem, Program, problem_of
 from .elbo import MeanField
-from .svi import Optimum, Settings, Start, first_position, optimise, warn_of_unfinished
+from .methods import Export, Job
+from .numpyro_problem import NumPyroProblem
+from .problem import Start
+from .svi import Optimum, Settings, optimise, warn_of_unfinished
+
+_MOST_PARETO_K = 0.7
 
 
 def fit_vi(
@@ -40,17 +45,19 @@ def fit_vi(
 ) -> InferenceData:
     """Fit independent Gaussians in the unconstrained space, and draw from them.
 
-    A model with a subsampled plate is fitted in mini-batches, on shuffled passes over the data.
+    The fit begins at the mode and moves in the posterior's own sds, so the data need no scaling. A
+    net's begins at its weights, and moves in their units. A model with a subsampled plate is
+    fitted in mini-batches, on shuffled passes over the data.
 
     Args:
         model: Any NumPyro model with continuous latent sites.
         *model_args: Its positional arguments.
         key: The random key.
-        start: Site → first mean, in the model's own space, or a mode. Other sites start at a
+        start: Site → where to begin, in the model's own space, or a mode. Other sites start at a
             net's present weights, or at the prior's median.
         num_steps: Steps of Adam, each on one batch and one draw.
         learning_rate: Adam's peak rate, after a short warm-up and before a cosine decay.
-        initial_sd: The first sd of every coordinate.
+        initial_sd: The first sd of every coordinate, in those same units.
         kl_scale: What the KL is divided by in each batch's loss. ``"batches"``, their number M,
             targets the posterior. ``"rows"``, the number of observations N, targets the one
             whose likelihood is raised to the power N/M.
@@ -62,7 +69,8 @@ def fit_vi(
 
     Returns:
         Inference data, with the further groups ``variational`` (each site's ``mean`` and ``sd``
-        along ``moment``) and ``optimization`` (the ``loss`` along ``step``).
+        along ``moment``) and ``optimization`` (the ``loss`` along ``step``). The
+        posterior's attribute ``pareto_k`` says how near the fit is; above 0.7 there is a warning.
 
     Raises:
         FloatingPointError: If the loss is not finite.
@@ -75,65 +83,90 @@ def fit_vi(
         >>> [round(value, 1) for value in idata["variational"]["mean"].values.tolist()]
         [3.0, 0.5]
     """
-    check_key(key)
-    whole("num_samples", num_samples)
     settings = Settings(num_steps, learning_rate, initial_sd, kl_scale)
-    problem = problem_of(Program.of(model), model_args, model_kwargs)
-    key, export_key = jax.random.split(key)
-    request = request_of(problem, groups, export_key)
+    method = Variational(settings, whole("num_samples", num_samples))
+    key, export_key = jax.random.split(NumPyroProblem.checked_key(key))
+    problem = NumPyroProblem.of(model, model_args, model_kwargs)
+    problem.check()
+    size = 2 * num_samples * problem.density.stored_bytes()
+    check_fits(size, f"Keeping {num_samples:,} draws", "Lower num_samples.")
     label = "VI" if progress_bar else None
-    groups_at = variational_fit(problem, settings, key, start, num_samples, request, label)
-    return assemble(groups_at(slice(0, num_samples)))
+    job = Job(problem, key, problem.request(groups, export_key), start, label, None)
+    return assemble(method.fit(job)(slice(0, num_samples)))
 
 
-def request_of(problem: Problem, groups: Mapping[str, Any], key: jax.Array) -> export.Request:
-    """The groups that a caller asked for, with the inputs unless it named them itself."""
-    request = export.Request.of(groups, key)
-    if request.constant_data is None:
-        request = dataclasses.replace(request, constant_data=problem.inputs())
-    return request
+@dataclasses.dataclass(frozen=True)
+class Variational:
+    """Mean-field VI, as a method of :func:`fit_priors`."""
+
+    settings: Settings
+    num_samples: int
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], num_samples: int) -> "Variational":
+        return cls(Settings.of(options), num_samples)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 1, self.num_samples
+
+    def fit(self, job: Job) -> Export:
+        problem, settings = job.problem, self.settings
+        assert isinstance(problem, NumPyroProblem)
+        start_key, fit_key, draw_key = jax.random.split(job.key, 3)
+        point = problem.first_point(start_key, problem.start_values(job.start))
+        hidden = job.label is None
+        with tqdm(total=settings.num_steps, desc=job.label, unit="step", disable=hidden) as bar:
+            optimum = optimise(problem, settings, fit_key, point, bar, job.checkpoint)
+        if optimum.unfinished:
+            warn_of_unfinished(optimum.unfinished, "VI")
+        pareto_k = _pareto_k(problem, optimum.field, start_key)
+        # No mean-field fit of a net passes, so there it would be no news.
+        if not pareto_k <= _MOST_PARETO_K and not problem.net and settings.kl_scale == "batches":
+            warnings.warn(
+                f"VI's Pareto k is {pareto_k:.2f}. Above {_MOST_PARETO_K} the fit is far from the "
+                "posterior, and its sds are usually too small. Sample instead.",
+                stacklevel=3,
+            )
+        keys = jax.random.split(draw_key, self.num_samples)
+        return partial(_export, problem, settings, optimum, pareto_k, keys, job.request)
 
 
-def variational_fit(
-    problem: Problem,
-    settings: Settings,
-    key: jax.Array,
-    start: Start,
-    num_samples: int,
-    request: export.Request,
-    label: str | None,
-    checkpoint: Checkpoint | None = None,
-) -> Callable[[slice], export.Groups]:
-    """Fit, and return what exports a window of the draws. A ``label`` shows the progress bar."""
-    density, structure = problem.density, problem.structure
-    if checkpoint is None:
-        size = 2 * num_samples * density.stored_bytes()
-        check_fits(size, f"Keeping {num_samples:,} draws", "Lower num_samples.")
-    sites.warn_of_fixed_weights(structure)
-    start_key, fit_key, draw_key = jax.random.split(key, 3)
-    position = first_position(problem, start_key, start)
-    with tqdm(total=settings.num_steps, desc=label, unit="step", disable=label is None) as bar:
-        optimum = optimise(problem, settings, fit_key, position, bar, checkpoint)
-    if optimum.unfinished:
-        warn_of_unfinished(optimum.unfinished, "VI")
-    keys = jax.random.split(draw_key, num_samples)
-    return partial(_export, problem, settings, optimum, keys, request)
+def _pareto_k(problem: NumPyroProblem, field: MeanField, key: jax.Array) -> float:
+    """The tail index of the ratios posterior / fit over the fit's draws (Yao et al., 2018)."""
+
+    def log_ratios(density: Density, field: MeanField, keys: jax.Array) -> Any:
+        def one(key: jax.Array) -> Any:
+            noise = jax.random.normal(key, field.mean.shape)
+            return noise @ noise / 2, density.terms(field.mean + jnp.exp(field.log_sd) * noise)
+
+        return jax.lax.map(one, keys)
+
+    # Each draw costs a pass over all the data.
+    density = problem.density
+    count = int(np.clip(1e9 / (density.layout.size * problem.structure.num_terms), 100, 4000))
+    compiled = problem.program.binder.jit("log ratios", log_ratios)
+    own, terms = jax.device_get(compiled(density, field, jax.random.split(key, count)))
+    with warnings.catch_warnings(action="ignore"):
+        return _psis_khat(own - terms.sum(1, dtype=float))
 
 
 def _export(
-    problem: Problem,
+    problem: NumPyroProblem,
     settings: Settings,
     optimum: Optimum,
+    pareto_k: float,
     keys: jax.Array,
-    request: export.Request,
+    request: Request,
     window: slice,
-) -> export.Groups:
-    density, structure = problem.density, problem.structure
+) -> Groups:
+    host, structure = problem.host(), problem.structure
+    density = host.density
     draw = problem.program.binder.jit("draw", _draw)
-    samples = export.named_leaves(jax.device_get(draw(density, optimum.field, keys[window])))
-    labels = request.labels(density)
-    groups = export.draw_groups(density, samples, labels, request, window, len(keys))
-    groups["posterior"].attrs["exact"] = 0
+    samples = jax.device_get(draw(density, optimum.field, keys[window]))
+    labels = request.labels(host)
+    groups = draw_groups(host, samples, labels, request, window, len(keys))
+    groups["posterior"].attrs |= {"exact": 0, "pareto_k": pareto_k}
 
     mean, log_sd = jax.device_get(optimum.field)
     moments = density.layout.split(np.stack([mean, np.exp(log_sd)]))
@@ -144,7 +177,7 @@ def _export(
     groups["optimization"] = xr.Dataset(
         {"loss": ("step", list(optimum.losses.values()))},
         {"step": list(optimum.losses)},
-        dataclasses.asdict(settings),
+        dataclasses.asdict(settings) | {"pareto_k": pareto_k},
     )
     if not window.start:
         labels.warn_of_unused()
@@ -154,7 +187,6 @@ def _export(
 def _draw(density: Density, field: MeanField, keys: jax.Array) -> sites.Values:
     def one(key: jax.Array) -> sites.Values:
         position = field.mean + jnp.exp(field.log_sd) * jax.random.normal(key, field.mean.shape)
-        values = density.layout.unflatten(position)
-        return sites.constrain(density.target.function, density.arguments, values)
+        return density.constrain(density.layout.unflatten(position))
 
     return jax.tree.map(lambda draws: draws[None], jax.lax.map(one, keys))

@@ -22,11 +22,11 @@ from pp_bounded._run.jobs import run_jobs
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compilation"),
-    pytest.mark.filterwarnings("ignore:VI may have stopped"),
+    pytest.mark.filterwarnings("ignore:VI may have stopped", "ignore:VI.s Pareto k"),
 ]
 
 MIXTURE = {"posterior_predictive": True, "mode_weights": "evidence"}
-VI = {"options": {"num_steps": 250}, "predict_at": (X[:2, 0],)}
+VI = {"method": "vi", "options": {"num_steps": 250}, "predict_at": (X[:2, 0],)}
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from scipy.stats import norm
 from targets import assert_normal
 
 from pp_bounded import evaluation as ev
+from pp_bounded._jax import chain
 from pp_bounded.models import MLP, ConflictingPrior, GaussianPrior, as_model, fit_priors
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -35,32 +36,65 @@ def fit(priors, *args, **options):
     return fit_priors(priors, *(args or (X, Y)), **options)
 
 
-def assert_fitted(moments, mean, sd):
-    # Four times the noise that 5,000 one-draw gradients leave.
-    assert moments.values[0].item() == pytest.approx(mean, abs=0.2 * sd)
-    assert moments.values[1].item() == pytest.approx(sd, rel=0.12)
-
-
 @pytest.fixture(scope="module")
 def credal(quick_compilation):
-    return fit(PRIORS, predict_at=(NEW_X,))
+    return fit(PRIORS | {"again": PRIORS["right"]}, predict_at=(NEW_X,))
 
 
 @pytest.mark.parametrize("name", MOMENTS)
 def test_each_member_has_its_own_prior_posterior_and_predictives(credal, name):
     member, (mean, sd) = credal[name], exact(*MOMENTS[name])
-    assert_fitted(member["variational"]["slope"], mean, sd)
+    assert member["posterior"]["slope"].shape == (4, 1000)
+    assert member["posterior"].attrs["converged"]
+    assert_normal(member["posterior"]["slope"], mean, sd)
     assert_normal(member["prior"]["slope"], *MOMENTS[name])
     prior_mean, prior_sd = MOMENTS[name]
     assert_normal(member["prior_predictive"]["y"][..., -1], prior_mean, np.hypot(prior_sd, 1))
-    mean, sd = member["variational"]["slope"].values
     assert_normal(member["posterior_predictive"]["y"][..., -1], mean, np.hypot(sd, 1))
     assert_normal(member["predictions"]["y"][..., -1], 4 * mean, np.hypot(4 * sd, 1))
 
 
-def test_the_stored_inputs_let_the_check_find_a_wrong_slope(credal):
+def test_the_check_finds_and_names_a_wrong_slope(credal):
     check = ev.prior_conflict(credal["wrong"])
-    assert (check.verdict, check.statistic) == ("misplaced", "association")
+    assert (check.verdict, check.sites) == ("misplaced", ("slope",))
+    assert ev.prior_conflict(credal["wrong"], "association").verdict == "misplaced"
+    assert ev.prior_conflict(credal["right"]).verdict == "compatible"
+
+
+def test_one_prior_under_two_names_does_not_disagree_with_itself(credal):
+    def verdict(*names):
+        table = ev.compare_priors({name: credal[name] for name in names})
+        return table.loc[("slope", "union"), "verdict"]
+
+    assert verdict("right", "again") == "priors agree"
+    assert verdict("right", "wrong") == "priors differ"
+
+
+def test_members_hold_the_densities_that_power_scaling_reads(credal):
+    member = credal["wrong"]
+    slope = member["posterior"]["slope"].values
+    expected = norm.logpdf(slope, *MOMENTS["wrong"]), norm.logpdf(Y, slope[..., None] * X)
+    np.testing.assert_allclose(member["log_prior"]["slope"], expected[0], atol=1e-4)
+    np.testing.assert_allclose(member["log_likelihood"]["y"], expected[1], atol=1e-4)
+
+
+def test_priors_of_one_family_are_traced_no_more_often_than_one_is(monkeypatch):
+    traces, steps = [], chain.steps
+    monkeypatch.setattr(chain, "steps", lambda *args: traces.append(1) or steps(*args))
+    with pytest.warns(UserWarning, match=r"\['own', 'wrong', 'right'\] have not converged"):
+        credal = fit({"own": {}} | PRIORS, num_warmup=5, num_samples=10, **BARE)
+    assert len(traces) == 1
+    assert credal.unconverged == ("own", "wrong", "right")
+
+
+def test_chains_that_have_not_converged_are_run_for_longer():
+    # Steps of half an sd leave 2,000 draws worth about 120.
+    slow = {"num_steps": 1, "step_size": 0.5, "adapt_step_size": False}
+    member = fit({"right": PRIORS["right"]}, options=slow, num_samples=500, **BARE)["right"]
+    assert member["posterior"].attrs["converged"]
+    assert member["posterior"]["slope"].shape == (4, 500)
+    assert member["sample_stats"]["num_gradients"][:, 1:].min() >= 4
+    assert_normal(member["posterior"]["slope"], *exact(*MOMENTS["right"]))
 
 
 def test_adding_a_prior_keeps_the_others_and_gives_the_same_member_as_one_call(credal):
@@ -86,9 +120,7 @@ def test_a_member_that_the_wall_truncates_is_named():
     with pytest.warns(UserWarning, match=r"wall truncates the members \['right'\]"):
         credal = fit(
             {"right": PRIORS["right"]},
-            method="bounded_mala",
             options={"beta": 1.0, "num_steps": 1},
-            num_samples=4000,
             **BARE,
         )
     assert credal.truncated == ("right",)
@@ -97,13 +129,16 @@ def test_a_member_that_the_wall_truncates_is_named():
     assert_normal(z, 0, 0.2911**0.5)
 
 
-def test_a_conflicting_prior_on_a_net_is_flagged_and_the_union_restores_coverage():
+def test_under_vi_a_conflicting_prior_on_a_net_is_flagged_and_the_union_restores_coverage():
     model = as_model(MLP([1, 1], key=KEY), likelihood="gaussian", sigma=1.0, batch_size=10)
     wide = GaussianPrior(2.0)
     priors = {"wide": wide, "wrong": ConflictingPrior(wide, shift=-1, narrowing=10)}
-    credal = fit(priors, model=model, predict_at=NEW_X, num_samples=200)
+    credal = fit(priors, model=model, method="vi", predict_at=NEW_X, num_samples=200)
     # The inputs are centred, so the slope and the intercept are independent.
-    assert_fitted(credal["wrong"]["variational"]["output.kernel"], *exact(-2.0, 0.2))
+    found, (mean, sd) = credal["wrong"]["variational"]["output.kernel"].values, exact(-2.0, 0.2)
+    # Four times the noise that 5,000 one-draw gradients leave.
+    assert found[0].item() == pytest.approx(mean, abs=0.2 * sd)
+    assert found[1].item() == pytest.approx(sd, rel=0.12)
     assert ev.prior_conflict(credal["wrong"]).p_value < 0.01
     assert ev.prior_conflict(credal["wide"]).verdict == "compatible"
 
@@ -141,14 +176,17 @@ def other_data(x, y):
         ({"a": {}, "b": other_data}, {}, ValueError, "members 'a' and 'b' differ"),
         ({"a": {}, "b": other_plate}, {}, ValueError, "'row'.*'case'"),
         (PRIORS, {"method": "laplace"}, ValueError, "bounded_mala"),
-        (PRIORS, {"num_warmup": 10}, ValueError, "num_warmup cannot apply"),
-        (PRIORS, {"options": {"beta": 1}}, TypeError, "no options"),
+        (PRIORS, {"method": "vi", "num_warmup": 10}, ValueError, "num_warmup cannot apply"),
+        (PRIORS, {"method": "vi", "options": {"beta": 1}}, TypeError, "no options"),
+        (PRIORS, {"options": {"learning_rate": 0.1}}, TypeError, 'method="vi"'),
+        (PRIORS, {"seed": 0}, TypeError, "one of them"),
+        (PRIORS, {"key": None}, TypeError, "one of them"),
         (PRIORS, {"predict_at": NEW_X}, TypeError, "tuple"),
         (PRIORS, {"predict_at": (X, Y)}, ValueError, "Leave their data out"),
     ],
 )
 def test_bad_input_is_refused_before_any_fit(priors, options, error, message, monkeypatch):
-    monkeypatch.delattr("pp_bounded.models._prior_sets.member.Fitting.fit")
+    monkeypatch.delattr("pp_bounded.models._prior_sets.fitting.Fitting.fit")
     with pytest.raises(error, match=message):
         fit(priors, **options)
 

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from pp_bounded.models import refit_conflict
-from pp_bounded.models._prior_sets.binding import Program
+from pp_bounded.models._prior_sets.numpyro_problem import Program
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

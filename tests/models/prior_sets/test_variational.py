@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import numpyro
@@ -6,7 +8,10 @@ import pytest
 
 from pp_bounded.models import fit_vi
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compilation"),
+    pytest.mark.filterwarnings("ignore:VI's Pareto k"),
+]
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -95,17 +100,40 @@ def test_a_hierarchical_prior_is_integrated_given_its_parents():
     assert_close(moments["child"], 2.0, 0.5**0.5)
 
 
+def test_unscaled_data_are_fitted_by_default_and_pareto_k_tells_how_well():
+    def model(x, y):
+        weights = numpyro.sample("weights", dist.Normal(0, 1000).expand([2]).to_event())
+        numpyro.sample("y", dist.Normal(x @ weights, 18), obs=y)
+
+    iq = np.random.default_rng(1).normal(100, 15, 120)
+    y, found = 500 + 0.6 * iq + 6 * (Y - X @ [1.0, -2.0]), {}
+    for name, column in {"raw": iq, "centred": iq - iq.mean()}.items():
+        x = np.stack([np.ones(120), column], 1)
+        precision = x.T @ x / 18**2 + np.eye(2) / 1000**2
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            idata = fit(model, x, y, num_steps=5000)
+        mean, sd = idata["variational"]["weights"].values
+        error = mean - np.linalg.solve(precision, x.T @ y / 18**2)
+        assert error @ precision @ error < 0.3**2
+        np.testing.assert_allclose(sd, np.diag(precision) ** -0.5, rtol=0.12)
+        warned = any("Pareto k" in str(one.message) for one in caught)
+        found[name] = (idata["posterior"].attrs["pareto_k"] > 0.7, warned)
+    # Only the centred input leaves the two weights independent, as the fit assumes.
+    assert found == {"raw": (True, True), "centred": (False, False)}
+
+
 def far(y):
     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.HalfNormal(1e6))), obs=y)
 
 
 def test_a_fit_that_is_still_moving_warns():
     with pytest.warns(UserWarning, match=r"stopped short.*'mean'"):
-        fit(far, np.full(3, 1e4), start={"mean": 1.0}, num_steps=150)
+        fit(far, np.full(3, 1e4), num_steps=20)
 
 
 def discrete(y):
-    numpyro.sample("y", dist.Normal(numpyro.sample("k", dist.Bernoulli(0.5))), obs=y)
+    k = numpyro.sample("k", dist.Bernoulli(0.5), infer={"enumerate": "parallel"})
+    numpyro.sample("y", dist.Normal(k * numpyro.sample("mean", dist.Normal())), obs=y)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,98 @@
+"""The conflict of priors that are narrower than the data, from the model's derivatives.
+
+Such a prior hardly moves, however wrong it is, and the move is lost in Monte Carlo error. The same
+score comes precisely from the slope of the rest of the model, which pulls against it.
+"""
+
+import numpy as np
+import xarray as xr
+
+from pp_bounded._io.groups import Groups
+from pp_bounded._io.labels import Labels, storable
+
+from .problem import Problem
+
+_DRAWS = 32
+_MOST_WORK = 2e7  # parameters times terms of the density
+_MOST_ENTRIES = 3e5  # of all the parts' Hessians
+# With more of its prior's variance gone, a parameter's draws tell its conflict better.
+_MOST_CONTRACTION = 0.7
+# A curvature whose sd over the draws is more than this share of its mean is no Gaussian's.
+_MOST_UNEVENNESS = 0.6
+
+
+def site_scores(problem: Problem, groups: Groups, labels: Labels) -> xr.Dataset | None:
+    """Each parameter's score ``z``, and the ``estimate`` and ``sd`` of the data alone.
+
+    They are NaN where the method does not apply. The result is None for a large model.
+    """
+    host = problem.host()
+    structure, slices, size = host.density.structure, host.density.slices, host.density.layout.size
+    if (
+        structure.enumeration
+        or size * structure.num_terms > _MOST_WORK
+        or len(slices) * size**2 > _MOST_ENTRIES
+    ):
+        return None
+    posterior = groups["posterior"]
+    chosen = np.linspace(0, posterior.sizes["draw"] - 1, max(_DRAWS // posterior.sizes["chain"], 1))
+    draws = {name: posterior[storable(name)][:, chosen.astype(int)].values for name in slices}
+    free = draws | (dict(host.unconstrain(draws)) if host.constrained else {})
+    positions = np.hstack([free[name].reshape(-1, s.stop - s.start) for name, s in slices.items()])
+    try:
+        gradient, hessian = problem.derivatives(positions)
+    except (NotImplementedError, TypeError, RuntimeError):
+        # The sampler needs only first derivatives, so a model may have no others.
+        return None
+    part, real = np.empty(size, int), np.empty(size, bool)
+    for number, (name, own) in enumerate(slices.items()):
+        part[own], real[own] = number + 1, name not in host.constrained
+    with np.errstate(all="ignore"):
+        scores = _scores(positions, gradient.astype(float), hessian.astype(float), part, real)
+    by_site = {
+        name: scores[:, own].reshape(3, *draws[name].shape[2:])
+        for name, own in slices.items()
+        if free[name].shape == draws[name].shape
+    }
+    return labels.dataset(by_site, ("moment",)).assign_coords(moment=["z", "estimate", "sd"])
+
+
+def _scores(
+    positions: np.ndarray,
+    gradient: np.ndarray,
+    hessian: np.ndarray,
+    part: np.ndarray,
+    real: np.ndarray,
+) -> np.ndarray:
+    """With g the slope of all but a parameter's own prior, H its curvature and P the posterior's,
+    the score is E g and its variance is H − H P⁻¹ H.
+    """
+    scores = np.full((3, len(part)), np.nan)
+    if not (np.isfinite(gradient).all() and np.isfinite(hessian).all()):
+        return scores
+    slope, precision = gradient.mean(0), hessian.mean(0).sum(0)
+    for at, own in enumerate(part):
+        others = np.arange(len(slope)) != own
+        rows, prior = hessian[:, others, at].sum(1), hessian[:, own, at, at]
+        if any(one.std() >= _MOST_UNEVENNESS * one.mean() for one in (rows[:, at], prior)):
+            continue
+        # Scales are held fixed, as in Rao's test: a conflict inflates them, and would hide in them.
+        moving = np.flatnonzero(real | (np.arange(len(part)) == at))
+        block, row = precision[np.ix_(moving, moving)], rows.mean(0)[moving]
+        unit = np.sqrt(np.abs(np.diag(block))) + 1e-300
+        values, vectors = np.linalg.eigh(block / np.outer(unit, unit))
+        if values[0] < 1e-6:
+            continue
+        covariance = (vectors / values) @ vectors.T / np.outer(unit, unit)
+        # A Newton step from the draws' mean takes out their Monte Carlo error.
+        step = covariance @ slope.sum(0)[moving]
+        score = row @ step - slope[others, at].sum()
+        information = rows[:, at].mean() - row @ covariance @ row
+        if not 1e-4 * rows[:, at].mean() < information < _MOST_CONTRACTION * prior.mean():
+            continue
+        scores[0, at] = score / np.sqrt(information)
+        if real[at]:
+            variance = 1 / information - 1 / prior.mean()
+            mean = positions[:, at].mean() - step[moving == at].item()
+            scores[1:, at] = mean + score * variance, np.sqrt(variance)
+    return scores
