@@ -12,9 +12,9 @@ import numpy as np
 import xarray as xr
 
 from ._draws import as_numbers, check_share, find_group, groups_of
-from ._uncertainty import entropy, variance
+from ._uncertainty import NOVELTY_GROUP, entropy, novelty, variance
 
-SCORES = ("total", "aleatoric", "epistemic")
+SCORES = ("total", "aleatoric", "epistemic", "novelty")
 
 
 def read_scores(scores: Any, what: str) -> np.ndarray:
@@ -31,13 +31,22 @@ def read_scores(scores: Any, what: str) -> np.ndarray:
     return np.atleast_1d(values).astype(float)
 
 
+def _strangeness(scores: Any) -> Any:
+    """Inference data is scored by its novelty if it has that, and else by its total uncertainty."""
+    if (groups := groups_of(scores)) is None:
+        return scores
+    return _part(scores, "novelty" if NOVELTY_GROUP in groups else "total")
+
+
 def _part(idata: Any, score: str) -> xr.DataArray:
+    if score == "novelty":
+        return novelty(idata)
     is_regression = "mu" in find_group(groups_of(idata) or {}, "predictions")
     return (variance if is_regression else entropy)(idata)[score]
 
 
 def _name_of(scores: Any) -> str | None:
-    """Which part of an entropy or a variance these are, if they say so."""
+    """Which of ``SCORES`` these are, if they say so."""
     return str(scores.name) if isinstance(scores, xr.DataArray) and scores.name in SCORES else None
 
 
@@ -54,6 +63,12 @@ def _by_input(scores: Any) -> Any:
 
 def pooled(inside: Any, outside: Any) -> tuple[np.ndarray, np.ndarray]:
     """Whether each input is strange, and its score."""
+    inside, outside = _strangeness(inside), _strangeness(outside)
+    if len(names := {_name_of(inside), _name_of(outside)} - {None}) > 1 and "novelty" in names:
+        raise ValueError(
+            "Only one of inside and outside holds novelty, so their scores cannot be compared. "
+            "Predict both from what fit_novelty returned."
+        )
     ordinary, strange = read_scores(inside, "inside"), read_scores(outside, "outside")
     scores = np.concatenate([ordinary, strange])
     return np.arange(len(scores)) >= len(ordinary), scores
@@ -141,7 +156,8 @@ class Threshold:
     Attributes:
         value: Inputs that score above it are flagged.
         false_alarm: The share of ordinary inputs for which that may happen.
-        score: The part of the entropy or variance that it was set on; None for plain numbers.
+        score: What it was set on: "novelty", or a part of the entropy or variance. None for plain
+            numbers.
         num_outputs: Over how many of an input's labels or outputs that score was summed.
     """
 
@@ -191,14 +207,15 @@ def ood_threshold(inside: Any, false_alarm: float = 0.05) -> Threshold:
     It is the split-conformal quantile: a new input like those `inside` is flagged with
     probability at most `false_alarm`, on average over validation sets of any size.
 
-    Give it inference data, for the total score, or one part of :func:`entropy` or
-    :func:`variance`. It then remembers which, and sums over an input's labels or outputs.
+    Give it inference data, for its :func:`novelty` if it has that and otherwise its total score;
+    or one part of :func:`entropy` or :func:`variance`. It then remembers which, and sums over an
+    input's labels or outputs.
 
     >>> ood_threshold(range(99), false_alarm=0.05).flags([94, 95]).tolist()
     [False, True]
     """
     check_share(false_alarm, "false_alarm")
-    inside = _part(inside, "total") if groups_of(inside) is not None else inside
+    inside = _strangeness(inside)
     scores = np.sort(read_scores(inside, "inside"))
     from_top = int(false_alarm * (len(scores) + 1) + 1e-9)
     if from_top < 1:
@@ -207,7 +224,8 @@ def ood_threshold(inside: Any, false_alarm: float = 0.05) -> Threshold:
             f"validation scores, but got {len(scores)}. Supply more, or allow more false alarms."
         )
     name = _name_of(inside)
-    outputs = math.prod(inside.sizes[dim] for dim in _output_dims(inside)) if name else None
+    summed = name not in (None, "novelty")
+    outputs = math.prod(inside.sizes[dim] for dim in _output_dims(inside)) if summed else None
     return Threshold(float(scores[-min(from_top, len(scores))]), false_alarm, name, outputs)
 
 

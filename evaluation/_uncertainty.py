@@ -1,13 +1,23 @@
-"""Split predictive uncertainty into its aleatoric and epistemic parts."""
+"""How uncertain each prediction is, and how strange each input."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
 from scipy.special import entr
 
-from ._draws import draw_weights, labelled, template_of, weighted_mean, weighted_variance
+from ._draws import (
+    as_dataset,
+    draw_weights,
+    groups_of,
+    labelled,
+    template_of,
+    weighted_mean,
+    weighted_variance,
+)
 from ._predictions import read_gaussians, read_probs
+
+NOVELTY_GROUP = "novelty"
 
 
 def entropy(probs: Any) -> xr.Dataset:
@@ -78,6 +88,29 @@ def fragility(probs: Any) -> xr.DataArray:
     best = np.log(np.maximum(np.sort(weighted_mean(values, weights))[..., -2:], least))
     lead = np.maximum(best[..., 1] - best[..., 0], np.finfo(float).eps)
     return labelled(np.sqrt(squares) / lead, template_of(draws, without=["class"]))
+
+
+def novelty(predictions: Any, *, by: Literal["input", "layer"] = "input") -> xr.DataArray:
+    """How strange each input is; higher is stranger.
+
+    It is about −log p, where p is the share of ordinary inputs that are at least as strange. So
+    ordinary inputs score about 1, and about one in a hundred scores over 4.6.
+
+    Args:
+        predictions: What `predict` returns for inference data that went through `fit_novelty`.
+        by: "layer" gives (input, layer): how strange each layer alone finds each input, on the
+            same scale.
+    """
+    if by not in ("input", "layer"):
+        raise ValueError(f'by must be "input" or "layer", but is {by!r}.')
+    groups = groups_of(predictions)
+    found = as_dataset(predictions, "") if groups is None else groups.get(NOVELTY_GROUP)
+    if found is None or "novelty" not in found:
+        raise ValueError(
+            "These predictions hold no novelty. Call idata = fit_novelty(model, idata, x_train), "
+            "and pass all that predict(model, idata, x) then returns."
+        )
+    return found["novelty" if by == "input" else "by_layer"]
 
 
 def variance(predictions: Any, *, sigma: Any = None) -> xr.Dataset:

@@ -8,6 +8,7 @@ from ._jax.model import NetModel as NetModel
 from ._jax.model import as_model as as_model
 from ._jax.pipeline import sample_net as sample_net
 from ._jax.prediction import as_predictor as as_predictor
+from ._jax.prediction import fit_novelty as fit_novelty
 from ._jax.prediction import predict as predict
 from ._jax.training import fine_tune as fine_tune
 from ._jax.training import train as train

@@ -9,11 +9,15 @@ from tqdm.auto import tqdm
 from pp_bounded._arguments import whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
+from pp_bounded.evaluation._draws import draw_weights
+from pp_bounded.evaluation._uncertainty import NOVELTY_GROUP
 from pp_bounded.models._net.data import Data, Inputs, windows
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
+from pp_bounded.models._novelty.detector import Detector, placed
 
 from .draws import NetDraws, predictions_group
+from .predictor import mixed
 
 BATCH_SIZE = 128
 _DRAWS_PER_BLOCK = 64
@@ -23,7 +27,21 @@ def predict(
     model: BaseModel[Any], given: Any, x: Any, batch_size: int, progress_bar: bool
 ) -> InferenceData:
     batch_size, draws = whole("batch_size", batch_size), NetDraws.of(model, given)
-    inputs, count = inputs_to_predict(model, x), draws.shape[0] * draws.shape[1]
+    inputs, detector = inputs_to_predict(model, x), Detector.read(model, draws.groups)
+    results = each_draw(draws, inputs, batch_size, progress_bar)
+    groups = {name: group for name, group in draws.groups.items() if name != NOVELTY_GROUP}
+    if detector is not None:
+        groups |= detector.results(
+            _novelty(detector, draws, results, inputs, batch_size, progress_bar)
+        )
+    return assemble(groups | {"predictions": predictions_group(results, draws.posterior)})
+
+
+def each_draw(
+    draws: NetDraws, inputs: Any, batch_size: int, progress_bar: bool
+) -> dict[str, np.ndarray]:
+    """``probs``, or ``mu`` and ``sigma``, laid out (chain, draw, input, …)."""
+    model, count = draws.model, draws.shape[0] * draws.shape[1]
     layout = layout_of(model, inputs)
     check_fits(
         count * sum(value.nbytes for value in layout.values()),
@@ -48,7 +66,37 @@ def predict(
                     for name, values in found.items():
                         results[name][chains, numbers, rows] = values
                     bar.update(new_draws * new_rows)
-    return assemble(draws.groups | {"predictions": predictions_group(results, draws.posterior)})
+    return results
+
+
+def mixed_at(draws: NetDraws, results: dict[str, np.ndarray], rows: slice) -> list[Any]:
+    """The mixture's mean and total uncertainty at some inputs, in the back end's arrays."""
+    outputs = {name: values[:, :, rows] for name, values in results.items()}
+    mean, total, *_ = mixed(np, draw_weights(draws.posterior), outputs)
+    return list(placed(draws.model, {"mean": mean, "total": total}).values())
+
+
+def first_frozen(draws: NetDraws) -> Arrays:
+    return draws.model._like_own(draws.frozen_at((0, 0)))
+
+
+def _novelty(
+    detector: Detector,
+    draws: NetDraws,
+    results: dict[str, np.ndarray],
+    inputs: Any,
+    batch_size: int,
+    progress_bar: bool,
+) -> dict[str, np.ndarray]:
+    model, frozen, parts = draws.model, first_frozen(draws), []
+    batches = list(windows(inputs.rows, batch_size, overlap=model._library.fixed_shapes))
+    for rows, new in tqdm(batches, desc="novelty", unit="batch", disable=not progress_bar):
+        found = detector.score(model, frozen, inputs.take(rows), *mixed_at(draws, results, rows))
+        parts.append(
+            {name: values[-new:] for name, values in model._library.on_host(found).items()}
+        )
+        _check_finite({"novelty": parts[-1]["novelty"][None]}, ["A mode"], rows)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def inputs_to_predict(model: BaseModel[Any], x: Any) -> Any:

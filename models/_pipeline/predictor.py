@@ -13,8 +13,13 @@ from pp_bounded.evaluation._ood import SCORES, Threshold
 from pp_bounded.models._net.data import Inputs, inputs_of, is_array
 from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._net.model import BaseModel, check_finite
+from pp_bounded.models._novelty.detector import GROUP, Detector
 
-from .draws import NetDraws
+from .draws import Groups, NetDraws
+
+_NO_DETECTOR = (
+    "These draws cannot score novelty. Give what fit_novelty(model, idata, x_train) returns."
+)
 
 
 class Prediction(NamedTuple):
@@ -36,6 +41,30 @@ class Prediction(NamedTuple):
     flagged: Any
 
 
+def mixed(xp: Any, shares: Any, outputs: Arrays) -> Prediction:
+    """From each draw's ``probs``, or ``mu`` and ``sigma``, whose first axes are those of ``shares``."""
+
+    def average(values: Any) -> Any:
+        spread = xp.reshape(shares, (*shares.shape, *[1] * (values.ndim - 2)))
+        return xp.sum(spread * values, axis=(0, 1))
+
+    def entropy(probs: Any) -> Any:
+        return -xp.sum(probs * xp.log(xp.where(probs > 0, probs, xp.ones_like(probs))), axis=-1)
+
+    if "probs" in outputs:
+        mean = average(outputs["probs"])
+        # In float32 the shares sum to just over one, and a sure input's entropy is negative.
+        mean = mean / xp.sum(mean, axis=-1, keepdims=True)
+        total = entropy(mean)
+        aleatoric = xp.minimum(average(entropy(outputs["probs"])), total)
+        epistemic = total - aleatoric
+    else:
+        mean, aleatoric = average(outputs["mu"]), average(outputs["sigma"] ** 2)
+        epistemic = average((outputs["mu"] - mean) ** 2)
+        total = aleatoric + epistemic
+    return Prediction(mean, total, aleatoric, epistemic, None)
+
+
 class Mixture(NamedTuple):
     """A predictor's contents. The draws come in sets that have the same frozen arrays.
 
@@ -46,6 +75,7 @@ class Mixture(NamedTuple):
     weights: Arrays
     frozen: Arrays
     shares: Any
+    detector: Detector | None
     threshold: Threshold | None
     score: str | None
 
@@ -59,6 +89,7 @@ class Mixture(NamedTuple):
     @classmethod
     def of(cls, draws: NetDraws, threshold: Threshold | None, score: str | None) -> "Mixture":
         """A copy of the draws, in the back end's arrays."""
+        check_can_score(draws.groups, score)
         model, sets, library = draws.model, draws.sharing_frozen(), draws.model._library
         like = next(iter(model.weights.values()))
         size = sum(map(len, sets)) * sum(value.nbytes for value in model.weights.values())
@@ -76,7 +107,9 @@ class Mixture(NamedTuple):
         weights = joined([draws.weights_at(indices) for indices in sets])
         frozen = joined([draws.frozen_at(indices[0]) for indices in sets])
         shares = model._cast(draw_weights(draws.posterior).reshape(len(sets), -1), like)
-        return cls(model, weights, frozen, shares, threshold, score)
+        return cls(
+            model, weights, frozen, shares, Detector.read(model, draws.groups), threshold, score
+        )
 
     def inputs(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Inputs:
         """From a call's arguments: one batch in any form, or the net's own."""
@@ -88,38 +121,34 @@ class Mixture(NamedTuple):
             raise TypeError("A predictor takes the net's inputs as arrays, with a row for each.")
         return inputs.map(library.array)
 
-    def joined(self, outputs: Arrays) -> Prediction:
-        """From each draw's ``probs``, or ``mu`` and ``sigma``, laid out (set, draw, input, …)."""
-        xp, shares = self.model._library.xp, self.shares
-
-        def average(values: Any) -> Any:
-            spread = xp.reshape(shares, (*shares.shape, *[1] * (values.ndim - 2)))
-            return xp.sum(spread * values, axis=(0, 1))
-
-        def entropy(probs: Any) -> Any:
-            return -xp.sum(probs * xp.log(xp.where(probs > 0, probs, xp.ones_like(probs))), axis=-1)
-
-        if "probs" in outputs:
-            mean = average(outputs["probs"])
-            # In float32 the shares sum to just over one, and a sure input's entropy is negative.
-            mean = mean / xp.sum(mean, axis=-1, keepdims=True)
-            total = entropy(mean)
-            aleatoric = xp.minimum(average(entropy(outputs["probs"])), total)
-            epistemic = total - aleatoric
-        else:
-            mean, aleatoric = average(outputs["mu"]), average(outputs["sigma"] ** 2)
-            epistemic = average((outputs["mu"] - mean) ** 2)
-            total = aleatoric + epistemic
-        prediction = Prediction(mean, total, aleatoric, epistemic, None)
+    def predict(self, inputs: Inputs, outputs: Arrays) -> Prediction:
+        """Given each draw's ``probs``, or ``mu`` and ``sigma``, laid out (set, draw, input, …)."""
+        xp = self.model._library.xp
+        prediction = mixed(xp, self.shares, outputs)
         if self.threshold is None:
             return prediction
-        scores = getattr(prediction, str(self.score))
+        if self.score == "novelty":
+            scores = self.novelty(inputs, outputs)
+        else:
+            scores = getattr(prediction, str(self.score))
         self.threshold._check_outputs(math.prod(scores.shape[1:]))
         scores = xp.sum(xp.reshape(scores, (len(scores), -1)), axis=1)
         return prediction._replace(flagged=~(scores <= self.threshold.value))
 
+    def novelty(self, inputs: Inputs, outputs: Arrays) -> Any:
+        if self.detector is None:
+            raise ValueError(_NO_DETECTOR)
+        mean, total, *_ = mixed(self.model._library.xp, self.shares, outputs)
+        frozen = {name: values[0] for name, values in self.frozen.items()}
+        return self.detector.score(self.model, frozen, inputs, mean, total)["novelty"]
+
     def __repr__(self) -> str:
         return f"Predictor({math.prod(self.shares.shape):,} draws, threshold={self.threshold})"
+
+
+def check_can_score(groups: Groups, score: str | None) -> None:
+    if score == "novelty" and GROUP not in groups:
+        raise ValueError(f"The threshold is one of novelty. {_NO_DETECTOR}")
 
 
 def scored_threshold(threshold: Any, score: str | None) -> str | None:

@@ -19,7 +19,7 @@ from pp_bounded.evaluation._credal.credal_set import CredalSet
 from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._net.model import BaseModel
 
-from .predictor import scored_threshold
+from .predictor import check_can_score, scored_threshold
 from .saved_net import SavedNet, describe
 
 Groups = dict[str, xr.Dataset]
@@ -45,8 +45,8 @@ def save(
         model: From ``as_model``. Its likelihood, noise and frozen arrays are stored, so that
             :func:`load_predictor` needs only the bare net, and notices a different one.
         threshold: From ``evaluation.ood_threshold``, for :func:`load_predictor`.
-        score: For a threshold that was set on plain numbers, which part of the entropy or variance
-            they were: ``"total"``, ``"aleatoric"`` or ``"epistemic"``.
+        score: For a threshold that was set on plain numbers, what they were: ``"novelty"``, or the
+            ``"total"``, ``"aleatoric"`` or ``"epistemic"`` part of the entropy or variance.
         keep_data: Whether to store the training data, ``observed_data`` and ``constant_data``.
             Predictions do not need them; ``evaluation.prior_conflict`` does.
         overwrite: Whether to replace an existing file.
@@ -68,6 +68,7 @@ def save(
         header |= {"threshold": dataclasses.asdict(threshold), "score": score}
 
     def stored(groups: Groups) -> Groups:
+        check_can_score(groups, score)
         kept = {name: group for name, group in groups.items() if name not in _DATA_GROUPS}
         nets.append((groups if keep_data else kept) | _frozen_group(groups, model))
         return nets[-1]

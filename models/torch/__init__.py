@@ -8,7 +8,16 @@ import pp_bounded.pyro  # noqa: F401
 
 from ._model import NetModel, as_model
 from ._pipeline import sample_net
-from ._prediction import as_predictor, predict
+from ._prediction import as_predictor, fit_novelty, predict
 from ._training import fine_tune, train
 
-__all__ = ["NetModel", "as_model", "as_predictor", "fine_tune", "predict", "sample_net", "train"]
+__all__ = [
+    "NetModel",
+    "as_model",
+    "as_predictor",
+    "fine_tune",
+    "fit_novelty",
+    "predict",
+    "sample_net",
+    "train",
+]

@@ -8,11 +8,15 @@ from torch import Tensor, nn
 
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded.evaluation._ood import Threshold
+from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays, Mode
+from pp_bounded.models._novelty import fit
+from pp_bounded.models._novelty.detector import Detector, Watcher
 from pp_bounded.models._pipeline import prediction
 from pp_bounded.models._pipeline.prediction import BATCH_SIZE
 from pp_bounded.models._pipeline.predictor import Mixture, Prediction
 
+from . import _layer_inputs  # noqa: F401  (It registers how to find a module's layers.)
 from ._model import NetModel
 from ._model import as_model as as_model
 
@@ -32,6 +36,23 @@ def predict(
     """
     NetModel._require(model)
     return prediction.predict(model, draws, x, batch_size, progress_bar)
+
+
+def fit_novelty(
+    model: NetModel,
+    draws: InferenceData | Mode | Sequence[Any],
+    x: Any,
+    *,
+    held_out: Any = None,
+    batch_size: int = BATCH_SIZE,
+    progress_bar: bool = True,
+) -> InferenceData:
+    """Learn what each layer ordinarily meets, as ``pp_bounded.models.fit_novelty`` does.
+
+    ``x`` and ``held_out`` may also be data sets or loaders, whose targets are not used.
+    """
+    NetModel._require(model)
+    return fit.fit_novelty(model, draws, x, held_out, batch_size, progress_bar)
 
 
 def as_predictor(
@@ -59,6 +80,8 @@ class Predictor(nn.Module):
         self._model, self.threshold, self.score = mixture.model, mixture.threshold, mixture.score
         self.draws, self.frozen = _Buffers(mixture.weights), _Buffers(mixture.frozen)
         self.register_buffer("shares", mixture.shares)
+        if (detector := mixture.detector) is not None:
+            self.detector = _DetectorBuffers(detector)
         self.eval()
 
     @classmethod
@@ -68,18 +91,38 @@ class Predictor(nn.Module):
     @property
     def _mixture(self) -> Mixture:
         arrays = self.draws.at(...), self.frozen.at(...), self.shares
-        return Mixture(self._model, *arrays, self.threshold, self.score)
+        detector = self.detector.present() if hasattr(self, "detector") else None
+        return Mixture(self._model, *arrays, detector, self.threshold, self.score)
 
     def forward(self, *args: Any, **kwargs: Any) -> Prediction:
-        mixture = self._mixture
-        inputs, sets = mixture.inputs(args, kwargs), range(len(self.shares))
+        inputs = (mixture := self._mixture).inputs(args, kwargs)
+        return mixture.predict(inputs, self._outputs(inputs))
+
+    def novelty(self, *args: Any, **kwargs: Any) -> Tensor:
+        """How strange each input is, as ``evaluation.novelty`` gives it."""
+        inputs = (mixture := self._mixture).inputs(args, kwargs)
+        return mixture.novelty(inputs, self._outputs(inputs))
+
+    def _outputs(self, inputs: Inputs) -> Arrays:
+        sets = range(len(self.shares))
         found = [self._model._summaries(self.draws.at(i), self.frozen.at(i), inputs) for i in sets]
-        return mixture.joined(
-            {name: torch.stack([one[name] for one in found]) for name in found[0]}
-        )
+        return {name: torch.stack([one[name] for one in found]) for name in found[0]}
 
     def __repr__(self) -> str:
         return repr(self._mixture)
+
+
+class _DetectorBuffers(nn.Module):
+    def __init__(self, detector: Detector) -> None:
+        super().__init__()
+        self.layers, self.tables = detector.layers, _Buffers(detector.tables)
+        self.watchers: Any = nn.ModuleList(
+            nn.ModuleList(map(_Buffers, w)) for w in detector.watchers
+        )
+
+    def present(self) -> Detector:
+        watchers = (Watcher(*(part.at(...) for part in parts)) for parts in self.watchers)
+        return Detector(self.layers, tuple(watchers), self.tables.at(...))
 
 
 class _Buffers(nn.Module):

@@ -1,0 +1,129 @@
+"""Finding a JAX net's layers in its traced program, whichever library built it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from pp_bounded._jax.convolution import loop_safe
+from pp_bounded.models._net.data import Inputs
+from pp_bounded.models._net.mode import Arrays
+from pp_bounded.models._novelty.detector import Layers
+from pp_bounded.models._novelty.layer_inputs import LayerInput, Visit, Window, visit_layers
+
+from .network import Network
+
+jax.tree_util.register_static(Layers)
+
+# A value's origin is this if it depends on the inputs, else the name of its weights, else None.
+_DATA = object()
+_CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
+
+Found = list[tuple[str, LayerInput]]
+
+
+@visit_layers.register
+def _(network: Network, arrays: Arrays, inputs: Inputs, visit: Visit) -> dict[str, Any]:
+    program = jax.make_jaxpr(network.apply)(arrays, inputs)
+    names = [name if name in network.sites else None for name in sorted(arrays)]
+    given, layers = jax.tree.leaves((arrays, inputs)), {}
+
+    def values() -> list[jax.Array]:
+        origins = [*names, *[_DATA] * (len(given) - len(names))]
+        for name, layer in _layers_in(program, given, origins):
+            layers.setdefault(name, layer)
+        return [layer.values for layer in layers.values()]
+
+    found = zip(loop_safe(values)(), layers.items(), strict=True)
+    return {name: visit(name, layer._replace(values=one)) for one, (name, layer) in found}
+
+
+def _evaluate(program: Any, arguments: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
+    """The values of some of a program's variables. The compiler drops what they do not need."""
+    jaxpr = getattr(program, "jaxpr", program).replace(
+        outvars=list(wanted), debug_info=_unnamed(program)
+    )
+    return jax.core.eval_jaxpr(jaxpr, getattr(program, "consts", ()), *arguments)
+
+
+def _unnamed(program: Any) -> Any:
+    return getattr(program, "jaxpr", program).debug_info._replace(result_paths=None)
+
+
+def _layers_in(program: Any, arguments: Sequence[Any], origins: Sequence[Any]) -> Found:
+    jaxpr = getattr(program, "jaxpr", program)
+    known, chosen = dict(zip(map(id, jaxpr.invars), origins, strict=True)), []
+    for equation in jaxpr.eqns:
+        sources = [known.get(id(variable)) for variable in equation.invars]
+        weights = next((source for source in sources if isinstance(source, str)), None)
+        known |= dict.fromkeys(map(id, equation.outvars), _DATA if _DATA in sources else weights)
+        if weights and _DATA in sources:
+            chosen.append((equation, sources))
+    wanted = [v for equation, _ in chosen for v in equation.invars if not isinstance(v, Literal)]
+    values = dict(zip(map(id, wanted), _evaluate(program, arguments, wanted), strict=True))
+
+    found, seen = [], set()
+    for equation, sources in chosen:
+        kind, params = equation.primitive.name, equation.params
+        operands = [v.val if isinstance(v, Literal) else values[id(v)] for v in equation.invars]
+        side = sources.index(_DATA)
+        if kind in _CALLS:
+            found += _layers_in(params.get("jaxpr") or params["call_jaxpr"], operands, sources)
+        elif kind == "scan":
+            found += _layers_in_loop(equation, operands, sources)
+        elif kind == "conv_general_dilated" and side == 0:
+            found.append((sources[1], _convolved(*operands, params)))
+        elif kind == "dot_general" and (axes := tuple(params["dimension_numbers"][0][side])):
+            if (use := (id(equation.invars[side]), axes)) not in seen:
+                seen.add(use)
+                last = jnp.moveaxis(operands[side], axes, range(-len(axes), 0))
+                width = math.prod(last.shape[-len(axes) :])
+                found.append((sources[1 - side], LayerInput(last.reshape(-1, width))))
+    return found
+
+
+def _convolved(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> LayerInput:
+    (batch, channel, *space), (_, _, *taps), _ = params["dimension_numbers"]
+    x = x.transpose(batch, *space, channel)
+    if params["feature_group_count"] > 1 or max(params["lhs_dilation"], default=1) > 1:
+        # Whole patches would cost many times what a grouped or transposed convolution does.
+        return LayerInput(x)
+    edges = [(0, 0, 0), *((*pair, 0) for pair in params["padding"]), (0, 0, 0)]
+    sizes = (kernel.shape[axis] for axis in taps)
+    windows = map(Window, sizes, params["window_strides"], params["rhs_dilation"])
+    return LayerInput(jax.lax.pad(x, jnp.zeros((), x.dtype), edges), tuple(windows))
+
+
+def _layers_in_loop(
+    equation: Any, operands: list[Any], sources: list[Any]
+) -> Iterator[tuple[str, LayerInput]]:
+    """A loop over stacked weights holds a layer for each step. In any other, steps are positions."""
+    program = equation.params["jaxpr"]
+    body = getattr(program, "jaxpr", program)
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    stop = unstacked(equation.invars, body.invars)
+    start = stop - unstacked(equation.outvars, body.outvars)
+    origins = [*sources[:start], *(one or _DATA for one in sources[start:stop]), *sources[stop:]]
+    layers: Found = []
+
+    def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        arguments = [*operands[:start], *carry, *slices]
+        layers[:] = _layers_in(program, arguments, origins)
+        carry = _evaluate(program, arguments, body.outvars[: stop - start])
+        return carry, [layer.values for _, layer in layers]
+
+    options = {name: equation.params[name] for name in ("length", "reverse")}
+    _, stacks = jax.lax.scan(step, operands[start:stop], operands[stop:], **options)
+    pairs = list(zip(layers, stacks, strict=True))
+    for index in range(options["length"]):
+        for (name, layer), stack in pairs:
+            if name.partition("[")[0] in sources[stop:]:
+                yield f"{name}[{index}]", layer._replace(values=stack[index])
+            elif not index:
+                yield name, layer._replace(values=stack)

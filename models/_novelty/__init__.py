@@ -1,0 +1,1 @@
+"""Novelty: whether what each layer meets is typical of the training data."""
