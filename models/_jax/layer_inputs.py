@@ -43,14 +43,9 @@ def _(network: Network, arrays: Arrays, inputs: Inputs, visit: Visit) -> dict[st
 
 def _evaluate(program: Any, arguments: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
     """The values of some of a program's variables. The compiler drops what they do not need."""
-    jaxpr = getattr(program, "jaxpr", program).replace(
-        outvars=list(wanted), debug_info=_unnamed(program)
-    )
-    return jax.core.eval_jaxpr(jaxpr, getattr(program, "consts", ()), *arguments)
-
-
-def _unnamed(program: Any) -> Any:
-    return getattr(program, "jaxpr", program).debug_info._replace(result_paths=None)
+    jaxpr = getattr(program, "jaxpr", program)
+    part = jaxpr.replace(outvars=list(wanted), debug_info=jaxpr.debug_info.with_unknown_names())
+    return jax.core.eval_jaxpr(part, getattr(program, "consts", ()), *arguments)
 
 
 def _layers_in(program: Any, arguments: Sequence[Any], origins: Sequence[Any]) -> Found:
@@ -76,8 +71,9 @@ def _layers_in(program: Any, arguments: Sequence[Any], origins: Sequence[Any]) -
             found += _layers_in_loop(equation, operands, sources)
         elif kind == "conv_general_dilated" and side == 0:
             found.append((sources[1], _convolved(*operands, params)))
-        elif kind == "dot_general" and (axes := tuple(params["dimension_numbers"][0][side])):
-            if (use := (id(equation.invars[side]), axes)) not in seen:
+        elif kind == "dot_general":
+            axes = tuple(params["dimension_numbers"][0][side])
+            if axes and (use := (id(equation.invars[side]), axes)) not in seen:
                 seen.add(use)
                 last = jnp.moveaxis(operands[side], axes, range(-len(axes), 0))
                 width = math.prod(last.shape[-len(axes) :])
@@ -100,7 +96,7 @@ def _convolved(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> Layer
 def _layers_in_loop(
     equation: Any, operands: list[Any], sources: list[Any]
 ) -> Iterator[tuple[str, LayerInput]]:
-    """A loop over stacked weights holds a layer for each step. In any other, steps are positions."""
+    """With stacked weights, each step is a layer of its own. Otherwise steps are positions."""
     program = equation.params["jaxpr"]
     body = getattr(program, "jaxpr", program)
 

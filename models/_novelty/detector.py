@@ -105,7 +105,7 @@ class Detector(NamedTuple):
         return model._jit(_calibrated)(self.tables, scores)
 
     def dataset(self) -> xr.Dataset:
-        """Of a detector on the host. It has no chains or draws, so selecting those leaves it whole."""
+        """Of a detector on the host. It has no chains or draws, so a selection leaves it whole."""
         arrays = {f"tables.{name}": values for name, values in self.tables.items()}
         for part, modes in zip(Watcher._fields, zip(*self.watchers, strict=True), strict=True):
             arrays |= {

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from pp_bounded._arguments import whole
 from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded.evaluation._draws import chain_modes
+from pp_bounded.evaluation._draws import chain_modes, draw_weights
 from pp_bounded.evaluation._uncertainty import NOVELTY_GROUP
 from pp_bounded.models._net.data import Inputs, windows
 from pp_bounded.models._net.mode import Arrays, Mode
@@ -146,21 +146,16 @@ class _Fit:
         return values
 
     def find_layers(self, net: Arrays, batch: Inputs) -> tuple[Layers, list[int]]:
-        """Those whose vectors move with their inputs when the batch is rotated, and their widths."""
+        """Those whose vectors follow their inputs when the batch is rotated, and their widths."""
         library, count = self.model._library, batch.rows
         rotated = batch.take(library.array(np.roll(np.arange(count), 1)))
-        run = self.model._jit(_some_values)
+        run = self.model._jit(_lengths)
         before, after = (run(net, self.frozen, inputs) for inputs in (batch, rotated))
         found = {}
         for key in sorted(before.keys() & after.keys()):
-            old, new = (self.checked(one[key]) for one in (before, after))
-            for batch_first in (
-                (True, False) if old.shape == new.shape and not len(old) % count else ()
-            ):
-                expected = np.roll(by_input(old, count, batch_first), 1, axis=0)
-                if abs(by_input(new, count, batch_first) - expected).max() <= 0.01 * abs(old).max():
-                    found[key[1]] = batch_first, key[2]
-                    break
+            first = _has_batch_first(self.checked(before[key]), self.checked(after[key]), count)
+            if first is not None:
+                found[key[1]] = first, key[2]
         if not found:
             raise ValueError(
                 "Novelty watches dense, convolutional and attention layers, but this net "
@@ -171,7 +166,7 @@ class _Fit:
         return Layers(tuple(found), layouts), list(widths)
 
     def groups(self, net: Arrays, rows: _Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Each class's group, and each row's. Group 0 has the classes too rare for one of their own."""
+        """Each class's group, and each row's. The rare classes share group 0."""
         probs = prediction.layout_of(self.model, rows).get("probs")
         if probs is None or probs.ndim != 2:
             return np.zeros(1, np.int32), np.zeros(rows.rows, np.int32)
@@ -208,7 +203,7 @@ class _Fit:
         axes, bands = {}, {}
         for number, (basis, mean) in enumerate(zip(bases, means, strict=True)):
             values, turn = np.linalg.eigh(basis.T @ mean[:, :-1])
-            axes[str(number)] = (basis @ turn)[:, ::-1][:, :_RANK]
+            axes[str(number)] = (basis @ turn)[:, ::-1][:, :_RANK].copy()
             bands[str(number)] = _bands(np.maximum(values[::-1][:_RANK], 0), mean[:, -1])
         return placed(self.model, axes), placed(self.model, bands)
 
@@ -222,17 +217,17 @@ class _Fit:
 
     def log_scores(self, detector: Detector, draws: NetDraws, rows: _Rows) -> np.ndarray:
         """A batch at a time, so that the draws' predictions need no more memory than in serving."""
-        parts = []
+        parts, shares = [], draw_weights(draws.posterior)
         for batch, new in self.batches(rows):
             results = prediction.each_draw(draws, batch, self.batch_size, progress_bar=False)
-            mixed = prediction.mixed_at(draws, results, slice(None))
+            mixed = prediction.mixed_at(self.model, shares, results, slice(None))
             parts.append(
                 self.checked(detector.log_scores(self.model, self.frozen, batch, *mixed))[-new:]
             )
         return np.concatenate(parts)
 
 
-def _some_values(model: BaseModel[Any], net: Arrays, frozen: Arrays, inputs: Inputs) -> Any:
+def _lengths(model: BaseModel[Any], net: Arrays, frozen: Arrays, inputs: Inputs) -> Any:
     """(place in the order, site, width) → the length of each vector that a layer meets."""
     xp = model._library.xp
 
@@ -242,6 +237,16 @@ def _some_values(model: BaseModel[Any], net: Arrays, frozen: Arrays, inputs: Inp
 
     found = visit_layers(model._network, model._arrays(net, frozen | net), inputs, lengths)
     return {(n, site, width): one for n, (site, (width, one)) in enumerate(found.items())}
+
+
+def _has_batch_first(before: np.ndarray, after: np.ndarray, rows: int) -> bool | None:
+    """From a layer's values before and after a rotation. None if neither order explains them."""
+    if before.shape == after.shape and len(before) and not len(before) % rows:
+        for first in (True, False):
+            expected = np.roll(by_input(before, rows, first), 1, axis=0)
+            if abs(by_input(after, rows, first) - expected).max() <= 0.01 * before.max():
+                return first
+    return None
 
 
 def _times_moments(
@@ -299,7 +304,7 @@ def _gaussians(found: np.ndarray, group: np.ndarray) -> Arrays:
 def _calibration(scores: np.ndarray) -> Arrays:
     """The knots of each score's −log p, from those of ordinary inputs, (input, score).
 
-    The last two continue it beyond what was seen, as a Pareto tail with Hill's estimate of its index.
+    The last two continue it beyond what was seen, as a Pareto tail with Hill's index.
     """
     tail = min(_TAIL_ROWS, len(scores) // 2)
     levels = np.log(len(scores) / tail) * np.linspace(0, 1, _KNOTS) ** 2

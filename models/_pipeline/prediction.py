@@ -69,11 +69,11 @@ def each_draw(
     return results
 
 
-def mixed_at(draws: NetDraws, results: dict[str, np.ndarray], rows: slice) -> list[Any]:
+def mixed_at(model: BaseModel[Any], shares: np.ndarray, results: Arrays, rows: slice) -> list[Any]:
     """The mixture's mean and total uncertainty at some inputs, in the back end's arrays."""
     outputs = {name: values[:, :, rows] for name, values in results.items()}
-    mean, total, *_ = mixed(np, draw_weights(draws.posterior), outputs)
-    return list(placed(draws.model, {"mean": mean, "total": total}).values())
+    mean, total, *_ = mixed(np, shares, outputs)
+    return list(placed(model, {"mean": mean, "total": total}).values())
 
 
 def first_frozen(draws: NetDraws) -> Arrays:
@@ -89,9 +89,12 @@ def _novelty(
     progress_bar: bool,
 ) -> dict[str, np.ndarray]:
     model, frozen, parts = draws.model, first_frozen(draws), []
+    shares = draw_weights(draws.posterior)
     batches = list(windows(inputs.rows, batch_size, overlap=model._library.fixed_shapes))
     for rows, new in tqdm(batches, desc="novelty", unit="batch", disable=not progress_bar):
-        found = detector.score(model, frozen, inputs.take(rows), *mixed_at(draws, results, rows))
+        found = detector.score(
+            model, frozen, inputs.take(rows), *mixed_at(model, shares, results, rows)
+        )
         parts.append(
             {name: values[-new:] for name, values in model._library.on_host(found).items()}
         )

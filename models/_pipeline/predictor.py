@@ -42,7 +42,7 @@ class Prediction(NamedTuple):
 
 
 def mixed(xp: Any, shares: Any, outputs: Arrays) -> Prediction:
-    """From each draw's ``probs``, or ``mu`` and ``sigma``, whose first axes are those of ``shares``."""
+    """From each draw's ``probs``, or ``mu`` and ``sigma``, with the axes of ``shares`` first."""
 
     def average(values: Any) -> Any:
         spread = xp.reshape(shares, (*shares.shape, *[1] * (values.ndim - 2)))

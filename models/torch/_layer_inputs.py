@@ -80,7 +80,7 @@ class _Watching(TorchFunctionMode):
             self.dense(given["q_proj_weight"] if packed is None else packed, given["query"], [-1])
 
     def einsum(self, formula: str, operands: list[Tensor]) -> None:
-        terms, arrow, result = formula.partition("->")
+        terms, _, result = formula.partition("->")
         side = int(id(operands[0]) in self.fixed)
         own, other = terms.split(",")[side], terms.split(",")[1 - side]
         summed = [
