@@ -7,6 +7,7 @@ import pytest
 
 from pp_bounded import evaluation as ev
 from pp_bounded import models
+from pp_bounded._io.inference_data import groups_of
 from pp_bounded.models._novelty.detector import Detector, features
 
 RNG = np.random.default_rng(0)
@@ -85,7 +86,7 @@ def test_the_sketch_gives_the_leverage_of_the_whole_second_moment(run):
     moment = large.T @ large / len(large)
     damped = moment + 3e-3 * np.trace(moment) / 100 * np.eye(100)
     exact = np.einsum("ni,ij,nj->n", x, np.linalg.inv(damped), x)
-    detector = Detector.read(run.model, {"novelty_detector": run.idata["novelty_detector"]})
+    detector = Detector.read(run.model, groups_of(run.idata))
     batch = run.model._read(x, None).inputs
     found = run.model._jit(features)(detector.layers, detector.watchers[0], {}, batch)
     ratios = np.expm1(np.asarray(found))[:, 0, :4].sum(axis=1) / exact
