@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy import fft
 from scipy.special import ndtri
 
 from ._draws import (
@@ -87,47 +88,67 @@ def _check_length(draws: xr.DataArray) -> None:
 
 
 def _split(values: np.ndarray) -> np.ndarray:
-    half = values.shape[1] // 2
-    return np.concatenate([values[:, :half], values[:, -half:]])
+    """From (chain, draw, column) to (column, half chain, draw), for fast sorts and FFTs."""
+    half, values = values.shape[1] // 2, np.moveaxis(values, -1, 0)
+    return np.ascontiguousarray(np.concatenate([values[..., :half], values[..., -half:]], axis=1))
 
 
 def tail_size(values: np.ndarray) -> np.ndarray:
     """The smaller ESS of the 5% and 95% quantiles of each column of (chain, draw, column)."""
-    low, high = np.quantile(values, [0.05, 0.95], axis=(0, 1))
-    return np.minimum(*(effective_size(1.0 * tail) for tail in (values <= low, values >= high)))
+    halves = _split(values)
+    ordered = np.sort(halves.reshape(len(halves), -1))
+    ends = (ordered[:, int(q * (ordered.shape[1] - 1)), None, None] for q in (0.05, 0.95))
+    return np.minimum(*(_ess((halves <= end).astype(np.float32)) for end in ends))
 
 
 def rank_diagnostics(values: np.ndarray) -> np.ndarray:
     """The R-hat and the bulk ESS of each column of (chain, draw, column)."""
     halves = _split(values)
-    bulk = _normal_scores(halves)
-    tails = _normal_scores(np.abs(halves - np.median(halves, axis=(0, 1))))
+    bulk, median = _normal_scores(halves)
+    tails, _ = _normal_scores(np.abs(halves - median[:, None, None]))
     r_hat = np.maximum(_r_hat(bulk, if_constant=np.inf), _r_hat(tails, if_constant=0.0))
     return np.array([r_hat, _ess(bulk)])
 
 
-def _normal_scores(values: np.ndarray) -> np.ndarray:
-    from scipy.stats import rankdata
-
-    pooled = values.reshape(-1, values.shape[-1])
-    return ndtri((rankdata(pooled, axis=0) - 3 / 8) / (len(pooled) + 1 / 4)).reshape(values.shape)
+def diagnostics(values: np.ndarray) -> np.ndarray:
+    """The R-hat, bulk ESS and tail ESS of each column of (chain, draw, column)."""
+    return np.vstack([rank_diagnostics(values), tail_size(values)])
 
 
-def _r_hat(values: np.ndarray, if_constant: float) -> np.ndarray:
-    within, between = values.var(axis=1, ddof=1).mean(0), values.mean(axis=1).var(0, ddof=1)
-    moves = np.ptp(values, axis=1).any(axis=0)
+def _normal_scores(halves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each value's normal score within its column, and the medians. Ties share their mean rank."""
+    pooled = halves.reshape(len(halves), -1)
+    size, order = pooled.shape[1], np.argsort(pooled)
+    order += size * np.arange(len(pooled))[:, None]
+    ordered = pooled.ravel()[order]
+    new = np.ones(pooled.shape, bool)
+    new[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    starts = np.flatnonzero(new)
+    lengths = np.diff(starts, append=pooled.size)
+    # By twice the rank, counted from one.
+    table = ndtri((np.arange(1, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4))
+    scores = np.empty(pooled.size)
+    scores[order.ravel()] = np.repeat(table[2 * (starts % size) + lengths], lengths)
+    return scores.reshape(halves.shape), (ordered[:, (size - 1) // 2] + ordered[:, size // 2]) / 2
+
+
+def _r_hat(halves: np.ndarray, if_constant: float) -> np.ndarray:
+    within, between = halves.var(axis=2, ddof=1).mean(1), halves.mean(axis=2).var(1, ddof=1)
+    moves = np.ptp(halves, axis=2).any(axis=1)
     ratio = between / np.where(moves, within, 1)
-    return np.where(moves, np.sqrt(1 - 1 / values.shape[1] + ratio), if_constant)
+    return np.where(moves, np.sqrt(1 - 1 / halves.shape[2] + ratio), if_constant)
 
 
-def _ess(values: np.ndarray) -> np.ndarray:
+def _ess(halves: np.ndarray) -> np.ndarray:
     """Geyer's initial monotone sequence, on autocorrelations pooled over the chains."""
-    chains, length = values.shape[:2]
-    spectrum = np.fft.rfft(values - values.mean(axis=1, keepdims=True), 2 * length, axis=1)
-    covariance = np.fft.irfft((np.abs(spectrum) ** 2).mean(0), axis=0)[:length] / length
+    chains, length = halves.shape[1:]
+    means, padded = halves.mean(axis=2, keepdims=True), fft.next_fast_len(2 * length, real=True)
+    spectrum = fft.rfft(halves - means, padded)
+    power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
+    covariance = fft.irfft(power, padded)[:, :length].T.astype(float) / length
     within = covariance[0] * length / (length - 1)
-    pooled = covariance[0] + values.mean(axis=1).var(0, ddof=1)
-    varies = np.ptp(values, axis=(0, 1)) > 0
+    pooled = covariance[0] + means[..., 0].var(1, ddof=1)
+    varies = np.ptp(halves, axis=(1, 2)) > 0
     rho = 1 - (within - covariance) / np.where(varies, pooled, 1)
     rho[0] = 1
     pairs = rho[: length - 1 : 2] + rho[1::2]

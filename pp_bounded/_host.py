@@ -3,7 +3,7 @@
 Mixtures, pipelines and the export are written once, on this protocol.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -11,14 +11,21 @@ import numpy as np
 
 from ._placement.mode_search import Mode
 from ._placement.placement import Placement
-from ._run.driver import Chain
+from ._run.driver import Chain, Codec
 from ._run.schedule import Schedule
+from ._run.store import Record
 from ._sampler.options import Options
 from ._sampler.sampler import Sampler
 from ._sampler.state import ChainState
 
 Sites = Mapping[str, np.ndarray]
 """Site → values. Draws have the leading axes (chain, draw)."""
+
+Collect = Callable[[Any, int], tuple[Any, Record]]
+"""From a state and a count, a new state and that many draws, with their ``sample_stats``."""
+
+STRETCH = 10
+"""A chain's draws are the same however it is cut up, if the cuts are at multiples of this."""
 
 
 class Stream(NamedTuple):
@@ -68,13 +75,25 @@ class Host(Protocol):
     def locate(self, options: Options, center: Any = None, start: Any = None) -> Mode:
         """A mode and its curvature. ``center`` is in the model's own space; ``start`` is not."""
 
-    def place(self, options: Options, center: Any = None, start: Any = None) -> Placement:
-        """The region that ``options`` put around that mode. Its chains start at the centre."""
+    def place(
+        self, options: Options, center: Any = None, start: Any = None, *, starting: bool = False
+    ) -> Placement:
+        """The region that ``options`` put around that mode.
+
+        Its chains start at the centre, unless ``starting`` gives a start the kernel's meaning.
+        """
 
     def chain(
         self, sampler: Sampler, placement: Placement, schedule: Schedule, number: int, count: int
     ) -> AbstractContextManager[Chain]:
         """One of ``count`` chains, or a ``StartError`` that says why none can start here."""
+
+    @property
+    def codec(self) -> Codec:
+        """For nests of this library's states."""
+
+    def collector(self, sampler: Sampler, like: ChainState) -> Collect:
+        """What draws in bulk from states like this one."""
 
     def values(self, state: ChainState) -> dict[str, Any]:
         """What is stored of a draw: its sites in the model's own space."""

@@ -52,7 +52,11 @@ def _host_of(mcmc: Any) -> str:
 def groups_of_run(mcmc: Any, request: Request) -> Groups:
     # By name, so that the other host is never imported.
     reader = importlib.import_module(_READERS[_host_of(mcmc)])
-    host, draws, fields, options, summary = reader.finished(mcmc)
+    return groups_of_finished(reader.finished(mcmc), request)
+
+
+def groups_of_finished(run: Finished, request: Request) -> Groups:
+    host, draws, fields, options, summary = run
     labels = request.labels(host)
     groups = draw_groups(host, draws, labels, request)
     groups["posterior"].attrs["exact"] = int(options is None or options.exact)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 
-class _Constant:
+class Constant:
     """A value that compiled code may depend on: compared by value if hashable, else by identity."""
 
     def __init__(self, value: Any) -> None:
@@ -25,7 +25,7 @@ class _Constant:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and self._key == other._key
+        return isinstance(other, Constant) and self._key == other._key
 
 
 @jax.tree_util.register_static
@@ -34,7 +34,7 @@ class _Frame:
     """Everything but the arrays, whose places among the leaves are marked with None."""
 
     tree: Any
-    leaves: tuple[_Constant | None, ...]
+    leaves: tuple[Constant | None, ...]
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +59,7 @@ class Arguments:
         leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs or {})))
         if any(isinstance(leaf, np.ma.MaskedArray) for leaf in leaves) and traceable:
             return cls.of(args, kwargs, traceable=False)
-        frame = _Frame(tree, tuple(None if is_input(leaf) else _Constant(leaf) for leaf in leaves))
+        frame = _Frame(tree, tuple(None if is_input(leaf) else Constant(leaf) for leaf in leaves))
         return cls(tuple(leaf for leaf in leaves if is_input(leaf)), frame)
 
     def unpack(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

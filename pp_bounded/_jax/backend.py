@@ -1,6 +1,7 @@
 """Control flow that JAX can trace."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -22,6 +23,12 @@ class _Traced(Backend):
     def cond(self, flag: Any, yes: Callable[[], T], no: Callable[[], T]) -> T:
         return jax.lax.cond(flag, yes, no)
 
+    def when(self, flag: Any, change: Callable[[T], T], value: T) -> T:
+        # A loop works in place, where a conditional would copy what it passes through.
+        return jax.lax.while_loop(
+            lambda both: both[0], lambda both: (jnp.asarray(False), change(both[1])), (flag, value)
+        )[1]
+
     def select(self, flag: Any, yes: T, no: T) -> T:
         return jax.tree.map(lambda a, b: jnp.where(flag, a, b), yes, no)
 
@@ -33,3 +40,12 @@ class _Traced(Backend):
 
 
 JAX = _Traced(jnp)
+
+
+def full_precision() -> AbstractContextManager[Any]:
+    """Matrix products in float32 proper, unless the user has chosen a precision.
+
+    A GPU's default keeps ten bits of each factor. That is noise to an energy test, and a flight
+    under it is not reversible.
+    """
+    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")

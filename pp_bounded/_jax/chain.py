@@ -1,19 +1,22 @@
 """The chain as NumPyro sees it: with a key, named sites, and data that may change between runs."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from pp_bounded._run.store import Record
 from pp_bounded._sampler.correction import Point
 from pp_bounded._sampler.sampler import Sampler
-from pp_bounded._sampler.state import ChainState, Clock
+from pp_bounded._sampler.state import FIELDS, ChainState, Clock
 
-from .backend import JAX
+from . import blocks
+from .backend import JAX, full_precision
 from .caller import current_call
 from .density import Density
+from .layout import named_leaves
 from .noise import Noise
 
 
@@ -60,27 +63,49 @@ def _resume(density: Density, state: BoundedMALAState, stale: jax.Array) -> tupl
     return jax.lax.cond(stale, recompute, lambda: (state.point, state.data_changed))
 
 
-def _step(
+def _advance(
     sampler: Sampler, density: Density, state: BoundedMALAState, clock: Clock
 ) -> BoundedMALAState:
     layout = density.layout
     key, noise = Noise.draw(state.rng_key, layout.size, layout.dtype)
-    point, data_changed = _resume(density, state, clock.stale)
-    state = replace(state, point=point, data_changed=data_changed, rng_key=key)
-    state = sampler.step(density, state, clock, noise)
-    return replace(state, z=layout.unflatten(state.position))
+    # Mini-batch noise is far above that of a fast product.
+    with full_precision() if sampler.correction == "full" else nullcontext():
+        state = sampler.step(density, replace(state, rng_key=key), clock, noise)
+        return replace(state, z=layout.unflatten(state.position))
 
 
 def step(sampler: Sampler, density: Density, state: BoundedMALAState) -> BoundedMALAState:
-    """Advance one chain, or a batch of them."""
-    advance, clock = partial(_step, sampler, density), state.clock
-    if state.distance.ndim:
-        advance, clock = jax.vmap(advance, in_axes=(0, None)), jax.tree.map(lambda a: a[0], clock)
-    return advance(state, clock)
+    """Advance one chain, or a batch of them, on data that may have changed."""
+
+    def advance(state: BoundedMALAState, clock: Clock) -> BoundedMALAState:
+        with full_precision():
+            point, data_changed = _resume(density, state, clock.stale)
+        state = replace(state, point=point, data_changed=data_changed)
+        return _advance(sampler, density, state, clock)
+
+    if not state.distance.ndim:
+        return advance(state, state.clock)
+    return jax.vmap(advance, (0, None))(state, jax.tree.map(lambda a: a[0], state.clock))
 
 
 def steps(
     sampler: Sampler, density: Density, state: BoundedMALAState, count: jax.Array
 ) -> BoundedMALAState:
     """A number of steps that need not be known when they are compiled."""
-    return jax.lax.fori_loop(0, count, lambda _, state: step(sampler, density, state), state)
+    return jax.lax.fori_loop(0, count, lambda _, s: _advance(sampler, density, s, s.clock), state)
+
+
+def draws(
+    sampler: Sampler, size: int, density: Density, state: BoundedMALAState, count: jax.Array
+) -> tuple[BoundedMALAState, Record]:
+    """The same, with each draw and its statistics in one of ``size`` rows."""
+
+    def record(state: BoundedMALAState) -> Record:
+        values = density.constrain(state.z) if density.structure else named_leaves(state.z)
+        return {"posterior": values, "sample_stats": {n: getattr(state, n) for n in FIELDS}}
+
+    def advance(state: BoundedMALAState, _: jax.Array) -> tuple[BoundedMALAState, Record]:
+        state = _advance(sampler, density, state, state.clock)
+        return state, record(state)
+
+    return blocks.filled(advance, state, jax.eval_shape(record, state), size, count)

@@ -10,24 +10,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pp_bounded._host import Sites, Stream
+from pp_bounded._host import Collect, Sites, Stream
 from pp_bounded._placement.mode_search import Mode
 from pp_bounded._placement.placement import Origin, Placement, around
-from pp_bounded._run.driver import Chain
+from pp_bounded._run.driver import Chain, Codec
 from pp_bounded._run.fingerprint import probe_point
 from pp_bounded._run.schedule import Schedule
+from pp_bounded._run.store import Record, joined
 from pp_bounded._sampler.metric import given_scales
 from pp_bounded._sampler.options import Options
 from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.scale import Scale
 from pp_bounded._sampler.state import Clock
 
-from . import chain, checks, eager, leaves, simulation, sites, start
+from . import blocks, chain, checks, eager, leaves, simulation, sites, start
+from .backend import full_precision
 from .binding import Binder
 from .density import Density
 from .layout import named_leaves
 
-_BLOCK = 64
+_BLOCK, _DRAWS = 64, 2048
 
 
 def given_of(options: Options, density: Density, center: Any) -> start.Given:
@@ -125,9 +127,9 @@ class Host:
         return self.binder if eager.suits(self.density) else None
 
     def _stage(self, name: Any, stage: Callable[..., Any], *inputs: Any, eagerly: bool) -> Any:
-        if not eagerly:
-            return self.binder.jit(name, partial(stage, None))(self.density, *inputs)
-        with np.errstate(all="ignore"):
+        with full_precision(), np.errstate(all="ignore"):
+            if not eagerly:
+                return self.binder.jit(name, partial(stage, None))(self.density, *inputs)
             return stage(self.binder, self.density, *inputs)
 
     def _located(self, options: Options, center: Any, initial: Any) -> tuple[Mode, Origin]:
@@ -144,10 +146,15 @@ class Host:
     def locate(self, options: Options, center: Any = None, start: Any = None) -> Mode:
         return eager.to_device(self._located(options, center, start)[0], self.density.layout.dtype)
 
-    def place(self, options: Options, center: Any = None, start: Any = None) -> Placement:
+    def place(
+        self, options: Options, center: Any = None, start: Any = None, *, starting: bool = False
+    ) -> Placement:
+        chosen = starting and (start is not None or self.strategy is not None)
         density = eager.density_for(self.density, self._eager)
         with np.errstate(all="ignore"):
-            placement = around(options, density, *self._located(options, center, start))
+            placement = around(
+                options, density, *self._located(options, center, start), chosen=chosen
+            )
         return eager.to_device(placement, self.density.layout.dtype)
 
     @contextmanager
@@ -175,6 +182,28 @@ class Host:
 
         yield Chain(state, advance, partial(describe, sampler), leaves.CODEC)
 
+    @property
+    def codec(self) -> Codec:
+        return leaves.CODEC
+
+    def collector(self, sampler: Sampler, like: Any) -> Collect:
+        density, wide = self.density, jax.config.jax_enable_x64
+        size = min(max(2**21 // density.stored_bytes(), 1), _DRAWS)
+        draws = self.binder.jit(("draws", sampler), partial(chain.draws, sampler, size))
+        # Compiled here, because NumPyro's handlers cannot trace in several threads at once.
+        compiled = draws.lower(density, like, np.int32(0)).compile()
+
+        def collect(state: Any, count: int) -> tuple[Any, Record]:
+            records = []
+            with jax.enable_x64(wide):
+                for begin in range(0, count, size):
+                    length = min(size, count - begin)
+                    state, rows = compiled(density, state, np.int32(length))
+                    records.append(jax.tree.map(lambda a, n=length: np.asarray(a)[:n], rows))
+            return state, joined(records, 0)
+
+        return collect
+
     def values(self, state: Any) -> dict[str, Any]:
         if self.density.structure is None:
             return named_leaves(state.z)
@@ -184,23 +213,16 @@ class Host:
         return np.concatenate([np.ravel(np.asarray(leaf)) for leaf in jax.tree.leaves(state.z)])
 
     def energies(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        def of_block(density: Density, block: jax.Array, count: jax.Array) -> Any:
-            def fill(row: jax.Array, found: Any) -> Any:
-                return jax.tree.map(
-                    lambda a, b: a.at[row].set(b), found, tuple(density.energy(block[row]))
-                )
-
-            terms = jnp.zeros((len(block), density.num_sums), block.dtype)
-            return jax.lax.fori_loop(0, count, fill, (terms, block))
-
-        layout, compiled = self.density.layout, self.binder.jit("energies", of_block)
+        layout = self.density.layout
+        compiled = self.binder.jit("energies", partial(blocks.mapped, Density.energy))
         size = min(_BLOCK, max(2**22 // layout.size, 1))
         potential, gradient = np.empty(len(positions)), np.empty(positions.shape)
         for begin in range(0, len(positions), size):
-            rows, block = slice(begin, begin + size), np.zeros((size, layout.size), layout.dtype)
-            count = len(positions[rows])
-            block[:count] = positions[rows]
-            terms, slopes = map(np.asarray, compiled(self.density, block, count))
+            rows = slice(begin, begin + size)
+            block, count = blocks.padded(positions[rows], size), len(positions[rows])
+            terms, slopes = jax.device_get(
+                compiled(self.density, block.astype(layout.dtype), count)
+            )
             potential[rows], gradient[rows] = terms[:count].sum(1, float), slopes[:count]
         return potential, gradient
 

@@ -14,8 +14,8 @@ import numpy as np
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 
-# A step's velocity is the stream with the step's number. These three lie beyond any step.
-_SCALARS, _BATCHES, _WALL = (np.uint32(2**32 - n) for n in (1, 2, 3))
+# A step's velocity is the stream with the step's number. These four lie beyond any step.
+_SCALARS, _BATCHES, _WALL, _REPEATS = (np.uint32(2**32 - n) for n in (1, 2, 3, 4))
 
 
 def threefry(key: jax.Array, stream: Any, index: Any) -> tuple[jax.Array, jax.Array]:
@@ -61,6 +61,13 @@ class Noise(NamedTuple):
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             following = jax.random.wrap_key_data(following, impl=jax.random.key_impl(key))
         return following, cls(words, size, uniform, jitter)
+
+    def repeat(self, number: jax.Array) -> "Noise":
+        counters = 2 * number.astype(np.uint32) + jax.lax.iota(np.uint32, 2)
+        key, bits = jax.lax.optimization_barrier(threefry(self.key, _REPEATS, counters))
+        scalars = (bits >> 8).astype(self.uniform.dtype) * 2.0**-24
+        uniform, jitter = jnp.where(number > 0, scalars, jnp.stack([self.uniform, self.jitter]))
+        return Noise(jnp.where(number > 0, key, self.key), self.size, uniform, jitter)
 
     def normal(self, step: jax.Array) -> jax.Array:
         uniform = _centred(self.key, step.astype(np.uint32), self.size, self.uniform.dtype)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,12 +15,12 @@ from tqdm.auto import tqdm
 from pp_bounded._io.export import IMPROPER_PRIOR
 from pp_bounded._memory import check_fits
 
-from . import sites
+from . import blocks, sites
 from .binding import Binder
 from .convolution import loop_safe
 from .density import Density
 
-_BLOCK_BYTES = 2**25
+_BLOCK_BYTES, _BLOCK_ROWS = 2**25, 4096
 
 PerDraw = Callable[[Density, Any], sites.Values]
 
@@ -143,13 +144,11 @@ def over_draws(
 
     check_fits(count * size(outputs), f"The {name} of {count:,} draws", "Thin the draws first.")
     results = {n: np.empty((count, *leaf.shape), leaf.dtype) for n, leaf in outputs.items()}
-    block = min(count, max(1, _BLOCK_BYTES // (size(first) + size(outputs))))
-    compiled = (binder or Binder()).jit(
-        function, lambda density, part: jax.lax.map(lambda draw: function(density, draw), part)
-    )
+    block = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (size(first) + size(outputs))))
+    compiled = (binder or Binder()).jit(function, partial(blocks.mapped, function))
     for begin in tqdm(range(0, count, block), desc=name, delay=5, leave=False):
-        # The last block overlaps the one before, so that all have the same shape.
-        part = slice(min(begin, count - block), min(begin + block, count))
-        for site, values in compiled(density, jax.tree.map(lambda a, p=part: a[p], draws)).items():
-            results[site][part] = values
+        part, length = slice(begin, begin + block), min(block, count - begin)
+        rows = jax.tree.map(lambda leaf, part=part: blocks.padded(leaf[part], block), draws)
+        for site, values in compiled(density, rows, length).items():
+            results[site][part] = np.asarray(values)[:length]
     return {site: values.reshape(shape + values.shape[1:]) for site, values in results.items()}

@@ -26,7 +26,7 @@ from pp_bounded._sampler.scale import Scale, from_covariance
 from pp_bounded._sampler.state import Clock
 
 from . import eager, sites
-from .backend import JAX
+from .backend import JAX, full_precision
 from .binding import Binder
 from .chain import BoundedMALAState
 from .checks import Findings, examine
@@ -209,10 +209,11 @@ def first_states(
         begin = partial(_first_state, options, strategy, None)
         if chains:
             begin = jax.vmap(begin, in_axes=(None, None, None, 0, 0))
-        return binder.jit(("start", chains), begin)(*inputs)
+        with full_precision():
+            return binder.jit(("start", chains), begin)(*inputs)
 
     def one(key: jax.Array, initial: Any) -> tuple[BoundedMALAState, Findings]:
-        with np.errstate(all="ignore"):
+        with full_precision(), np.errstate(all="ignore"):
             return _first_state(options, strategy, binder, density, given, clock, key, initial)
 
     def stack(*leaves: Any) -> Any:

@@ -59,18 +59,23 @@ def guesses_of(
         if init_params is not None:
             raise ValueError("init_params starts the searches, but modes gives the centres.")
         return [Guess(one, None) for one in modes]
-    count = whole("modes", modes)
-    if init_params is None:
-        return [Guess(None, None)] * count
+    starts = starts_of(init_params, whole("modes", modes), "mode", map_arrays)
+    return [Guess(None, start) for start in starts]
+
+
+def starts_of(init_params: Any, count: int, each: str, map_arrays: Callable[..., Any]) -> list[Any]:
+    """One start, or None, for ``each`` of ``count`` modes or chains."""
 
     def row(number: int, array: Any) -> Any:
         if np.shape(array)[:1] != (count,):
             raise ValueError(
-                f"init_params must be arrays with a leading axis of {count}, one per mode."
+                f"init_params must be arrays with a leading axis of {count}, one per {each}."
             )
         return array[number]
 
-    return [Guess(None, map_arrays(partial(row, n), init_params)) for n in range(count)]
+    if init_params is None:
+        return [None] * count
+    return [map_arrays(partial(row, number), init_params) for number in range(count)]
 
 
 def held_out_host(

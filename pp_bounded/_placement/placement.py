@@ -6,6 +6,7 @@ describe.
 
 from typing import Any, NamedTuple
 
+from pp_bounded._sampler import low_rank
 from pp_bounded._sampler.backend import Backend, Density, Derivatives
 from pp_bounded._sampler.metric import block_mask, given_metric
 from pp_bounded._sampler.options import ADAPTIVE, PAPER_BETA, Options
@@ -18,7 +19,8 @@ from .mode_search import Mode, find_mode
 from .region import Region, confine, typical_distance
 
 DENSE_METRIC = 300
-"""Up to this many parameters, a full Hessian makes the default metric dense."""
+"""Up to this many parameters, a full Hessian makes the default metric dense. Beyond, it is
+diagonal but for a few axes."""
 
 
 class Fit(NamedTuple):
@@ -155,9 +157,7 @@ def _radius(xp: Namespace, options: Options, mode: Mode) -> Array:
     return xp.where(usable, PAPER_BETA * annulus, xp.inf)
 
 
-def _first_metric(
-    options: Options, density: Density, laplace: Scale, region: Region
-) -> Scale | None:
+def _first_metric(options: Options, density: Density, laplace: Scale, region: Region) -> Any:
     backend, xp = density.backend, density.backend.xp
     like, metric = region.center, laplace
     own = given_metric(options.inverse_mass_matrix, density.slices)
@@ -181,5 +181,8 @@ def _first_metric(
     elif metric.dense or options.adapts_metric:
         metric = Scale(metric.sd(xp) * xp.ones_like(like))
     if own is None and options.bounded and not options.ellipsoid:
-        return confine(xp, region, metric)
+        metric = confine(xp, region, metric)
+    unasked = options.dense_mass is None and options.adapts_metric and density.plate is None
+    if unasked and not dense and DENSE_METRIC < like.shape[0] <= low_rank.LARGEST:
+        return low_rank.from_diagonal(xp, metric.factor)
     return metric

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from pp_bounded._sampler.low_rank import LowRank
 from pp_bounded._sampler.scale import Array, Namespace, Scale, eigh, stretch
 
 
@@ -41,6 +42,8 @@ def _squared_speeds(xp: Namespace, region: Region, metric: Scale) -> Array:
 
 def typical_distance(xp: Namespace, region: Region, scale: Scale) -> Array:
     """The root mean square of ‖offset‖ under a Gaussian of this scale: its annulus."""
+    if isinstance(scale, LowRank):
+        scale = Scale(scale.sd(xp))
     return xp.sqrt(xp.sum(_squared_speeds(xp, region, scale)))
 
 
@@ -58,6 +61,11 @@ def confine(xp: Namespace, region: Region, metric: Scale) -> Scale:
 
     A width s becomes s / √(1 + s²/R²). Otherwise one very wide direction would set the step.
     """
+    if isinstance(metric, LowRank):
+        factor = confine(xp, region, Scale(metric.factor)).factor
+        widths = xp.sum((metric.axes * factor / region.shape.factor / region.radius) ** 2, axis=1)
+        lengths = metric.lengths / xp.sqrt(1 + widths * xp.clip(metric.lengths**2 - 1, min=0))
+        return LowRank(factor, metric.axes, lengths)
     if not metric.dense:
         widths = _squared_speeds(xp, region, metric) / region.radius**2
         return Scale(metric.factor / xp.sqrt(1 + widths))

@@ -4,7 +4,7 @@ import os
 import time
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,13 @@ SAVE_SHARE = 0.05
 CHAIN_FILES = ("chain-*.nc", "chain-*.draws")
 
 _BUFFER_BYTES = 2**20
+
+
+def joined(records: Sequence[Record], axis: int) -> Record:
+    return {
+        section: {name: np.concatenate([r[section][name] for r in records], axis) for name in part}
+        for section, part in records[0].items()
+    }
 
 
 class DrawFile:
@@ -102,7 +109,10 @@ class Saved(NamedTuple):
 
 
 def _from_format_1(saved: Saved, like: Mapping[str, Any]) -> Saved:
-    """That format's sampler named two parts of its state otherwise, and had no ``energy``."""
+    """That format's sampler named two parts of its state otherwise, and lacked some.
+
+    Those begin as in a new chain, but for the ``energy``.
+    """
 
     def renamed(path: str) -> str:
         new = path.replace(".pace.", ".adapt_state.").replace(".tally.", ".averages.")
@@ -112,6 +122,9 @@ def _from_format_1(saved: Saved, like: Mapping[str, Any]) -> Saved:
     for path, array in saved.arrays.items():
         if (energy := path.replace(".potential_energy", ".energy")) in like:
             arrays.setdefault(energy, array)
+    if any(".pace." in path for path in saved.arrays):
+        added = (".memory.", ".repeats", ".window.rows.", ".metric.axes", ".metric.lengths")
+        arrays |= {p: np.asarray(a) for p, a in like.items() if any(part in p for part in added)}
     weak = [renamed(path) for path in saved.header.get("weak", ())]
     return Saved(saved.done, arrays, saved.header | {"weak": weak})
 

@@ -12,6 +12,11 @@ WINDOW_ENDS = (1, 2, 4, 8, 16)
 """When the metric's windows end, in twentieths of the warm-up. The first one's draws are dropped,
 and after the last only the step size and the trajectory length adapt."""
 
+DRAW_COST = 10
+"""About what a host spends on handling one draw of a small model, in steps."""
+
+MAX_REPEATS, MAX_STEPS_PER_DRAW = 16, 64
+
 MIN_WINDOW = 10
 """A window with fewer draws runs on into the next."""
 
@@ -143,6 +148,33 @@ class WallForce(NamedTuple):
         spring = reach * frequency**2
         share = xp.clip(force, min=0) / xp.where(spring > 0, spring, 1)
         return WallForce(force, reach, xp.where(spring > 0, share, self.share))
+
+
+class Memory(NamedTuple):
+    """Running moments of a few quantities, and of their squared change in one transition."""
+
+    moments: "Moments"
+    jumps: Array
+
+    def add(self, before: Array, after: Array, count: Array) -> "Memory":
+        jumps = (count > 1) * self.jumps + (after - before) ** 2
+        return Memory(self.moments.add(after, count), jumps)
+
+    def repeats(self, xp: Namespace, num_steps: Array) -> Array:
+        """The number of transitions for each draw that gives most effective draws for its cost.
+
+        After r of them a correlation ρ is ρʳ, and a draw is worth (1 − ρʳ)/(1 + ρʳ).
+        """
+        squares = self.moments.squares
+        renewed = xp.where(squares > 0, self.jumps / xp.where(squares > 0, 2 * squares, 1), 1)
+        correlation = xp.clip(1 - xp.min(renewed), min=0, max=0.999)
+        counts = xp.arange(
+            1, MAX_REPEATS + 1, dtype=squares.dtype, device=getattr(squares, "device", None)
+        )
+        left, steps = correlation**counts, counts * num_steps
+        gain = (1 - left) / (1 + left) / (DRAW_COST + steps)
+        best = xp.argmax(xp.where(steps <= MAX_STEPS_PER_DRAW, gain, 0))
+        return xp.astype(best, squares.dtype) + 1
 
 
 class Moments(NamedTuple):

@@ -34,6 +34,10 @@ class Backend:
     def cond(self, flag: Array, yes: Callable[[], T], no: Callable[[], T]) -> T:
         return yes() if flag else no()
 
+    def when(self, flag: Array, change: Callable[[T], T], value: T) -> T:
+        """``value``, changed if ``flag`` is set. Its arrays are not copied otherwise."""
+        return change(value) if flag else value
+
     def select(self, flag: Array, yes: T, no: T) -> T:
         """One of two alike nests of arrays."""
         return yes if flag else no
@@ -151,6 +155,9 @@ class Noise(Protocol):
     @property
     def jitter(self) -> Array:
         """A uniform number for the trajectory's length."""
+
+    def repeat(self, number: Array) -> "Noise":
+        """The noise of one of a draw's transitions. That of the first is this."""
 
     def normal(self, step: Array) -> Array:
         """A standard normal vector."""

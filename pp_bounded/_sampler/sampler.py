@@ -5,14 +5,16 @@ from typing import Any, TypeVar
 
 from pp_bounded._placement.placement import Placement
 
-from . import boundary, correction, wall, warmup
+from . import boundary, correction, integrator, low_rank, wall, warmup
 from .adaptation import MIN_WINDOW
 from .backend import Density, Noise
+from .correction import Point
+from .low_rank import LowRank
 from .metric import block_mask
 from .options import ADAPTIVE, Options
 from .scale import Array, norm
 from .state import MEANS, Averages, ChainState, Clock
-from .transition import Dynamics, Info, transition
+from .transition import Dynamics, Info, repeated, transition
 from .warmup import Outcome
 
 State = TypeVar("State", bound=ChainState)
@@ -68,6 +70,7 @@ class Sampler:
                 self.wall, isotropic=isotropic and not self.adapts_metric, fitted=fitted
             ),
             correction.choose(self.correction, subsampled=subsampled),
+            integrator.halving if fitted and not self.bounded else integrator.whole,
             fitted,
         )
 
@@ -112,8 +115,10 @@ class Sampler:
         The clock comes apart from the state so that, under ``vmap``, branches on it stay branches.
         """
         backend, xp = density.backend, density.backend.xp
-        dynamics, region, start = state.dynamics, state.region, state.point
+        dynamics, region, metric, start = state.dynamics, state.region, state.metric, state.point
         warming, radius = clock.done < clock.num_warmup, state.adaptive_radius
+        if isinstance(metric, LowRank):
+            metric = low_rank.skipping(backend, metric)
 
         def admits(offset: Array) -> Array:
             held = True if radius is None else ~warming | (norm(xp, offset) <= radius)
@@ -121,23 +126,33 @@ class Sampler:
                 return held
             return held & state.cell.contains(xp, region.position(offset))
 
-        trajectory = warmup.trajectory(xp, dynamics, state.adapt_state, self.num_steps, noise)
-        point, info = transition(
-            dynamics, density, region, state.metric, trajectory, noise, start, admits
-        )
+        def trajectory(noise: Noise) -> integrator.Trajectory:
+            return warmup.trajectory(xp, dynamics, state.adapt_state, self.num_steps, noise)
+
+        def move(point: Point, noise: Noise) -> tuple[Point, Info]:
+            plan = trajectory(noise)
+            return transition(dynamics, density, region, metric, plan, noise, point, admits)
+
+        if dynamics.fitted:
+            point, info = repeated(backend, move, start, noise, state.adapt_state.repeats)
+        else:
+            point, info = move(start, noise)
         if radius is not None:
-            reached = xp.where(info.verdict.accepted, norm(xp, info.end), 0)
+            passed = xp.where(info.verdict.accepted, norm(xp, info.end), 0)
+            reached = xp.maximum(passed, norm(xp, point.offset))
             state = replace(state, adaptive_radius=wall.moved_out(xp, radius, reached, warming))
         state = _recorded(density, state, clock, point, info)
         if self.target_acceptance is None and self.num_steps and not self.adapts_metric:
             return state
-        outcome = Outcome(trajectory, info, start, point, clock.done + 1 == clock.num_warmup)
-        adapt_state, metric, window = backend.cond(
-            warming,
-            lambda: self._adapted(density, state, clock, outcome),
-            lambda: (state.adapt_state, state.metric, state.window),
-        )
-        return replace(state, adapt_state=adapt_state, metric=metric, window=window)
+
+        def adapted(before: Any) -> Any:
+            last = clock.done + 1 == clock.num_warmup
+            outcome = Outcome(trajectory(noise), info, start, point, last)
+            so_far = replace(state, adapt_state=before[0], metric=before[1], window=before[2])
+            return self._adapted(density, so_far, clock, outcome)
+
+        after = backend.when(warming, adapted, (state.adapt_state, state.metric, state.window))
+        return replace(state, adapt_state=after[0], metric=after[1], window=after[2])
 
     def _adapted(self, density: Density, state: ChainState, clock: Clock, outcome: Outcome) -> Any:
         """The adaptation's state, the metric and its window after a warm-up transition."""
@@ -157,7 +172,8 @@ class Sampler:
             return adapt_state, metric, None
 
         gradient = state.dynamics.correction.gradient_at(density, region, point)
-        window = warmup.observe(state.window, region, metric, point.offset, gradient)
+        remaining = warmup.until_window_ends(xp, clock.done + 1, clock.num_warmup)
+        window = warmup.observe(backend, state.window, region, metric, point, gradient, remaining)
         first, later = warmup.ends_window(xp, clock.done + 1, clock.num_warmup)
         # The last fifth of the warm-up must be long enough to find the step for the new metric.
         ready = (window.count >= MIN_WINDOW) & (clock.num_warmup >= 5 * MIN_WINDOW)
@@ -175,9 +191,7 @@ class Sampler:
         return adapt_state, metric, window._replace(count=count)
 
 
-def _recorded(
-    density: Density, state: State, clock: Clock, point: correction.Point, info: Info
-) -> State:
+def _recorded(density: Density, state: State, clock: Clock, point: Point, info: Info) -> State:
     """The state at ``point``, with the transition that led there in its statistics."""
     xp, shape = density.backend.xp, state.region.shape
     squared_distance = xp.sum(point.offset**2)

@@ -1,17 +1,22 @@
 """One Metropolis-adjusted Langevin trajectory in a region: a pure function of noise and point."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from pp_bounded._placement.region import Region
 
-from .backend import Density, Energy, Noise
+from .backend import Backend, Density, Noise
 from .boundary import Boundary
 from .correction import Correction, Point
 from .energy import Verdict, kick, refresh, work
 from .flight import Particle
 from .harmonic import Step
+from .integrator import Integrator, Phase, Trajectory
 from .scale import Array, Scale, dot
+
+MAX_PARTS = 2048
+"""A trajectory whose steps are cut into more parts than this diverges. So does its reverse."""
 
 
 class Dynamics(NamedTuple):
@@ -22,35 +27,33 @@ class Dynamics(NamedTuple):
 
     boundary: Boundary
     correction: type[Correction]
+    integrator: Integrator
     fitted: bool
 
 
-class Trajectory(NamedTuple):
-    """``num_steps`` steps, which each stand for a time ``step_size``."""
-
-    step_size: Array
-    num_steps: int | Array
-    step: Step
-
-
 class Info(NamedTuple):
-    """What a transition reports. ``launch`` is its first velocity, ``end`` the proposed offset."""
+    """What a transition reports.
+
+    ``launch`` is its first velocity, ``end`` the proposed offset, and ``halved`` the number of its
+    steps that were not taken whole.
+    """
 
     verdict: Verdict
     moved: Array
     contacts: Array
     num_gradients: Array
+    halved: Array
     kinetic_energy: Array
     launch: Array
     end: Array
 
 
 class _Path(NamedTuple):
-    particle: Particle
-    energy: Energy
-    slope: Array
-    error: Array
+    phase: Phase
     number: Array
+    cost: Array
+    halved: Array
+    extra_parts: Array
 
 
 def transition(
@@ -69,41 +72,77 @@ def transition(
     """
     backend, xp = density.backend, density.backend.xp
     correction = dynamics.correction(density, region, metric, noise, point)
-    zero, half = xp.zeros_like(point.slack), trajectory.step.kick
-    first, last = xp.astype(zero, xp.int32), xp.astype(zero + trajectory.num_steps, xp.int32)
+    zero = xp.zeros_like(point.slack)
+    none, last = xp.astype(zero, xp.int32), xp.astype(zero + trajectory.num_steps, xp.int32)
+
+    def leap(number: Array, at: Phase, step: Step) -> Phase:
+        before, slope = correction.before(at.particle.offset, number, at.energy, at.slope)
+        kicked = at.particle._replace(velocity=kick(at.particle.velocity, slope, step.kick))
+        flown, departure, added = dynamics.boundary.fly(
+            backend, region, metric, kicked, step, noise
+        )
+        error = at.error + added + work(xp, departure, slope, step.kick)
+        after, slope = correction.evaluate(flown.offset, number)
+        error = error - work(xp, flown.velocity, slope, -step.kick)
+        kicked = flown._replace(velocity=kick(flown.velocity, slope, step.kick))
+        return Phase(kicked, after, slope, correction.after_step(error, before, after))
 
     def advance(path: _Path) -> _Path:
-        particle, number = path.particle, path.number + 1
-        before, slope = correction.before(particle.offset, number, path.energy, path.slope)
-        kicked = particle._replace(velocity=kick(particle.velocity, slope, half))
-        particle, departure, added = dynamics.boundary.fly(
-            backend, region, metric, kicked, trajectory.step, noise
+        number = path.number + 1
+        at, parts, cost = dynamics.integrator(
+            backend, partial(leap, number), trajectory, path.phase
         )
-        error = path.error + added + work(xp, departure, slope, half)
-        after, slope = correction.evaluate(particle.offset, number)
-        error = error - work(xp, particle.velocity, slope, -half)
-        velocity = kick(particle.velocity, slope, half)
         # No step follows the last, and noise is a good part of a step's cost.
         velocity = backend.cond(
             number < last,
-            lambda: refresh(xp, velocity, noise.normal(number), last),
-            lambda: velocity,
+            lambda: refresh(xp, at.particle.velocity, noise.normal(number), last),
+            lambda: at.particle.velocity,
         )
-        error = correction.after_step(error, before, after)
-        return _Path(particle._replace(velocity=velocity), after, slope, error, number)
+        extra_parts = path.extra_parts + parts - 1
+        error = xp.where(extra_parts > MAX_PARTS, xp.inf, at.error)
+        at = at._replace(particle=at.particle._replace(velocity=velocity), error=error)
+        return _Path(at, number, path.cost + cost, path.halved + (parts > 1), extra_parts)
 
     def running(path: _Path) -> Array:
-        return (path.number < last) & xp.isfinite(path.error) & ~(path.particle.slack < 0)
+        particle, *_, error = path.phase
+        return (path.number < last) & xp.isfinite(error) & ~(particle.slack < 0)
 
-    launch = noise.normal(first)
+    launch = noise.normal(none)
     particle = Particle(point.offset, launch, xp.clip(point.slack, min=0), zero)
-    path = _Path(particle, *correction.first(), zero, first)
+    path = _Path(Phase(particle, *correction.first(), zero), none, none, none, none)
     single = isinstance(trajectory.num_steps, int) and trajectory.num_steps == 1
     path = advance(path) if single else backend.while_loop(running, advance, path)
 
-    end, velocity, slack, contacts = dynamics.boundary.finish(xp, particle, path.particle)
-    proposal, verdict = correction.judge(Point(end, slack, *path.energy), path.error)
+    end, velocity, slack, contacts = dynamics.boundary.finish(xp, particle, path.phase.particle)
+    proposal, verdict = correction.judge(Point(end, slack, *path.phase.energy), path.phase.error)
     moved = verdict.accepted & admits(end)
     kinetic = xp.where(moved, dot(xp, velocity, velocity), dot(xp, launch, launch)) / 2
-    info = Info(verdict, moved, contacts, correction.cost(path.number), kinetic, launch, end)
+    cost = correction.cost(path.cost)
+    info = Info(verdict, moved, contacts, cost, path.halved, kinetic, launch, end)
     return backend.select(moved, proposal, point), info
+
+
+def repeated(
+    backend: Backend,
+    move: Callable[[Point, Noise], tuple[Point, Info]],
+    point: Point,
+    noise: Noise,
+    count: Array,
+) -> tuple[Point, Info]:
+    """``count`` transitions. The report is the last one's, with all their counts and divergences."""
+    xp, zero = backend.xp, backend.xp.zeros_like(point.slack)
+    no, none, vector = zero > 0, xp.astype(zero, xp.int32), point.offset
+
+    def advance(so_far: tuple[Array, Point, Info]) -> tuple[Array, Point, Info]:
+        number, point, earlier = so_far
+        point, info = move(point, noise.repeat(number))
+        diverging = info.verdict.diverging | earlier.verdict.diverging
+        info = info._replace(
+            verdict=info.verdict._replace(diverging=diverging),
+            contacts=info.contacts + earlier.contacts,
+            num_gradients=info.num_gradients + earlier.num_gradients,
+        )
+        return number + 1, point, info
+
+    blank = Info(Verdict(no, zero, no), no, zero, none, none, zero, vector, vector)
+    return backend.while_loop(lambda so_far: so_far[0] < count, advance, (none, point, blank))[1:]

@@ -1,16 +1,18 @@
 """The warm-up's state, and how one transition's outcome changes it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pp_bounded._placement.region import Region, confine, longest_step
 
-from . import adaptation, energy, harmonic
-from .adaptation import Moments, Search, Slowest, Spring, WallForce
-from .backend import Noise
+from . import adaptation, energy, harmonic, low_rank
+from .adaptation import Memory, Moments, Search, Slowest, Spring, WallForce
+from .backend import Backend, Noise
 from .correction import Point
 from .harmonic import WIDEST_TURN
-from .scale import Array, Namespace, Scale, dot
-from .transition import Dynamics, Info, Trajectory
+from .integrator import Trajectory
+from .low_rank import LowRank, Rows
+from .scale import Array, Namespace, Scale, dot, norm
+from .transition import Dynamics, Info
 
 _JITTER = 0.25
 
@@ -19,7 +21,9 @@ class AdaptState(NamedTuple):
     """The step size and trajectory length in use, and the searches for them.
 
     Fitted steps divide a trajectory evenly, and ``step_size`` is the longest that they may be.
-    ``slowest`` is there if the length is adapted.
+    ``slowest`` is there if the length is adapted. After the warm-up, a draw is made of ``repeats``
+    transitions, a number that comes from the ``memory`` of the slowest direction, the potential
+    and a few coordinates.
     """
 
     step_size: Array
@@ -30,6 +34,8 @@ class AdaptState(NamedTuple):
     slowest: Slowest | None
     spring: Spring
     wall: WallForce
+    memory: Memory
+    repeats: Array
     count: Array
 
 
@@ -39,6 +45,11 @@ class Window(NamedTuple):
     draws: Moments
     slopes: Moments
     count: Array
+    rows: Rows | None
+
+
+def _some(vector: Array) -> Array:
+    return vector[:: -(-vector.shape[0] // 8)]
 
 
 def begin(
@@ -59,14 +70,17 @@ def begin(
     duration_search = adaptation.begin_search(xp, duration)
     zero = xp.zeros_like(step_size)
     forces = Spring(zero, zero, zero + 1), WallForce(zero, zero, zero + 1)
+    blank = xp.concat([xp.stack([zero, zero]), xp.zeros_like(_some(region.center))])
+    searches, memory = (step_search, duration_search), Memory(Moments(blank, blank), blank)
     return AdaptState(
-        step_size, duration, longest, step_search, duration_search, slowest, *forces, zero
+        step_size, duration, longest, *searches, slowest, *forces, memory, zero + 1, zero
     )
 
 
 def begin_window(xp: Namespace, region: Region, metric: Scale) -> Window:
     moments = Moments(xp.zeros_like(region.center), xp.zeros_like(metric.factor))
-    return Window(moments, moments, xp.zeros_like(region.radius))
+    rows = low_rank.no_rows(xp, region.center) if isinstance(metric, LowRank) else None
+    return Window(moments, moments, xp.zeros_like(region.radius), rows)
 
 
 def trajectory(
@@ -83,7 +97,7 @@ def trajectory(
     steps = xp.clip(xp.ceil(time / step_size), min=1, max=most)
     step_size = xp.minimum(time / steps, step_size)
     step = harmonic.fitted(xp, step_size, state.spring.frequency, state.wall.share)
-    return Trajectory(step_size, steps, step)
+    return Trajectory(step_size, steps, step, state.spring.frequency)
 
 
 class Outcome(NamedTuple):
@@ -121,10 +135,16 @@ def adapt(
     def whitened(offset: Array) -> Array:
         return metric.solve(region.shape.times(offset))
 
+    def watched(at: Point, slowest: Array) -> Array:
+        offset = whitened(at.offset)
+        return xp.concat([xp.stack([dot(xp, offset, slowest), xp.sum(at.terms)]), _some(offset)])
+
     move = xp.where(probability > 0, whitened(info.end - start.offset), 0)
     if fitted:
         change = metric.transpose_times(point.gradient - start.gradient)
-        spring = state.spring.add(xp, xp.where(info.moved, move, 0), change, count)
+        spring = state.spring.add(
+            xp, xp.where(info.moved & (info.halved == 0), move, 0), change, count
+        )
         state = state._replace(spring=spring)
         longest = xp.minimum(longest, WIDEST_TURN / spring.frequency)
     if fitted and reflects:
@@ -133,7 +153,8 @@ def adapt(
         reach, met = dot(xp, point.offset, point.offset), info.contacts > 0
         state = state._replace(wall=state.wall.add(xp, force, reach, met, spring.frequency, count))
     if target is not None:
-        shortfall = target - probability
+        # A step that had to be halved was too long, even if the trajectory was then accepted.
+        shortfall = target - probability * (1 - info.halved / taken.num_steps)
         search = adaptation.adapt_step(xp, state.step_search, shortfall, count, longest)
         state = state._replace(step_search=search, step_size=answer(search))
     if state.slowest is not None:
@@ -157,18 +178,46 @@ def adapt(
             mean + 2 / (count + 10) * (start.offset - mean),
         )
         state = state._replace(duration_search=search, duration=answer(search), slowest=slowest)
+    if fitted and state.slowest is not None:
+        unit = state.slowest.direction / norm(xp, state.slowest.direction)
+        memory = state.memory.add(watched(start, unit), watched(point, unit), count)
+        repeats = memory.repeats(xp, xp.ceil(state.duration / state.step_size))
+        known = last & (count >= adaptation.MIN_WINDOW)
+        state = state._replace(memory=memory, repeats=xp.where(known, repeats, 1))
     return state
 
 
 def observe(
-    window: Window, region: Region, metric: Scale, offset: Array, gradient: Array
+    backend: Backend,
+    window: Window,
+    region: Region,
+    metric: Scale,
+    point: Point,
+    gradient: Array,
+    remaining: Array,
 ) -> Window:
-    count = window.count + 1
+    """Take in a draw, after which the window has ``remaining`` more."""
+    xp, count, rows = backend.xp, window.count + 1, window.rows
+    draw = region.shape.times(point.offset)
+    if rows is not None:
+        share = xp.clip(rows.draws.shape[0] / (count + remaining), max=1)
+        row = xp.astype(window.count * share, xp.int32)
+        rows = Rows(backend.put(rows.draws, row, draw), backend.put(rows.gradients, row, gradient))
     return Window(
-        window.draws.add(metric.solve(region.shape.times(offset)), count),
+        window.draws.add(metric.solve(draw), count),
         window.slopes.add(metric.transpose_times(gradient), count),
         count,
+        rows,
     )
+
+
+def until_window_ends(xp: Namespace, done: Array, num_warmup: Array) -> Array:
+    """The transitions still to come in the window that is open after ``done`` of them."""
+    left = num_warmup - done
+    for end in reversed(adaptation.WINDOW_ENDS):
+        ahead = num_warmup * end // 20 - done
+        left = xp.where(ahead >= 0, ahead, left)
+    return left
 
 
 def ends_window(xp: Namespace, done: Array, num_warmup: Array) -> tuple[Array, Array]:
@@ -186,10 +235,12 @@ def next_metric(
     *,
     bounded: bool,
 ) -> Scale:
-    metric = adaptation.adapt_metric(
-        xp, metric, window.draws.squares, window.slopes.squares, window.count, blocks
-    )
-    return confine(xp, region, metric) if bounded else metric
+    squares = window.draws.squares, window.slopes.squares
+    new: Any = adaptation.adapt_metric(xp, metric, *squares, window.count, blocks)
+    if isinstance(metric, LowRank) and window.rows is not None:
+        filled = xp.clip(xp.astype(window.count, xp.int32), max=window.rows.draws.shape[0])
+        new = low_rank.estimate(xp, new.factor, window.rows, filled, metric.axes.shape[0])
+    return confine(xp, region, new) if bounded else new
 
 
 def restart(

@@ -20,5 +20,6 @@ except AttributeError as error:
 
 from ._kernel import BoundedMALA
 from ._mixture import sample_mixture
+from ._sample import sample
 
-__all__ = ["BoundedMALA", "sample_mixture"]
+__all__ = ["BoundedMALA", "sample", "sample_mixture"]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,32 @@ def arithmetic() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Products and convolutions in float32 proper on a GPU, where TF32 keeps only ten bits.
+
+    That is noise to an energy test, and a flight under it is not reversible.
+    """
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    # Torch 2.9 renamed these switches, and raises if the old and the new are mixed.
+    if hasattr(cudnn, "conv"):
+        holders, name, exact = [matmul, cudnn.conv, cudnn.rnn], "fp32_precision", "ieee"  # type: ignore[attr-defined]
+    else:
+        holders, name, exact = [matmul, cudnn], "allow_tf32", False  # type: ignore[assignment]
+    with ExitStack() as exits:
+        for holder in holders:
+            exits.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, exact)
+        yield
+
+
+def precision_for(sampler: Sampler, density: Density) -> AbstractContextManager[None]:
+    exact = sampler.correction == "full" and density.layout.device.type == "cuda"
+    return full_precision() if exact else nullcontext()
+
+
 def step(sampler: Sampler, density: Density, state: ChainState) -> ChainState:
-    with arithmetic():
+    with arithmetic(), precision_for(sampler, density):
         return sampler.step(density, state, state.clock, Noise(state.point.offset))
 
 
@@ -50,11 +74,24 @@ def _mapped(function: Callable[[str, Any], Any], nest: Any, path: str = "state")
     if isinstance(nest, ChainState):
         parts = {n: _mapped(function, part, f"{path}.{n}") for n, part in vars(nest).items()}
         return dataclasses.replace(nest, **parts)
-    if isinstance(nest, tuple):
+    if isinstance(nest, tuple | list):
         names = getattr(nest, "_fields", range(len(nest)))
         items = [_mapped(function, p, f"{path}.{n}") for n, p in zip(names, nest, strict=True)]
-        return getattr(nest, "_make", tuple)(items)
+        return getattr(nest, "_make", type(nest))(items)
     return nest
+
+
+def _arrays(nest: Any) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    _mapped(tensors.setdefault, nest)
+    return to_numpy(tensors)
+
+
+def _with_arrays(nest: Any, saved: Saved) -> Any:
+    def read(path: str, like: Any) -> Any:
+        return like.new_tensor(saved.arrays[path]) if like.ndim else saved.arrays[path][()]
+
+    return _mapped(read, nest)
 
 
 def _snapshot(both: tuple[ChainState, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -63,8 +100,7 @@ def _snapshot(both: tuple[ChainState, Any]) -> tuple[dict[str, Any], dict[str, A
     device, tensors = state.position.device, {"generator": torch.get_rng_state()}
     if device.type != "cpu":
         tensors["device generator"] = torch.get_device_module(device).get_rng_state(device)
-    _mapped(tensors.setdefault, state)
-    return to_numpy(tensors) | ({} if notes is None else {"notes": notes}), {}
+    return to_numpy(tensors) | _arrays(state) | ({} if notes is None else {"notes": notes}), {}
 
 
 def _restored(both: tuple[ChainState, Any], saved: Saved) -> tuple[ChainState, Any]:
@@ -73,11 +109,10 @@ def _restored(both: tuple[ChainState, Any], saved: Saved) -> tuple[ChainState, A
     if (device := state.position.device).type != "cpu":
         generator = torch.tensor(arrays["device generator"], device="cpu")
         torch.get_device_module(device).set_rng_state(generator, device)
-
-    def read(path: str, like: Any) -> Any:
-        return like.new_tensor(arrays[path]) if like.ndim else arrays[path][()]
-
-    return _mapped(read, state), arrays.get("notes")
+    return _with_arrays(state, saved), arrays.get("notes")
 
 
 CODEC = Codec(_snapshot, _restored)
+
+STATES = Codec(lambda states: (_arrays(states), {}), _with_arrays)
+"""For chains that are seeded as they go."""

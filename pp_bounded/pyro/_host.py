@@ -11,14 +11,15 @@ import pyro
 import torch
 from torch.distributions import Transform
 
-from pp_bounded._host import Sites, Stream
-from pp_bounded._io.groups import stacked
+from pp_bounded._host import STRETCH, Collect, Sites, Stream
+from pp_bounded._io.groups import stacked, statistics
 from pp_bounded._placement.cell import Cell
 from pp_bounded._placement.mode_search import Mode
 from pp_bounded._placement.placement import Origin, Placement, around
-from pp_bounded._run.driver import Chain
+from pp_bounded._run.driver import Chain, Codec
 from pp_bounded._run.fingerprint import probe_point
 from pp_bounded._run.schedule import Schedule
+from pp_bounded._run.store import Record
 from pp_bounded._sampler.options import Options
 from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.state import ChainState
@@ -150,8 +151,11 @@ class Host:
         return self._located(options, center, start)[0]
 
     @_start.preparing()
-    def place(self, options: Options, center: Any = None, start: Any = None) -> Placement:
-        return around(options, self.density, *self._located(options, center, start))
+    def place(
+        self, options: Options, center: Any = None, start: Any = None, *, starting: bool = False
+    ) -> Placement:
+        chosen = starting and (start is not None or self.strategy is not None)
+        return around(options, self.density, *self._located(options, center, start), chosen=chosen)
 
     @contextmanager
     def chain(
@@ -167,6 +171,23 @@ class Host:
             state = _start.init(sampler, self.density, placement, schedule)
         with self._seeded(_CHAINS + number):
             yield Chain(state, partial(_chain.steps, sampler, self.density), describe, _chain.CODEC)
+
+    @property
+    def codec(self) -> Codec:
+        return _chain.STATES
+
+    def collector(self, sampler: Sampler, like: ChainState) -> Collect:
+        def collect(state: ChainState, count: int) -> tuple[ChainState, Record]:
+            records, end = [], int(state.clock.done) + count
+            while (done := int(state.clock.done)) < end:
+                with seeded(self.seed, *self.stream, _CHAINS, done):
+                    for _ in range(min(STRETCH - done % STRETCH, end - done)):
+                        state = _chain.step(sampler, self.density, state)
+                        values = self.values(state)
+                        records.append({"posterior": values, "sample_stats": statistics(state)})
+            return state, stacked(records)
+
+        return collect
 
     def values(self, state: ChainState) -> dict[str, Any]:
         return to_numpy(self._own_space(state.position))

@@ -1,7 +1,8 @@
 """The map between tensors by site and one flat vector."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from functools import reduce
 from itertools import accumulate
 from typing import Any
@@ -32,7 +33,11 @@ class Layout:
                     "float64."
                 )
         self.dtype = reduce(torch.promote_types, (d for _, d in kinds.values()), torch.float32)
-        self.device = next((device for device, _ in kinds.values()), torch.device("cpu"))
+        held: Counter[torch.device] = Counter()
+        for (device, _), size in zip(kinds.values(), self.sizes, strict=True):
+            held[device] += size
+        # The other sites are copied at every gradient, and a scalar's prior is often on the CPU.
+        self.device = max(held, key=held.__getitem__, default=torch.device("cpu"))
         self._others = {n: kind for n, kind in kinds.items() if kind != (self.device, self.dtype)}
 
     def zeros(self) -> Tensor:
@@ -61,6 +66,12 @@ class Layout:
             name: vectors[..., part].reshape(vectors.shape[:-1] + self.shapes[name])
             for name, part in self.slices.items()
         }
+
+
+def by_site(function: Callable[[Any], Any], params: Any) -> dict[str, Any]:
+    if not isinstance(params, Mapping):
+        raise TypeError(f"init_params must be a dict of tensors, not {type(params).__name__}.")
+    return {name: function(value) for name, value in params.items()}
 
 
 def as_tensor(argument: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:

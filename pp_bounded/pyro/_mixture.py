@@ -1,6 +1,6 @@
 """``sample_mixture``: bounded chains in several modes of any Pyro model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
@@ -12,13 +12,8 @@ from pp_bounded._run.schedule import Schedule
 
 from ._checks import checked_center
 from ._kernel import BoundedMALA, settings_of
+from ._layout import by_site
 from ._noise import new_seed, seeded
-
-
-def _by_site(function: Callable[[Any], Any], params: Any) -> dict[str, Any]:
-    if not isinstance(params, Mapping):
-        raise TypeError(f"init_params must be a dict of tensors, not {type(params).__name__}.")
-    return {name: function(value) for name, value in params.items()}
 
 
 def sample_mixture(
@@ -59,7 +54,7 @@ def sample_mixture(
         raise TypeError(f"kernel must be Pyro's BoundedMALA, not {type(kernel).__name__}.")
     options, center, strategy, bind = settings_of(kernel)
     schedule, kwargs = Schedule(num_warmup, num_samples, thinning), model_kwargs or {}
-    guesses = guesses_of(center, modes, init_params, _by_site)
+    guesses = guesses_of(center, modes, init_params, by_site)
     host = bind(model_args, kwargs, seed, *guesses[0])
     with seeded(seed):
         request = Request.of(groups, new_seed())

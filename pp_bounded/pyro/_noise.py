@@ -21,6 +21,9 @@ class Noise:
         self._at_wall: dict[int, np.float64] = {}
         self._seed: int | None = None
 
+    def repeat(self, number: Any) -> "Noise":
+        return Noise(self._like) if number else self
+
     def normal(self, step: Any) -> Tensor:
         if self._normal[0] != int(step):
             self._normal = int(step), torch.randn_like(self._like)

@@ -21,7 +21,7 @@ from pp_bounded._sampler.state import ChainState, Clock
 
 from . import _checks
 from ._backend import to_numpy
-from ._chain import arithmetic
+from ._chain import arithmetic, precision_for
 from ._density import Density, ModelDensity
 from ._derivatives import Derivatives
 from ._layout import as_tensor
@@ -95,7 +95,8 @@ def init(sampler: Sampler, density: Density, placed: Placement, schedule: Schedu
         parts = density.layout.split(to_numpy(faults.blame))
         check_region(faults, {n: part.max(initial=0) for n, part in parts.items()}, _checks.START)
     counts = np.array([0, schedule.num_warmup, schedule.length, schedule.thinning])
-    state = sampler.init(density, placed, Clock._make([*counts, np.False_]), new_seed())
+    with precision_for(sampler, density):
+        state = sampler.init(density, placed, Clock._make([*counts, np.False_]), new_seed())
     if not (state.point.terms.isfinite().all() and state.point.gradient.isfinite().all()):
         _checks.examine(density, state.position, exact=True)
     return state

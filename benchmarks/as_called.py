@@ -1,0 +1,196 @@
+"""Whole calls as users make them, with compiling and the progress bar: against NUTS and nutpie.
+
+Each sampler meets each posterior in a fresh process. Times are that process's processor seconds
+after its imports, so pin this to one core. Each finished process is added to the CSV, and a second
+call goes on from there. An ESS is the smallest, in bulk or tails, of any parameter.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from real_posteriors import POSTERIORS, Posterior, in_numpyro, in_pymc
+
+from pp_bounded.evaluation._convergence import diagnostics
+
+FIRST_ESS, SECOND_ESS, FURTHER = 400, 10_000, 20_000
+CHAINS = 4
+
+Timings = Iterator[tuple[str, float, float]]
+"""Each call's name, seconds and ESS."""
+
+
+def seconds() -> float:
+    """With those of compilers that run in other processes."""
+    return sum(os.times()[2:4]) + time.process_time()
+
+
+def timed(call: Callable[[], Any]) -> tuple[float, float]:
+    """``call`` gives site → (chain, draw, …)."""
+    begin = seconds()
+    draws = [np.asarray(values) for values in call().values()]
+    spent = seconds() - begin
+    columns = np.concatenate([values.reshape(*values.shape[:2], -1) for values in draws], axis=-1)
+    return spent, float(diagnostics(columns)[1:].min())
+
+
+def until(ess: int, first: int, call: Callable[[int], Any]) -> tuple[float, float]:
+    """The time of a call that is just long enough, which a peer is told for nothing.
+
+    It is interpolated from a call of ``first`` draws and one that is four times as long.
+    """
+    (short, _), (long, reached) = timed(lambda: call(first)), timed(lambda: call(4 * first))
+    return max(
+        short + (long - short) * (4 * ess / reached - 1) / 3, short * min(ess / reached, 1)
+    ), ess
+
+
+def under_mcmc(posterior: Posterior, ours: bool) -> Timings:
+    import jax
+    from numpyro.infer import MCMC, NUTS
+
+    from pp_bounded import BoundedMALA
+
+    kernel = (BoundedMALA if ours else NUTS)(in_numpyro(posterior))
+    mcmc = MCMC(kernel, num_warmup=1000, num_samples=1000)
+
+    def run() -> Any:
+        mcmc.run(jax.random.key(0), *posterior.data)
+        return mcmc.get_samples(group_by_chain=True)
+
+    yield "MCMC, first", *timed(run)
+    mcmc.post_warmup_state, mcmc.num_samples = mcmc.last_state, FURTHER
+    yield "MCMC, further", *timed(run)
+
+
+def sample(posterior: Posterior) -> Timings:
+    import arviz  # noqa: F401
+    import jax
+
+    from pp_bounded import sample
+
+    model = in_numpyro(posterior)
+    for seed, (name, ess) in enumerate([("first call", FIRST_ESS), ("second call", SECOND_ESS)]):
+        key = jax.random.key(seed)
+        yield (
+            name,
+            *timed(
+                lambda k=key, e=ess: (
+                    sample(model, *posterior.data, key=k, ess=e).posterior.data_vars
+                )
+            ),
+        )
+
+
+def _peer(call: Callable[[int], Any], ready: float = 0) -> Timings:
+    """A first call with the defaults' length, and if that falls short, the draws that it lacks."""
+    spent, reached = timed(lambda: call(1000))
+    second, ess = until(SECOND_ESS, 1000, call)
+    lacking = max(FIRST_ESS - reached, 0) / SECOND_ESS * second
+    yield "first call", ready + spent + lacking, max(reached, FIRST_ESS)
+    yield "second call", second, ess
+
+
+def nuts(posterior: Posterior) -> Timings:
+    import jax
+    from numpyro.infer import MCMC, NUTS
+
+    options = {"num_warmup": 1000, "num_samples": 1000, "num_chains": CHAINS}
+    mcmc = MCMC(
+        NUTS(in_numpyro(posterior)), **options, chain_method="sequential", jit_model_args=True
+    )
+
+    def call(count: int) -> Any:
+        mcmc.num_samples = count
+        mcmc.run(jax.random.key(count), *posterior.data)
+        return mcmc.get_samples(group_by_chain=True)
+
+    return _peer(call)
+
+
+def nutpie(posterior: Posterior, adaptation: str) -> Timings:
+    import nutpie
+    import pymc  # noqa: F401
+
+    begin = seconds()
+    model = in_pymc(posterior)
+    compiled = nutpie.compile_pymc_model(model)
+
+    def call(count: int) -> Any:
+        idata = nutpie.sample(
+            compiled, draws=count, chains=CHAINS, seed=count, adaptation=adaptation
+        )
+        return {site.name: idata.posterior[site.name] for site in model.free_RVs}
+
+    return _peer(call, seconds() - begin)
+
+
+SAMPLERS: dict[str, Callable[[Posterior], Timings]] = {
+    "BoundedMALA": lambda posterior: under_mcmc(posterior, True),
+    "NUTS": lambda posterior: under_mcmc(posterior, False),
+    "sample": sample,
+    "NUTS, four chains": nuts,
+    "nutpie": lambda posterior: nutpie(posterior, "diag"),
+    "nutpie, low rank": lambda posterior: nutpie(posterior, "low_rank"),
+}
+
+
+def in_fresh_process(posterior: str, sampler: str) -> pd.DataFrame:
+    # NumPyro drops its bar if CI is set. No library may find code that it compiled earlier.
+    unset = ("CI", "JAX_COMPILATION_CACHE_DIR")
+    with tempfile.TemporaryDirectory() as empty:
+        env = {name: value for name, value in os.environ.items() if name not in unset}
+        env |= {"PYTENSOR_FLAGS": f"base_compiledir={empty}", "NUMBA_CACHE_DIR": empty}
+        command = [sys.executable, __file__, "--one", posterior, sampler]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{sampler} failed on {posterior}:\n{done.stderr[-3000:]}")
+    rows = pd.DataFrame(
+        json.loads(done.stdout.splitlines()[-1]), columns=["call", "seconds", "ess"]
+    )
+    return rows.assign(posterior=posterior, sampler=sampler)
+
+
+def ratios(table: pd.DataFrame) -> pd.DataFrame:
+    """Ours over each peer: in ESS a second under ``MCMC``, and otherwise in time to the goal."""
+    under = table["call"].str.startswith("MCMC")
+    table = table.assign(speed=np.where(under, table["ess"], 1) / table["seconds"])
+    table["sampler"] = table["sampler"].str.split(",").str[0].replace("sample", "BoundedMALA")
+    speed = table.pivot_table("speed", "posterior", ["sampler", "call"], "max", sort=False)
+    peers = speed.drop(columns="BoundedMALA", level="sampler")
+    found = peers.apply(lambda column: speed["BoundedMALA", column.name[1]] / column)
+    found.loc["geometric mean"] = np.log(found).mean().map(math.exp)
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("as-called.csv"))
+    parser.add_argument("--posteriors", nargs="+", choices=POSTERIORS, default=list(POSTERIORS))
+    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.one:
+        print("\n" + json.dumps(list(SAMPLERS[args.one[1]](POSTERIORS[args.one[0]]()))))
+        return
+    parts = [pd.read_csv(args.out)] if args.out.exists() else []
+    done = {pair for part in parts for pair in zip(part["posterior"], part["sampler"], strict=True)}
+    for pair in ((p, s) for p in args.posteriors for s in args.samplers if (p, s) not in done):
+        parts.append(in_fresh_process(*pair))
+        pd.concat(parts).to_csv(args.out, index=False, float_format="%.4g")
+        print(parts[-1].to_string(header=False, index=False, float_format="%.4g"), flush=True)
+    print(ratios(pd.concat(parts)).to_string(float_format="%.2f"))
+
+
+if __name__ == "__main__":
+    main()

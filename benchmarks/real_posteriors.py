@@ -1,0 +1,159 @@
+"""Posteriors on public data that comes with scikit-learn and statsmodels, in NumPyro and in PyMC.
+
+A model is written once, on the few operations that both libraries have. None of these was used to
+choose a default.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Language(NamedTuple):
+    """``draw(name, family, *parameters, size=, observed=)``, and what else a model computes with.
+
+    ``recur(step, inputs, shared)`` applies ``step(last, input, shared)`` to each input, from one.
+    """
+
+    draw: Callable[..., Any]
+    math: Any
+    recur: Callable[..., Any]
+
+
+class Posterior(NamedTuple):
+    """``model(language, *data)``."""
+
+    model: Callable[..., None]
+    data: tuple[np.ndarray, ...]
+
+
+def _table(name: str) -> Any:
+    from statsmodels import datasets
+
+    return getattr(datasets, name).load_pandas().data
+
+
+def _linear(lang: Language, x: Any, y: Any) -> None:
+    mean = lang.draw("a", "Normal", 0.0, 100.0) + x @ lang.draw(
+        "b", "Normal", 0, 10, size=x.shape[1]
+    )
+    lang.draw("y", "Normal", mean, lang.draw("sd", "HalfNormal", 100.0), observed=y)
+
+
+def diabetes() -> Posterior:
+    """442 patients' progress on ten strongly correlated measurements, in raw units."""
+    from sklearn.datasets import load_diabetes
+
+    return Posterior(_linear, load_diabetes(return_X_y=True, scaled=False))
+
+
+def sunspots() -> Posterior:
+    """An autoregression of order five on 309 yearly counts."""
+    rows = np.lib.stride_tricks.sliding_window_view(_table("sunspots")["SUNACTIVITY"], 6)
+    return Posterior(_linear, (rows[:, :5].copy(), rows[:, 5].copy()))
+
+
+def election() -> Posterior:
+    """A logistic regression of 944 votes in 1996 on eight answers, in raw units."""
+
+    def model(lang: Language, x: Any, y: Any) -> None:
+        logits = lang.draw("a", "Normal", 0.0, 5.0) + x @ lang.draw("b", "Normal", 0, 2, size=8)
+        lang.draw("y", "Bernoulli", logits, observed=y)
+
+    table = _table("anes96")
+    x = table[["TVnews", "selfLR", "ClinLR", "DoleLR", "PID", "age", "educ", "income"]]
+    return Posterior(model, (x.to_numpy(), table["vote"].to_numpy(int)))
+
+
+def garch() -> Posterior:
+    """GARCH(1, 1) on 202 quarters of growth in the United States."""
+
+    def model(lang: Language, y: Any) -> None:
+        mean, floor = lang.draw("mean", "Normal", 0.0, 5.0), lang.draw("floor", "HalfNormal", 1.0)
+        total, share = (lang.draw(name, "Beta", 2.0, 2.0) for name in ("total", "share"))
+        shocks = floor + total * share * (y[:-1] - mean) ** 2
+        variances = lang.recur(
+            lambda last, new, kept: new + kept * last, shocks, total * (1 - share)
+        )
+        lang.draw("y", "Normal", mean, lang.math.sqrt(variances), observed=y[1:])
+
+    return Posterior(model, (100 * np.diff(np.log(_table("macrodata")["realgdp"])),))
+
+
+def firms() -> Posterior:
+    """Grunfeld's investments of 11 firms, with centred varying intercepts and slopes."""
+
+    def model(lang: Language, firm: Any, x: Any, y: Any) -> None:
+        a, b = (
+            lang.draw(
+                name,
+                "Normal",
+                lang.draw(f"{name}_mean", "Normal", 0.0, 5.0),
+                lang.draw(f"{name}_sd", "HalfNormal", 2.0),
+                size=11,
+            )
+            for name in "ab"
+        )
+        lang.draw(
+            "y", "Normal", a[firm] + b[firm] * x, lang.draw("sd", "HalfNormal", 1.0), observed=y
+        )
+
+    table = _table("grunfeld")
+    x, y = (np.log(table[name].to_numpy()) for name in ("capital", "invest"))
+    return Posterior(model, (table["firm"].factorize()[0], x - x.mean(), y))
+
+
+def nile() -> Posterior:
+    """100 yearly flows about a level that is a random walk, not centred."""
+
+    def model(lang: Language, y: Any) -> None:
+        steps = lang.draw("pace", "HalfNormal", 100.0) * lang.draw("z", "Normal", 0, 1, size=100)
+        level = lang.draw("first", "Normal", 1000.0, 500.0) + lang.math.cumsum(steps)
+        lang.draw("y", "Normal", level, lang.draw("sd", "HalfNormal", 300.0), observed=y)
+
+    return Posterior(model, (_table("nile")["volume"].to_numpy(),))
+
+
+POSTERIORS = {make.__name__: make for make in (diabetes, sunspots, election, garch, firms, nile)}
+
+
+def in_numpyro(posterior: Posterior) -> Callable[..., None]:
+    """A model that takes the data as its arguments."""
+    import jax
+    import numpyro
+
+    def draw(name: str, family: str, *parameters: Any, size: int = 0, observed: Any = None) -> Any:
+        family = family.replace("Bernoulli", "BernoulliLogits")
+        law = getattr(numpyro.distributions, family)(*parameters)
+        return numpyro.sample(name, law.expand([size]) if size else law, obs=observed)
+
+    def recur(step: Any, inputs: Any, shared: Any) -> Any:
+        return jax.lax.scan(lambda last, new: (step(last, new, shared),) * 2, 1.0, inputs)[1]
+
+    return lambda *data: posterior.model(Language(draw, jax.numpy, recur), *data)
+
+
+def in_pymc(posterior: Posterior) -> Any:
+    import pymc as pm
+    import pytensor
+    import pytensor.tensor as pt
+
+    def draw(name: str, family: str, *parameters: Any, size: int = 0, observed: Any = None) -> Any:
+        if family == "Bernoulli":
+            return pm.Bernoulli(name, logit_p=parameters[0], observed=observed)
+        return getattr(pm, family)(name, *parameters, shape=size or None, observed=observed)
+
+    def recur(step: Any, inputs: Any, shared: Any) -> Any:
+        first = pt.constant(1.0, dtype="float64")
+        return pytensor.scan(
+            lambda new, last, kept: step(last, new, kept),
+            inputs,
+            first,
+            shared,
+            return_updates=False,
+        )
+
+    with pm.Model() as model:
+        posterior.model(Language(draw, pt, recur), *posterior.data)
+    return model
