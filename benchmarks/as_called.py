@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,17 +45,6 @@ def timed(call: Callable[[], Any]) -> tuple[float, float]:
     return spent, float(diagnostics(columns)[1:].min())
 
 
-def until(ess: int, first: int, call: Callable[[int], Any]) -> tuple[float, float]:
-    """The time of a call that is just long enough, which a peer is told for nothing.
-
-    It is interpolated from a call of ``first`` draws and one that is four times as long.
-    """
-    (short, _), (long, reached) = timed(lambda: call(first)), timed(lambda: call(4 * first))
-    return max(
-        short + (long - short) * (4 * ess / reached - 1) / 3, short * min(ess / reached, 1)
-    ), ess
-
-
 def under_mcmc(posterior: Posterior, ours: bool) -> Timings:
     import jax
     from numpyro.infer import MCMC, NUTS
@@ -80,25 +70,25 @@ def sample(posterior: Posterior) -> Timings:
     from pp_bounded import sample
 
     model = in_numpyro(posterior)
-    for seed, (name, ess) in enumerate([("first call", FIRST_ESS), ("second call", SECOND_ESS)]):
-        key = jax.random.key(seed)
-        yield (
-            name,
-            *timed(
-                lambda k=key, e=ess: (
-                    sample(model, *posterior.data, key=k, ess=e).posterior.data_vars
-                )
-            ),
-        )
+
+    def call(ess: int) -> Any:
+        return sample(model, *posterior.data, key=jax.random.key(ess), ess=ess).posterior.data_vars
+
+    yield "first call", *timed(partial(call, FIRST_ESS))
+    yield "second call", *timed(partial(call, SECOND_ESS))
 
 
 def _peer(call: Callable[[int], Any], ready: float = 0) -> Timings:
-    """A first call with the defaults' length, and if that falls short, the draws that it lacks."""
-    spent, reached = timed(lambda: call(1000))
-    second, ess = until(SECOND_ESS, 1000, call)
-    lacking = max(FIRST_ESS - reached, 0) / SECOND_ESS * second
-    yield "first call", ready + spent + lacking, max(reached, FIRST_ESS)
-    yield "second call", second, ess
+    """A peer is told for nothing how many draws each goal takes, and pays for no diagnosis.
+
+    Its times come from a first call of 1,000 draws, and later calls of 1,000 and 3,000.
+    """
+    (first, reached), (short, _), (long, ess) = (
+        timed(partial(call, n)) for n in (1000, 1000, 3000)
+    )
+    per_draw, worth = max(long - short, 0) / 2000, ess / 3000
+    yield "first call", ready + first + per_draw * max(FIRST_ESS - reached, 0) / worth, FIRST_ESS
+    yield "second call", short + per_draw * (SECOND_ESS / worth - 1000), SECOND_ESS
 
 
 def nuts(posterior: Posterior) -> Timings:
@@ -111,9 +101,13 @@ def nuts(posterior: Posterior) -> Timings:
     )
 
     def call(count: int) -> Any:
-        mcmc.num_samples = count
-        mcmc.run(jax.random.key(count), *posterior.data)
-        return mcmc.get_samples(group_by_chain=True)
+        # Further runs of the same length, since another length would be compiled anew.
+        mcmc.post_warmup_state, parts = None, []
+        for _ in range(count // 1000):
+            mcmc.run(jax.random.key(len(parts) + count), *posterior.data)
+            mcmc.post_warmup_state = mcmc.last_state
+            parts.append(mcmc.get_samples(group_by_chain=True))
+        return jax.tree.map(lambda *each: np.concatenate(each, axis=1), *parts)
 
     return _peer(call)
 

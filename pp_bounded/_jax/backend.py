@@ -24,7 +24,8 @@ class _Traced(Backend):
         return jax.lax.cond(flag, yes, no)
 
     def when(self, flag: Any, change: Callable[[T], T], value: T) -> T:
-        # A loop works in place, where a conditional would copy what it passes through.
+        # A loop works in place, where a conditional would copy what it passes through. On a CPU,
+        # XLA also compiles a small loop as one function, which is several times quicker.
         return jax.lax.while_loop(
             lambda both: both[0], lambda both: (jnp.asarray(False), change(both[1])), (flag, value)
         )[1]

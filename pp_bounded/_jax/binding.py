@@ -33,11 +33,13 @@ class Binder:
     def __init__(self) -> None:
         self._structures: dict[Hashable, sites.Structure | None] = {}
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._targets: dict[Hashable, Target] = {}
         self._served: Callable[[], Any] = lambda: None
 
     def forget(self) -> None:
         self._structures.clear()
         self._compiled.clear()
+        self._targets.clear()
 
     def serve(self, mcmc: Any, arguments: Arguments) -> None:
         """Forget what was compiled for another ``MCMC``, or for arguments that may have changed.
@@ -57,6 +59,11 @@ class Binder:
             # A new object, or JAX's own cache would keep the code after it is forgotten here.
             self._compiled[name] = jax.jit(partial(function), **options)
         return self._compiled[name]
+
+    def adopted(self, density: Density) -> Density:
+        """The same program with its data on the device, as this binder first met it."""
+        target = self._targets.setdefault(density.arguments.frame, density.target)
+        return jax.device_put(replace(density, target=target))
 
     def _inspect(
         self, model: sites.Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]

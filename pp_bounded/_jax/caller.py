@@ -7,13 +7,18 @@ its private attributes.
 """
 
 import inspect
+import math
 from typing import Any, NamedTuple
 
+import jax
 from numpyro.infer import MCMC
 
 
 class Call(NamedTuple):
-    """A run's number of transitions and thinning, the draws that it stores, and sites left out."""
+    """A run's number of transitions and thinning, the draws that it stores, and sites left out.
+
+    ``compiles`` says that NumPyro will compile its loop anew, whatever the state's form.
+    """
 
     length: int = 0
     thinning: int = 1
@@ -21,6 +26,7 @@ class Call(NamedTuple):
     dropped: tuple[str, ...] = ()
     progress_bar: bool = False
     mcmc: MCMC | None = None
+    compiles: bool = False
 
 
 def current_call() -> Call:
@@ -29,6 +35,7 @@ def current_call() -> Call:
     while frame is not None:
         if frame.f_code.co_name == "run" and isinstance(mcmc := frame.f_locals.get("self"), MCMC):
             stored = mcmc.num_chains * (mcmc.num_samples // mcmc.thinning)
+            earlier = {math.prod(leaf.shape[:2]) for leaf in jax.tree.leaves(mcmc._states)}
             return Call(
                 mcmc._collection_params["upper"],
                 mcmc.thinning,
@@ -36,6 +43,7 @@ def current_call() -> Call:
                 tuple(f.removeprefix("~z.") for f in frame.f_locals["extra_fields"]),
                 mcmc.progress_bar,
                 mcmc,
+                not mcmc.progress_bar or earlier != {stored},
             )
         frame = frame.f_back
     return Call()

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pp_bounded._run.store import Record
 from pp_bounded._sampler.correction import Point
@@ -31,12 +32,21 @@ class BoundedMALAState(ChainState):
     def _replace(self, *, rng_key: jax.Array) -> "BoundedMALAState":
         """Begin a new run. ``MCMC`` calls this, and nothing else, before it continues a chain."""
         call, clock = current_call(), self.clock
+        known = not isinstance(clock.done, jax.core.Tracer)
+        lead = np.shape(clock.done)
         clock = clock._replace(
-            remaining=jnp.full_like(clock.remaining, call.length),
-            thinning=jnp.full_like(clock.thinning, call.thinning),
-            stale=jnp.ones_like(clock.stale),
+            remaining=jax.device_put(np.full(lead, call.length, np.int32)),
+            thinning=jax.device_put(np.full(lead, call.thinning, np.int32)),
+            stale=jax.device_put(np.ones(lead, bool)),
         )
-        return replace(self, rng_key=rng_key, clock=clock)
+        state = replace(self, rng_key=rng_key, clock=clock)
+        if (
+            call.compiles
+            and known
+            and np.all(np.asarray(clock.done) >= np.asarray(clock.num_warmup))
+        ):
+            return state.warmed_up()
+        return state
 
 
 def refresh(density: Density, state: BoundedMALAState) -> BoundedMALAState:

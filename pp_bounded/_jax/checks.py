@@ -173,10 +173,14 @@ def examine(
     }
     # As a list, because JAX sorts a dict's keys.
     ordered = [{kind: flags} for kind, flags in by_site.items()]
+    return region_findings(density, faults)._replace(by_site=ordered)
+
+
+def region_findings(density: Density, faults: Faults | None) -> Findings:
     if faults is None:
-        return Findings(ordered, None, {})
-    blame = {name: jnp.max(part, initial=0) for name, part in split(faults.blame).items()}
-    return Findings(ordered, faults._replace(center=None, start=None, blame=None), blame)
+        return Findings([], None, {})
+    blame = {name: part.max(initial=0) for name, part in density.layout.split(faults.blame).items()}
+    return Findings([], faults._replace(center=None, start=None, blame=None), blame)
 
 
 def _raise_for(findings: Findings) -> None:
@@ -200,7 +204,9 @@ def require(findings: Findings, guarded: jax.Array) -> jax.Array:
             _raise_for(jax.tree.map(itemgetter(chain), findings))
         return np.zeros((), guarded.dtype)
 
-    if not isinstance(jax.tree.leaves(findings)[0], jax.core.Tracer):
+    if not (leaves := jax.tree.leaves(findings)):
+        return guarded
+    if not isinstance(leaves[0], jax.core.Tracer):
         check(findings)
         return guarded
     zero = jax.ShapeDtypeStruct((), guarded.dtype)

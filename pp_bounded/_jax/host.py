@@ -28,6 +28,7 @@ from .backend import full_precision
 from .binding import Binder
 from .density import Density
 from .layout import named_leaves
+from .noise import derived
 
 _BLOCK, _DRAWS = 64, 2048
 
@@ -89,7 +90,7 @@ class Host:
             density = self.binder.model(
                 target.function, args, kwargs | keywords, target.temperature, target.forward
             )
-        return replace(self, density=density, key=jax.random.fold_in(self.key, number))
+        return replace(self, density=density, key=derived(self.key, number)[0])
 
     def setting(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -162,7 +163,7 @@ class Host:
         self, sampler: Sampler, placement: Placement, schedule: Schedule, number: int, count: int
     ) -> Iterator[Chain]:
         keys, dtype = start.Keys.of(self.key), self.density.layout.dtype
-        keys = keys._replace(chain=jax.random.split(keys.chain, count)[number])
+        keys = keys._replace(chain=derived(keys.chain, number)[0])
         clock = first_clock(schedule.num_warmup, schedule.length, schedule.thinning)
         # A shape of another kind than a Scale may compute with JAX itself.
         eagerly = eager.suits(self.density) and type(placement.region.shape) is Scale

@@ -1,6 +1,8 @@
 """``BoundedMALA``: the adapter between the pure chain and NumPyro's ``MCMC``."""
 
 import copy
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -31,6 +33,8 @@ from .density import Density
 from .host import Host, describe, first_clock, given_of
 from .layout import Layout, named_leaves
 from .start import Given, first_states
+
+_MESSAGE_SECONDS = 0.05
 
 Args = tuple[Any, ...]
 Kwargs = Mapping[str, Any] | None
@@ -133,6 +137,7 @@ class BoundedMALA(MCMCKernel):
         self._sampler = Sampler.of(self._options)
         self._binder = binding.Binder()
         self._subsampled = False
+        self._shown = -math.inf, ""
 
     @property
     def model(self) -> Callable[..., Any] | None:
@@ -150,7 +155,10 @@ class BoundedMALA(MCMCKernel):
         return ("z", *FIELDS)
 
     def get_diagnostics_str(self, state: BoundedMALAState) -> str:
-        return describe(self._sampler, state)
+        # A bar asks at every draw, and reading a value waits for the device.
+        if (now := time.monotonic()) > self._shown[0] + _MESSAGE_SECONDS:
+            self._shown = now, describe(self._sampler, state)
+        return self._shown[1]
 
     def _bind(self, args: Args, kwargs: Kwargs) -> Density:
         temperature = self._options.temperature
@@ -225,6 +233,7 @@ class BoundedMALA(MCMCKernel):
         call, kwargs, binder = current_call(), model_kwargs or {}, self._binder
         if call.mcmc is not None:
             binder.serve(call.mcmc, Arguments.of(model_args, kwargs))
+        self._shown = -math.inf, ""
         chains = () if is_prng_key(rng_key) else rng_key.shape[:1]
         density = self._first_density(self._center, init_params, chains, model_args, kwargs)
         in_gibbs = gibbs.siblings(kwargs) is not None

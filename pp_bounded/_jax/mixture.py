@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+from numpyro.infer import init_to_uniform
 
 from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.groups import Request
@@ -82,6 +84,8 @@ def sample_mixture(
     request, schedule = Request.of(groups, export_key), Schedule(num_warmup, num_samples, thinning)
     guesses = guesses_of(center, modes, init_params, jax.tree.map)
     host = bind(args, kwargs, run_key, *guesses[0])
+    # A checkpoint's modes are searched for again, so these starts may not change between releases.
+    host = replace(host, strategy=strategy or init_to_uniform)
     for guess in guesses:
         checked_center(host.density, guess.center)
     other = held_out_host(held_out, mode_weights, bind if host.density.structure else None)

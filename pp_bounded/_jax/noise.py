@@ -30,6 +30,23 @@ def threefry(key: jax.Array, stream: Any, index: Any) -> tuple[jax.Array, jax.Ar
     return a, b
 
 
+def derived(key: jax.Array, *numbers: int) -> list[jax.Array]:
+    """``fold_in`` of each number, without compiling anything if the key is known."""
+    if isinstance(key, jax.core.Tracer) or str(jax.random.key_impl(key)) != "threefry2x32":
+        return [jax.random.fold_in(key, number) for number in numbers]
+    counters = np.array(numbers, np.uint32)
+    words: Any = np.asarray(jax.random.key_data(key))[:, None]
+    rows = map(jax.device_put, np.stack(threefry(words, 0 * counters, counters), axis=1))
+    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    return [jax.random.wrap_key_data(row, impl="threefry2x32") if typed else row for row in rows]
+
+
+def uniform_start(key: Any, attempt: Any, size: int) -> Any:
+    """NumPyro's default start, uniform on (−2, 2), from the words of a key in NumPy or JAX."""
+    bits, _ = threefry(key[:, None], np.uint32(0) + attempt, np.arange(size, dtype=np.uint32))
+    return ((bits >> 9).astype(np.float32) + 0.5) * np.float32(2.0**-21) - 2
+
+
 def _centred(key: jax.Array, stream: Any, size: int, dtype: np.dtype) -> jax.Array:
     """Uniform on a grid in (−1, 1) that is symmetric and as fine as the type allows."""
     high, low = threefry(key, stream, jax.lax.iota(np.uint32, size))

@@ -22,6 +22,7 @@ from .binding import Binder
 from .density import Density
 from .host import Host
 from .kernel import BoundedMALA, settings_of
+from .noise import derived
 from .sharding import compiler_sharded
 
 
@@ -31,10 +32,14 @@ def _binder_of(*program: Any) -> Binder:
 
 
 def _program(density: Density, position: jax.Array) -> Any:
-    values = density.layout.unflatten(position)
-    return density.estimate(position, density.batch(jax.random.key(0))), (
-        density.structure and density.constrain(values)
+    """All that decides the draws. The test is exact whatever the gradient."""
+    terms, structure = (
+        density.site_terms(position, density.batch(jax.random.key(0))),
+        density.structure,
     )
+    if structure is None or set(structure.stored_sizes) == set(structure.latent):
+        return terms
+    return terms, density.constrain(density.layout.unflatten(position))
 
 
 def _with_earlier_code(host: Host) -> Host:
@@ -44,9 +49,9 @@ def _with_earlier_code(host: Host) -> Host:
     """
     density, layout = host.density, host.density.layout
     lowered = jax.jit(partial(_program)).lower(density, np.zeros(layout.size, layout.dtype))
-    digest = hashlib.sha256(lowered.as_text().encode()).digest()
+    digest = hashlib.sha256(lowered.as_text().encode()).digest(), density.arguments.signature[1]
     binder = _binder_of(digest, Constant(density.target.function), Constant(host.strategy))
-    return replace(host, binder=binder, density=jax.device_put(density))
+    return replace(host, binder=binder, density=binder.adopted(density))
 
 
 def sample(
@@ -102,7 +107,7 @@ def sample(
     options, center, strategy, bind = settings_of(BoundedMALA(model, **own))
     goal = Goal.of(num_chains, num_warmup, num_samples, max_samples, ess)
     args, kwargs = compiler_sharded((model_args, model_kwargs or {}))
-    run_key, export_key = jax.random.split(key)
+    run_key, export_key = derived(key, 0, 1)
     request = Request.of(groups, export_key)
     starts = starts_of(init_params, num_chains, "chain", jax.tree.map)
     host = _with_earlier_code(bind(args, kwargs, run_key, center, starts[0]))

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.infer import init_to_uniform
 from numpyro.util import is_prng_key
 
 from pp_bounded._placement import curvature, placement
@@ -29,9 +28,10 @@ from . import eager, sites
 from .backend import JAX, full_precision
 from .binding import Binder
 from .chain import BoundedMALAState
-from .checks import Findings, examine
+from .checks import Findings, examine, region_findings
 from .density import Density
 from .derivatives import Derivatives
+from .noise import derived, uniform_start
 
 _ATTEMPTS = 100
 # More chains than this search faster side by side, in one compiled program.
@@ -64,7 +64,7 @@ class Keys(NamedTuple):
 
     @classmethod
     def of(cls, key: jax.Array) -> "Keys":
-        return cls(*jax.random.split(key, 4))
+        return cls(*derived(key, 0, 1, 2, 3))
 
 
 def _compiled(binder: Binder | None, name: Any, function: Callable[..., Any]) -> Any:
@@ -80,7 +80,7 @@ def _unconstrained(density: Density, values: Any) -> jax.Array:
 def _proposed(strategy: Any, density: Density, key: jax.Array, attempt: Any) -> tuple[Any, Any]:
     """One of the strategy's points, and a key for the batch on which to try it."""
     model_key, batch_key = jax.random.split(jax.random.fold_in(key, attempt))
-    model = sites.filled(density.target.function, model_key, strategy or init_to_uniform)
+    model = sites.filled(density.target.function, model_key, strategy)
     values = sites.unconstrained_values(sites.run(model, density.arguments))
     return density.layout.flatten(values), batch_key
 
@@ -91,13 +91,18 @@ def _drawn_start(strategy: Any, binder: Binder | None, density: Density, key: ja
     xp, propose = seen.backend.xp, _compiled(binder, "propose", partial(_proposed, strategy))
 
     def attempt(last: Any) -> Any:
-        position, batch_key = propose(density, key, last[0])
+        if strategy is None:
+            words = xp.asarray(jax.random.key_data(key))[-2:]
+            position = uniform_start(words, last[0], blank.size).astype(blank.dtype)
+            batch_key = key
+        else:
+            position, batch_key = propose(density, key, last[0])
         terms, gradient = seen.estimate(xp.asarray(position), seen.batch(batch_key))
         return last[0] + 1, position, xp.isfinite(xp.sum(terms) + xp.sum(0 * gradient))
 
     blank = np.zeros(density.layout.size, density.layout.dtype)
     return seen.backend.while_loop(
-        lambda last: (last[0] < _ATTEMPTS) & ~last[2], attempt, (0, blank, np.False_)
+        lambda last: (last[0] < _ATTEMPTS) & ~last[2], attempt, (np.uint32(0), blank, np.False_)
     )[1]
 
 
@@ -166,6 +171,11 @@ def init(
     state = BoundedMALAState(
         **vars(chain), z=density.layout.unflatten(position), rng_key=keys.chain
     )
+    if binder is not None and not (density.structure and density.structure.stateful):
+        # Only a fault needs the sites apart, which would take another compilation.
+        given = placed.faults[:2] if placed.faults else ()
+        if all(np.isfinite(a).all() for a in jax.tree.leaves((given, position, chain.point[2:]))):
+            return state, region_findings(density, placed.faults)
     look = _compiled(binder, ("examine", every_row), partial(examine, every_row=every_row))
     return state, look(density, placed.faults, position, chain.point.gradient)
 
@@ -180,7 +190,7 @@ def _first_state(
     key: jax.Array,
     initial: Any,
 ) -> tuple[BoundedMALAState, Findings]:
-    keys, seen = _compiled(binder, "keys", Keys.of)(key), eager.density_for(density, binder)
+    keys, seen = Keys.of(key), eager.density_for(density, binder)
     mode, origin = locate(options, strategy, binder, density, given, keys, initial)
     chosen = initial is not None or strategy is not None
     placed = placement.around(options, seen, mode, origin, chosen=chosen)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from .scale import Array, Namespace, Scale, dot, eigh, norm, stretch
+from .scale import Array, Namespace, Scale, dot, eigh, norm
 
 MAX_STEPS = 256
 """The most steps that ``num_steps="auto"`` takes per Metropolis test."""
@@ -220,10 +220,11 @@ def adapt_metric(
     ridge = identity * size / (count + size)
     draws, slopes = draws / level + ridge, slopes / level + ridge
 
-    # Σ = G^−½ (G^½ X G^½)^½ G^−½, the geometric mean of X and G⁻¹.
+    # With G = LLᵀ and LᵀXL = VΛVᵀ, the geometric mean of X and G⁻¹ has the root L⁻ᵀVΛ^¼.
     values, axes = eigh(xp, slopes)
-    root, inverse_root = (axes * xp.sqrt(values)) @ axes.T, (axes / xp.sqrt(values)) @ axes.T
-    values, axes = eigh(xp, root @ draws @ root)
-    covariance = inverse_root @ (axes * xp.sqrt(xp.abs(values))) @ axes.T @ inverse_root
-    values, axes = eigh(xp, covariance)
-    return stretch(xp, metric, axes, xp.sqrt(xp.clip(values, min=1e-6)))
+    root, inverse_root = axes * xp.sqrt(values), axes / xp.sqrt(values)
+    values, axes = eigh(xp, root.T @ draws @ root)
+    lengths = xp.clip(values, min=1e-12) ** 0.25
+    return Scale(
+        metric.factor @ (inverse_root @ axes * lengths), (root @ axes / lengths).T @ metric.inverse
+    )

@@ -1,9 +1,11 @@
 """The sampler: a first state from a placement, and one step from a state."""
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from pp_bounded._placement.placement import Placement
+from pp_bounded._placement.region import Region
 
 from . import boundary, correction, integrator, low_rank, wall, warmup
 from .adaptation import MIN_WINDOW
@@ -15,9 +17,17 @@ from .options import ADAPTIVE, Options
 from .scale import Array, norm
 from .state import MEANS, Averages, ChainState, Clock
 from .transition import Dynamics, Info, repeated, transition
-from .warmup import Outcome
+from .warmup import AdaptState, Outcome
 
 State = TypeVar("State", bound=ChainState)
+
+
+class Adapted(NamedTuple):
+    """The parts of a state that the warm-up changes."""
+
+    adapt_state: AdaptState
+    metric: Any
+    window: Any
 
 
 @dataclass(frozen=True)
@@ -107,6 +117,7 @@ class Sampler:
             clock=clock,
             data_changed=zero > 0,
             dynamics=dynamics,
+            adapts=self.target_acceptance is not None or not self.num_steps or self.adapts_metric,
         )
 
     def step(self, density: Density, state: State, clock: Clock, noise: Noise) -> State:
@@ -137,30 +148,38 @@ class Sampler:
             point, info = repeated(backend, move, start, noise, state.adapt_state.repeats)
         else:
             point, info = move(start, noise)
+        last = clock.done + 1 == clock.num_warmup
+
+        def learned(before: Adapted) -> Adapted:
+            outcome = Outcome(trajectory(noise), info, start, point, last)
+            return self._learned(density, state, clock, outcome, before)
+
         if radius is not None:
             passed = xp.where(info.verdict.accepted, norm(xp, info.end), 0)
             reached = xp.maximum(passed, norm(xp, point.offset))
             state = replace(state, adaptive_radius=wall.moved_out(xp, radius, reached, warming))
         state = _recorded(density, state, clock, point, info)
-        if self.target_acceptance is None and self.num_steps and not self.adapts_metric:
+        if not state.adapts:
             return state
+        adapted = backend.when(
+            warming, learned, Adapted(state.adapt_state, state.metric, state.window)
+        )
+        if state.window is not None:
+            # The last fifth of the warm-up must be long enough to find the step for the new metric.
+            ready = (adapted.window.count >= MIN_WINDOW) & (clock.num_warmup >= 5 * MIN_WINDOW)
+            ends = warming & warmup.ends_window(xp, clock.done + 1, clock.num_warmup)[1] & ready
+            adapted = backend.when(ends, partial(self._renewed, density, region), adapted)
+        return replace(state, **adapted._asdict())
 
-        def adapted(before: Any) -> Any:
-            last = clock.done + 1 == clock.num_warmup
-            outcome = Outcome(trajectory(noise), info, start, point, last)
-            so_far = replace(state, adapt_state=before[0], metric=before[1], window=before[2])
-            return self._adapted(density, so_far, clock, outcome)
-
-        after = backend.when(warming, adapted, (state.adapt_state, state.metric, state.window))
-        return replace(state, adapt_state=after[0], metric=after[1], window=after[2])
-
-    def _adapted(self, density: Density, state: ChainState, clock: Clock, outcome: Outcome) -> Any:
-        """The adaptation's state, the metric and its window after a warm-up transition."""
+    def _learned(
+        self, density: Density, state: ChainState, clock: Clock, outcome: Outcome, before: Adapted
+    ) -> Adapted:
+        """After a transition of the warm-up."""
         backend, xp = density.backend, density.backend.xp
-        region, metric, point = state.region, state.metric, state.point
+        (adapt_state, metric, window), region, point = before, state.region, outcome.point
         adapt_state = warmup.adapt(
             xp,
-            state.adapt_state,
+            adapt_state,
             region,
             metric,
             outcome,
@@ -168,27 +187,25 @@ class Sampler:
             fitted=state.dynamics.fitted,
             reflects=self.wall == "reflect",
         )
-        if state.window is None:
-            return adapt_state, metric, None
+        if window is not None:
+            gradient = state.dynamics.correction.gradient_at(density, region, point)
+            remaining = warmup.until_window_ends(xp, clock.done + 1, clock.num_warmup)
+            window = warmup.observe(backend, window, region, metric, point, gradient, remaining)
+            dropped, _ = warmup.ends_window(xp, clock.done + 1, clock.num_warmup)
+            window = window._replace(count=xp.where(dropped, 0, window.count))
+        return Adapted(adapt_state, metric, window)
 
-        gradient = state.dynamics.correction.gradient_at(density, region, point)
-        remaining = warmup.until_window_ends(xp, clock.done + 1, clock.num_warmup)
-        window = warmup.observe(backend, state.window, region, metric, point, gradient, remaining)
-        first, later = warmup.ends_window(xp, clock.done + 1, clock.num_warmup)
-        # The last fifth of the warm-up must be long enough to find the step for the new metric.
-        ready = (window.count >= MIN_WINDOW) & (clock.num_warmup >= 5 * MIN_WINDOW)
-
-        def close() -> Any:
-            blocks = block_mask(self.blocks, density.slices)
-            blocks = None if blocks is None else backend.asarray(blocks, point.offset)
-            new = warmup.next_metric(xp, window, region, metric, blocks, bounded=self.bounded)
-            adapts_step = self.target_acceptance is not None
-            restarted = warmup.restart(xp, adapt_state, region, new, adapts_step=adapts_step)
-            return backend.select(ready, (restarted, new), (adapt_state, metric))
-
-        adapt_state, metric = backend.cond(later, close, lambda: (adapt_state, metric))
-        count = xp.where(first | (later & ready), 0, window.count)
-        return adapt_state, metric, window._replace(count=count)
+    def _renewed(self, density: Density, region: Region, before: Adapted) -> Adapted:
+        """At a window's end: its metric, and new searches and a new window under that."""
+        backend, xp, (adapt_state, metric, window) = density.backend, density.backend.xp, before
+        blocks = block_mask(self.blocks, density.slices)
+        blocks = None if blocks is None else backend.asarray(blocks, region.center)
+        metric = warmup.next_metric(xp, window, region, metric, blocks, bounded=self.bounded)
+        adapts_step = self.target_acceptance is not None
+        adapt_state = warmup.restart(
+            xp, adapt_state, region, before.metric, metric, adapts_step=adapts_step
+        )
+        return Adapted(adapt_state, metric, window._replace(count=0 * window.count))
 
 
 def _recorded(density: Density, state: State, clock: Clock, point: Point, info: Info) -> State:

@@ -1,7 +1,7 @@
 """Everything that one chain knows. Nothing that depends on the data is kept on a kernel."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from pp_bounded._placement.cell import Cell
 from pp_bounded._placement.placement import Fit
@@ -76,7 +76,8 @@ class ChainState:
 
     ``diverging``, ``num_gradients`` and ``num_reflections`` cover every transition since the
     previous kept draw. An adaptive wall stands at ``adaptive_radius``, and no trajectory feels it:
-    the ``region`` then has an infinite radius.
+    the ``region`` then has an infinite radius. Without ``adapts``, a step holds no code for the
+    warm-up.
     """
 
     potential_energy: Array
@@ -98,6 +99,14 @@ class ChainState:
     clock: Clock
     data_changed: Array
     dynamics: Dynamics = field(metadata={"static": True})
+    adapts: bool = field(metadata={"static": True})
+
+    def warmed_up(self) -> Self:
+        """Without what only the warm-up needs, which would be compiled and carried for nothing."""
+        spent: Any = dict.fromkeys(("step_search", "duration_search", "slowest", "memory"))
+        return replace(
+            self, adapt_state=self.adapt_state._replace(**spent), window=None, adapts=False
+        )
 
     @property
     def step_size(self) -> Array:

@@ -244,11 +244,20 @@ def next_metric(
 
 
 def restart(
-    xp: Namespace, state: AdaptState, region: Region, metric: Scale, *, adapts_step: bool
+    xp: Namespace,
+    state: AdaptState,
+    region: Region,
+    old: Scale,
+    metric: Scale,
+    *,
+    adapts_step: bool,
 ) -> AdaptState:
     """Begin the searches again, under a new metric."""
     step_size = xp.exp(state.step_search.average) if adapts_step else state.step_size
     duration = xp.exp(state.duration_search.average)
+    if (slowest := state.slowest) is not None:
+        direction = metric.solve(old.times(slowest.direction))
+        state = state._replace(slowest=slowest._replace(direction=direction))
     return state._replace(
         step_size=step_size,
         duration=duration,
