@@ -71,6 +71,14 @@ def _tiny_models(request):
         request.getfixturevalue("quick_compilation")
 
 
+@pytest.fixture(scope="module", params=["numpyro", "pyro"])
+def host(request):
+    """Each host in turn, behind the same names."""
+    from hosts import host_named
+
+    return host_named(request.param)
+
+
 @pytest.fixture
 def float64():
     import jax

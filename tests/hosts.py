@@ -9,8 +9,6 @@ import pytest
 
 import pp_bounded
 
-HOSTS = ["numpyro", "pyro"]
-
 
 def _numpyro():
     import jax
@@ -33,6 +31,7 @@ def _numpyro():
         mask=lambda mask: numpyro.handlers.mask(mask=mask),
         BoundedMALA=pp_bounded.BoundedMALA,
         sample_mixture=pp_bounded.sample_mixture,
+        sample=pp_bounded.sample,
         seed={"key": jax.random.key(0)},
         run=run,
     )
@@ -44,7 +43,7 @@ def _pyro():
     import pyro.infer.reparam
     import torch
 
-    from pp_bounded.pyro import BoundedMALA, sample_mixture
+    from pp_bounded.pyro import BoundedMALA, sample, sample_mixture
 
     def array(values):
         values = np.asarray(values)
@@ -70,6 +69,7 @@ def _pyro():
         mask=lambda mask: pyro.poutine.mask(mask=mask),
         BoundedMALA=BoundedMALA,
         sample_mixture=sample_mixture,
+        sample=sample,
         seed={"seed": 0},
         run=run,
     )

@@ -4,10 +4,14 @@ A posterior is a function of a host that gives a model and exact draws of some o
 come from conjugacy, or from quadrature on a fine grid.
 """
 
+from functools import partial
+
 import numpy as np
 from scipy import special, stats
 
-COUNT = 100_000
+from pp_bounded.evaluation._convergence import effective_size
+
+COUNT, QUANTILES = 100_000, (0.025, 0.25, 0.75, 0.975)
 POSTERIORS = {}
 
 
@@ -109,7 +113,10 @@ def student(h):
 
 
 @posterior
-def random_walk(h, length=1200):
+def random_walk(h):
+    # Pyro takes a hundred times as long for a gradient. Both are too long for a dense metric.
+    length = 1200 if h.name == "numpyro" else 320
+
     def model():
         x = h.ppl.sample("x", h.dist.ImproperUniform(h.dist.constraints.real, (), (length,)))
         h.ppl.factor("walk", -(x[0] ** 2 + ((x[1:] - x[:-1]) ** 2).sum()) / 2)
@@ -229,3 +236,22 @@ def funnel(h, size=9, sd=3.0):
         normal(h, "x", 0.0, h.xp.exp(normal(h, "v", 0.0, sd) / 2), size)
 
     return model, {"v": rng().normal(0, sd, COUNT)}
+
+
+def assert_agrees(draws, exact, *, min_ess=100, variance=True):
+    """Means, sds, quartiles and 2.5% tails of (chain, draw, …), within 4.5 standard errors."""
+    draws, exact = draws.reshape(*draws.shape[:2], -1), exact.reshape(len(exact), -1)
+    some = np.unique(np.linspace(0, exact.shape[1] - 1, 6).astype(int))
+    draws, exact = draws[..., some], exact[:, some]
+    checks = {f"below {q}": partial(np.greater, np.quantile(exact, q, axis=0)) for q in QUANTILES}
+    checks["mean"] = np.asarray
+    if variance:
+        checks["variance"] = lambda x: (x - exact.mean(axis=0)) ** 2
+    assert effective_size(draws).min() > min_ess
+    for name, function in checks.items():
+        ours, truth = 1.0 * function(draws), 1.0 * function(exact)
+        assert (np.ptp(ours, axis=(0, 1)) > 0).all(), name
+        size = effective_size(ours)
+        error = truth.std(axis=0) * np.sqrt(1 / size + 1 / len(truth))
+        scores = (ours.mean(axis=(0, 1)) - truth.mean(axis=0)) / error
+        assert np.abs(scores).max() < 4.5, (name, scores)

@@ -129,7 +129,7 @@ def repeated(
     noise: Noise,
     count: Array,
 ) -> tuple[Point, Info]:
-    """``count`` transitions. The report is the last one's, with all their counts and divergences."""
+    """``count`` transitions. The report is the last's, with the counts and divergences of all."""
     xp, zero = backend.xp, backend.xp.zeros_like(point.slack)
     no, none, vector = zero > 0, xp.astype(zero, xp.int32), point.offset
 

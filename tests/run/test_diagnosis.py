@@ -1,21 +1,19 @@
 import warnings
 
+import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from targets import PLAIN, eight_schools, run, standard_normal
+from targets import PLAIN, assert_mean, eight_schools, run, standard_normal
 
 from pp_bounded import BoundedMALA, WallWarning, diagnose, to_inference_data
+from pp_bounded._io.inference_data import assemble, groups_of
 
 
-def test_eight_schools_with_the_defaults_gives_the_notice_that_the_wall_binds():
-    notice = r"""wall binds.*'tau'.*radius=float\("inf"\)"""
-    with pytest.warns(WallWarning, match=notice):
-        mcmc = run(BoundedMALA(eight_schools), warmup=500, chains=4)
-    with pytest.warns(WallWarning, match=notice) as caught:
-        idata = to_inference_data(mcmc)
-    assert [w.filename for w in caught if w.category is WallWarning] == [__file__]
+def test_a_fixed_wall_that_binds_is_reported_with_the_sites_that_press_on_it():
+    mcmc = run(BoundedMALA(eight_schools, beta=2.0), warmup=500, chains=4)
+    idata = to_inference_data(mcmc)
     np.testing.assert_allclose(idata.center["tau"], 29, rtol=0.02)
     diagnosis = diagnose(idata)
     assert diagnosis == diagnose(mcmc)
@@ -26,24 +24,58 @@ def test_eight_schools_with_the_defaults_gives_the_notice_that_the_wall_binds():
 
 
 def quietly(kernel, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        diagnosis = diagnose(to_inference_data(run(kernel, **options)))
-    assert not [w for w in caught if w.category is WallWarning]
-    return diagnosis
+    with warnings.catch_warnings(action="error", category=WallWarning):
+        return diagnose(to_inference_data(run(kernel, **options)))
 
 
-def test_a_default_wall_that_is_never_reached_raises_no_notice():
-    kernel = BoundedMALA(potential_fn=standard_normal, center=np.zeros(30), curvature=1.0)
-    diagnosis = quietly(kernel, chains=2)
+@pytest.fixture(scope="module")
+def gaussian():
+    kernel = BoundedMALA(potential_fn=standard_normal, center=np.zeros(5), curvature=1.0)
+    return to_inference_data(run(kernel, chains=2))
+
+
+def test_a_default_run_is_healthy_and_its_figures_are_those_of_arviz(gaussian):
+    diagnosis = diagnose(gaussian)
+    assert diagnosis.healthy
     assert not diagnosis.wall_binds
     assert diagnosis.mode_converged is None
-    assert diagnosis.r_hat < 1.02
-    assert "never touched" in str(diagnosis)
-    assert not diagnosis.advice
+    assert "cuts nothing" in str(diagnosis)
+    columns = [
+        gaussian.sample_stats["lp"].values,
+        *gaussian.posterior["Param:0"].values.T.swapaxes(1, 2),
+    ]
+    assert diagnosis.r_hat == pytest.approx(max(map(az.rhat, columns)), abs=1e-4)
+    assert diagnosis.ess == pytest.approx(min(map(az.ess, columns)), rel=0.02)
+    tails = [az.ess(column, method="tail", prob=(0.05, 0.95)) for column in columns]
+    assert diagnosis.tail_ess == pytest.approx(min(tails), rel=0.02)
 
 
-def test_a_wall_that_the_user_set_is_diagnosed_but_raises_no_notice():
+def test_the_energy_is_the_potential_plus_a_chi_square_over_two(gaussian):
+    stats = gaussian.sample_stats
+    assert_mean((stats["energy"] + stats["lp"]).values, 5 / 2)
+    assert_mean(stats["energy"].values, 5)
+
+
+@pytest.mark.parametrize("fault", ["short", "shifted", "tail"])
+def test_chains_that_fall_short_of_todays_standard_are_not_healthy(gaussian, fault):
+    groups = {name: group.copy(deep=True) for name, group in groups_of(gaussian).items()}
+    x = groups["posterior"]["Param:0"].values[..., 0]
+    if fault == "short":
+        groups = {n: g.isel(draw=slice(150), missing_dims="ignore") for n, g in groups.items()}
+    elif fault == "shifted":
+        x[0] += 0.4
+    else:
+        # The same values, but those of the lowest 5% come in ten runs.
+        for chain in x:
+            low, runs = chain < np.quantile(chain, 0.05), np.arange(1000) % 200 < 10
+            chain[runs], chain[~runs] = chain[low][: runs.sum()], np.resize(chain[~low], 950)
+    diagnosis = diagnose(assemble(groups))
+    assert not diagnosis.healthy
+    assert diagnosis.r_hat < 1.05
+    assert diagnosis.ess > (400 if fault == "tail" else 0)
+
+
+def test_a_wall_that_the_user_set_is_diagnosed():
     kernel = BoundedMALA(
         potential_fn=standard_normal, center=0.0, beta=2.0, step_size=1.2, num_steps=1, **PLAIN
     )
@@ -76,8 +108,7 @@ def test_other_objects_are_refused():
         diagnose({"x": [1]})
 
 
-def test_the_default_walls_notice_is_no_effect_that_would_slow_each_call_of_a_step():
+def test_a_step_holds_no_callback_that_would_slow_each_call():
     kernel = BoundedMALA(potential_fn=lambda x: (x**2).sum())
     step = jax.make_jaxpr(kernel.sample)(kernel.init(jax.random.key(0), 10, np.zeros(2)))
-    assert "callback" in str(step)
-    assert not step.effects
+    assert "callback" not in str(step)

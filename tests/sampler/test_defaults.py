@@ -1,0 +1,65 @@
+"""With no option set, either host gives the true posterior."""
+
+import numpy as np
+import pytest
+from hosts import draws_of, host_named
+from posteriors import POSTERIORS, assert_agrees, eight_schools, funnel, normal
+
+from pp_bounded import diagnose, to_inference_data
+
+
+@pytest.mark.filterwarnings("error::pp_bounded.WallWarning")
+@pytest.mark.parametrize("name", POSTERIORS)
+def test_means_sds_and_tails_are_the_exact_ones(host, name):
+    model, exact = POSTERIORS[name](host)
+    size = {"numpyro": {"warmup": 1000, "draws": 4000}, "pyro": {"warmup": 400, "draws": 800}}
+    draws = draws_of(host.run(host.BoundedMALA(model), **size[host.name]))
+    for site, truth in exact.items():
+        # The variance of Student's t with three degrees of freedom has no finite error.
+        assert_agrees(draws[site], truth, variance=name != "student")
+
+
+@pytest.mark.parametrize("name", ["Neal's", "centred schools"])
+def test_a_funnels_neck_is_reached(name):
+    h = host_named("numpyro")
+    model, exact = funnel(h) if name == "Neal's" else eight_schools(h, centred=True)
+    draws = draws_of(h.run(h.BoundedMALA(model), warmup=1000, draws=30_000))
+    for site, truth in exact.items():
+        assert_agrees(draws[site], truth)
+
+
+def test_a_run_that_misses_the_neck_is_not_called_healthy():
+    h = host_named("numpyro")
+    model, exact = eight_schools(h, centred=True)
+    # A fixed number of steps is never halved.
+    mcmc = h.run(h.BoundedMALA(model, num_steps=16), warmup=1000, chains=4)
+    assert np.mean(draws_of(mcmc)["tau"] < np.quantile(exact["tau"], 0.025)) < 0.005
+    assert not diagnose(mcmc).healthy
+
+
+def test_the_wall_stands_far_beyond_the_draws_and_a_short_warm_up_sets_none(host):
+    kernel = host.BoundedMALA(lambda: normal(host, "x", 0.0, 1.0, 3))
+    idata = to_inference_data(host.run(kernel, warmup=150, draws=100))
+    assert 8 < idata.region["radius"].item() < 40
+    assert idata.sample_stats["distance"].max() < 0.5
+    assert to_inference_data(host.run(kernel, warmup=20, draws=10)).region["radius"] == np.inf
+
+
+def test_a_jump_of_the_density_is_crossed_both_ways():
+    h = host_named("numpyro")
+
+    def model():
+        h.ppl.factor("jump", -2.5 * (normal(h, "x", 0.0, 1.0) > 0))
+
+    x = np.random.default_rng(0).normal(size=200_000)
+    kept = np.random.default_rng(1).uniform(size=x.size) < np.exp(-2.5 * (x > 0))
+    assert_agrees(draws_of(h.run(h.BoundedMALA(model), draws=4000))["x"], x[kept])
+
+
+def test_cheap_transitions_are_repeated_until_a_draw_is_nearly_independent():
+    h = host_named("numpyro")
+    model, _ = POSTERIORS["mass_at_a_bound"](h)
+    mcmc = h.run(h.BoundedMALA(model), warmup=1000, draws=4000)
+    x = draws_of(mcmc)["x"][0]
+    assert mcmc.last_state.adapt_state.repeats > 1
+    assert np.corrcoef(x[1:], x[:-1])[0, 1] < 0.3
