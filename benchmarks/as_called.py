@@ -45,6 +45,17 @@ def timed(call: Callable[[], Any]) -> tuple[float, float]:
     return spent, float(diagnostics(columns)[1:].min())
 
 
+def _to_goals(first: float, again: float, per_draw: float, worth: float) -> Timings:
+    """A peer is told for nothing how many draws each goal takes, and pays for no diagnosis.
+
+    ``first`` and ``again`` are its times for four chains of 1,000 draws, compiling or not.
+    A further draw takes ``per_draw`` seconds, and is ``worth`` so much of an effective one.
+    """
+    lacking = [ess / worth - CHAINS * 1000 for ess in (FIRST_ESS, SECOND_ESS)]
+    yield "first call", first + per_draw * max(lacking[0], 0), FIRST_ESS
+    yield "second call", again + per_draw * lacking[1], SECOND_ESS
+
+
 def under_mcmc(posterior: Posterior, ours: bool) -> Timings:
     import jax
     from numpyro.infer import MCMC, NUTS
@@ -54,13 +65,19 @@ def under_mcmc(posterior: Posterior, ours: bool) -> Timings:
     kernel = (BoundedMALA if ours else NUTS)(in_numpyro(posterior))
     mcmc = MCMC(kernel, num_warmup=1000, num_samples=1000)
 
-    def run() -> Any:
-        mcmc.run(jax.random.key(0), *posterior.data)
+    def run(seed: int) -> Any:
+        mcmc.run(jax.random.key(seed), *posterior.data)
         return mcmc.get_samples(group_by_chain=True)
 
-    yield "MCMC, first", *timed(run)
+    first, again = (timed(partial(run, seed)) for seed in (0, 1))
     mcmc.post_warmup_state, mcmc.num_samples = mcmc.last_state, FURTHER
-    yield "MCMC, further", *timed(run)
+    further = timed(partial(run, 2))
+    yield "MCMC, first", first[0], (first[1] + again[1]) / 2
+    yield "MCMC, further", *further
+    if not ours:
+        # By default NumPyro runs four chains one after another.
+        per_draw, others = min(further[0] / FURTHER, again[0] / 2000), (CHAINS - 1) * again[0]
+        yield from _to_goals(first[0] + others, again[0] + others, per_draw, further[1] / FURTHER)
 
 
 def sample(posterior: Posterior) -> Timings:
@@ -78,64 +95,31 @@ def sample(posterior: Posterior) -> Timings:
     yield "second call", *timed(partial(call, SECOND_ESS))
 
 
-def _peer(call: Callable[[int], Any], ready: float = 0) -> Timings:
-    """A peer is told for nothing how many draws each goal takes, and pays for no diagnosis.
-
-    Its times come from a first call of 1,000 draws, and later calls of 1,000 and 3,000.
-    """
-    (first, reached), (short, _), (long, ess) = (
-        timed(partial(call, n)) for n in (1000, 1000, 3000)
-    )
-    per_draw, worth = max(long - short, 0) / 2000, ess / 3000
-    yield "first call", ready + first + per_draw * max(FIRST_ESS - reached, 0) / worth, FIRST_ESS
-    yield "second call", short + per_draw * (SECOND_ESS / worth - 1000), SECOND_ESS
-
-
-def nuts(posterior: Posterior) -> Timings:
-    import jax
-    from numpyro.infer import MCMC, NUTS
-
-    options = {"num_warmup": 1000, "num_samples": 1000, "num_chains": CHAINS}
-    mcmc = MCMC(
-        NUTS(in_numpyro(posterior)), **options, chain_method="sequential", jit_model_args=True
-    )
-
-    def call(count: int) -> Any:
-        # Further runs of the same length, since another length would be compiled anew.
-        mcmc.post_warmup_state, parts = None, []
-        for _ in range(count // 1000):
-            mcmc.run(jax.random.key(len(parts) + count), *posterior.data)
-            mcmc.post_warmup_state = mcmc.last_state
-            parts.append(mcmc.get_samples(group_by_chain=True))
-        return jax.tree.map(lambda *each: np.concatenate(each, axis=1), *parts)
-
-    return _peer(call)
-
-
-def nutpie(posterior: Posterior, adaptation: str) -> Timings:
+def nutpie(posterior: Posterior) -> Timings:
+    """With a diagonal and with a low-rank metric. The better of the two is taken."""
     import nutpie
     import pymc  # noqa: F401
 
     begin = seconds()
     model = in_pymc(posterior)
     compiled = nutpie.compile_pymc_model(model)
+    compiling = seconds() - begin
 
-    def call(count: int) -> Any:
-        idata = nutpie.sample(
-            compiled, draws=count, chains=CHAINS, seed=count, adaptation=adaptation
-        )
+    def call(metric: str, count: int) -> Any:
+        idata = nutpie.sample(compiled, draws=count, chains=CHAINS, seed=count, adaptation=metric)
         return {site.name: idata.posterior[site.name] for site in model.free_RVs}
 
-    return _peer(call, seconds() - begin)
+    for metric in ("diag", "low_rank"):
+        (short, _), (long, ess) = (timed(partial(call, metric, count)) for count in (1000, 2500))
+        per_draw = max(long - short, 0) / (CHAINS * 1500)
+        yield from _to_goals(compiling + short, short, per_draw, ess / (CHAINS * 2500))
 
 
 SAMPLERS: dict[str, Callable[[Posterior], Timings]] = {
-    "BoundedMALA": lambda posterior: under_mcmc(posterior, True),
-    "NUTS": lambda posterior: under_mcmc(posterior, False),
+    "BoundedMALA": partial(under_mcmc, ours=True),
+    "NUTS": partial(under_mcmc, ours=False),
     "sample": sample,
-    "NUTS, four chains": nuts,
-    "nutpie": lambda posterior: nutpie(posterior, "diag"),
-    "nutpie, low rank": lambda posterior: nutpie(posterior, "low_rank"),
+    "nutpie": nutpie,
 }
 
 
@@ -159,7 +143,7 @@ def ratios(table: pd.DataFrame) -> pd.DataFrame:
     """Ours over each peer: in ESS a second under ``MCMC``, and otherwise in time to the goal."""
     under = table["call"].str.startswith("MCMC")
     table = table.assign(speed=np.where(under, table["ess"], 1) / table["seconds"])
-    table["sampler"] = table["sampler"].str.split(",").str[0].replace("sample", "BoundedMALA")
+    table["sampler"] = table["sampler"].replace("sample", "BoundedMALA")
     speed = table.pivot_table("speed", "posterior", ["sampler", "call"], "max", sort=False)
     peers = speed.drop(columns="BoundedMALA", level="sampler")
     found = peers.apply(lambda column: speed["BoundedMALA", column.name[1]] / column)
