@@ -29,17 +29,17 @@ toc_object_entries_show_parents = "hide"
 # Sphinx's stand-ins for torch's types would fail in an annotation such as Tensor | None.
 _MockObject.__or__ = _MockObject.__ror__ = lambda self, other: self
 
-# A table's row that begins with a link to a page makes that page a child of this one.
+# Each table of the index is a part of the sidebar.
 _CHILD = re.compile(r"^\| \[[^\]]+\]\(([\w/-]+)\.md\)", re.MULTILINE)
 
 
 def _add_toctrees(app: Any, name: str, source: list[str]) -> None:
-    if name not in ("index", "api"):
+    if name != "index":
         return
     for section in re.split(r"^## ", source[0], flags=re.MULTILINE):
         if pages := _CHILD.findall(section):
-            caption = [f":caption: {section.splitlines()[0]}"] * (name == "index")
-            source[0] += "\n".join(["", "```{toctree}", ":hidden:", *caption, "", *pages, "```\n"])
+            caption = f":caption: {section.splitlines()[0]}"
+            source[0] += "\n".join(["", "```{toctree}", ":hidden:", caption, "", *pages, "```\n"])
 
 
 def setup(app: Any) -> None:

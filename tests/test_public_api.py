@@ -1,9 +1,14 @@
-"""What is public stays for good. public_api.txt may gain names and arguments, and lose none."""
+"""The public names, as pinned in public_api.txt. As a script, this rewrites that file.
+
+A program that follows the manual keeps working, unless its users gain by a break and the changelog
+has the upgrade step. So read what a rewrite removes.
+"""
 
 import argparse
 import dataclasses
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -117,4 +122,12 @@ def test_namesakes_differ_only_in_a_seed_for_the_key_and_in_how_data_and_nets_co
     for name, rest in calls(torch_side).items():
         if name != "as_predictor":
             same = rest.replace("seed", "key").replace(" y=None", " y")
-            assert same == ours[name].replace(" params=None,", ""), name
+            only_jax = r" params=None,|, forward_mode_differentiation=False"
+            assert same == re.sub(only_jax, "", ours[name]), name
+
+
+if __name__ == "__main__":
+    sections = {name: of_module(name) for name in [*JAX_SIDE, *TORCH_SIDE]}
+    sections |= {"results": of_results(), "pp-bounded": of_commands()}
+    blocks = ("\n".join([f"[{name}]", *lines]) for name, lines in sections.items())
+    PINNED.write_text("\n\n".join(blocks) + "\n", encoding="utf-8")

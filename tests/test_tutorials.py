@@ -4,8 +4,6 @@ import numpy as np
 import pages
 import pytest
 
-from pp_bounded import WallWarning
-
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
@@ -23,15 +21,20 @@ def follow(tmp_path, monkeypatch):
     return run
 
 
-def test_nuts_agrees_without_a_wall_and_the_wall_cuts_one_directions_tails(follow):
-    with pytest.warns(WallWarning):
-        page = follow("nuts")
+def test_nuts_agrees_with_the_default_and_a_fixed_wall_cuts_one_directions_tails(follow):
+    page = follow("nuts")
     summary = page["summary"]
     # Both samplers have an effective size above 400, so a mean's difference has an sd below 0.07.
     assert (abs(summary["mean"] - summary["NUTS mean"]) < 0.28 * summary["sd"]).all()
     assert summary["r_hat"].max() < 1.02
     walled, nuts = (page[name]["posterior"]["w"].sel(feature="s1") for name in ("walled", "nuts"))
     assert np.ptp(walled.values) < 0.85 * np.ptp(nuts.values)
+
+
+def test_the_mixture_weighs_two_modes_as_quadrature_does_and_nuts_does_not(follow):
+    positive = follow("modes")["positive"]
+    assert positive["sample_mixture"] == pytest.approx(positive["quadrature"], abs=0.02)
+    assert positive["NUTS"] < positive["quadrature"] - 0.08
 
 
 def test_draws_press_on_the_wall_and_a_wider_one_predicts_worse(follow):
