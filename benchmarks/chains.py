@@ -15,7 +15,7 @@ from pp_bounded import BoundedMALA
 
 
 def seconds(method: str) -> float:
-    kernel = BoundedMALA(logistic(np.random.default_rng(0)).model, radius=float("inf"))
+    kernel = BoundedMALA(logistic(np.random.default_rng(0)).model)
     mcmc = MCMC(
         kernel, num_warmup=1000, num_samples=100_000, thinning=100, num_chains=2,
         chain_method=method, progress_bar=False,

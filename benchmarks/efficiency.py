@@ -101,7 +101,7 @@ def unbounded(target: Target) -> tuple[pd.DataFrame, bool]:
     results["microcanonical"] = measure(samplers.microcanonical(problem, white, PILOT_SEED))
     results[OURS] = measure(samplers.bounded_mala(problem))
     table = pd.DataFrame(rows(results, reference))
-    kernels = {"NUTS": NUTS(target.model), OURS: BoundedMALA(target.model, radius=float("inf"))}
+    kernels = {"NUTS": NUTS(target.model), OURS: BoundedMALA(target.model)}
     table["first_run_s"] = table["sampler"].map({n: first_run(k) for n, k in kernels.items()})
     return table.assign(wall=False, size=problem.size), dense
 

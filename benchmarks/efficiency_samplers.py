@@ -122,7 +122,7 @@ class Sampler:
 def bounded_mala(problem: Problem, **settings: Any) -> Sampler:
     if wall := problem.wall:
         settings |= {"center": problem.constrained(wall.center), "radius": wall.radius}
-    kernel = BoundedMALA(problem.target.model, **{"radius": float("inf")} | settings)
+    kernel = BoundedMALA(problem.target.model, **settings)
     thinning = SINGLE_STEP_THINNING if settings.get("boundary") == "reject" else 1
 
     def step(state: Any) -> tuple[Any, Any]:

@@ -118,7 +118,7 @@ def nuts(seeds: int, draws: int) -> None:
     x = torch.randn(1000, 25) @ torch.linalg.cholesky(correlations).T
     y = torch.bernoulli(torch.sigmoid(x @ (0.3 * torch.randn(25))))
     kernels: dict[str, Callable[[], Any]] = {
-        "BoundedMALA": lambda: BoundedMALA(logistic, radius=float("inf")),
+        "BoundedMALA": lambda: BoundedMALA(logistic),
         "NUTS": lambda: NUTS(logistic),
         "NUTS, jit_compile": lambda: NUTS(logistic, jit_compile=True, ignore_jit_warnings=True),
         "NUTS, jit_compile, full_mass": lambda: NUTS(

@@ -6,7 +6,6 @@ variances: its gradient is nearly free, so the sampler's own work is all that is
 
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pp_bounded import BoundedMALA, WallWarning
+from pp_bounded import BoundedMALA
 
 SIZES = (10**2, 10**4, 10**6)
 ROUNDS = 9
@@ -40,9 +39,9 @@ def looped(step: Callable[[Any], Any], state: Any, count: int) -> Callable[[], f
 
     def timed() -> float:
         nonlocal state
-        begin = time.perf_counter()
+        begin = time.process_time()
         state = jax.block_until_ready(run(state))
-        return (time.perf_counter() - begin) / count
+        return (time.process_time() - begin) / count
 
     return timed
 
@@ -77,7 +76,6 @@ def compare(size: int, count: int) -> None:
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", WallWarning)
     print(f"JAX {jax.__version__}, BlackJAX {blackjax.__version__}")
     for size in map(int, sys.argv[1:]) if sys.argv[1:] else SIZES:
         compare(size, max(15, 10**7 // (size + 400)))

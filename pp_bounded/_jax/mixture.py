@@ -85,7 +85,8 @@ def sample_mixture(
     guesses = guesses_of(center, modes, init_params, jax.tree.map)
     host = bind(args, kwargs, run_key, *guesses[0])
     # A checkpoint's modes are searched for again, so these starts may not change between releases.
-    host = replace(host, strategy=strategy or init_to_uniform)
+    if host.density.structure and not any(guess.center is not None for guess in guesses):
+        host = replace(host, strategy=strategy or init_to_uniform)
     for guess in guesses:
         checked_center(host.density, guess.center)
     other = held_out_host(held_out, mode_weights, bind if host.density.structure else None)

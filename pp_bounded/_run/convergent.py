@@ -141,7 +141,7 @@ class _Chains:
         states = last_state(host.codec, partial(self._steps, length), states, length, journal_for)
         if self._journal is not None:
             return states, _each(
-                lambda a: a.swapaxes(0, 1), self._journal.draws.read(slice(0, count))
+                lambda a: a.swapaxes(0, 1).copy(), self._journal.draws.read(slice(0, count))
             )
         self._blocks = [joined(self._blocks, 1)]
         return states, self._blocks[0]

@@ -151,7 +151,8 @@ class Sampler:
         last = clock.done + 1 == clock.num_warmup
 
         def learned(before: Adapted) -> Adapted:
-            outcome = Outcome(trajectory(noise), info, start, point, last)
+            settled = warmup.num_settled(xp, clock.done + 1, clock.num_warmup, start.offset.dtype)
+            outcome = Outcome(trajectory(noise), info, start, point, last, settled)
             return self._learned(density, state, clock, outcome, before)
 
         if radius is not None:

@@ -101,13 +101,17 @@ def trajectory(
 
 
 class Outcome(NamedTuple):
-    """A transition from ``start`` to ``point``. ``last`` marks the warm-up's last."""
+    """A transition from ``start`` to ``point``.
+
+    ``last`` marks the warm-up's last. ``settled`` counts those since the metric's last window.
+    """
 
     trajectory: Trajectory
     info: Info
     start: Point
     point: Point
     last: Array
+    settled: Array
 
 
 def adapt(
@@ -125,7 +129,7 @@ def adapt(
 
     ``target`` is the acceptance to aim for, or None if the step is not adapted.
     """
-    taken, info, start, point, last = outcome
+    taken, info, start, point, last, settled = outcome
     count, probability, longest = state.count + 1, info.verdict.probability, state.longest_step
     state = state._replace(count=count)
 
@@ -180,9 +184,11 @@ def adapt(
         state = state._replace(duration_search=search, duration=answer(search), slowest=slowest)
     if fitted and state.slowest is not None:
         unit = state.slowest.direction / norm(xp, state.slowest.direction)
-        memory = state.memory.add(watched(start, unit), watched(point, unit), count)
+        memory = state.memory.add(
+            watched(start, unit), watched(point, unit), xp.clip(settled, min=1)
+        )
         repeats = memory.repeats(xp, xp.ceil(state.duration / state.step_size))
-        known = last & (count >= adaptation.MIN_WINDOW)
+        known = last & (settled >= adaptation.MIN_WINDOW)
         state = state._replace(memory=memory, repeats=xp.where(known, repeats, 1))
     return state
 
@@ -209,6 +215,10 @@ def observe(
         count,
         rows,
     )
+
+
+def num_settled(xp: Namespace, done: Array, num_warmup: Array, dtype: Any) -> Array:
+    return xp.astype(done - num_warmup * adaptation.WINDOW_ENDS[-1] // 20, dtype)
 
 
 def until_window_ends(xp: Namespace, done: Array, num_warmup: Array) -> Array:

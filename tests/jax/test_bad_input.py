@@ -32,7 +32,7 @@ def test_a_number_that_is_not_positive_is_refused_by_name(name, value):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"beta": INF}, r'radius=float\("inf"\)'),
+        ({"beta": INF}, 'Leave it at "auto"'),
         ({"region": "cube"}, "'ball', 'ellipsoid'"),
         ({"boundary": "wrap"}, "'reflect'"),
         ({"curvature": "hessian"}, "'diagonal'"),
@@ -127,7 +127,7 @@ def test_a_nan_gradient_is_an_error_that_names_the_site():
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (lambda: numpyro.sample("k", dist.Poisson(2)), "'k' is discrete.*DiscreteGibbs"),
+        (lambda: numpyro.sample("k", dist.Poisson(2)), "'k' is discrete.*too many values"),
         (lambda: numpyro.sample("d", dist.Delta(2.0)), "'d' is a Delta"),
         (lambda: numpyro.sample("y", dist.Normal(numpyro.param("p", 0.0)), obs=1), "no latent"),
     ],

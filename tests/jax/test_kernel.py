@@ -95,13 +95,13 @@ def test_run_after_warmup_samples_with_the_warmups_tuning(warmed, capsys):
     assert_normal(mcmc.get_samples(True)["mean"], Y.sum() / 25.01, SD)
     fields = mcmc.get_extra_fields()
     assert set(fields) == {
-        "potential_energy", "accept_prob", "step_size", "diverging", "num_gradients",
+        "potential_energy", "energy", "accept_prob", "step_size", "diverging", "num_gradients",
         "num_reflections", "distance",
     }  # fmt: skip
     assert np.all(fields["step_size"] == state.step_size)
     # Tuned steps are exact for this Gaussian, and one is a whole trajectory.
     assert fields["accept_prob"].mean() > 0.99
-    assert fields["num_gradients"].mean() < 1.5
+    assert fields["num_gradients"].mean() < 1.5 * state.adapt_state.repeats
     mean = mcmc.get_samples()["mean"]
     joint = stats.norm(0, 10).logpdf(mean) + stats.norm(mean[:, None]).logpdf(Y).sum(axis=1)
     np.testing.assert_allclose(fields["potential_energy"], -joint, rtol=1e-5)
@@ -128,8 +128,9 @@ def test_continuing_from_last_state_equals_an_unbroken_run(warmed):
 def test_new_data_after_warmup_does_not_freeze_the_chain_and_is_reported(warmed):
     state, resume = warmed
     other = 3 * Y - 1.9
+    mcmc = resume(state.rng_key, other)
     with pytest.warns(WallWarning, match="data changed"):
-        mcmc = resume(state.rng_key, other)
+        to_inference_data(mcmc)
     assert_normal(mcmc.get_samples(True)["mean"], other.sum() / 25.01, SD)
     assert "other data" in str(diagnose(mcmc))
 

@@ -94,8 +94,8 @@ def test_resampling_gives_each_mode_its_share_for_arviz(found):
         resample(equal, seed=0)
 
 
-def test_weights_are_equal_by_default_and_stacking_follows_held_out_data(kernel):
-    equal = mixture(kernel, modes=CENTERS, num_samples=50)
+def test_weights_may_be_equal_or_given_and_stacking_follows_held_out_data(kernel):
+    equal = mixture(kernel, modes=CENTERS, num_samples=50, mode_weights="equal")
     np.testing.assert_array_equal(equal.posterior["chain_weight"], [0.5, 0.5])
     given = mixture(kernel, modes=CENTERS + CENTERS[:1], num_samples=50, mode_weights=[1, 2, 5])
     np.testing.assert_allclose(given.posterior["chain_weight"], [0.75, 0.25])
@@ -110,7 +110,7 @@ def test_overlap_is_the_share_of_draws_in_another_region():
     kernel = BoundedMALA(
         potential_fn=lambda x: 0 * x, radius=1, step_size=3.0, num_steps=1, **PLAIN
     )
-    idata = mixture(kernel, modes=[0.0, 1.5], chains_per_mode=4)
+    idata = mixture(kernel, modes=[0.0, 1.5], chains_per_mode=4, mode_weights="equal")
     # 1,600 nearly independent draws, a quarter of which lie in the other interval.
     assert float(idata.region["overlap"].mean()) == pytest.approx(0.25, abs=4.5 * 0.011)
     assert "counts the posterior twice" in " ".join(str(diagnose(idata)).split())

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -22,7 +21,7 @@ from pyro_targets import (
 )  # fmt: skip
 from targets import INF
 
-from pp_bounded import WallWarning, diagnose, to_inference_data
+from pp_bounded import diagnose, to_inference_data
 
 SHORT = {"warmup": 20, "draws": 20}
 
@@ -138,18 +137,14 @@ def test_tensors_keep_the_datas_type_and_device_whatever_torchs_defaults(dtype):
     assert (params["mean"].dtype, params["mean"].device) == (dtype, y.device)
 
 
-def test_a_default_wall_that_binds_warns_at_the_end_and_a_chosen_one_does_not():
+def test_a_fixed_wall_that_binds_is_reported_with_its_site():
     def model():
         pyro.sample("wide", dist.Normal(0.0, 10.0))
         pyro.sample("narrow", dist.Normal(0.0, 0.1))
 
-    with pytest.warns(WallWarning, match=r"through 'wide'\. .*radius=float"):
-        mcmc = run(BoundedMALA(model), warmup=50, draws=250)
-    with pytest.warns(WallWarning, match="'wide'"):
-        to_inference_data(mcmc)
-    assert diagnose(mcmc).sites == ("wide",)
-    with warnings.catch_warnings(action="error", category=WallWarning):
-        assert diagnose(run(BoundedMALA(model, beta=0.5), **SHORT)).wall_binds
+    diagnosis = diagnose(run(BoundedMALA(model, beta=1), warmup=50, draws=250))
+    assert diagnosis.wall_binds
+    assert diagnosis.sites == ("wide",)
 
 
 @pytest.mark.parametrize("validate", [False, True])

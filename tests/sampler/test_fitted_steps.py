@@ -17,7 +17,7 @@ from pp_bounded._sampler.flight import Particle
 from pp_bounded._sampler.scale import Scale
 
 
-def test_a_gaussian_of_any_width_and_place_takes_about_one_gradient_a_draw():
+def test_a_gaussian_of_any_width_and_place_takes_about_one_gradient_a_transition():
     kernel = BoundedMALA(
         potential_fn=lambda x: standard_normal((x - 5) / 0.1), center=np.zeros(500), radius=INF,
         curvature=1.0, adapt_mass_matrix=False,
@@ -26,7 +26,9 @@ def test_a_gaussian_of_any_width_and_place_takes_about_one_gradient_a_draw():
     fields, x = mcmc.get_extra_fields(), mcmc.get_samples(True)
     assert mcmc.last_state.adapt_state.spring.frequency == pytest.approx(10, rel=1e-3)
     assert fields["accept_prob"].min() > 0.99
-    assert fields["num_gradients"].mean() < 1.3
+    repeats = mcmc.last_state.adapt_state.repeats
+    assert repeats <= 4
+    assert fields["num_gradients"].mean() < 1.3 * repeats
     assert_normal(x[..., :20], 5, 0.1, min_ess=400)
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pp_bounded._sampler import flight as _flight
+from pp_bounded._sampler import flight
 from pp_bounded._sampler.flight import Particle
 from pp_bounded._sampler.scale import Scale
 
@@ -20,14 +20,14 @@ def particle(x, v, radius=RADIUS):
 
 
 def closed_form(start, time):
-    return _flight.fly_in_ball(xp, start, np.float64(time), RADIUS)
+    return flight.fly_in_ball(xp, start, np.float64(time), RADIUS)
 
 
 def by_bounces(start, time, shape=ONE, metric=ONE):
-    leg = _flight.first_leg(xp, start, np.float64(time), RADIUS, shape, metric)
+    leg = flight.first_leg(xp, start, np.float64(time), RADIUS, shape, metric)
     while leg.leaves:
-        leg = _flight.bounce(xp, leg, shape, metric)
-    return _flight.land(leg)
+        leg = flight.bounce(xp, leg, shape, metric)
+    return flight.land(leg)
 
 
 def textbook(x, v, time):
@@ -117,7 +117,7 @@ def test_a_particle_at_rest_stays():
 @pytest.mark.filterwarnings("error")
 def test_without_a_wall_the_flight_is_straight():
     start = particle([1, 2], [3, -1], np.inf)
-    end = _flight.fly_in_ball(xp, start, np.float64(2), np.float64(np.inf))
+    end = flight.fly_in_ball(xp, start, np.float64(2), np.float64(np.inf))
     np.testing.assert_array_equal(end.offset, [7, 0])
     assert end.contacts == 0
 
@@ -133,7 +133,7 @@ def test_float32_flight_at_ten_million_dimensions_stays_inside_keeps_speed_and_r
         return np.linalg.norm(np.asarray(array, float))
 
     x *= np.float32((float(radius) ** 2 - slack) ** 0.5 / norm(x))
-    fly = jax.jit(lambda p: _flight.fly_in_ball(jnp, p, jnp.float32(0.01), radius))
+    fly = jax.jit(lambda p: flight.fly_in_ball(jnp, p, jnp.float32(0.01), radius))
     end = fly(Particle(x, v, jnp.float32(slack), jnp.float32(0)))
     assert end.offset.dtype == np.float32
     assert end.contacts >= 10
@@ -152,7 +152,7 @@ def test_float32_flight_at_ten_million_dimensions_stays_inside_keeps_speed_and_r
 def test_rounding_does_not_move_the_wall_over_many_float32_flights():
     def advance(state, key):
         state = state._replace(velocity=jax.random.normal(key, (100,)))
-        state = _flight.fly_in_ball(jnp, state, jnp.float32(0.3), jnp.float32(1))
+        state = flight.fly_in_ball(jnp, state, jnp.float32(0.3), jnp.float32(1))
         return state, jnp.sum(state.offset**2) + state.slack
 
     start = Particle(jnp.zeros(100), jnp.zeros(100), jnp.float32(1), jnp.float32(0))
