@@ -10,8 +10,7 @@ from numpyro.infer import MCMC
 
 from pp_bounded import BoundedMALA
 from pp_bounded.experiments._benchmark.strokes import scikit_image
-from pp_bounded.models import as_model, train
-from pp_bounded.models._jax.prediction import predict_draw
+from pp_bounded.models import Mode, as_model, predict, train
 from pp_bounded.models._pipeline.draws import stacked
 
 from .plan import PICTURE_BETA, PICTURE_NOISE, STEPS_PER_TRAJECTORY, Preset
@@ -128,4 +127,5 @@ class Denoiser:
         return xr.DataTree(xr.Dataset(course, coords={"trajectory": done}))
 
     def _render(self, weights: dict[str, Any]) -> np.ndarray:
-        return predict_draw(self._model, weights, {}, self._code)["mu"].reshape(self._clean.shape)
+        found = predict(self._model, Mode(weights, {}), self._code, progress_bar=False)
+        return found["predictions"]["mu"].values.reshape(self._clean.shape)

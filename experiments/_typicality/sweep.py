@@ -4,37 +4,38 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from tqdm.auto import tqdm
 
-from pp_bounded import BoundedMALA
 from pp_bounded import evaluation as ev
-from pp_bounded._jax.driver import Run
+from pp_bounded._jax.start import Keys
 from pp_bounded._progress import heartbeat
-from pp_bounded._sampler.transition import settle
+from pp_bounded._run.driver import run_chain
+from pp_bounded._run.schedule import Schedule
+from pp_bounded._run.store import Draws, Record
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.sampler import Sampler
 from pp_bounded.experiments._data import LabeledImages
-from pp_bounded.models import Mode, NetModel
-from pp_bounded.models._jax.prediction import predict_draw
-from pp_bounded.models._pipeline.recipe_rules import RecipeRules
-from pp_bounded.models._pipeline.recipes import PRESETS
+from pp_bounded.models import Mode, NetModel, predict
+from pp_bounded.models._jax.pipeline import host_of
+from pp_bounded.models._pipeline.placing import Placer
 
 from .plan import LEAST_PROB, STEPS_PER_TRAJECTORY, Preset
 
-_SAMPLER = {
-    "beta": 1.0,
-    "region": "ellipsoid",
-    "curvature": "fisher",
-    "correction": "none",
-    "num_steps": STEPS_PER_TRAJECTORY,
-}
+_OPTIONS = Options(
+    beta=1.0,
+    region="ellipsoid",
+    curvature="fisher",
+    correction="none",
+    num_steps=STEPS_PER_TRAJECTORY,
+)
 
 
 def scores(model: NetModel, draws: list[dict[str, Any]], test: LabeledImages) -> xr.Dataset:
     """``accuracy`` and ``nll`` of the draws' mean prediction, and of each ``draw`` alone."""
-    probs = np.stack([predict_draw(model, draw, model.frozen, test.x)["probs"] for draw in draws])
-    probs = np.maximum(probs, LEAST_PROB)
+    found = predict(model, [Mode(draw, model.frozen) for draw in draws], test.x, progress_bar=False)
+    probs = np.maximum(found["predictions"]["probs"].values[:, 0], LEAST_PROB)
     together = ev.classification_metrics(probs[None], test.y)
     alone = [ev.classification_metrics(one[None, None], test.y) for one in probs]
     return xr.Dataset(
@@ -48,7 +49,7 @@ def scores(model: NetModel, draws: list[dict[str, Any]], test: LabeledImages) ->
 
 
 class Sweep:
-    """One curvature and one compiled chain serve every β, which only changes the first state."""
+    """One curvature, one step and one compiled chain serve every β, which only moves the wall."""
 
     def __init__(
         self,
@@ -60,28 +61,22 @@ class Sweep:
         key: jax.Array,
     ) -> None:
         start_key, self._noise_key = jax.random.split(key)
-        self._model, self._test, self._num_draws = model, test, preset.num_draws
-        length, data = preset.num_samples, tuple(map(jnp.asarray, train))
-        self._run = Run(2 * length, length // preset.num_draws)
-        # The default recipe's rule gives the step.
-        rules = RecipeRules.of(
-            model, replace(PRESETS["default"], sampler=_SAMPLER), {}, len(train.y)
-        )
-        kernel = rules.kernel(BoundedMALA)
+        self._model, self._test, length = model, test, preset.num_samples
+        self._schedule = Schedule(length, length, length // preset.num_draws)
+        data = model._labelled(*train, "The training data")
+        self._host = host_of(model, data, start_key)
+        # The step is the longest at which the mini-batches' noise does little harm.
+        placer = Placer(model, data, _OPTIONS, by_layers=False)
         with heartbeat("Finding the curvature", shown=True):
-            state = kernel._start(start_key, length, None, data, {}, mode.weights, self._run).state
-        self._density = kernel._density(state, data, {})
-        self._state = rules.prepare(jnp, kernel._options, self._density.layout.slices, state)
-        self._step, self._settle = jax.jit(kernel._step), jax.jit(settle, static_argnums=0)
+            self._placement = placer.place(mode, self._host)
 
     def at(self, beta: float) -> xr.DataTree:
         """The :func:`scores` of ``laplace`` and ``bounded``, with each draw's ``distance``."""
-        shape = (self._num_draws, self._density.layout.size)
-        noise = np.asarray(jax.random.normal(self._noise_key, shape))
+        layout, region, groups = self._host.density.layout, self._placement.region, {}
+        noise = np.asarray(jax.random.normal(self._noise_key, (self._schedule.kept, layout.size)))
         offsets = {"laplace": beta * noise, "bounded": self._chain(beta, noise[0])}
-        region, groups = self._state.region, {}
         for method, rows in offsets.items():
-            draws = [self._density.layout.unflatten(region.position(row)) for row in rows]
+            draws = [layout.unflatten(region.position(row)) for row in rows]
             distance = ("draw", np.sqrt(np.mean(rows**2, axis=1)))
             groups[method] = scores(self._model, draws, self._test).assign(distance=distance)
         return xr.DataTree.from_dict(groups)
@@ -92,16 +87,23 @@ class Sweep:
         The chain starts at a Laplace draw. From the mode, a short one would score well merely by
         not having gone far.
         """
-        state = self._state
-        region = state.region._replace(radius=beta * state.fit.annulus)
-        length = 0.999 * min(beta, 1) * state.fit.annulus
-        offset = length * noise / np.linalg.norm(noise)
-        point = self._settle(state.rules, self._density, region, offset, self._noise_key)
-        state, offsets = replace(state, region=region, point=point), []
-        for remaining in tqdm(range(self._run.length)[::-1], desc=f"β = {beta:g}"):
-            state = self._step(self._density, state)
+        schedule, annulus = self._schedule, self._placement.fit.annulus
+        placement = self._placement._replace(
+            region=self._placement.region._replace(radius=beta * annulus),
+            offset=0.999 * min(beta, 1) * annulus * noise / np.linalg.norm(noise),
+        )
+
+        def keep(_: int, state: Any) -> Record:
             if state.diverging:
                 raise FloatingPointError(f"The chain at β = {beta:g} blew up. Try another seed.")
-            if remaining < self._run.length / 2 and remaining % self._run.thinning == 0:
-                offsets.append(np.asarray(state.point.offset))
-        return np.stack(offsets)
+            return {"draws": {"offset": state.point.offset}}
+
+        draws = Draws((1, schedule.kept), None)
+        with (
+            tqdm(total=schedule.length, desc=f"β = {beta:g}") as bar,
+            self._host.chain(Sampler.of(_OPTIONS), placement, schedule, 0, 1) as chain,
+        ):
+            # The random numbers that MCMC would draw from this key.
+            state = replace(chain.state, rng_key=Keys.of(self._host.key).chain)
+            run_chain(chain._replace(state=state), schedule, draws, 0, keep, bar)
+        return draws.read(slice(0, schedule.kept))["draws"]["offset"][0]
