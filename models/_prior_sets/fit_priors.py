@@ -14,10 +14,11 @@ from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.groups import Request
 from pp_bounded._io.inference_data import assemble, groups_of
 from pp_bounded._io.labels import DRAWS
-from pp_bounded._run.checkpoint import opened
+from pp_bounded._run.checkpoint import opened, saved_settings
 from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import checked_executor
 from pp_bounded._run.schedule import Schedule
+from pp_bounded._sampler.options import PAPER_BETA
 from pp_bounded.evaluation import CredalSet
 
 from .fitting import Fitting
@@ -27,6 +28,7 @@ from .problem import Model, Problem, Start
 _METHODS = ("auto", "bounded_mala", "nuts", "vi")
 _LENGTHS = {"num_warmup": 500, "num_samples": 1000, "thinning": 1, "num_chains": 4}
 _MOST_LOG_DENSITIES = 2**24
+_MOST_ATTEMPTS = 3
 
 
 def fit_priors(
@@ -63,9 +65,9 @@ def fit_priors(
             prior's name alone.
         seed: In place of ``key``, for Pyro models and torch nets.
         model: The model whose priors are replaced.
-        method: ``"auto"`` is ``sample_net`` for a net, and otherwise ``"bounded_mala"``. NumPyro
-            also has ``"nuts"``, which takes all the data at each step, and ``"vi"``, the
-            mean-field approximation of :func:`fit_vi`.
+        method: ``"auto"`` is ``sample_net`` for a net's priors, with four nets trained under each,
+            and otherwise ``"bounded_mala"``. NumPyro also has ``"nuts"``, which takes all the data
+            at each step, and ``"vi"``, the mean-field approximation of :func:`fit_vi`.
         options: The keywords of ``BoundedMALA``, ``sample_net`` or ``NUTS``; for VI,
             ``num_steps``, ``learning_rate``, ``initial_sd`` and ``kl_scale``.
         start: Site → value, or a mode: where each fit begins. ``sample_net`` takes it as its one
@@ -97,6 +99,13 @@ def fit_priors(
         {'own': 3, 'high': 5}
     """
     one_of("method", method, _METHODS)
+    # A run that an earlier release began goes on under the choices made then.
+    begun = saved_settings(checkpoint)
+    of_format_1 = "method" in begun and "attempts" not in begun
+    if of_format_1:
+        method = begun["method"] if method == "auto" else method
+        num_chains = 1 if num_chains is None and method != "vi" else num_chains
+        groups = {"log_likelihood": False, "log_prior": False} | groups
     kind, key = _library(key, seed, method)
     executor, options = checked_executor(executor), dict(options or {})
     given = zip(_LENGTHS, (num_warmup, num_samples, thinning, num_chains), strict=True)
@@ -108,11 +117,18 @@ def fit_priors(
 
     # Whatever can be refused is refused before the first fit.
     problems = kind.each(priors, model, model_args, model_kwargs)
-    methods = {name: _method(one, method, options, lengths) for name, one in problems.items()}
+    # Members that were fitted in different ways would seem to disagree about the prior.
+    by_recipe = method == "auto" and all(one.net and not one.by_site for one in problems.values())
+    walled = of_format_1 and method == "bounded_mala" and "radius" not in options
+    wall = {"beta": PAPER_BETA} if walled else {}
+    methods = {
+        name: None if by_recipe else _method(one, method, wall | options, lengths)
+        for name, one in problems.items()
+    }
     if chains := [one for one in methods.values() if isinstance(one, Chains) and not one.nuts]:
         chains[0].sampler_options().for_kernel()
     requests = {
-        name: problem.request(_default_groups(problem, methods[name]) | groups, key)
+        name: problem.request(_default_groups(problem, methods[name], options) | groups, key)
         for name, problem in problems.items()
     }
     for problem in problems.values():
@@ -126,6 +142,7 @@ def fit_priors(
         requests=requests,
         methods=methods,
         net_options=options | net_lengths,
+        most_attempts=1 if of_format_1 else _MOST_ATTEMPTS,
         key=key,
         start=start,
         predict_at=predict_at,
@@ -140,9 +157,10 @@ def fit_priors(
             fits = replace(fitting, checkpoint=run).run(executor)
     credal = CredalSet(dict(extend or {}) | {name: assemble(fit) for name, fit in fits.items()})
     if unconverged := [name for name in credal.unconverged if name in fits]:
+        advisor = "arviz.summary" if method == "nuts" else "pp_bounded.diagnose"
         warnings.warn(
             f"The chains under the priors {unconverged} have not converged, so those posteriors "
-            "may be wrong. pp_bounded.diagnose(credal[name]) says why, and what to change.",
+            f"may be wrong. {advisor}(credal[name]) says why.",
             stacklevel=2,
         )
     return credal
@@ -165,9 +183,7 @@ def _library(key: Any, seed: int | None, method: str) -> tuple[type[Problem], An
 
 def _method(
     problem: Problem, name: str, options: dict[str, Any], lengths: dict[str, int]
-) -> Method | None:
-    if name == "auto" and problem.net and not problem.by_site:
-        return None
+) -> Method:
     if name == "vi":
         from .variational import Variational
 
@@ -183,7 +199,9 @@ def _method(
     return chains
 
 
-def _default_groups(problem: Problem, method: Method | None) -> dict[str, bool]:
+def _default_groups(
+    problem: Problem, method: Method | None, options: dict[str, Any]
+) -> dict[str, bool]:
     """The log densities are what ArviZ's power-scaling and ``loo`` read."""
     structure = problem.structure
     densities = (
@@ -191,7 +209,10 @@ def _default_groups(problem: Problem, method: Method | None) -> dict[str, bool]:
         and not (problem.net or structure.enumeration)
         and bool(np.prod(method.shape) * structure.num_terms <= _MOST_LOG_DENSITIES)
     )
-    predictives = {"prior_predictive": True, "posterior_predictive": True}
+    predictives = {
+        "prior_predictive": True,
+        "posterior_predictive": options.get("keep_weights", True),
+    }
     return predictives | {"log_likelihood": densities, "log_prior": densities}
 
 
@@ -206,6 +227,7 @@ def _fingerprint(
         method=method,
         options=own.settings if method == "vi" else options,
         start=fitting.start,
+        attempts=fitting.most_attempts,
         **_LENGTHS | ({"num_chains": 1} if method == "vi" else {}) | lengths,
     )
     probes: dict[str, Any] = {}

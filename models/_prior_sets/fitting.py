@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from tqdm.auto import tqdm
 
 from pp_bounded._io.groups import Groups, Request
@@ -25,7 +26,6 @@ from .problem import Problem, Start
 from .site_scores import site_scores
 
 _LONGER = 4
-_MOST_ATTEMPTS = 3
 _MOST_DIVERGENT = 0.001  # of the draws
 
 
@@ -46,6 +46,7 @@ class Fitting:
     requests: dict[str, Request]
     methods: dict[str, Method | None]
     net_options: dict[str, Any]
+    most_attempts: int
     key: Any
     start: Start
     predict_at: Any
@@ -75,10 +76,9 @@ class Fitting:
         name, method = attempt.prior, attempt.method
         problem = self.problems[name]
         fit_key, export_key, predict_key = problem.keys(self.key, zlib.crc32(name.encode()))
-        label = name + ", for longer" * bool(attempt.number) if self.progress_bar else None
-        job = Job(
-            problem, fit_key, replace(self.requests[name], key=export_key), self.start, label, None
-        )
+        label = f"the prior {name!r}" + ", for longer" * bool(attempt.number)
+        request = replace(self.requests[name], key=export_key)
+        job = Job(problem, fit_key, request, self.start, label, self.progress_bar)
 
         def part(fit: Export, length: int, window: slice) -> Groups:
             return self._with_predictions(problem, fit(window), predict_key, window, length)
@@ -104,11 +104,13 @@ class Fitting:
 
     def _judge(self, attempt: Attempt, groups: Groups) -> Attempt | None:
         """Note how the chains mixed, and give the next attempt if one is called for."""
-        method, posterior = attempt.method, groups.get("posterior")
-        # No exact chain mixes over a net's weights, which can trade places.
-        if not isinstance(method, Chains) or self.problems[attempt.prior].net or posterior is None:
+        method, net = attempt.method, self.problems[attempt.prior].net
+        if not isinstance(method, Chains):
             return None
-        mixing = mixing_of({"scale": posterior} | groups, [np.arange(method.count)])
+        # No chain mixes over a net's weights, which can trade places, so its density is judged.
+        posterior = groups["posterior"]
+        watched = xr.Dataset() if net else groups.get("scale", posterior)
+        mixing = mixing_of(groups | {"scale": watched}, [np.arange(method.count)])
         diverged = bool(groups["sample_stats"]["diverging"].mean() > _MOST_DIVERGENT)
         converged = mixing is not None and mixing.good and not diverged
         posterior.attrs["converged"] = int(converged)
@@ -116,7 +118,7 @@ class Fitting:
             posterior.attrs |= {"r_hat": mixing.r_hat, "ess": min(mixing.ess, mixing.tail_ess)}
         # However long the chains, so few draws could not pass.
         hopeless = np.prod(method.shape) < 1.5 * MIN_ESS
-        if converged or hopeless or attempt.number + 1 == _MOST_ATTEMPTS:
+        if converged or hopeless or net or attempt.number + 1 == self.most_attempts:
             return None
         return Attempt(attempt.prior, method.longer(_LONGER, diverged=diverged), attempt.number + 1)
 

@@ -31,14 +31,15 @@ _NET_MODES = 4
 
 @dataclass(frozen=True)
 class Job:
-    """One fit. A ``label`` shows the progress bar."""
+    """One fit. The ``label`` names it in its progress bar and its warnings."""
 
     problem: Problem
     key: Any
     request: Request
     start: Start
-    label: str | None
-    checkpoint: Checkpoint | None
+    label: str
+    progress_bar: bool
+    checkpoint: Checkpoint | None = None
 
 
 class Method(Protocol):
@@ -64,10 +65,8 @@ class Chains:
 
     def longer(self, factor: int, *, diverged: bool) -> "Chains":
         """As many draws, from chains that are ``factor`` times as long."""
-        schedule, options = (
-            Schedule(*(factor * n for n in vars(self.schedule).values())),
-            self.options,
-        )
+        schedule = Schedule(*(factor * length for length in vars(self.schedule).values()))
+        options = self.options
         if diverged and options.get("adapt_step_size") is None:
             options = {"target_accept_prob": _CAREFUL_ACCEPTANCE, **options}
         return replace(self, schedule=schedule, options=options)
@@ -103,7 +102,7 @@ class Chains:
             return {"posterior": host.values(state), "sample_stats": stats}
 
         total = self.count * schedule.length
-        with tqdm(total=total, desc=job.label, disable=job.label is None) as bar:
+        with tqdm(total=total, desc=job.label, disable=not job.progress_bar) as bar:
             for number in range(self.count):
                 # Each chain looks for its own mode, so that a second one shows in R-hat.
                 own = host.for_mode(number)
@@ -137,7 +136,7 @@ def fit_net(job: Job, options: Mapping[str, Any], predict_at: Any) -> Groups:
     """What ``sample_net`` gives, with the groups that the checks of a prior need."""
     problem, request = job.problem, job.request
     # The net's own weights know nothing of this prior, so it is trained under it.
-    defaults = {"modes": _NET_MODES, "predict_at": predict_at, "progress_bar": bool(job.label)}
+    defaults = {"modes": _NET_MODES, "predict_at": predict_at, "progress_bar": job.progress_bar}
     options = defaults | dict(options)
     if job.start is not None:
         mode = (

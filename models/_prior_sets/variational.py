@@ -90,8 +90,7 @@ def fit_vi(
     problem.check()
     size = 2 * num_samples * problem.density.stored_bytes()
     check_fits(size, f"Keeping {num_samples:,} draws", "Lower num_samples.")
-    label = "VI" if progress_bar else None
-    job = Job(problem, key, problem.request(groups, export_key), start, label, None)
+    job = Job(problem, key, problem.request(groups, export_key), start, "the model", progress_bar)
     return assemble(method.fit(job)(slice(0, num_samples)))
 
 
@@ -115,7 +114,7 @@ class Variational:
         assert isinstance(problem, NumPyroProblem)
         start_key, fit_key, draw_key = jax.random.split(job.key, 3)
         point = problem.first_point(start_key, problem.start_values(job.start))
-        hidden = job.label is None
+        hidden = not job.progress_bar
         with tqdm(total=settings.num_steps, desc=job.label, unit="step", disable=hidden) as bar:
             optimum = optimise(problem, settings, fit_key, point, bar, job.checkpoint)
         if optimum.unfinished:
@@ -124,8 +123,8 @@ class Variational:
         # No mean-field fit of a net passes, so there it would be no news.
         if not pareto_k <= _MOST_PARETO_K and not problem.net and settings.kl_scale == "batches":
             warnings.warn(
-                f"VI's Pareto k is {pareto_k:.2f}. Above {_MOST_PARETO_K} the fit is far from the "
-                "posterior, and its sds are usually too small. Sample instead.",
+                f"VI's Pareto k is {pareto_k:.2f} for {job.label}. Above {_MOST_PARETO_K} the fit "
+                "is far from the posterior, and its sds are usually too small. Sample instead.",
                 stacklevel=3,
             )
         keys = jax.random.split(draw_key, self.num_samples)
