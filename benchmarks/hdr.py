@@ -1,4 +1,4 @@
-"""Endpoint error and speed of `hdr`, side by side with ArviZ's multimodal HDI.
+"""Endpoint error and speed of `hdr` beside ArviZ's multimodal HDI, and the speed of other regions.
 
 Usage: python benchmarks/hdr.py [--inputs 1000] [--draws 4000] [--seed 0]
 """
@@ -6,11 +6,14 @@ Usage: python benchmarks/hdr.py [--inputs 1000] [--draws 4000] [--seed 0]
 import argparse
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import arviz
 import numpy as np
 import xarray as xr
 from scipy import stats
+from scipy.special import softmax
 
 from pp_bounded import evaluation as ev
 
@@ -65,13 +68,34 @@ def worst_errors(found: np.ndarray, exact: np.ndarray) -> np.ndarray:
     return np.nanmin(distance, axis=1).max(axis=(1, 2))
 
 
-def best_time(method: Callable[[xr.DataArray], np.ndarray], draws: xr.DataArray) -> float:
+def best_time(method: Callable[[Any], Any], draws: Any) -> float:
     times = []
     for _ in range(3):
         start = time.process_time()
         method(draws)
         times.append(time.process_time() - start)
     return min(times)
+
+
+def time_mixtures(rng: np.random.Generator, inputs: int) -> None:
+    print(f"A Gaussian mixture at each of {inputs} inputs, in CPU ms an input")
+    for components in (50, 200, 1000):
+        mu = rng.normal(0, 0.5, (1, components, inputs))
+        sd = rng.lognormal(0, 0.1, mu.shape)
+        seconds = best_time(partial(ev.hdr, sigma=sd), mu)
+        print(f"  {components:5} components {1000 * seconds / inputs:.2f}")
+
+
+def time_label_sets(rng: np.random.Generator, inputs: int) -> None:
+    print(f"credal_label_set for 5 members and 100 classes at {inputs} inputs")
+    for name, apart in {"alike members": 0.3, "unrelated members": 10}.items():
+        logits = rng.normal(size=(inputs, 100)) + apart * rng.normal(size=(5, 1, 1, inputs, 100))
+        members = list(softmax(2 * logits / np.hypot(1, apart), axis=-1))
+        seconds, proved = best_time(ev.credal_label_set, members), ev.credal_label_set(members)
+        print(
+            f"  {name:18} {1000 * seconds / inputs:.2f} CPU ms an input, "
+            f"{float(proved.smallest.mean()):.0%} proved the smallest"
+        )
 
 
 def main() -> None:
@@ -112,6 +136,8 @@ def main() -> None:
         print(
             f"    error ratio {our_error / their_error:.2f}, speed-up {their_time / our_time:.1f}"
         )
+    time_mixtures(rng, args.inputs)
+    time_label_sets(rng, args.inputs)
 
 
 if __name__ == "__main__":

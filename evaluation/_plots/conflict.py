@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import xarray as xr
 
-from pp_bounded.evaluation._conflict.check import ConflictCheck
+from pp_bounded.evaluation._conflict.check import SITE_PREFIX, ConflictCheck
 from pp_bounded.evaluation._credal.comparison import UNION, compared
 from pp_bounded.evaluation._credal.credal_set import CredalSet
 from pp_bounded.evaluation._draws import as_numbers, draw_weights, groups_of
@@ -287,6 +287,8 @@ def plot_conflict(
 ) -> Axes:
     """A statistic's reference distribution under the prior, and its observed value.
 
+    For a site, these are its prior and what the data say.
+
     Args:
         check: the result of :func:`prior_conflict` or :func:`divergence_conflict`.
         statistic: a name from the check's table; by default the one behind the verdict.
@@ -311,8 +313,16 @@ def plot_conflict(
             edges = np.histogram_bin_edges(both, num_bins)
     shares = weights / weights.sum()
     ax.hist(reference, edges.tolist(), weights=shares, alpha=0.7, label="under the prior")
-    ax.axvline(observed, color="C3", label=f"observed, p = {float(row['p_value']):.2g}")
+    mark, names_of_axes = "observed", {"xlabel": statistic, "ylabel": "share of data sets"}
+    if check.site_table is not None and statistic.startswith(SITE_PREFIX):
+        site = check.site_table.sel(site=statistic.removeprefix(SITE_PREFIX))
+        names_of_axes = {"xlabel": site["quantity"].item(), "ylabel": "share of draws"}
+        mark, reach = "posterior mean", 2 * float(site["data_sd"])
+        if np.isfinite(reach):
+            mark = "the data ± 2 sd"
+            ax.axvspan(observed - reach, observed + reach, color="C3", alpha=0.15, linewidth=0)
+    ax.axvline(observed, color="C3", label=f"{mark}, p = {float(row['p_value']):.2g}")
     title = f"{check.verdict.capitalize()}: p = {check.p_value:.2g} ± {check.mcse:.1g} overall"
-    ax.set(xlabel=statistic, ylabel="share of data sets", title=title)
+    ax.set(**names_of_axes, title=title)
     ax.legend()
     return ax

@@ -79,3 +79,13 @@ def test_few_narrow_gaussians_give_one_band_and_not_a_comb(rng):
     assert ev.hdr(means, sigma=0.01).count.min() > 10
     (band,) = ev.plot_bands(means, prob=0.95, sigma=0.01).patches
     assert all(painted(band, 1, y) for y in np.linspace(-1, 1, 50))
+
+
+def test_a_sites_plot_shows_what_the_data_say_with_its_doubt(rng, make_idata):
+    # A standard normal prior, and data that say 6 ± 0.5.
+    prior, posterior = rng.normal(size=(1, 4000)), rng.normal(4.8, 0.2**0.5, (4, 1000))
+    idata = make_idata(prior={"slope": prior}, posterior={"slope": posterior})
+    ax = ev.plot_conflict(ev.prior_conflict(idata, "sites"))
+    band = ax.patches[-1]
+    assert ax.get_xlabel() == "slope"
+    assert (band.get_x(), band.get_width()) == pytest.approx((5, 2), abs=0.2)
