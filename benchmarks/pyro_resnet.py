@@ -62,11 +62,16 @@ class ResNet18(nn.Module):
         return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
 
 
-@torch.no_grad()
-def pretrained(x: Tensor, y: Tensor) -> nn.Module:
+def encoder() -> ResNet18:
     net = ResNet18().eval()
     net.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     net.fc = nn.Identity()
+    return net
+
+
+@torch.no_grad()
+def pretrained(x: Tensor, y: Tensor) -> nn.Module:
+    net = encoder()
     fit = LogisticRegression(max_iter=1000).fit(net(x).numpy(), y.numpy())
     net.fc = nn.Linear(512, 10)
     net.fc.load_state_dict(

@@ -28,7 +28,7 @@ def laplace(
     model, settings = task.model, {"curvature": curvature}
     if beta is not None:
         settings["beta"] = positive("beta", beta, "The approximation's own is 1.")
-    placer = Placer.of(model, task.data, PRESETS["default"], settings)
+    placer = Placer.of(model, task.data, PRESETS["steady"], settings)
     shared = host_of(model, task.data, task.method_key(0))
     layout = shared.density.layout
 

@@ -26,7 +26,7 @@ from .laplace import fixed_noise, laplace
 from .swag import swag
 from .task import Task, mixture
 
-_PAPER, _OURS = PRESETS["paper"], PRESETS["default"]
+_PAPER, _OURS = PRESETS["paper"], PRESETS["steady"]
 
 
 def _modes_alone(task: Task) -> InferenceData:
@@ -81,7 +81,7 @@ def _our_recipe(
         raise TypeError(
             f'method="bounded_mala" sets {clash} itself. Give num_draws, or call sample_net.'
         )
-    return _sampled(task, num_samples, **options)
+    return _sampled(task, num_samples, preset="steady", **options)
 
 
 class _Method(NamedTuple):
@@ -164,7 +164,7 @@ def fit_posterior(
     if num_draws is not None and chosen.draws is None:
         raise ValueError(f"{method!r} has one draw for each mode. Drop num_draws, and set modes.")
     num_draws = whole("num_draws", (chosen.draws or 1) if num_draws is None else num_draws)
-    model = model if model.batch_size else model._in_batches(BATCH_SIZE)
+    model = model if model.batch_size else model._with(batch_size=BATCH_SIZE)
     data = model._labelled(x, y, "The training data", sample_weight)
     model._check_net(data)
 

@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
-from pp_bounded.models._net.library import Library, refuse_site
+from pp_bounded.models._net.library import Adam, Library, refuse_site
 from pp_bounded.models._net.mode import PLATE
 
 
@@ -50,6 +50,11 @@ def _in_support(predicted: dist.Distribution, y: np.ndarray) -> np.ndarray | Non
         return np.asarray(support(y))
 
 
+def _adam(at: Adam, gradient: Any, rate: Any, shares: Any, decay: float) -> Adam:
+    first, second = 0.9 * at.first + 0.1 * gradient, decay * at.second + (1 - decay) * gradient**2
+    return Adam(at.position - rate * shares * first / (jnp.sqrt(second) + 1e-5), first, second)
+
+
 JAX = Library(
     name="NumPyro",
     xp=jnp,
@@ -67,6 +72,8 @@ JAX = Library(
     scored=_Scored,
     in_support=_in_support,
     without_sites=_NoSites,
+    map=jax.lax.map,
+    adam=_adam,
     unwraps_dicts=False,
     fixed_shapes=True,
 )

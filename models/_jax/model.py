@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,11 @@ from pp_bounded.models._net.data import Data, Inputs, from_arrays
 from pp_bounded.models._net.likelihoods import summarize
 from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._net.mode import Mode as Mode
-from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel
+from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel, Cut
 from pp_bounded.models._net.outputs import outline, probe_inputs
 from pp_bounded.models._net.priors import Prior
 
+from .cutting import cut
 from .library import JAX
 from .network import Network, from_function
 
@@ -90,6 +91,24 @@ class NetModel(BaseModel[Network]):
         logits, pull = jax.vjp(lambda w: self._output(w, frozen, inputs).astype(float), weights)
         return logits, lambda cotangent: pull(cotangent)[0]
 
+    def _cut(self, frozen: Arrays, batch: Inputs) -> Cut | None:
+        row = batch.take(slice(1))
+        key = "cut", tuple((array.shape, array.dtype) for array in row.arrays)
+        if key not in self._compiled:
+            self._compiled[key] = cut(self._output, self.mode, self._network.sites, row)
+        return self._compiled[key]
+
+    def _normalizing(self) -> "NetModel | None":
+        if self._network.normalize is not None and "normalizing" not in self._compiled:
+            network = self._network.on_batch_statistics()
+            self._compiled["normalizing"] = replace(self, _network=network)
+        return self._compiled.get("normalizing")
+
+    def _statistics(self, mode: Mode, inputs: Any, batches: np.ndarray) -> Arrays:
+        return mode.frozen | self._jit(_average_statistics)(
+            mode.frozen | mode.weights, inputs, batches
+        )
+
     @property
     def _learns_statistics(self) -> bool:
         return self._network.normalize is not None and len(self._moments) == len(
@@ -99,6 +118,13 @@ class NetModel(BaseModel[Network]):
     def _check(self, x: Any, y: Any) -> None:
         """Let the model see the data's values once; compiled code hides them."""
         self._labelled(x, y, "The data")
+
+
+def _average_statistics(model: NetModel, values: Arrays, inputs: Inputs, rows: jax.Array) -> Arrays:
+    found = jax.lax.map(
+        lambda part: model._network.batch_statistics(values, inputs.take(part)), rows
+    )
+    return {name: value.mean(axis=0) for name, value in found.items()}
 
 
 def as_model(
@@ -120,12 +146,14 @@ def as_model(
             ``apply_fn(params, x)``. Either maps a batch of inputs to a batch of outputs.
         params: The function's parameters: a pytree, Linen's variables or an Equinox module.
         likelihood: ``"categorical"`` or ``"bernoulli"`` for a classifier, whose outputs may be
-            logits or probabilities; ``"gaussian"`` for outputs that are means; or a function from
-            the output to a NumPyro distribution.
+            logits or probabilities; ``"gaussian"`` for outputs that are means; ``"heteroscedastic"``
+            for the means and then as many outputs whose softplus is the noise's sd; or a function
+            from the output to a NumPyro distribution.
         sigma: The noise's sd if it is known, or the prior under which it is learned as the
             site ``sigma``; by default LogNormal(0, 1). Given with a likelihood of your own, the
             sd is that function's second argument.
-        prior: The prior of the sampled weights.
+        prior: The prior of the sampled weights. Unless it is given, ``sample_net``'s default recipe
+            takes it from the trained net, and all else takes N(0, 1).
         layers: The layers to sample; by default all. The others keep their values.
         batch_size: Subsample the data in batches of this size.
         class_weight: The weights of the classes in the loss that the net was trained on: one for

@@ -16,7 +16,7 @@ from numpyro.distributions import biject_to
 from numpyro.infer.util import potential_energy
 
 from pp_bounded._io.inference_data import InferenceData
-from pp_bounded.models._net.data import Data, Inputs
+from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.likelihoods import initial_noise
 from pp_bounded.models._net.mode import NOISE_SITE, PLATE, Arrays, Mode
 from pp_bounded.models._pipeline import training
@@ -118,7 +118,7 @@ def fine_tune(
 class OptaxDescent(Descent):
     """``masks(count)`` gives factors for some of the net's arrays, for each of ``count`` steps."""
 
-    steps_per_call = 25
+    steps_per_call, trains_every_layer_afresh = 25, True
 
     def __init__(
         self,
@@ -183,14 +183,11 @@ class OptaxDescent(Descent):
 def statistics_at(
     model: NetModel, values: Arrays, data: Data, batches: Iterator[np.ndarray]
 ) -> Arrays:
-    """BatchNorm's statistics at these weights, averaged over the next batches.
-
-    Unlike running averages, they owe nothing to earlier weights, however short the run.
-    """
+    """BatchNorm's statistics at these weights, averaged over the next batches."""
     first = next(batches)
     count = min(BATCHES_FOR_STATISTICS, math.ceil(data.size / len(first)))
     rows = np.stack([first, *itertools.islice(batches, count - 1)])
-    return model._jit(_average_statistics)(values, data.inputs, rows)
+    return model._statistics(Mode(values, {}), data.inputs, rows)
 
 
 def constrained(model: NetModel, values: Arrays) -> Mode:
@@ -246,10 +243,3 @@ def _take_steps(
 
     state, total = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(())))
     return state, total / count
-
-
-def _average_statistics(model: NetModel, values: Arrays, inputs: Inputs, rows: jax.Array) -> Arrays:
-    found = jax.lax.map(
-        lambda part: model._network.batch_statistics(values, inputs.take(part)), rows
-    )
-    return {name: value.mean(axis=0) for name, value in found.items()}

@@ -220,3 +220,13 @@ def windows(length: int, size: int, *, overlap: bool) -> Iterator[tuple[slice, i
     for start in range(0, length, size):
         stop = min(start + size, length)
         yield slice(max(stop - size, 0) if overlap else start, stop), stop - start
+
+
+def held_out_pair(held_out: Any) -> tuple[Any, Any]:
+    """The inputs and the targets; or a data set, loader or dict that holds both, and None."""
+    if isinstance(held_out, tuple | list) and len(held_out) == 2:
+        if not all(isinstance(part, Mapping) for part in held_out):
+            return held_out[0], held_out[1]
+    elif held_out is None or hasattr(held_out, "shape") or isinstance(held_out, tuple):
+        raise TypeError("held_out must be inputs and their targets, (x, y), or hold both.")
+    return held_out, None

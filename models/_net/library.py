@@ -3,9 +3,17 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Adam(NamedTuple):
+    """A flat vector, with the running means of its gradients and of their squares."""
+
+    position: Any
+    first: Any
+    second: Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +35,9 @@ class Library:
             function as its ``log_prob``.
         in_support: Whether each value is possible; None if that depends on the net's output.
         without_sites: A context in which declaring a site is an error.
+        map: Applies a function to each entry of a vector in turn, and stacks the results.
+        adam: One step from an ``Adam``, a gradient, a rate, each entry's share of that rate, and
+            the decay of the squares. It may use up the first two.
         unwraps_dicts: Whether a net gets the only array of a dict in place of that dict.
         fixed_shapes: Whether each new shape of batch costs a compilation.
     """
@@ -47,6 +58,8 @@ class Library:
     scored: Callable[[Any, Callable[[Any], Any]], Any]
     in_support: Callable[[Any, np.ndarray], np.ndarray | None]
     without_sites: Callable[[], AbstractContextManager[Any]]
+    map: Callable[[Callable[[Any], Any], Any], Any]
+    adam: Callable[[Adam, Any, Any, Any, float], Adam]
     unwraps_dicts: bool
     fixed_shapes: bool
 

@@ -13,6 +13,8 @@ from .library import Library
 IGNORED = -100
 """The label of a target that does not count, as in torch and Hugging Face's libraries."""
 
+_LEAST_NOISE = 1e-6
+
 
 @dataclass(frozen=True)
 class Likelihood:
@@ -74,6 +76,21 @@ class Gaussian(Likelihood):
 
     def distribution(self, output: Any, sigma: Any) -> Any:
         return self.library.dist.Normal(_without_unit_axis(output), sigma, validate_args=False)
+
+
+class Heteroscedastic(Likelihood):
+    """The net gives the means, and then as many values whose softplus is the noise's sd."""
+
+    def distribution(self, output: Any, sigma: Any) -> Any:
+        if output.ndim < 2 or output.shape[-1] % 2:
+            raise ValueError(
+                "The heteroscedastic likelihood needs two outputs for each target, the means and "
+                f"then the noise, but the net's output has shape {tuple(output.shape)}."
+            )
+        xp, half = self.library.xp, output.shape[-1] // 2
+        mean, raw = (_without_unit_axis(p) for p in (output[..., :half], output[..., half:]))
+        sd = xp.logaddexp(raw, xp.zeros_like(raw)) + _LEAST_NOISE
+        return self.library.dist.Normal(mean, sd, validate_args=False)
 
 
 class Bernoulli(Likelihood):
@@ -146,6 +163,7 @@ NAMED: dict[str, type[Likelihood]] = {
     "categorical": Categorical,
     "bernoulli": Bernoulli,
     "gaussian": Gaussian,
+    "heteroscedastic": Heteroscedastic,
 }
 
 
@@ -170,6 +188,8 @@ def checked_noise(likelihood: Likelihood, sigma: Any, zero: Any) -> Any:
         raise ValueError(
             "A classifier's likelihood has no noise. Drop sigma, or choose 'gaussian'."
         )
+    if isinstance(likelihood, Heteroscedastic):
+        raise ValueError("The net gives this likelihood's noise. Drop sigma, or choose 'gaussian'.")
     if not isinstance(sigma, library.dist.Distribution):
         return positive(f"sigma, unless it is a {library.name} distribution,", sigma)
     lowest: Any = getattr(sigma.support, "lower_bound", -1)
@@ -189,6 +209,21 @@ def initial_noise(library: Library, prior: Any) -> np.ndarray:
     except NotImplementedError:
         return origin
     return np.where(np.isfinite(mean), mean, origin)
+
+
+def tempered(library: Library, predicted: Any, temperature: Any) -> Any:
+    """With its logits divided, or its scale multiplied. Any other distribution stays as it is."""
+    dist, unchecked = library.dist, {"validate_args": False}
+    if type(predicted) is dist.Independent:
+        inner = tempered(library, predicted.base_dist, temperature)
+        return inner.to_event(predicted.reinterpreted_batch_ndims)
+    if isinstance(predicted, library.categorical + library.bernoulli):
+        kind = dist.Categorical if isinstance(predicted, library.categorical) else dist.Bernoulli
+        return kind(logits=predicted.logits / temperature, **unchecked)
+    if type(predicted) in (dist.Normal, dist.Laplace, dist.StudentT):
+        shape = [predicted.df] if isinstance(predicted, dist.StudentT) else []
+        return type(predicted)(*shape, predicted.loc, predicted.scale * temperature, **unchecked)
+    return predicted
 
 
 def summarize(library: Library, predicted: Any) -> dict[str, Any]:

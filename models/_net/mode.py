@@ -11,6 +11,8 @@ Arrays: TypeAlias = dict[str, Any]
 NOISE_SITE = "sigma"
 OBSERVED_SITE = "y"
 PLATE = "data"
+CALIBRATION = "calibration_temperature"
+"""An attribute of a posterior. It reaches the model among a draw's frozen arrays."""
 
 
 class Mode(NamedTuple):

@@ -18,10 +18,19 @@ from . import likelihoods, outputs
 from .data import Data, Inputs, as_rows, inputs_of
 from .layers import belongs, check_layers
 from .library import Library
-from .mode import NOISE_SITE, OBSERVED_SITE, PLATE, Arrays, Mode, check_arrays, count_of
-from .priors import GaussianPrior, Moments, Prior, Site, check_prior
+from .mode import (
+    CALIBRATION,
+    NOISE_SITE,
+    OBSERVED_SITE,
+    PLATE,
+    Arrays,
+    Mode,
+    check_arrays,
+    count_of,
+)
+from .priors import DefaultPrior, Moments, Prior, Site, check_prior
 
-STANDARD_NORMAL = GaussianPrior()
+STANDARD_NORMAL = DefaultPrior()
 
 
 class Net(Protocol):
@@ -56,12 +65,31 @@ class Net(Protocol):
         """What the net's last softmax or sigmoid was given; None if that cannot be found."""
 
 
+@dataclass
+class Cut:
+    """A net in two parts, of which only the upper has sampled weights.
+
+    Attributes:
+        below: From frozen arrays and a batch to a list of features, each with a row for each
+            input. None for a batch on which the net takes another path.
+        above: From weights, frozen arrays and those features to the output.
+        model: The model of the upper part, once there is one.
+    """
+
+    below: Callable[[Arrays, Inputs], list[Any] | None]
+    above: Callable[[Arrays, Arrays, Any], Any]
+    model: Any = None
+
+
 AnyNet = TypeVar("AnyNet", bound=Net)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BaseModel(ABC, Generic[AnyNet]):
-    """``sigma`` is None, a float, or the back end's distribution under which it is learned."""
+    """``sigma`` is None, a float, or the back end's distribution under which it is learned.
+
+    A model with a ``_head`` takes the features of a :class:`Cut` as its inputs.
+    """
 
     _library: ClassVar[Library]
 
@@ -75,6 +103,7 @@ class BaseModel(ABC, Generic[AnyNet]):
     class_weight: Any
     class_axis: int | None
     _observed: outputs.Observed = field(default_factory=outputs.Observed)
+    _head: Callable[[Arrays, Arrays, Any], Any] | None = None
     _moments: dict[str, Moments] = field(init=False)
     _compiled: dict[Any, Any] = field(init=False, default_factory=dict)
 
@@ -90,7 +119,7 @@ class BaseModel(ABC, Generic[AnyNet]):
         learned = {}
         if not isinstance(sigma, float | None):
             learned[NOISE_SITE] = cls._cast(likelihoods.initial_noise(library, sigma), like)
-        if clash := sorted({OBSERVED_SITE, PLATE, *learned} & set(values)):
+        if clash := sorted({OBSERVED_SITE, PLATE, CALIBRATION, *learned} & set(values)):
             raise ValueError(
                 f"The model needs the name {clash[0]!r} itself. Rename the net's array."
             )
@@ -217,6 +246,21 @@ class BaseModel(ABC, Generic[AnyNet]):
     def _pullback(self, weights: Arrays, frozen: Arrays, inputs: Inputs) -> tuple[Any, Any]:
         """The logits, and a function from a cotangent of them to the weights' gradient."""
 
+    @abstractmethod
+    def _cut(self, frozen: Arrays, batch: Inputs) -> Cut | None:
+        """The net cut above its frozen layers, for batches of this size, if that can be done."""
+
+    @abstractmethod
+    def _normalizing(self) -> Self | None:
+        """This model with BatchNorm on each batch's own statistics; None if it has no such form."""
+
+    @abstractmethod
+    def _statistics(self, mode: Mode, inputs: Any, batches: np.ndarray) -> Arrays:
+        """The mode's frozen arrays, with BatchNorm's statistics averaged over these batches of rows.
+
+        Unlike running averages, they owe nothing to earlier weights, however short the run.
+        """
+
     @property
     @abstractmethod
     def _learns_statistics(self) -> bool:
@@ -245,8 +289,11 @@ class BaseModel(ABC, Generic[AnyNet]):
         library, weights = self._library, {}
         for name, (mean, sd) in self._moments.items():
             like = self._values[name]
-            prior = library.dist.Normal(self._cast(mean, like), sd, validate_args=False)
-            weights[name] = library.sample(name, prior.expand(like.shape).to_event())
+            flat = math.isinf(sd)
+            prior = library.dist.Normal(
+                self._cast(mean, like), 1.0 if flat else sd, validate_args=False
+            ).expand(like.shape)
+            weights[name] = library.sample(name, (prior.mask(False) if flat else prior).to_event())
         if self._learns_noise:
             weights[NOISE_SITE] = library.sample(NOISE_SITE, self.sigma)
 
@@ -302,12 +349,16 @@ class BaseModel(ABC, Generic[AnyNet]):
                 f"start with the number of inputs, {inputs.rows}. Keep the first axis of the net's "
                 "output."
             )
+        if CALIBRATION in frozen:
+            return likelihoods.tempered(self._library, predicted, frozen[CALIBRATION])
         return predicted
 
     def _output(
         self, weights: Arrays, frozen: Arrays, inputs: Inputs, *, y: Any = None, network: Any = None
     ) -> Any:
         """The net's output; of a classifier, the logits, with the classes last."""
+        if self._head is not None:
+            return self._head(weights, {name: frozen[name] for name in self.frozen}, inputs.args)
         network, observed = network or self._network, self._observed
         arrays = self._arrays(weights, frozen)
         if observed.inputs is None:
@@ -444,17 +495,20 @@ class BaseModel(ABC, Generic[AnyNet]):
     def _checked_frozen(self, frozen: Any, what: str) -> Arrays:
         if frozen is None:
             return self.frozen
+        if isinstance(frozen, Mapping):
+            frozen = {name: value for name, value in frozen.items() if name != CALIBRATION}
         check_arrays(frozen, self.frozen, what, self._network.optional)
         return self.frozen | self._like_own(frozen)
 
-    def _in_batches(self, batch_size: int) -> Self:
-        """The same object each time, so that it keeps what is compiled for it."""
-        if ("batches", batch_size) not in self._compiled:
-            self._compiled["batches", batch_size] = self.replace(batch_size=batch_size)
-        return self._compiled["batches", batch_size]
+    def _with(self, **changes: Any) -> Self:
+        """As ``replace``, but the same object each time, which keeps what is compiled for it."""
+        if (key := ("with", *changes.items())) not in self._compiled:
+            self._compiled[key] = self.replace(**changes)
+        return self._compiled[key]
 
     def _like_own(self, arrays: Mapping[str, Any]) -> Arrays:
-        return {name: self._cast(value, self._values[name]) for name, value in arrays.items()}
+        own = self._values | {CALIBRATION: self._values[next(iter(self._moments))]}
+        return {name: self._cast(value, own[name]) for name, value in arrays.items()}
 
     @property
     def _likelihood(self) -> likelihoods.Likelihood:

@@ -112,6 +112,21 @@ class GaussianPrior:
         return float(scale) / math.sqrt(site.fan_in if self.fan_in else 1)
 
 
+class DefaultPrior(GaussianPrior):
+    """What ``as_model`` takes unasked. ``sample_net`` may put the checkpoint's scales in its place."""
+
+
+class FlatPrior(GaussianPrior):
+    """No term in the density, for a sampler that applies the prior by itself."""
+
+    def _sd(self, name: str, site: Site) -> float:
+        return math.inf
+
+
+def is_default(prior: object) -> bool:
+    return type(prior) is DefaultPrior and repr(prior) == repr(GaussianPrior())
+
+
 @dataclass(frozen=True, eq=False)
 class ConflictingPrior:
     """Another prior, put in the wrong place or made too sure of itself by a stated amount.

@@ -9,7 +9,7 @@ import xarray as xr
 
 from pp_bounded._io.inference_data import groups_of, with_weights
 from pp_bounded._io.labels import DRAWS, Labels
-from pp_bounded.models._net.mode import Arrays, Mode, check_arrays
+from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode, check_arrays
 from pp_bounded.models._net.model import BaseModel
 
 Groups = dict[str, xr.Dataset]
@@ -109,9 +109,10 @@ class NetDraws:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def frozen_at(self, index: Index) -> Arrays:
-        if "frozen" not in self.groups:
-            return self.model.frozen
-        return _read(self.groups["frozen"], map(str, self.groups["frozen"].data_vars), *index)
+        """With the mixture's calibration, if it has one."""
+        attrs, group = self.posterior.attrs, self.groups.get("frozen")
+        found = self.model.frozen if group is None else _read(group, map(str, group), *index)
+        return found | ({CALIBRATION: np.array(attrs[CALIBRATION])} if CALIBRATION in attrs else {})
 
     def sharing_frozen(self) -> list[list[Index]]:
         """The draws in sets of one size, each with the same frozen arrays: all, a chain, or one."""

@@ -23,6 +23,7 @@ _TRIAL_ROWS, _TRIAL_STEPS, _TRIAL_RATE = 512, 100, 0.01
 _LEAST_SKILL = 0.01
 # Gentle enough to keep what pretrained layers know.
 _PRETRAINED_RATE = 1e-4
+_PRETRAINED_DEPTH, _PRETRAINED_WEIGHTS, _PRETRAINED_BULK = 10, 500_000, 1.25
 
 
 class Modes(NamedTuple):
@@ -151,8 +152,8 @@ class _Fit(NamedTuple):
         return 1 - own / max(self.loss(self.mean(self.y)), 1e-30)
 
 
-def _some_rows(data: Data) -> np.ndarray:
-    return np.random.default_rng(0).permutation(data.size)[:_MOST_ROWS]
+def some_rows(data: Data, most: int = _MOST_ROWS) -> np.ndarray:
+    return np.random.default_rng(0).permutation(data.size)[:most]
 
 
 def _shows_training(model: BaseModel[Any], weights: Any) -> bool:
@@ -173,11 +174,43 @@ def _shows_training(model: BaseModel[Any], weights: Any) -> bool:
     return min(matrix.shape) >= 16 and np.linalg.norm(matrix, 2) > 1.3 * bound
 
 
+def knows_more_than(model: BaseModel[Any], mode: Mode, data: Data) -> bool:
+    """Whether the sampled layers have learned far more than these data could teach them again.
+
+    It is taken to be so for a deep net with far more weights than rows, most of them in matrices
+    whose singular values are spread in their bulk too, and not only at the top, more widely than a
+    random matrix's. A pretrained ResNet18's are 1.6 times as wide, and MiniLM's 2.2 times.
+    """
+    depth = sum(len(site.shape) > 1 for site in model._network.sites.values())
+    if depth < _PRETRAINED_DEPTH or model._num_weights < max(_PRETRAINED_WEIGHTS, 20 * data.size):
+        return False
+    spread = 0
+    for name in model._moments:
+        values = mode.weights[name]
+        if values.ndim > 1 and len(matrix := _as_matrix(model._library.numpy(values))) >= 16:
+            random = np.random.default_rng(0).standard_normal(matrix.shape, np.float32)
+            spread += math.prod(values.shape) * (_bulk(matrix) > _PRETRAINED_BULK * _bulk(random))
+    return spread > model._num_weights / 2
+
+
+def _as_matrix(values: np.ndarray) -> np.ndarray:
+    """At most 256 rows, and a few times as many columns, whichever way the kernel is laid out."""
+    first = values.reshape(len(values), -1)
+    matrix = first if len(values) >= 16 else values.reshape(-1, values.shape[-1])
+    return (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[:256, :2048]
+
+
+def _bulk(matrix: np.ndarray) -> float:
+    """The ratio of two squared singular values, a quarter and three quarters of the way down."""
+    low, high = np.quantile(np.linalg.eigvalsh(matrix @ matrix.T), [0.25, 0.75])
+    return float(high / max(low, 1e-30))
+
+
 def _is_trained(
     model: BaseModel[Any], data: Data, descent: type[Descent], seed: Any, *, shows_training: bool
 ) -> bool:
     """Fresh weights often have some skill by luck, so only a clear case goes by skill alone."""
-    rows = _some_rows(data)
+    rows = some_rows(data)
     if (fit := _Fit.of(model, model.mode, data, rows)) is None:
         return shows_training
     if (skill := fit.skill()) < _LEAST_SKILL:
@@ -212,7 +245,7 @@ def with_fitted_noise(model: BaseModel[Any], mode: Mode, data: Data) -> Mode:
         library.numpy(sigma), initial_noise(library, model.sigma), rtol=1e-6, atol=0
     ):
         return mode
-    fit = _Fit.of(model, mode, data, _some_rows(data))
+    fit = _Fit.of(model, mode, data, some_rows(data))
     if fit is None or fit.y.ndim > 2:
         return mode
     squares = fit.mean((fit.y - fit.predicted) ** 2)
@@ -229,7 +262,7 @@ def with_fitted_noise(model: BaseModel[Any], mode: Mode, data: Data) -> Mode:
 
 def warn_of_another_loss(model: BaseModel[Any], mode: Mode, data: Data) -> None:
     """At a minimum of our loss, no factor on a class's probability could lower it much."""
-    fit = _Fit.of(model, mode, data, _some_rows(data)) if model._likelihood.classifies else None
+    fit = _Fit.of(model, mode, data, some_rows(data)) if model._likelihood.classifies else None
     if fit is None:
         return
     probs, factors = fit.rebalanced()

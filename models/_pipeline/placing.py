@@ -12,6 +12,7 @@ from pp_bounded._host import Host
 from pp_bounded._placement.placement import Placement, around, given
 from pp_bounded._placement.region import Region, longest_step
 from pp_bounded._sampler.options import InexactWarning, Options
+from pp_bounded._sampler.sampler import Sampler
 from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._net.model import BaseModel
@@ -63,6 +64,18 @@ class Placer:
                 warnings.simplefilter("ignore", InexactWarning)
             options.warn(stacklevel=5)
         return placer
+
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler.of(self.options)
+
+    @property
+    def exact(self) -> bool:
+        return self.options.exact
+
+    @property
+    def temperature(self) -> float:
+        return self.options.temperature
 
     @property
     def sets_beta(self) -> bool:

@@ -1,4 +1,4 @@
-"""The presets of :func:`sample_net`: ours, and the lbMALA paper's Algorithm 1."""
+"""How :func:`sample_net` trains, and its presets that run one Markov chain at one temperature."""
 
 import math
 from collections.abc import Mapping
@@ -74,7 +74,7 @@ class Recipe:
 
 
 PRESETS = {
-    "default": Recipe(
+    "steady": Recipe(
         modes=5,
         training={},
         least_epochs=8,

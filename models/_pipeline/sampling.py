@@ -23,15 +23,17 @@ from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import checked_executor
 from pp_bounded._run.store import Record
 from pp_bounded._sampler.refusals import check_correction
-from pp_bounded._sampler.sampler import Sampler
-from pp_bounded.models._net.data import Data
+from pp_bounded.models._net.data import Data, held_out_pair
 from pp_bounded.models._net.mode import OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 
+from .calibration import TEMPERATURES, UNTEMPERED, calibrated
+from .cycles import SETTINGS, Cycles, warn_if_all_failed, with_choices
 from .draws import predictions_group, stacked
+from .mode_host import ModeHost
 from .modes import Modes, warn_of_another_loss, with_fitted_noise
 from .placing import Placer
-from .prediction import inputs_to_predict, layout_of, log_likelihood_of_mode, predict_mode
+from .prediction import inputs_to_predict, layout_of
 from .recipes import PRESETS, Recipe, default_epochs
 from .training import Descent, Training, batch_size_of
 
@@ -47,9 +49,10 @@ class BackEnd(ABC):
     def host(self, model: Any, data: Data, temperature: float, count: int) -> Host:
         """The model bound to its data, for a run of ``count`` modes."""
 
+    @staticmethod
     @abstractmethod
-    def frozen_in(self, host: Any) -> Arrays:
-        """The frozen arrays to which a mode's host is bound."""
+    def rebound(host: Any, model: Any, data: Data, frozen: Arrays) -> Host:
+        """The host, with its random numbers, for another model of the same weights."""
 
     @abstractmethod
     def training_seed(self, number: int, count: int) -> Any:
@@ -81,6 +84,8 @@ class Arguments:
     num_warmup: int | None
     num_samples: int | None
     thinning: int | None
+    cycles: int | None
+    cycle_epochs: float | None
     chains_per_mode: int
     fine_tune_epochs: float | None
     mode_weights: Any
@@ -92,46 +97,35 @@ class Arguments:
     progress_bar: bool
     settings: Mapping[str, Any]
 
-    @property
-    def held_out_pair(self) -> tuple[Any, Any]:
-        if isinstance(self.held_out, tuple | list) and len(self.held_out) == 2:
-            if not all(isinstance(part, Mapping) for part in self.held_out):
-                return self.held_out[0], self.held_out[1]
-        elif hasattr(self.held_out, "shape") or isinstance(self.held_out, tuple):
-            raise TypeError("held_out must be inputs and their targets, (x, y), or hold both.")
-        return self.held_out, None
-
 
 def sample_net(model: BaseModel[Any], back_end: BackEnd, call: Arguments) -> InferenceData:
-    one_of("preset", call.preset, tuple(PRESETS))
-    recipe = PRESETS[call.preset].with_epochs(call.epochs, call.fine_tune_epochs)
+    # A run that an earlier release began goes on under the choices made then.
+    begun = saved_settings(call.checkpoint)
+    of_format_1 = bool(begun) and "buffers" not in begun
+    preset = _preset(call, of_format_1=of_format_1)
+    recipe = PRESETS.get(preset, PRESETS["steady"]).with_epochs(call.epochs, call.fine_tune_epochs)
     schedule = recipe.schedule(call.num_warmup, call.num_samples, call.thinning)
-    chains, executor = (
-        whole("chains_per_mode", call.chains_per_mode),
-        checked_executor(call.executor),
-    )
+    chains = whole("chains_per_mode", call.chains_per_mode)
+    executor = checked_executor(call.executor)
     if call.predict_at is None and call.held_out is None and not call.keep_weights:
         raise ValueError("With keep_weights=False nothing would be kept. Give predict_at.")
     modes = None if call.modes is None else Modes.of(model, call.modes)
 
     data = model._labelled(call.x, call.y, "The training data", call.sample_weight)
     if not model.batch_size:
-        model = model._in_batches(batch_size_of(model, data))
+        model = model._with(batch_size=batch_size_of(model, data))
     validation = inputs = None
     if call.held_out is not None:
-        validation = model._labelled(*call.held_out_pair, "held_out", weighted=False)
+        validation = model._labelled(*held_out_pair(call.held_out), "held_out", weighted=False)
     if call.predict_at is not None:
         inputs = inputs_to_predict(model, call.predict_at)
     model._check_net(data)
 
-    # A run that an earlier release began goes on under the choices made then.
-    begun = saved_settings(call.checkpoint)
-    of_format_1 = bool(begun) and "buffers" not in begun
     if of_format_1 and "by_layers" not in begun:
         recipe = replace(recipe, prefers_layers=False)
     if of_format_1 and modes is None:
         modes = Modes.of(model, recipe.modes if isinstance(begun.get("modes"), int) else model.mode)
-    placer = Placer.of(model, data, recipe, call.settings)
+    placer = None if preset == "cycles" else Placer.of(model, data, recipe, call.settings)
     if modes is None:
         seed = back_end.training_seed(0, 1)
         modes = Modes.by_default(model, data, recipe.modes, back_end.descent, seed)
@@ -140,70 +134,114 @@ def sample_net(model: BaseModel[Any], back_end: BackEnd, call: Arguments) -> Inf
     check_weighting(call.mode_weights, count, held_out=validation is not None)
     if modes.given[0] is not None:
         warn_of_another_loss(model, modes.given[0], data)
+    walk = placer or _cycles(model, data, modes, call)
 
     job = _Job(
-        back_end=back_end, placer=placer, recipe=recipe, modes=modes, validation=validation,
-        inputs=inputs, keep_weights=call.keep_weights, keeps_buffers=not of_format_1,
+        back_end=back_end, model=model, walk=walk, recipe=recipe, modes=modes,
+        validation=validation, inputs=inputs, keep_weights=call.keep_weights,
+        of_format_1=of_format_1, watches=preset != "paper" and not of_format_1,
         chains_per_mode=chains, progress_bar=call.progress_bar and executor is None,
     )  # fmt: skip
-    host = back_end.host(model, data, placer.options.temperature, count)
-    check_correction(placer.options, host.density.plate)
+    base = back_end.host(walk.model, data, walk.temperature, count)
+    if placer:
+        check_correction(placer.options, base.density.plate)
+    host: Any = ModeHost(base, walk, back_end.rebound, validation, inputs, model.frozen)
     plan = Plan(
-        host=host, sampler=Sampler.of(placer.options), count=count, schedule=schedule,
+        host=host, sampler=walk.sampler, count=count,
+        schedule=walk.schedule if isinstance(walk, Cycles) else schedule,
         chains_per_mode=chains, mode_weights=call.mode_weights, progress_bar=call.progress_bar,
         prepare=job.prepare, keep=job.keep, finish=job.finish,
     )  # fmt: skip
     resumable = None
     if call.checkpoint is not None:
-        resumable = Resumable(call.checkpoint, "sample_net", _fingerprint(call, job, plan))
+        resumable = Resumable(call.checkpoint, "sample_net", _fingerprint(call, job, plan, preset))
 
     def join(runs: list[ModeRun]) -> Groups:
         groups = combine(runs, call.mode_weights, count, apart=plan.partitioned)
         region = groups["region"]
-        region.attrs |= {
-            "preset": call.preset,
-            "trained_modes": sum(m is None for m in job.modes.given),
-        }
-        if placer.sets_beta:
+        region.attrs |= {"preset": preset, "trained_modes": sum(m is None for m in modes.given)}
+        if placer and placer.sets_beta:
             region.attrs["beta"] = float((region["radius"] / region["annulus"]).mean())
         if "posterior" in groups and model._observed.class_axis:
             groups["posterior"].attrs["class_axis"] = model._observed.class_axis
         return groups
 
+    remedy = "Raise thinning" if placer else "Run fewer cycles"
     groups = sample_modes(
         plan,
         join,
         bytes_per_draw=job.bytes_per_draw(),
-        remedy="Raise thinning, or keep only predictions: predict_at with keep_weights=False.",
+        remedy=f"{remedy}, or keep only predictions: predict_at with keep_weights=False.",
         executor=executor,
         resumable=resumable,
     )
+    if not placer:
+        groups = with_choices(groups)
+        if validation is None:
+            warn_if_all_failed(groups)
+        else:
+            groups = calibrated(groups)
     return assemble(groups)
+
+
+def _preset(call: Arguments, *, of_format_1: bool) -> str:
+    """By default the cycles, unless the call asks for what only a Markov chain has."""
+    one_of("preset", call.preset, ("default", "cycles", *PRESETS))
+    named = [
+        name
+        for name in ("num_warmup", "num_samples", "thinning", "cycles", "cycle_epochs")
+        if getattr(call, name) is not None
+    ]
+    of_cycles = [name for name in named if name.startswith("cycle")]
+    of_chains = [n for n in (*named, *call.settings) if n not in (*of_cycles, *SETTINGS)]
+    if isinstance(call.settings.get("beta"), str):
+        of_chains.append(f"beta={call.settings['beta']!r}")
+    if isinstance(call.mode_weights, str) and call.mode_weights in ("mass", "evidence"):
+        of_chains.append(f"mode_weights={call.mode_weights!r}")
+    preset = call.preset
+    if preset == "default":
+        preset = "steady" if (of_chains or of_format_1) and not of_cycles else "cycles"
+    if foreign := of_chains if preset == "cycles" else of_cycles:
+        raise TypeError(
+            f'The preset {preset!r} has no {", ".join(foreign)}. The length of "cycles" is set by '
+            "cycles and cycle_epochs, and that of the others by num_warmup, num_samples and "
+            f"thinning. Only those take settings of BoundedMALA beside {', '.join(SETTINGS)}."
+        )
+    return preset
+
+
+def _cycles(model: BaseModel[Any], data: Data, modes: Modes, call: Arguments) -> Cycles:
+    return Cycles.of(
+        model, data, call.settings, first=modes.given[0] or modes.start,
+        num_modes=len(modes.given), held_out=call.held_out is not None, cycles=call.cycles,
+        cycle_epochs=call.cycle_epochs,
+    )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Job:
-    """What is done with each mode and each kept draw, here or on a worker."""
+    """What is done with each mode and each kept draw, here or on a worker.
+
+    ``model`` is the one that is trained. ``watches`` says to score each draw on some training rows.
+    """
 
     back_end: BackEnd
-    placer: Placer
+    model: BaseModel[Any]
+    walk: Placer | Cycles
     recipe: Recipe
     modes: Modes
     validation: Data | None
     inputs: Any
     keep_weights: bool
-    keeps_buffers: bool
+    of_format_1: bool
+    watches: bool
     chains_per_mode: int
     progress_bar: bool
-
-    @property
-    def model(self) -> BaseModel[Any]:
-        return self.placer.model
 
     def prepare(self, number: int, job: Checkpoint | None) -> tuple[Arrays, Callable[[Host], Any]]:
         mode = self.modes.given[number]
         if mode is not None:
-            mode = with_fitted_noise(self.model, mode, self.placer.data)
+            mode = with_fitted_noise(self.model, mode, self.walk.data)
         elif job and job.has(_TRAINED):
             mode = self.model._checked_mode(Mode(**job.read_arrays(_TRAINED)[0]), "A saved mode")
         else:
@@ -211,11 +249,11 @@ class _Job:
             if job:
                 on_host = Mode(*map(self.model._library.on_host, mode))
                 job.write_arrays(_TRAINED, on_host._asdict())
-        return {"frozen": mode.frozen}, partial(self.placer.place, mode)
+        return {"frozen": mode.frozen}, partial(self.walk.place, mode)
 
     def _trained(self, number: int) -> Mode:
         options, least = dict(self.recipe.training), self.recipe.least_epochs
-        if default_epochs(self.placer.data.size, self.model.batch_size or 1) < least:
+        if default_epochs(self.walk.data.size, self.model.batch_size or 1) < least:
             options.setdefault("epochs", least)
         if self.modes.learning_rate and "optimizer" not in options:
             options["learning_rate"] = self.modes.learning_rate
@@ -224,63 +262,72 @@ class _Job:
 
     def _train(self, seed: Any, start: Mode | None, **options: Any) -> Mode:
         training = Training(progress_bar=self.progress_bar, **options)
-        return training.run(self.back_end.descent, self.model, self.placer.data, seed, start)
+        return training.run(self.back_end.descent, self.model, self.walk.data, seed, start)
 
-    def keep(self, host: Host, state: Any) -> Record:
-        model, values, kept = self.model, host.values(state), Record()
-        weights = model._like_own({name: values[name] for name in model.weights})
-        mode = Mode(weights, self.back_end.frozen_in(host))
-        if epochs := self.recipe.fine_tune_epochs:
+    def keep(self, host: Any, state: Any) -> Record:
+        model, mode, kept = self.model, host.draw(state), Record()
+        epochs = self.recipe.fine_tune_epochs
+        if epochs:
             seed = self.back_end.tuning_seed(state)
-            mode = self._train(seed, mode, epochs=epochs, **self.recipe.fine_tuning)
-            if self.keep_weights and model._learns_statistics:
-                kept["frozen"] = self._stored(mode.frozen)
+            tuned = self._train(seed, mode, epochs=epochs, **self.recipe.fine_tuning)
+            mode = tuned if model._learns_statistics else Mode(tuned.weights, mode.frozen)
         if self.keep_weights:
             kept["posterior"] = model._library.on_host(mode.weights)
+            if host.normalizes or (epochs and model._learns_statistics):
+                kept["frozen"] = self._stored(mode.frozen)
         if self.inputs is not None:
-            kept["predictions"] = predict_mode(model, mode, self.inputs)
-        if self.validation is not None:
-            kept["held_out"] = {OBSERVED_SITE: log_likelihood_of_mode(model, mode, self.validation)}
+            kept["predictions"] = host.predictions(mode)
+        if self.watches:
+            kept["training_fit"] = {OBSERVED_SITE: host.watched.plain(mode)}
+        if isinstance(self.walk, Cycles):
+            kept["cycles"] = self.walk.cycle_of(host, state)
+            if self.validation is not None:
+                kept["held_out"] = {"tempered": host.held_out.tempered(mode)}
+        elif self.validation is not None:
+            kept["held_out"] = {OBSERVED_SITE: host.held_out.plain(mode)}
         return {section: dict(sorted(arrays.items())) for section, arrays in kept.items()}
 
     def _stored(self, frozen: Arrays) -> Arrays:
-        left_out = () if self.keeps_buffers else self.model._network.optional
+        left_out = self.model._network.optional if self.of_format_1 else ()
         return self.model._library.on_host({n: v for n, v in frozen.items() if n not in left_out})
 
     def finish(self, chains: Chains) -> tuple[Groups, Any]:
         """A mode's groups, and its score for stacking."""
-        host, kept, labels = chains.host, chains.kept, Request().labels(chains.host)
+        host: Any = chains.host
+        kept, labels = chains.kept, Request().labels(host)
         tuned = {"fine_tuned": 1} if self.recipe.fine_tune_epochs else {}
-        marks = {"exact": int(self.placer.options.exact and not tuned), **tuned}
+        marks = {"exact": int(self.walk.exact and not tuned), **tuned}
         weights, groups = kept.get("posterior", {}), {}
         if self.keep_weights:
             groups["posterior"] = labels.dataset(weights, DRAWS).assign_attrs(marks)
-        y = self.model._library.numpy(self.placer.data.y)
+        y = self.model._library.numpy(self.walk.data.y)
         groups["observed_data"] = labels.dataset({OBSERVED_SITE: y}, ())
-        groups |= region_groups(host, self.placer.describe(), chains.end, weights, labels)
+        groups |= region_groups(host, self.walk.describe(), chains.end, weights, labels)
         if "frozen" in kept:
             groups["frozen"] = Labels().dataset(kept["frozen"], DRAWS)
-        elif frozen := self._stored(self.back_end.frozen_in(host)):
+        elif frozen := self._stored(host.frozen):
             groups["frozen"] = stacked([frozen] * self.chains_per_mode)
         if "predictions" in kept:
             groups["predictions"] = predictions_group(kept["predictions"], xr.Dataset(attrs=marks))
-        if "held_out" not in kept:
+        rows = Labels(dims={OBSERVED_SITE: ["input"], "tempered": ["calibration", "input"]})
+        for name in ("training_fit", "cycles", "held_out"):
+            groups |= {name: rows.dataset(kept[name], DRAWS)} if name in kept else {}
+        if (scores := kept.get("held_out")) is None:
             return groups, None
-        groups["held_out"] = Labels(dims={OBSERVED_SITE: ["input"]}).dataset(
-            kept["held_out"], DRAWS
-        )
-        return groups, log_predictive(kept["held_out"][OBSERVED_SITE])
+        plain = scores["tempered"][:, :, UNTEMPERED] if "tempered" in scores else scores["y"]
+        return groups, log_predictive(plain)
 
     def bytes_per_draw(self) -> int:
         size = self.keep_weights * sum(value.nbytes for value in self.model.weights.values())
         if self.inputs is not None:
             size += sum(value.nbytes for value in layout_of(self.model, self.inputs).values())
-        return size + (0 if self.validation is None else 8 * self.validation.size)
+        scores = len(TEMPERATURES) if isinstance(self.walk, Cycles) else 1
+        return size + (0 if self.validation is None else 8 * scores * self.validation.size)
 
 
-def _fingerprint(call: Arguments, job: _Job, plan: Plan) -> Fingerprint:
+def _fingerprint(call: Arguments, job: _Job, plan: Plan, preset: str) -> Fingerprint:
     """These names are part of the format. One that a checkpoint lacks is not compared."""
-    model, data, optional = job.model, job.placer.data, job.model._network.optional
+    model, data, optional = job.model, job.walk.data, job.model._network.optional
 
     def part(arrays: Arrays, *, buffers: bool) -> Arrays:
         return model._library.on_host(
@@ -290,11 +337,12 @@ def _fingerprint(call: Arguments, job: _Job, plan: Plan) -> Fingerprint:
     digest, given = partial(job.back_end.digest, model), [m for m in job.modes.given if m]
     settings = plan.host.identity(
         data=digest(data, call.x, call.y),
-        held_out=job.validation and digest(job.validation, *call.held_out_pair),
+        held_out=job.validation and digest(job.validation, *held_out_pair(call.held_out)),
         predict_at=job.inputs and digest(Data(job.inputs), call.predict_at, None),
         sample_weight=None if data.weights is None else model._library.numpy(data.weights),
         batch_size=model.batch_size,
         preset=call.preset,
+        recipe=preset,
         modes=[(m.weights, part(m.frozen, buffers=False)) for m in given] or plan.count,
         buffers=[part(m.frozen, buffers=True) for m in given or [model.mode]],
         epochs=call.epochs,
@@ -303,7 +351,7 @@ def _fingerprint(call: Arguments, job: _Job, plan: Plan) -> Fingerprint:
         keep_weights=call.keep_weights,
         **job.back_end.identity(),
         **vars(plan.schedule),
-        **job.placer.identity(),
+        **job.walk.identity(),
     )
     probes = {
         "the model": plan.host.probe(),

@@ -17,9 +17,10 @@ from tqdm.auto import tqdm
 from pp_bounded._arguments import positive, whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded.models._net.data import Data
-from pp_bounded.models._net.mode import Arrays, Mode
+from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode
 
 from .draws import NetDraws, by_draw, draw_coords
+from .features import above_frozen_layers
 from .recipes import BATCH_SIZE, LEARNING_RATE, PRESETS, SGD, WARMUP_SHARE, default_epochs
 
 BATCHES_FOR_STATISTICS = 100
@@ -28,6 +29,7 @@ BATCHES_FOR_STATISTICS = 100
 _OUTDATED = (
     "predictions",
     "held_out",
+    "training_fit",
     "posterior_predictive",
     "log_likelihood",
     "log_prior",
@@ -48,6 +50,7 @@ class Descent(ABC):
     """One run of stochastic gradient descent, from ``start`` or else from fresh weights."""
 
     steps_per_call: ClassVar[int]
+    trains_every_layer_afresh: ClassVar[bool]
 
     @abstractmethod
     def __init__(self, model: Any, data: Data, seed: Any, start: Mode | None, steps: Steps) -> None:
@@ -93,6 +96,12 @@ class Training:
         """``visit`` sees the position at ``visits`` evenly spaced steps, the last included."""
         steps = self._steps(model, data)
         start = None if start is None else model._checked_mode(start, "start")
+        # Anything but a plain descent, such as dropout's, may change what frozen layers give.
+        plain = isinstance(begin, type) and issubclass(begin, Descent)
+        fixed = plain and (start or not begin.trains_every_layer_afresh)  # type: ignore[attr-defined]
+        if fixed and steps.count * steps.batch_size > 2 * data.size:
+            frozen = (start or model.mode).frozen
+            model, data = above_frozen_layers(model, frozen, data, steps.batch_size)
         descent = begin(model, data, seed, start, steps)
         is_untuned = self.epochs is None and self.learning_rate is None and self.optimizer is None
         origin = descent.position() if is_untuned else {}
@@ -159,10 +168,11 @@ def fine_tune(
     if whole("num_draws", num_draws) > length:
         raise ValueError(f"num_draws is {num_draws}, but each chain has only {length} draws.")
     if training.learning_rate is None and training.optimizer is None:
-        training = replace(training, **PRESETS["default"].fine_tuning)
+        training = replace(training, **PRESETS["steady"].fine_tuning)
     chosen = np.arange(1, num_draws + 1) * length // num_draws - 1
     tuned = draws.posterior[list(model.weights)].isel(draw=chosen).transpose("chain", "draw", ...)
     tuned = tuned.copy(deep=True).assign_attrs(exact=0, fine_tuned=1)
+    tuned.attrs.pop(CALIBRATION, None)
     statistics = []
     for number, (chain, draw) in enumerate(np.ndindex(chains, num_draws)):
         weights = {name: tuned[name].values[chain, draw] for name in model.weights}

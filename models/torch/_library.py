@@ -12,7 +12,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import biject_to, constraints
 
-from pp_bounded.models._net.library import Library, refuse_site
+from pp_bounded.models._net.library import Adam, Library, refuse_site
 from pp_bounded.models._net.mode import PLATE
 from pp_bounded.pyro._sites import has_fixed_bounds
 
@@ -58,6 +58,16 @@ def _in_support(predicted: Any, y: np.ndarray) -> np.ndarray | None:
     return _known(predicted.support.check(_tensor(y))) if fixed else None
 
 
+def _adam(at: Adam, gradient: Tensor, rate: Any, shares: Tensor, decay: float) -> Adam:
+    """In place, because a new vector of a large net costs several times the arithmetic."""
+    # The floor keeps the means of a weight without gradient from sinking to subnormal numbers.
+    at.first.lerp_(gradient.add_(1e-17), 0.1)
+    at.second.lerp_(gradient.square_(), 1 - decay)
+    size = torch.sqrt(at.second, out=gradient).add_(1e-5).div_(shares)
+    at.position.addcdiv_(at.first, size, value=-float(rate))
+    return at
+
+
 TORCH = Library(
     name="Pyro",
     xp=array_api_compat.torch,
@@ -75,6 +85,8 @@ TORCH = Library(
     scored=_Scored,
     in_support=_in_support,
     without_sites=_NoSites,
+    map=lambda function, values: torch.stack([function(value) for value in values]),
+    adam=_adam,
     unwraps_dicts=True,
     fixed_shapes=False,
 )

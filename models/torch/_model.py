@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -13,10 +14,11 @@ from torch.utils import _pytree as pytree
 from pp_bounded.models._net.data import Data, Inputs, windows
 from pp_bounded.models._net.likelihoods import IGNORED, summarize
 from pp_bounded.models._net.mode import Arrays, Mode
-from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel
+from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel, Cut
 from pp_bounded.models._net.priors import Prior
 
 from ._copying import unwrapped
+from ._cutting import cut
 from ._density import NetDensity
 from ._library import TORCH
 from ._loaders import read
@@ -102,7 +104,7 @@ class NetModel(BaseModel[Network]):
         return {name: torch.stack([one[name] for one in found]) for name in found[0]}
 
     def _check_net(self, data: Data) -> None:
-        if "checked" not in self._compiled:
+        if "checked" not in self._compiled and self._head is None:
             super()._check_net(data)
             self._network.check_against_original(data.inputs.take(slice(2)))
             self._compiled["checked"] = True
@@ -138,6 +140,24 @@ class NetModel(BaseModel[Network]):
             return dict(zip(leaves, found, strict=True))
 
         return logits.detach(), pull
+
+    def _cut(self, frozen: Arrays, batch: Inputs) -> Cut | None:
+        return cut(self._output, Mode(self.weights, frozen), self._network.sites, batch)
+
+    def _normalizing(self) -> "NetModel | None":
+        if not self._network.norms:
+            return None
+        model = replace(self, _network=self._network.on_batch_statistics())
+        model._compiled["checked"] = True
+        return model
+
+    @torch.no_grad()
+    def _statistics(self, mode: Mode, inputs: Any, batches: np.ndarray) -> Arrays:
+        network = self._network.averaging()
+        frozen = {name: value.clone() for name, value in mode.frozen.items()}
+        for rows in batches:
+            network(self._arrays(mode.weights, frozen), inputs.take(TORCH.array(rows)))
+        return frozen
 
     @property
     def _learns_statistics(self) -> bool:

@@ -203,6 +203,13 @@ class Network:
                 getattr(module, name, lambda: None)()
         return other.values
 
+    def on_batch_statistics(self) -> "Network":
+        """A copy that normalises by each batch's statistics, and leaves its own as they are."""
+        other = self._copy()
+        for norm in other.norms:
+            norm.train().track_running_stats = False  # type: ignore[assignment]
+        return other
+
     def averaging(self) -> "Network":
         """A copy that normalises by each batch's statistics, and averages them from now on."""
         other = self._copy()

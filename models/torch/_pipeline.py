@@ -3,14 +3,15 @@
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded.models._net.data import Data, windows
 from pp_bounded.models._net.mode import Arrays
-from pp_bounded.models._pipeline import sampling
+from pp_bounded.models._pipeline import sampling, tuning
 from pp_bounded.models._pipeline.recipes import BATCH_SIZE
 from pp_bounded.pyro._host import Host
 from pp_bounded.pyro._noise import new_seed, seeded
@@ -30,8 +31,11 @@ class _Torch(sampling.BackEnd):
     def host(self, model: NetModel, data: Data, temperature: float, count: int) -> Host:
         return Host.of(model, (data,), {}, self.seed, temperature=temperature)
 
-    def frozen_in(self, host: Any) -> Arrays:
-        return host.density.frozen
+    @staticmethod
+    def rebound(host: Host, model: NetModel, data: Data, frozen: Arrays) -> Host:
+        temperature = host.density.temperature
+        other = Host.of(model, (data,), {"frozen": frozen}, host.seed, temperature=temperature)
+        return replace(other, stream=host.stream)
 
     def training_seed(self, number: int, count: int) -> int:
         return new_seed()
@@ -64,6 +68,8 @@ def sample_net(
     num_warmup: int | None = None,
     num_samples: int | None = None,
     thinning: int | None = None,
+    cycles: int | None = None,
+    cycle_epochs: float | None = None,
     chains_per_mode: int = 1,
     fine_tune_epochs: float | None = None,
     mode_weights: str | Sequence[float] = "equal",
@@ -95,7 +101,8 @@ def sample_net(
     NetModel._require(model)
     call = sampling.Arguments(
         x=x, y=y, sample_weight=sample_weight, modes=modes, preset=preset, epochs=epochs,
-        num_warmup=num_warmup, num_samples=num_samples, thinning=thinning,
+        num_warmup=num_warmup, num_samples=num_samples, thinning=thinning, cycles=cycles,
+        cycle_epochs=cycle_epochs,
         chains_per_mode=chains_per_mode, fine_tune_epochs=fine_tune_epochs,
         mode_weights=mode_weights, held_out=held_out, predict_at=predict_at,
         keep_weights=keep_weights, executor=executor, checkpoint=checkpoint,
@@ -103,3 +110,21 @@ def sample_net(
     )  # fmt: skip
     with seeded(seed):
         return sampling.sample_net(model, _Torch(seed), call)
+
+
+def choose_settings(
+    model: NetModel,
+    x: Any,
+    y: Any = None,
+    *,
+    held_out: Any,
+    seed: int,
+    modes: Any = None,
+    prior_scales: Sequence[float] | None = None,
+    betas: Sequence[float] = tuning.BETAS,
+    **options: Any,
+) -> tuning.Choice:
+    """Sample for each prior scale and β, as ``pp_bounded.models.choose_settings`` does."""
+    NetModel._require(model)
+    sample = partial(sample_net, x=x, y=y, seed=seed)
+    return tuning.choose_settings(sample, model, held_out, modes, prior_scales, betas, options)

@@ -1,6 +1,6 @@
 """The training loop for torch."""
 
-import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -100,22 +100,20 @@ def _own_gradients() -> Iterator[None]:
 
 
 class TorchDescent(Descent):
-    steps_per_call = 1
+    steps_per_call, trains_every_layer_afresh = 1, False
 
     @_own_gradients()
     def __init__(
         self, model: NetModel, data: Data, seed: int, start: Mode | None, steps: Steps
     ) -> None:
-        self._model = trained = model = model.replace(batch_size=steps.batch_size)
+        self._model = model = model.replace(batch_size=steps.batch_size)
         network, self._data = model._network, data
         every_layer = len(model._moments) == len(network.sites)
         self._normalize = start is None and every_layer and bool(network.norms)
         # Initialisers draw from the global generator. The batches then go on with a copy of it.
         with seeded(seed):
             weights, frozen = start or model._checked_mode(_afresh(model), "start")
-            if self._normalize:
-                trained = dataclasses.replace(model, _network=network.averaging())
-                frozen = {name: value.clone() for name, value in frozen.items()}
+            trained = (self._normalize and model._normalizing()) or model
             self._density = NetDensity(trained, data, frozen, 1.0)
             self._position = self._density.unconstrain(weights)
             self._generator = torch.Generator().set_state(torch.get_rng_state())
@@ -145,13 +143,10 @@ class TorchDescent(Descent):
         weights = self._density.constrain(self._position.detach())
         if not self._normalize:
             return Mode(weights, self._density.frozen)
-        # Unlike running averages, these owe nothing to earlier weights, however short the run.
-        network, batches = self._model._network.averaging(), self._shuffled_batches()
-        frozen = {name: value.clone() for name, value in self._model.frozen.items()}
-        count = math.ceil(self._data.size / len(self._first_batch))
-        for _ in range(min(BATCHES_FOR_STATISTICS, count)):
-            network(frozen | weights, self._data.inputs.take(next(batches)))
-        return Mode(weights, frozen)
+        count = min(BATCHES_FOR_STATISTICS, math.ceil(self._data.size / len(self._first_batch)))
+        batches = np.stack([*itertools.islice(self._shuffled_batches(), count)])
+        mode = Mode(weights, self._model.frozen)
+        return Mode(weights, self._model._statistics(mode, self._data.inputs, batches))
 
     def _loss_on(self, rows: Tensor) -> float:
         terms, gradient = self._density.estimate(self._position, Rows(rows))

@@ -78,7 +78,7 @@ def test_distinct_modes_are_not_merged_for_want_of_curvature(nets):
 def test_layers_shape_the_region_of_big_classifiers_only(nets, sizes, options, settings, expected):
     model = nets.model(lambda w, x: x @ w, np.zeros(sizes), batch_size=64, **options)
     data = model._read(np.zeros((1000, sizes[0])), None)
-    assert Placer.of(model, data, PRESETS["default"], settings).by_layers == expected
+    assert Placer.of(model, data, PRESETS["steady"], settings).by_layers == expected
 
 
 @pytest.mark.parametrize(
