@@ -21,7 +21,7 @@ Rows = tuple[np.ndarray, np.ndarray]
 
 
 class Splits(NamedTuple):
-    """``development`` is what the recipe's constants were chosen on, for the tasks used for that."""
+    """``development`` is for choosing the recipe's constants, on the first three tasks."""
 
     train: Rows
     held_out: Rows
@@ -138,7 +138,8 @@ TASKS = {
     "mlp": Task(digits, partial(Dense, [196, 100, 10]), 6),
     "cnn": Task(fashion, Convolutional, 24),
     "airfoil": Task(
-        partial(table, "airfoil", (900, 1100, 1200)), partial(Dense, [5, 64, 64, 1]), 200, "gaussian"
+        partial(table, "airfoil", (900, 1100, 1200)),
+        partial(Dense, [5, 64, 64, 1]), 200, "gaussian",
     ),
     "resnet": Task(fashion, Residual, 21),
     "bikes": Task(

@@ -2,9 +2,9 @@
 
     python benchmarks/nets.py --data-dir FOLDER --out FOLDER
 
-The data folder holds mnist/, fashion-mnist/ and uci/{airfoil,bikesharing}.csv. It needs the ``pyro``
-extra, huggingface_hub, safetensors and laplace-torch. Each finished piece is kept in ``--out``, so a
-second call goes on from there, and the table of means over the seeds is printed at the end.
+The data folder holds mnist/, fashion-mnist/ and uci/{airfoil,bikesharing}.csv. It needs the
+``pyro`` extra, huggingface_hub, safetensors and laplace-torch. Each finished piece is kept in
+``--out``, so a second call goes on from there. The means over the seeds are printed at the end.
 """
 
 import argparse
@@ -153,7 +153,8 @@ class Study:
         last.load_state_dict({"weight": torch.tensor(kernel.T), "bias": torch.tensor(bias)})
         noise = float(self.modes(seed, 1)[0].weights["sigma"]) if regression else 1.0
         kind = "regression" if regression else "classification"
-        fitted = Laplace(torch.nn.Sequential(last), kind, "last_layer", "kron", sigma_noise=noise)
+        head = torch.nn.Sequential(torch.nn.Identity(), last)
+        fitted = Laplace(head, kind, "last_layer", "kron", sigma_noise=noise)
 
         def features(x: np.ndarray) -> Any:
             return torch.tensor(np.asarray(net.features(x)))

@@ -42,7 +42,7 @@ class Conformal:
     num_targets: int
 
     def label_sets(self, predictions: Any) -> xr.DataArray:
-        """Whether each class is in each input's set, laid out (input, class). A set may be empty."""
+        """Whether each class is in each input's set, as (input, class). A set may be empty."""
         self._check_task("classification")
         return self._holds(mean_probs(predictions)).rename("in_set").drop_attrs()
 

@@ -12,7 +12,7 @@ from pp_bounded.models._net.model import Cut
 
 
 def cut(output: Callable[..., Any], mode: Mode, sites: Any, row: Inputs) -> Cut | None:
-    """``output(weights, frozen, inputs)`` is traced on one ``row``, and both parts mapped over rows.
+    """``output(weights, frozen, inputs)`` is traced on one ``row``, and then mapped over rows.
 
     None if no frozen layer, of those in ``sites``, lies below the cut.
     """

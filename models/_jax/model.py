@@ -146,9 +146,9 @@ def as_model(
             ``apply_fn(params, x)``. Either maps a batch of inputs to a batch of outputs.
         params: The function's parameters: a pytree, Linen's variables or an Equinox module.
         likelihood: ``"categorical"`` or ``"bernoulli"`` for a classifier, whose outputs may be
-            logits or probabilities; ``"gaussian"`` for outputs that are means; ``"heteroscedastic"``
-            for the means and then as many outputs whose softplus is the noise's sd; or a function
-            from the output to a NumPyro distribution.
+            logits or probabilities; ``"gaussian"`` for outputs that are means;
+            ``"heteroscedastic"`` for the means and then as many outputs whose softplus is the
+            noise's sd; or a function from the output to a NumPyro distribution.
         sigma: The noise's sd if it is known, or the prior under which it is learned as the
             site ``sigma``; by default LogNormal(0, 1). Given with a likelihood of your own, the
             sd is that function's second argument.

@@ -167,8 +167,8 @@ def choose_settings(
     """Run :func:`sample_net` around trained weights for each prior scale and β, and keep the best.
 
     Nothing is trained, and every setting gets the same key. The best has the lowest negative log
-    predictive density on ``held_out``. For one prior, ``sample_net(held_out=…)`` chooses β itself, in
-    a single run.
+    predictive density on ``held_out``. For one prior, ``sample_net(held_out=…)`` chooses β itself,
+    in a single run.
 
     Args:
         model: From :func:`as_model`, with a ``GaussianPrior``.

@@ -256,7 +256,7 @@ class BaseModel(ABC, Generic[AnyNet]):
 
     @abstractmethod
     def _statistics(self, mode: Mode, inputs: Any, batches: np.ndarray) -> Arrays:
-        """The mode's frozen arrays, with BatchNorm's statistics averaged over these batches of rows.
+        """The mode's frozen arrays, with BatchNorm's statistics averaged over these batches.
 
         Unlike running averages, they owe nothing to earlier weights, however short the run.
         """

@@ -113,7 +113,7 @@ class GaussianPrior:
 
 
 class DefaultPrior(GaussianPrior):
-    """What ``as_model`` takes unasked. ``sample_net`` may put the checkpoint's scales in its place."""
+    """What ``as_model`` takes unasked. The cycles put the checkpoint's scales in its place."""
 
 
 class FlatPrior(GaussianPrior):

@@ -53,7 +53,7 @@ def cycle_notes(groups: Groups) -> Iterator[Note]:
 
 
 def prediction_notes(groups: Groups) -> Iterator[Note]:
-    """With n independent draws, a mixture's NLL is about 1/n of their disagreement over its limit."""
+    """Further draws can take about 1/(n − 1) of the disagreement of n off a mixture's NLL."""
     if groups.get("held_out", xr.Dataset()).attrs.get("sampling_helped") == 0:
         return
     values, disagreement = _disagreement(groups)

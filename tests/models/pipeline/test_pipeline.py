@@ -49,11 +49,11 @@ def idata(model):
         warnings.simplefilter("error", InexactWarning)
         return sample_net(
             model, X, Y, modes=2, chains_per_mode=2, predict_at=X_TEST, held_out=(X_TEST, Y_TEST),
-            mode_weights="stacking", **QUIET,
+            mode_weights="stacking", preset="steady", **QUIET,
         )  # fmt: skip
 
 
-def test_by_default_the_wall_binds_the_chains_move_and_the_mixture_predicts_well(idata):
+def test_in_a_steady_run_the_wall_binds_the_chains_move_and_the_mixture_predicts_well(idata):
     diagnosis = diagnose(idata)
     assert diagnosis.wall_binds
     assert diagnosis.moved
@@ -164,8 +164,9 @@ def test_the_prior_scale_and_beta_are_chosen_on_validation_data():
     x = RNG.normal(size=(300, 2))
     y = x @ [1.5, -1] + RNG.normal(size=300)
     choice = choose_settings(
-        model, LINE_X, LINE_Y, held_out=(x, y), prior_scales=[0.01, 1.0], betas=[30.0], **QUIET
-    )
+        model, LINE_X, LINE_Y, held_out=(x, y), prior_scales=[0.01, 1.0], betas=[30.0],
+        preset="steady", **QUIET,
+    )  # fmt: skip
     assert (choice.prior.scale, choice.beta) == (1.0, 30.0)
     exact = -stats.norm(x @ mean).logpdf(y).mean()
     assert float(choice.nll.sel(prior_scale=1.0, beta=30.0)) == pytest.approx(exact, abs=0.01)
@@ -187,8 +188,9 @@ def test_batch_norm_statistics_travel_with_their_mode_and_a_broken_mode_is_lost_
     broken = Mode(modes[0].weights, modes[0].frozen | {variance: -np.ones(4)})
     with pytest.warns(ModeWarning, match="Mode 2 is left out"):
         idata = sample_net(
-            model, X, Y, modes=[modes[0], broken, modes[1]], predict_at=X_TEST, **QUIET
-        )
+            model, X, Y, modes=[modes[0], broken, modes[1]], predict_at=X_TEST, preset="steady",
+            **QUIET,
+        )  # fmt: skip
     assert not set(idata.posterior.data_vars) & set(model.frozen)
     np.testing.assert_array_equal(idata.frozen[variance], [m.frozen[variance] for m in modes])
     again = predict(model, idata, X_TEST, progress_bar=False)
@@ -200,11 +202,31 @@ def test_batch_norm_statistics_travel_with_their_mode_and_a_broken_mode_is_lost_
     assert np.isfinite(predict(model, tuned, X_TEST, progress_bar=False).predictions["probs"]).all()
 
 
+def test_cycles_give_each_draw_its_own_statistics_and_choose_beta_from_a_table():
+    model = normalised()
+    mode = train(model, X, Y, key=KEY, epochs=20, progress_bar=False)
+    options = {"modes": mode, "cycles": 2, "cycle_epochs": 30, **QUIET}
+    idata = sample_net(model, X[:384], Y[:384], predict_at=X_TEST, **options)
+    kernels, biases = (idata.posterior[f"layers.0.{n}"].values[0] for n in ("kernel", "bias"))
+    means = idata.frozen["layers.1.mean"].values[0]
+    np.testing.assert_array_equal(means[0], mode.frozen["layers.1.mean"])
+    np.testing.assert_allclose(means[1:], (X[:384].mean(0) @ kernels + biases)[1:], atol=1e-5)
+    again = predict(model, idata, X_TEST, progress_bar=False)
+    np.testing.assert_allclose(idata.predictions["probs"], again.predictions["probs"], atol=1e-6)
+
+    options["held_out"] = X_TEST, Y_TEST
+    choice = choose_settings(model, X[:384], Y[:384], betas=[0.01, 1.0], **options)
+    chosen = sample_net(model, X[:384], Y[:384], beta=choice.beta, **options)
+    assert choice.nll.min() == pytest.approx(chosen.held_out.attrs["nll"])
+    assert choice.nll.max() > choice.nll.min()
+
+
 def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
     trained = as_model(MLP([2, 8, 1], key=KEY), likelihood="gaussian", layers="output")
     idata = sample_net(
-        trained, X[:50], Y[:50], modes=1, predict_at=X_TEST, keep_weights=False, **QUIET
-    )
+        trained, X[:50], Y[:50], modes=1, predict_at=X_TEST, keep_weights=False, preset="steady",
+        **QUIET,
+    )  # fmt: skip
     assert not hasattr(idata, "posterior")
     assert set(idata.center.data_vars) == {"output.kernel", "output.bias", "sigma"}
     assert idata.predictions["mu"].shape == idata.predictions["sigma"].shape == (1, 10, 200)
@@ -216,7 +238,7 @@ def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"preset": "fast"}, "'default', 'paper'"),
+        ({"preset": "fast"}, "'default', 'cycles', 'steady', 'paper'"),
         ({"modes": 0}, "modes"),
         ({"modes": []}, "empty list"),
         ({"modes": {"w": 1}}, "does not fit"),

@@ -1,0 +1,230 @@
+"""The default recipe, in both back ends."""
+
+import warnings
+
+import numpy as np
+import pytest
+from scipy import special
+from sklearn.datasets import load_digits
+
+from pp_bounded import evaluation as ev
+from pp_bounded import models
+from pp_bounded._io.inference_data import groups_of
+from pp_bounded._run.net_diagnosis import cycle_notes, prediction_notes
+from pp_bounded.models import GaussianPrior, NoGainWarning, best_draws
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+IMAGES, LABELS = load_digits(return_X_y=True)
+TRAIN, HELD_OUT, TEST = (
+    ((IMAGES[rows] / 16).astype("f4"), LABELS[rows])
+    for rows in np.split(np.random.default_rng(0).permutation(len(LABELS)), [400, 700])
+)
+SHORT = {"cycles": 2, "cycle_epochs": 8}
+
+
+def dense(nets, sizes, **options):
+    rng, params = np.random.default_rng(0), {}
+    for i, (a, b) in enumerate(zip(sizes, sizes[1:], strict=False)):
+        params |= {f"w{i}": rng.normal(0, a**-0.5, (a, b)), f"b{i}": rng.normal(0, 0.3, b)}
+
+    def apply(p, x):
+        for i in range(len(sizes) - 1):
+            x = (nets.nn.relu(x) if i else x) @ p[f"w{i}"] + p[f"b{i}"]
+        return x
+
+    return nets.model(apply, params, **options)
+
+
+def trained(nets, model, data, epochs, rate=0.03):
+    """As by an owner who used no weight decay."""
+    free = model.replace(prior=GaussianPrior(1e5))
+    mode = nets.train(free, *data, start=model.mode, epochs=epochs, learning_rate=rate)
+    return model.replace(mode=mode)
+
+
+def nll(nets, model, draws, data):
+    return ev.classification_metrics(nets.predict(model, draws, data[0]), data[1]).nll
+
+
+@pytest.fixture(scope="module")
+def model(nets):
+    return trained(nets, dense(nets, [64, 24, 10]), TRAIN, epochs=60)
+
+
+@pytest.fixture(scope="module")
+def idata(nets, model):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        return nets.sample(model, *TRAIN, cycles=5, cycle_epochs=40)
+
+
+@pytest.fixture(scope="module")
+def tuned(nets, model):
+    return nets.sample(
+        model, *TRAIN, held_out=HELD_OUT, predict_at=TEST[0], cycles=6, cycle_epochs=40
+    )
+
+
+def test_the_draws_predict_better_than_their_checkpoint_and_are_marked(nets, model, idata):
+    assert nll(nets, model, idata, TEST) < 0.9 * nll(nets, model, model.mode, TEST)
+    assert idata.region.attrs["preset"] == "cycles"
+    assert idata.posterior.attrs["exact"] == idata.region.attrs["exact"] == 0
+    assert idata.sample_stats["num_gradients"].values.tolist() == [[0] + [250] * 5]
+
+
+def test_the_first_draw_is_the_checkpoint_and_the_others_lie_by_the_wall(model, idata):
+    weights = {name: np.asarray(value) for name, value in model.weights.items()}
+    typical = np.median([weights["w0"].std(), weights["w1"].std()])
+    squares = 0
+    for name, own in weights.items():
+        unit = own.std() if own.ndim == 2 else max(own.std(), typical)
+        np.testing.assert_array_equal(idata.posterior[name][0, 0], own)
+        squares += (((idata.posterior[name].values[0] - own) / unit) ** 2).reshape(6, -1).sum(1)
+    distances = np.sqrt(squares / sum(own.size for own in weights.values()))
+    np.testing.assert_allclose(distances, idata.sample_stats["distance"][0], atol=1e-4)
+    assert 0.9 < distances[1:].min() <= distances.max() <= 1 + 1e-4
+
+
+def test_without_a_wall_a_draw_forgets_its_checkpoint(nets, model, idata):
+    def likeness(run):
+        own, draw = run.posterior["w0"].values[0, :2].reshape(2, -1)
+        return np.corrcoef(own, draw)[0, 1]
+
+    free = nets.sample(model, *TRAIN, radius=float("inf"), cycles=5, cycle_epochs=40)
+    assert abs(likeness(free)) < 0.15 < 0.4 < likeness(idata)
+
+
+def test_held_out_data_calibrates_the_mixture_wherever_it_predicts(nets, model, tuned, tmp_path):
+    record = tuned.held_out.attrs
+    assert record["nll"] < record["calibrated_checkpoint_nll"] < record["checkpoint_nll"]
+    assert record["nll"] == pytest.approx(nll(nets, model, tuned, HELD_OUT), rel=1e-4)
+    assert record["checkpoint_nll"] == pytest.approx(nll(nets, model, model.mode, HELD_OUT), 1e-4)
+    pointwise = special.logsumexp(tuned.held_out["y"][0], axis=0) - np.log(7)
+    assert -pointwise.mean() == pytest.approx(record["nll"], rel=1e-5)
+    assert len(set(tuned.cycles["beta"].values[0, 1:])) > 1
+    assert tuned.region.attrs["beta"] in tuned.cycles["beta"].values
+
+    probs = nets.predict(model, tuned, TEST[0]).predictions["probs"]
+    np.testing.assert_allclose(tuned.predictions["probs"], probs, atol=1e-5)
+    models.save(tuned, tmp_path / "run.nc", model=model)
+    served = models.load_predictor(tmp_path / "run.nc", model)(TEST[0]).mean
+    np.testing.assert_allclose(served, probs.mean(["chain", "draw"]), atol=1e-5)
+
+
+def test_if_sampling_does_not_help_the_result_is_the_calibrated_checkpoint(nets, model):
+    # So strong a prior leaves nothing of what the net has learned.
+    ruined = model.replace(prior=GaussianPrior(1e-4))
+    with pytest.warns(NoGainWarning, match="did not help"):
+        run = nets.sample(ruined, *TRAIN, held_out=HELD_OUT, beta=1.4, **SHORT)
+    np.testing.assert_array_equal(run.posterior["w0"], [[model.weights["w0"]]])
+    logits = np.log(nets.own_probs(model, HELD_OUT[0]) + 1e-40)
+    scaled = [special.log_softmax(logits / t, 1) for t in np.geomspace(0.5, 8, 100)]
+    best = min(-one[np.arange(300), HELD_OUT[1]].mean() for one in scaled)
+    assert nll(nets, model, run, HELD_OUT) == pytest.approx(best, rel=0.01)
+
+    with pytest.warns(NoGainWarning, match="every draw is the checkpoint"):
+        run = nets.sample(ruined, *TRAIN, beta=1.4, **SHORT)
+    np.testing.assert_array_equal(run.posterior["w0"][0], [model.weights["w0"]] * 3)
+    assert next(cycle_notes(groups_of(run))).advice
+
+
+def test_a_good_run_is_not_told_to_run_longer(idata, tuned):
+    for groups in map(groups_of, (idata, tuned)):
+        notes = [*cycle_notes(groups), *prediction_notes(groups)]
+        assert not any(note.advice for note in notes)
+    short = {n: g.isel(draw=[0, 1], missing_dims="ignore") for n, g in groups_of(idata).items()}
+    assert "more cycles" in next(prediction_notes(short)).advice
+
+
+def test_the_best_draws_are_chosen_one_by_one(nets, model, idata):
+    few = best_draws(model, idata, HELD_OUT, count=3, progress_bar=False)
+    assert few.posterior["w0"].shape[:2] == (1, 3)
+    assert nll(nets, model, few, HELD_OUT) == pytest.approx(few.held_out["nll"][-1], rel=1e-4)
+    probs = nets.predict(model, idata, HELD_OUT[0]).predictions["probs"].values[0].astype(float)
+    scaled = [special.log_softmax(np.log(probs + 1e-40) / t, -1) for t in np.geomspace(0.5, 8, 60)]
+    best = min(-one[:, np.arange(300), HELD_OUT[1]].mean(1).max() for one in scaled)
+    assert few.held_out["nll"][0] == pytest.approx(best, rel=0.01)
+    with pytest.raises(ValueError, match="only 6 draws"):
+        best_draws(model, idata, HELD_OUT, count=7)
+
+
+def test_a_stopped_run_goes_on_to_the_same_draws(nets, model, tmp_path, monkeypatch):
+    from pp_bounded.models._pipeline.cycles import Cycles
+
+    options = {"held_out": HELD_OUT, "cycles": 3, "cycle_epochs": 40}
+    expected, send, sent = nets.sample(model, *TRAIN, **options), Cycles._sent_out, []
+
+    def stopping(self, state, host, number):
+        sent.append(number)
+        if len(sent) == 3:
+            raise KeyboardInterrupt
+        return send(self, state, host, number)
+
+    monkeypatch.setattr(Cycles, "_sent_out", stopping)
+    monkeypatch.setattr("pp_bounded._run.store.Journal.due", True)
+    with pytest.raises(KeyboardInterrupt):
+        nets.sample(model, *TRAIN, checkpoint=tmp_path, **options)
+    found = nets.sample(model, *TRAIN, checkpoint=tmp_path, **options)
+    assert sent == [0, 1, 2, 2]
+    np.testing.assert_array_equal(found.posterior["w0"], expected.posterior["w0"])
+    assert found.held_out.attrs["nll"] == pytest.approx(expected.held_out.attrs["nll"])
+
+
+def waves(count, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.choice([-1, 1], count) * rng.uniform(0.7, 2, count)
+    return x[:, None].astype("f4"), np.sin(2.5 * x), rng.normal(size=count)
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (2000, 300)])
+def test_a_regression_finds_its_noise_and_is_unsure_away_from_its_data(nets, offset, scale):
+    (x, mean, noise), (new_x, new_mean, new_noise) = waves(600, 0), waves(2000, 1)
+    model = dense(nets, [1, 32, 32, 1], likelihood="gaussian")
+    weights = trained(nets, model, (x, mean + 0.07 * noise), epochs=100, rate=0.02).weights
+    # The same net in other units, and without a noise of its own, as a checkpoint comes.
+    changed = {"w2": scale * weights["w2"], "b2": scale * weights["b2"] + offset}
+    model = model.replace(mode=weights | changed | {"sigma": model.weights["sigma"]})
+    run = nets.sample(model, x, offset + scale * (mean + 0.07 * noise), cycles=5, cycle_epochs=70)
+    np.testing.assert_allclose(run.posterior["sigma"], 0.07 * scale, rtol=0.2)
+
+    found = nets.predict(model, run, new_x)
+    fit = ev.regression_metrics(found, offset + scale * (new_mean + 0.07 * new_noise), 0.9)
+    assert 0.87 < fit.coverage < 0.93
+    gap, beyond = np.linspace(-0.3, 0.3, 9)[:, None], np.linspace(3, 4, 9)[:, None]
+    inside, *outside = (
+        float(np.sqrt(ev.variance(nets.predict(model, run, rows))["epistemic"]).mean())
+        for rows in (new_x, gap, beyond)
+    )
+    assert min(outside) > 5 * inside
+
+
+def test_noise_may_depend_on_the_input(nets):
+    (x, _, noise), (new_x, _, new_noise) = waves(1000, 0), waves(2000, 1)
+    y, new_y = (
+        z[:, 0] + np.where(z[:, 0] > 0, 0.5, 0.05) * e for z, e in [(x, noise), (new_x, new_noise)]
+    )
+    model = trained(nets, dense(nets, [1, 16, 2], likelihood="heteroscedastic"), (x, y), epochs=30)
+    run = nets.sample(model, x, y, cycles=2, cycle_epochs=30, predict_at=new_x)
+    for side in (new_x[:, 0] > 0, new_x[:, 0] < 0):
+        fit = ev.regression_metrics(
+            groups_of(run)["predictions"].isel(input=side), new_y[side], 0.9
+        )
+        assert fit.coverage == pytest.approx(0.9, abs=0.05)
+    with pytest.raises(ValueError, match="two outputs for each target"):
+        nets.sample(dense(nets, [1, 3], likelihood="heteroscedastic"), x, y)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cycles": 2, "num_samples": 5}, "'cycles' has no num_samples"),
+        ({"preset": "cycles", "curvature": "fisher"}, "has no curvature"),
+        ({"preset": "steady", "cycle_epochs": 1}, "'steady' has no cycle_epochs"),
+        ({"cycles": 0}, "cycles must be a whole number"),
+        ({"beta": 1, "radius": 1}, "not both"),
+        ({"temperature": -1}, "temperature must be positive"),
+    ],
+)
+def test_settings_of_another_preset_are_refused(nets, model, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        nets.sample(model, *TRAIN, **options)

@@ -1,0 +1,61 @@
+"""Frozen layers below the sampled ones run once for each row."""
+
+import numpy as np
+import pytest
+
+from pp_bounded.models._net.mode import Mode
+from pp_bounded.models._pipeline.features import above_frozen_layers
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(100, 3)).astype("f4")
+Y = (X[:, 0] > 0).astype(int)
+PARAMS = {"low": RNG.normal(size=(3, 16)), "mid": RNG.normal(size=(16, 16)) / 4}
+PARAMS["top"] = RNG.normal(size=(16, 2))
+
+
+def residual(nets, **options):
+    def apply(p, x):
+        below = nets.xp.tanh(x @ p["low"])
+        return (below + nets.xp.tanh(below @ p["mid"])).reshape(len(x), 16) @ p["top"] + x[:, :2]
+
+    return nets.model(apply, PARAMS, batch_size=16, **options)
+
+
+@pytest.mark.parametrize("layers", ["mid", "top"])
+def test_the_upper_layers_alone_give_the_whole_nets_output_for_any_rows(nets, layers):
+    model = residual(nets, layers=layers)
+    data = model._labelled(X, Y, "data")
+    frozen = model._like_own({name: 0.5 * np.asarray(v) for name, v in model.frozen.items()})
+    head, features = above_frozen_layers(model, frozen, data, 16)
+    assert head is not model
+    mode = Mode(model._like_own({layers: -PARAMS[layers]}), frozen)
+    for rows in ([99, 3, 50], RNG.integers(100, size=16), RNG.integers(100, size=37)):
+        rows = model._library.array(np.array(rows))
+        expected = model._output(*mode, data.inputs.take(rows))
+        np.testing.assert_allclose(
+            head._output(*mode, features.inputs.take(rows)), expected, atol=1e-5
+        )
+
+
+def test_a_net_with_nothing_frozen_below_is_left_whole(nets):
+    model = residual(nets, layers="low")
+    assert above_frozen_layers(model, model.frozen, model._labelled(X, Y, "data"), 16)[0] is model
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"cycles": 2, "cycle_epochs": 8}, {"num_warmup": 1, "num_samples": 2, "thinning": 1}],
+    ids=["cycles", "steady"],
+)
+def test_the_draws_are_those_of_the_whole_net(nets, options, monkeypatch):
+    def run():
+        model = residual(nets, layers="top")
+        return nets.sample(model, X, Y, modes=model.mode, predict_at=X[:21], **options)
+
+    found = run()
+    monkeypatch.setattr(nets.api.NetModel, "_cut", lambda *_: None)
+    expected = run()
+    np.testing.assert_allclose(found.posterior["top"], expected.posterior["top"], atol=2e-3)
+    np.testing.assert_allclose(found.predictions["probs"], expected.predictions["probs"], atol=2e-3)
