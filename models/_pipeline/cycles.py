@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -35,8 +35,17 @@ from .search import Cycle, Search, Verdict, best_of
 SETTINGS = ("beta", "radius", "temperature")
 """Those of ``BoundedMALA`` that mean something here."""
 
-# Adam's peak rate at β = 1, in an array's own units; and for the logarithm of learned noise.
-_RATE, _NOISE_RATE = 0.06, 0.5
+
+class _Task(NamedTuple):
+    """Adam's peak ``rate`` at β = 1, in an array's units, and the ``misfit`` to steer for."""
+
+    rate: float
+    misfit: float
+
+
+# A mixture of classifiers is less sure than its members, which should make up for that by a closer
+# fit. A regression's training residuals understate its noise, so a closer fit would do harm.
+_CLASSIFICATION, _REGRESSION = _Task(0.06, 0.8), _Task(0.12, 1.2)
 # Cycles for a run's modes together, and the fewest for each: without held-out data, and with it.
 _CYCLES = {False: (8, 2), True: (16, 6)}
 # A net that has learned more than these data could teach it again stays this near its weights.
@@ -44,9 +53,6 @@ _PRETRAINED_BETA = 0.1
 _FIRST_TEMPERATURE = 0.25
 # The unit of learned noise, in which no move of it counts towards the wall.
 _UNBOUNDED = 1e8
-# A draw's training loss over its mode's. A mixture of classifiers is less sure than its members,
-# which should make up for that. A regression's training residuals understate its noise.
-_CLASSIFIERS_MISFIT, _REGRESSIONS_MISFIT = 0.8, 1.2
 _LEAST_NORMALIZED = 8
 _FLAT = FlatPrior()
 
@@ -153,7 +159,7 @@ class Cycles:
 
         radius = self.search.beta * self._annulus * xp.ones_like(center[0])
         region, prior = Region(center, Scale(vector(_UNBOUNDED)), radius), Scale(vector(0))
-        metric = Scale(vector(_NOISE_RATE))
+        metric = Scale(vector(1))
         return given(
             xp, region, prior, metric=metric, sigma=min(self.search.beta, 1) * metric.factor
         )
@@ -176,7 +182,7 @@ class Cycles:
         beta, temperature = self.search.next(_history(host, state, number))
         reach = min(beta, 1)
         cooling = cooling._replace(
-            step_size=_like(cooling.step_size, _RATE * reach),
+            step_size=_like(cooling.step_size, _task(self.model).rate * reach),
             beta=_like(cooling.beta, beta),
             heat=_like(cooling.heat, temperature * reach**2),
             first=xp.zeros_like(cooling.mean),
@@ -266,8 +272,13 @@ def _search(model: BaseModel[Any], settings: Mapping[str, Any], beta: float) -> 
     temperature = chosen.get("temperature", _FIRST_TEMPERATURE)
     temperature = temperature and positive("temperature", temperature, "0 is allowed too.")
     fixed_beta = bool({"beta", "radius"} & set(chosen))
-    misfit = _CLASSIFIERS_MISFIT if model._likelihood.classifies else _REGRESSIONS_MISFIT
-    return Search(beta, float(temperature), fixed_beta, "temperature" in chosen, misfit)
+    return Search(
+        beta, float(temperature), fixed_beta, "temperature" in chosen, _task(model).misfit
+    )
+
+
+def _task(model: BaseModel[Any]) -> _Task:
+    return _CLASSIFICATION if model._likelihood.classifies else _REGRESSION
 
 
 def _annulus(model: BaseModel[Any]) -> float:

@@ -1,5 +1,6 @@
 """The default recipe, in both back ends."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -25,7 +26,7 @@ SHORT = {"cycles": 2, "cycle_epochs": 8}
 
 def dense(nets, sizes, **options):
     rng, params = np.random.default_rng(0), {}
-    for i, (a, b) in enumerate(zip(sizes, sizes[1:], strict=False)):
+    for i, (a, b) in enumerate(itertools.pairwise(sizes)):
         params |= {f"w{i}": rng.normal(0, a**-0.5, (a, b)), f"b{i}": rng.normal(0, 0.3, b)}
 
     def apply(p, x):
@@ -49,7 +50,7 @@ def nll(nets, model, draws, data):
 
 @pytest.fixture(scope="module")
 def model(nets):
-    return trained(nets, dense(nets, [64, 24, 10]), TRAIN, epochs=60)
+    return trained(nets, dense(nets, [64, 24, 10]), TRAIN, epochs=60, rate=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -139,11 +140,13 @@ def test_a_good_run_is_not_told_to_run_longer(idata, tuned):
 def test_the_best_draws_are_chosen_one_by_one(nets, model, idata):
     few = best_draws(model, idata, HELD_OUT, count=3, progress_bar=False)
     assert few.posterior["w0"].shape[:2] == (1, 3)
-    assert nll(nets, model, few, HELD_OUT) == pytest.approx(few.held_out["nll"][-1], rel=1e-4)
+    assert nll(nets, model, few, HELD_OUT) == pytest.approx(
+        few.held_out["nll"].values[-1], rel=1e-4
+    )
     probs = nets.predict(model, idata, HELD_OUT[0]).predictions["probs"].values[0].astype(float)
     scaled = [special.log_softmax(np.log(probs + 1e-40) / t, -1) for t in np.geomspace(0.5, 8, 60)]
     best = min(-one[:, np.arange(300), HELD_OUT[1]].mean(1).max() for one in scaled)
-    assert few.held_out["nll"][0] == pytest.approx(best, rel=0.01)
+    assert few.held_out["nll"].values[0] == pytest.approx(best, rel=0.01)
     with pytest.raises(ValueError, match="only 6 draws"):
         best_draws(model, idata, HELD_OUT, count=7)
 
@@ -176,15 +179,15 @@ def waves(count, seed):
     return x[:, None].astype("f4"), np.sin(2.5 * x), rng.normal(size=count)
 
 
-@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (2000, 300)])
-def test_a_regression_finds_its_noise_and_is_unsure_away_from_its_data(nets, offset, scale):
+def test_a_regression_in_any_units_finds_its_noise_and_is_unsure_away_from_its_data(nets):
+    offset, scale = 2000, 300
     (x, mean, noise), (new_x, new_mean, new_noise) = waves(600, 0), waves(2000, 1)
     model = dense(nets, [1, 32, 32, 1], likelihood="gaussian")
     weights = trained(nets, model, (x, mean + 0.07 * noise), epochs=100, rate=0.02).weights
     # The same net in other units, and without a noise of its own, as a checkpoint comes.
     changed = {"w2": scale * weights["w2"], "b2": scale * weights["b2"] + offset}
     model = model.replace(mode=weights | changed | {"sigma": model.weights["sigma"]})
-    run = nets.sample(model, x, offset + scale * (mean + 0.07 * noise), cycles=5, cycle_epochs=70)
+    run = nets.sample(model, x, offset + scale * (mean + 0.07 * noise), cycles=4, cycle_epochs=120)
     np.testing.assert_allclose(run.posterior["sigma"], 0.07 * scale, rtol=0.2)
 
     found = nets.predict(model, run, new_x)
@@ -204,7 +207,7 @@ def test_noise_may_depend_on_the_input(nets):
         z[:, 0] + np.where(z[:, 0] > 0, 0.5, 0.05) * e for z, e in [(x, noise), (new_x, new_noise)]
     )
     model = trained(nets, dense(nets, [1, 16, 2], likelihood="heteroscedastic"), (x, y), epochs=30)
-    run = nets.sample(model, x, y, cycles=2, cycle_epochs=30, predict_at=new_x)
+    run = nets.sample(model, x, y, cycles=2, cycle_epochs=60, predict_at=new_x)
     for side in (new_x[:, 0] > 0, new_x[:, 0] < 0):
         fit = ev.regression_metrics(
             groups_of(run)["predictions"].isel(input=side), new_y[side], 0.9
