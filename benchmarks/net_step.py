@@ -1,74 +1,122 @@
-"""A whole Langevin step on the CNN and on ResNet18, against the bare gradient of the same density.
+"""A step of ``sample_net`` on the CNN and on ResNet18, against the net's bare gradient.
 
-Both run in compiled loops, on batches of 64 random images, in interleaved rounds. The step includes
-its noise, its flight inside a binding wall and the chain's statistics. Times are processor seconds.
+    python benchmarks/net_step.py [jax | torch] [CNN | ResNet18] [--preset steady]
+
+The step is timed inside ``sample_net`` itself, with its noise, its wall and its statistics. The bare
+gradient is that of the cross-entropy alone, on the same batches of 64 random images, with BatchNorm
+in the same mode. The two take turns, and times are processor seconds.
 """
 
-import sys
+import argparse
 import time
-import warnings
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from contextlib import suppress
 from typing import Any
+from unittest import mock
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from pp_bounded import BoundedMALA, InexactWarning
-from pp_bounded.models import CNN, ResNet18, as_model
-from pp_bounded.models._jax.layer_scale import layer_region
+from pp_bounded._run.driver import Chain
 
-NETS = {"CNN": (CNN, 20, 5), "ResNet18": (ResNet18, 4, 3)}
-"""Each with its steps per trajectory and its number of rounds."""
-
-
-def seconds(run: Callable[[], Any]) -> float:
-    begin = time.process_time()
-    jax.block_until_ready(run())
-    return time.process_time() - begin
+ROUNDS = {"CNN": 7, "ResNet18": 2}
+RNG = np.random.default_rng(0)
+X, Y = RNG.random((128, 28, 28, 1), np.float32), np.arange(128) % 10
 
 
-def compare(name: str) -> None:
-    net, steps, rounds = NETS[name]
-    key, rng = jax.random.key(0), np.random.default_rng(0)
-    data = (jnp.asarray(rng.random((1024, 28, 28, 1), np.float32)), jnp.arange(1024) % 10)
-    model = as_model(net(key=key), batch_size=64)
-    with warnings.catch_warnings(category=InexactWarning, action="ignore"):
-        kernel = BoundedMALA(
-            model, center=model.weights, beta=1e-5, region="ellipsoid", correction="none",
-            curvature={site: np.full(w.shape, 0.1) for site, w in model.weights.items()},
-            step_size=1e-5, num_steps=steps,
-        )  # fmt: skip
-    state = kernel.init(key, 0, None, data)
-    density = kernel._density(state, data, {})
+def in_jax(name: str, normalizes: bool) -> tuple[Callable[..., Any], Callable[[int], Any]]:
+    """A call of ``sample_net``, and a function that takes so many bare gradients."""
+    import jax
+    import optax
+
+    from pp_bounded import models
+
+    key = jax.random.key(0)
+    model = models.as_model(getattr(models, name)(key=key), batch_size=64)
+    network = ((normalizes and model._normalizing()) or model)._network
 
     @jax.jit
-    def gradients(density: Any, position: jax.Array) -> jax.Array:
-        def descend(number: jax.Array, position: jax.Array) -> jax.Array:
-            rows = density.batch(jax.random.fold_in(key, number))
-            return position - 1e-12 * density.estimate(position, rows).gradient
+    def descend(weights: Any, x: jax.Array, y: jax.Array, count: int) -> Any:
+        def step(number: jax.Array, weights: Any) -> Any:
+            rows = jax.random.randint(jax.random.fold_in(key, number), (64,), 0, len(y))
 
-        return jax.lax.fori_loop(0, steps, descend, position)
+            def loss(weights: Any) -> jax.Array:
+                logits = network(model.frozen | weights, x[rows])
+                return optax.softmax_cross_entropy_with_integer_labels(logits, y[rows]).mean()
 
-    step = jax.jit(kernel._step)
-    states = {"a diagonal region": state}
+            # A loop keeps only the gradients that something reads.
+            return jax.tree.map(lambda w, g: w - 1e-12 * g, weights, jax.grad(loss)(weights))
+
+        return jax.lax.fori_loop(0, count, step, weights)
+
+    return (
+        lambda **options: models.sample_net(model, X, Y, key=key, modes=model.mode, **options),
+        lambda count: jax.block_until_ready(descend(model.weights, X, Y, count)),
+    )
+
+
+def in_torch(name: str, normalizes: bool) -> tuple[Callable[..., Any], Callable[[int], Any]]:
+    import torch
+    from pyro_resnet import ResNet18
+    from torch import nn
+
+    from pp_bounded.models.torch import as_model, sample_net
+
+    torch.manual_seed(0)
+    x, y = torch.tensor(X).permute(0, 3, 1, 2).contiguous(), torch.tensor(Y)
+    net: nn.Module
     if name == "CNN":
-        shape, _ = layer_region(model, model.mode, data[0], key, None)
-        region = state.region._replace(shape=shape)
-        states["the layers' region"] = replace(state, region=region, metric=shape)
-    runs = [partial(gradients, density, state.region.center)]
-    runs += [partial(step, density, one) for one in states.values()]
-    for after in jax.block_until_ready([run() for run in runs])[1:]:
-        assert after.num_gradients == steps
-        assert after.num_reflections > 0
-    times = np.array([[seconds(run) / steps for run in runs] for _ in range(rounds)])
-    print(f"{name}: a gradient takes {1e3 * np.median(times[:, 0]):.1f} ms")
-    for region, ratio in zip(states, np.median(times[:, 1:] / times[:, :1], axis=0), strict=True):
-        print(f"  a step in {region} takes {ratio:.2f} times that", flush=True)
+        net = nn.Sequential(
+            *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Flatten(), nn.Linear(1568, 64), nn.ReLU(), nn.Linear(64, 10)),
+        )
+    else:
+        net, x = ResNet18(), x.repeat(1, 3, 1, 1)
+        net.fc = nn.Linear(512, 10)
+    model = as_model(net.train(normalizes), batch_size=64)
+
+    def gradients(count: int) -> None:
+        for rows in torch.randint(len(y), (count, 64)):
+            net.zero_grad()
+            nn.functional.cross_entropy(net(x[rows]), y[rows]).backward()
+
+    return lambda **options: sample_net(model, x, y, seed=0, modes=model.mode, **options), gradients
+
+
+def compare(back_end: str, name: str, preset: str) -> None:
+    sample, gradients = {"jax": in_jax, "torch": in_torch}[back_end](name, preset == "cycles")
+
+    def timed(chain: Chain, *_: Any) -> None:
+        """In place of the driver. The first transitions compile, and begin a cycle."""
+        state, times = chain.advance(chain.state, 1), []
+        state = chain.advance(state, 1) if preset == "cycles" else state
+        steps = int(state.num_gradients)
+        gradients(1)
+        for _ in range(ROUNDS[name]):
+            began = time.process_time()
+            state = chain.codec.ready(chain.advance(state, 1))
+            middle = time.process_time()
+            gradients(steps)
+            times.append((middle - began, time.process_time() - middle))
+        assert np.isfinite(float(state.potential_energy))
+        step, bare = np.transpose(times) / steps
+        print(
+            f"{back_end}, {name}, {preset}: a gradient takes {1e3 * np.median(bare):.1f} ms, and a "
+            f"step {np.median(step / bare):.2f} times that",
+            flush=True,
+        )
+        raise StopIteration
+
+    length = {"cycles": 1, "cycle_epochs": 500} if preset == "cycles" else {"num_samples": 15}
+    with mock.patch("pp_bounded._mixture.plan.run_chain", timed), suppress(StopIteration):
+        sample(preset=preset, progress_bar=False, **length)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or NETS:
-        compare(name)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*")
+    parser.add_argument("--preset", choices=["cycles", "steady"], default="cycles")
+    args = parser.parse_args()
+    for back_end in [one for one in ("jax", "torch") if one in args.only] or ["jax", "torch"]:
+        for name in [one for one in ROUNDS if one in args.only] or ROUNDS:
+            compare(back_end, name, args.preset)

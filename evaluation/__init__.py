@@ -7,6 +7,7 @@ Functions take inference data of either ArviZ generation, xarray objects, or pla
 from ._conflict.check import ConflictCheck
 from ._conflict.divergence import divergence, divergence_conflict
 from ._conflict.prior_predictive import prior_conflict
+from ._conformal import Conformal, conformal
 from ._convergence import convergence
 from ._credal.bounds import credal_decision, credal_expectation
 from ._credal.comparison import compare_priors
@@ -27,12 +28,14 @@ from ._uncertainty import entropy, fragility, novelty, variance
 __all__ = [
     "HDR",
     "ConflictCheck",
+    "Conformal",
     "CredalSet",
     "Gaussian",
     "LabelSet",
     "Threshold",
     "classification_metrics",
     "compare_priors",
+    "conformal",
     "convergence",
     "credal_decision",
     "credal_entropy",

@@ -1,4 +1,4 @@
-"""``pp-bounded demo``: its arguments and files. The experiment itself is in ``_digits``."""
+"""``pp-bounded demo``: its arguments and files. The experiment itself is in ``digits``."""
 
 import argparse
 import itertools
@@ -40,15 +40,15 @@ def _folder(out: Path | None) -> Path:
 def run(args: argparse.Namespace) -> None:
     out = _folder(args.out)
     print(
-        "Sampling a Bayesian neural net on handwritten digits. This takes about a minute.",
+        "Sampling a net on handwritten digits, without and with a wall. This takes about a minute.",
         flush=True,
     )
     # Only now, so that --help and mistakes are answered without waiting for JAX.
-    from . import digits as _digits
+    from .digits import BOUNDED, compare, figure, report, split_digits
 
-    digits = _digits.split_digits(args.seed)
-    idata, mode_probs = _digits.sample(digits, args.seed)
-    idata.to_netcdf(str(out / _DATA), engine="h5netcdf")
-    print(_digits.report(digits, idata, mode_probs))
-    _digits.figure(digits, idata).savefig(out / _FIGURE, dpi=110)
+    digits = split_digits(args.seed)
+    comparison = compare(digits.train, digits.test[0], args.seed)
+    comparison.runs[BOUNDED].to_netcdf(str(out / _DATA), engine="h5netcdf")
+    print(report(digits, comparison))
+    figure(digits, comparison).savefig(out / _FIGURE, dpi=110)
     print(f"\nSaved {out / _DATA} and {out / _FIGURE}.")

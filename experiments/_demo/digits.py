@@ -1,4 +1,7 @@
-"""A Bayesian MLP on scikit-learn's digits, with two classes that it never sees."""
+"""A small net on scikit-learn's digits: its mode, and exact draws without and with a wall.
+
+The prior's sd and the radius were chosen on rows that are never among the test digits.
+"""
 
 from typing import NamedTuple
 
@@ -7,80 +10,101 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpyro.infer import MCMC
 from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 
 from pp_bounded import BoundedMALA, diagnose, to_inference_data
 from pp_bounded import evaluation as ev
 from pp_bounded._io.inference_data import InferenceData
-from pp_bounded.models import MLP, Mode, as_model, predict
+from pp_bounded.models import MLP, GaussianPrior, Mode, as_model, predict, train
 
-KNOWN = 8
+PRIOR_SD = 10.0
+REACH = 0.5
+"""The radius, as a share of the length of the mode's weights."""
+
+MODE, UNBOUNDED, BOUNDED = "the mode", "unbounded draws", "bounded draws"
+Rows = tuple[np.ndarray, np.ndarray]
 
 
 class Digits(NamedTuple):
-    """``inputs`` holds the test digits, whose labels are ``test_y``, and then the 8s and 9s."""
+    train: Rows
+    validation: Rows
+    test: Rows
 
-    x: np.ndarray
-    y: np.ndarray
-    inputs: np.ndarray
-    test_y: np.ndarray
+
+class Comparison(NamedTuple):
+    """Each run has its predictions. Distances are from the mode, in units of its length."""
+
+    runs: dict[str, InferenceData]
+    distances: dict[str, np.ndarray]
 
 
 def split_digits(seed: int) -> Digits:
+    """The test digits are always the same. The seed divides the others."""
     images, labels = load_digits(return_X_y=True)
-    images, known = images / 16, labels < KNOWN
-    x, test_x, y, test_y = train_test_split(
-        images[known], labels[known], test_size=0.25, stratify=labels[known], random_state=seed
-    )
-    return Digits(x, y, np.concatenate([test_x, images[~known]]), test_y)
+    others, test = np.split(np.random.default_rng(100).permutation(len(labels)), [900])
+    parts = *np.split(np.random.default_rng(seed).permutation(others), [300]), test
+    return Digits(*((images[rows] / 16, labels[rows]) for rows in parts))
 
 
-def sample(digits: Digits, seed: int) -> tuple[InferenceData, np.ndarray]:
-    """The run with its predictions, and the predictions of the mode alone."""
+def compare(training: Rows, inputs: np.ndarray, seed: int, reach: float = REACH) -> Comparison:
     net_key, chain_key = jax.random.split(jax.random.key(seed))
-    model = as_model(MLP([64, 10, KNOWN], key=net_key, activation="tanh"))
-    mcmc = MCMC(BoundedMALA(model), num_warmup=200, num_samples=400)
-    mcmc.run(chain_key, digits.x, digits.y)
+    model = as_model(MLP([64, 32, 10], key=net_key), prior=GaussianPrior(PRIOR_SD))
+    mode: Mode = train(model, *training, key=net_key, learning_rate=0.02)
+    length = float(np.sqrt(sum(np.sum(np.square(w)) for w in mode.weights.values())))
 
-    idata = predict(model, to_inference_data(mcmc), digits.inputs, progress_bar=False)
-    mode = Mode({name: idata["center"][name].values[0] for name in model.weights}, {})
-    at_mode = predict(model, mode, digits.inputs, progress_bar=False)
-    return idata, at_mode["predictions"]["probs"].values
+    runs, distances = {MODE: predict(model, mode, inputs, progress_bar=False)}, {}
+    for name, radius in {UNBOUNDED: np.inf, BOUNDED: reach * length}.items():
+        kernel = BoundedMALA(
+            model, center=mode.weights, radius=radius, curvature=1.0, num_steps=100,
+            adapt_mass_matrix=False,
+        )  # fmt: skip
+        mcmc = MCMC(kernel, num_warmup=200, num_samples=400, thinning=4)
+        mcmc.run(chain_key, *training)
+        runs[name] = predict(model, to_inference_data(mcmc), inputs, progress_bar=False)
+        moves = (np.asarray(v - mode.weights[site]) for site, v in mcmc.get_samples().items())
+        distances[name] = np.sqrt(sum((m**2).reshape(len(m), -1).sum(1) for m in moves)) / length
+    return Comparison(runs, distances)
 
 
-def _entropies(digits: Digits, probs: np.ndarray) -> list[np.ndarray]:
-    return np.split(ev.entropy(probs)["total"].values, [len(digits.test_y)])
-
-
-def report(digits: Digits, idata: InferenceData, mode_probs: np.ndarray) -> str:
-    count = len(digits.test_y)
+def report(digits: Digits, comparison: Comparison) -> str:
     lines = [
-        f"\nTrained on {len(digits.y)} digits from 0 to {KNOWN - 1}. Tested on {count} more, "
-        f"and on {len(digits.inputs) - count} held-out 8s and 9s.\n",
-        f"{'':<16}{'accuracy':>10}{'NLL':>8}{'entropy AUC':>14}",
+        f"\nTrained on {len(digits.train[1])} digits under a vague prior, and tested on "
+        f"{len(digits.test[1])} others.\n",
+        f"{'':<16}{'accuracy':>10}{'NLL':>8}{'distance from the mode':>25}",
     ]
-    for name, probs in [
-        ("BoundedMALA", idata["predictions"]["probs"].values),
-        ("its mode alone", mode_probs),
-    ]:
-        fit = ev.classification_metrics(probs[:, :, :count], digits.test_y)
-        auc = ev.ood_auc(*_entropies(digits, probs))
-        lines.append(f"{name:<16}{fit.accuracy:>10.3f}{fit.nll:>8.3f}{auc:>14.3f}")
-    ess = float(ev.convergence(idata)["ess"].median())
-    closing = (
-        "\nHidden units can trade places, so a net's weights mix far more slowly than its "
-        f"predictions.\nThe predictions have a median effective sample size of {ess:.0f}."
-    )
-    return "\n".join([*lines, "", str(diagnose(idata)), closing])
+    for name, run in comparison.runs.items():
+        fit = ev.classification_metrics(run, digits.test[1])
+        distance = np.mean(comparison.distances.get(name, 0))
+        lines.append(f"{name:<16}{fit.accuracy:>10.3f}{fit.nll:>8.3f}{distance:>25.1f}")
+    contact = diagnose(comparison.runs[BOUNDED])
+    lines += [
+        "\nNLL is the negative log likelihood of the true labels, so lower is better. Distances are",
+        f"in lengths of the mode's weights. {contact.near_wall:.0%} of the bounded draws lie by "
+        "the wall.",
+    ]
+    return "\n".join(lines)
 
 
-def figure(digits: Digits, idata: InferenceData) -> Figure:
-    inside, outside = _entropies(digits, idata["predictions"]["probs"].values)
-    result = Figure(figsize=(12, 3.6), layout="constrained")
+def figure(digits: Digits, comparison: Comparison) -> Figure:
+    result, labels = Figure(figsize=(12, 3.6), layout="constrained"), digits.test[1]
     left, middle, right = result.subplots(1, 3)
-    ev.plot_entropy(inside, {"held-out 8s and 9s": outside}, ax=left).set_title(
-        "Predictive entropy"
-    )
-    ev.plot_roc(inside, outside, ax=middle).set_title("Telling the held-out digits apart")
-    ev.plot_radial_profile(idata, ax=right).set_title("Where the draws lie")
+    colors = {MODE: "0.4", UNBOUNDED: "C1", BOUNDED: "C0"}
+    for name, distances in comparison.distances.items():
+        left.semilogy(distances, color=colors[name], label=name)
+        probs = comparison.runs[name]["predictions"]["probs"].values[0]
+        running = probs[:, np.arange(len(labels)), labels].astype(float).cumsum(axis=0)
+        counts = np.arange(1, len(probs) + 1)
+        nll = -np.log(np.maximum(running / counts[:, None], 1e-300)).mean(axis=1)
+        middle.loglog(counts, nll, color=colors[name], label=name)
+    left.axhline(REACH, color="k", linestyle=":", label="the wall")
+    left.set(title="Where the draws lie", xlabel="draw", ylabel="distance from the mode")
+    left.legend()
+
+    fits = {name: ev.classification_metrics(run, labels) for name, run in comparison.runs.items()}
+    middle.axhline(fits[MODE].nll, color=colors[MODE], label=MODE)
+    middle.set(title="Averaging more draws", xlabel="number of draws", ylabel="test NLL")
+    middle.legend()
+    bars = right.bar(list(fits), [fit.nll for fit in fits.values()], color=list(colors.values()))
+    right.bar_label(bars, fmt="%.3f")
+    right.set_title("Test NLL, lower is better")
+    right.margins(y=0.1)
     return result

@@ -20,6 +20,7 @@ from pp_bounded.models._jax.training import OptaxDescent, fine_tune
 from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._pipeline.modes import Modes
 from pp_bounded.models._pipeline.recipes import BATCH_SIZE, PRESETS
+from pp_bounded.models._pipeline.sampling import only_for_chains
 
 from .dropout import dropout
 from .laplace import fixed_noise, laplace
@@ -74,14 +75,20 @@ def _fine_tuning_alone(
     return _tuned(task, copies, fine_tune_epochs)
 
 
-def _our_recipe(
-    task: Task, *, num_samples: int = _OURS.num_samples, **options: Any
-) -> InferenceData:
+def _our_recipe(task: Task, **options: Any) -> InferenceData:
+    """The cycles, whose first draw is the mode; or the steady chain, if the options are its own."""
     if clash := sorted({"thinning", "preset"} & set(options)):
         raise TypeError(
             f'method="bounded_mala" sets {clash} itself. Give num_draws, or call sample_net.'
         )
-    return _sampled(task, num_samples, preset="steady", **options)
+    if only_for_chains(options):
+        return _sampled(task, **{"num_samples": _OURS.num_samples} | options)
+    if "cycles" not in options:
+        options["cycles"] = whole("num_draws", task.num_draws, 2) - 1
+    return sample_net(
+        task.model, task.data, key=task.method_key(0), modes=task.modes(),
+        progress_bar=task.progress_bar, **options,
+    )  # fmt: skip
 
 
 class _Method(NamedTuple):
@@ -107,7 +114,7 @@ _METHODS = {
     # Without a wall nothing needs the curvature.
     "mala": _Method(partial(_algorithm_1, {"radius": math.inf, "curvature": 1.0}), 1, 5),
     "lbmala_paper": _Method(partial(_algorithm_1, {}), 1, 5),
-    "bounded_mala": _Method(_our_recipe, _OURS.modes, 10),
+    "bounded_mala": _Method(_our_recipe, _OURS.modes, 3),
     "fine_tuned": _Method(_fine_tuning_alone, 1, 5),
 }
 

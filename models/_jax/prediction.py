@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from pp_bounded._io.inference_data import InferenceData
+from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays, Mode
@@ -15,7 +16,7 @@ from pp_bounded.models._novelty import fit
 from pp_bounded.models._novelty.detector import Detector
 from pp_bounded.models._pipeline import prediction
 from pp_bounded.models._pipeline.prediction import BATCH_SIZE
-from pp_bounded.models._pipeline.predictor import Mixture, Prediction
+from pp_bounded.models._pipeline.predictor import Interval, Mixture, Prediction
 
 from . import layer_inputs  # noqa: F401  (It registers how to find a JAX net's layers.)
 from .model import NetModel
@@ -106,6 +107,7 @@ def as_predictor(
     *,
     threshold: Threshold | None = None,
     score: str | None = None,
+    conformal: Conformal | None = None,
 ) -> "Predictor":
     """The mixture as one compiled function, which works under ``jax.jit``, ``vmap`` and ``grad``.
 
@@ -120,9 +122,10 @@ def as_predictor(
         threshold: From ``evaluation.ood_threshold``.
         score: For a threshold that was set on plain numbers, which of the three parts they were,
             or ``"novelty"``.
+        conformal: From ``evaluation.conformal``, for the method ``label_sets`` or ``intervals``.
     """
     NetModel._require(model)
-    return Predictor.of(Mixture.given(model, draws, threshold, score))
+    return Predictor.of(Mixture.given(model, draws, threshold, score, conformal))
 
 
 @jax.tree_util.register_dataclass
@@ -134,18 +137,27 @@ class Predictor:
     _model: Any = field(metadata={"static": True})
     threshold: Threshold | None = field(metadata={"static": True})
     score: str | None = field(metadata={"static": True})
+    conformal: Conformal | None = field(metadata={"static": True})
 
     @classmethod
     def of(cls, mixture: Mixture) -> "Predictor":
         arrays = mixture.weights, mixture.frozen, mixture.shares, mixture.detector
-        return cls(arrays, mixture.model, mixture.threshold, mixture.score)
+        return cls(arrays, mixture.model, mixture.threshold, mixture.score, mixture.conformal)
 
     @property
     def _mixture(self) -> Mixture:
-        return Mixture(self._model, *self._arrays, self.threshold, self.score)
+        return Mixture(self._model, *self._arrays, self.threshold, self.score, self.conformal)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Prediction:
         return self._model._jit(_predict)(self, self._mixture.inputs(args, kwargs))
+
+    def label_sets(self, *args: Any, **kwargs: Any) -> Any:
+        """Whether each class is in each input's conformal set."""
+        return self._mixture.label_sets(self(*args, **kwargs))
+
+    def intervals(self, *args: Any, **kwargs: Any) -> Interval:
+        """Each input's conformal interval."""
+        return self._mixture.intervals(self(*args, **kwargs))
 
     def novelty(self, *args: Any, **kwargs: Any) -> jax.Array:
         """How strange each input is, as ``evaluation.novelty`` gives it."""

@@ -22,7 +22,7 @@ from pp_bounded.models._net.likelihoods import tempered
 from pp_bounded.models._net.mode import CALIBRATION, OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 
-from .draws import Groups, NetDraws, draw_coords, groups_of_chains
+from .draws import DIGEST, Groups, NetDraws, draw_coords, groups_of_chains
 from .features import above_frozen_layers
 
 TEMPERATURES = 2 ** (np.arange(-8, 25) / 8)
@@ -194,7 +194,7 @@ def best_draws(
     kept = [Mode(_weights_at(given, modes[number][0]), modes[number][1]) for number in chosen]
     groups, fit = groups_of_chains([kept]), fits[-1]
     record = {"nll": fit.nll, CALIBRATION: float(TEMPERATURES[fit.at])}
-    groups["posterior"].attrs |= given.posterior.attrs | {
+    groups["posterior"].attrs |= {n: v for n, v in given.posterior.attrs.items() if n != DIGEST} | {
         "exact": 0,
         CALIBRATION: record[CALIBRATION],
     }

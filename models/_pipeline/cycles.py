@@ -127,7 +127,8 @@ class Cycles:
 
     @property
     def sampler(self) -> CoolingSampler:
-        shape = (self.schedule.kept - 1, len(Cycle._fields))
+        # Runs of the usual lengths share one compiled program.
+        shape = (max(self.schedule.kept, 32), len(Cycle._fields))
         return CoolingSampler(
             "project", "none", STEPS, None, False, adam=self.model._library.adam,
             history_shape=shape,

@@ -1,5 +1,6 @@
 """A net's weights and frozen arrays, and its predictions, as groups of inference data."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,9 @@ from pp_bounded.models._net.model import BaseModel
 Groups = dict[str, xr.Dataset]
 Index = tuple[int, int]
 """A chain, and a draw in it."""
+
+DIGEST = "frozen_digest"
+"""An attribute of a posterior that comes without its frozen arrays."""
 
 
 def stacked(chains: Sequence[Arrays]) -> xr.Dataset:
@@ -83,6 +87,11 @@ class NetDraws:
         # A model that wraps this one may have further sites, but none of the net's may go unused.
         ours = [str(name) for name in posterior.data_vars if name in model._values]
         check_arrays(shapes_of(posterior[ours]), model.weights, "The posterior")
+        if DIGEST in posterior.attrs and posterior.attrs[DIGEST] != _digest(model):
+            raise ValueError(
+                "These draws were saved without their frozen layers, and this net's are not the "
+                "same. Give the net with the weights that it had when it was sampled."
+            )
         if "frozen" in groups:
             frozen, optional = groups["frozen"], model._network.optional
             check_arrays(shapes_of(frozen), model.frozen, "The frozen group", optional)
@@ -127,6 +136,27 @@ class NetDraws:
                 if not all(map(first.equals, rest)):
                     return indices
         return [[index for chain in indices for index in chain]]
+
+
+def without_frozen(model: BaseModel[Any], groups: Groups) -> Groups:
+    """With a digest in place of the frozen arrays, which must be the model's own."""
+    for name, array in groups.get("frozen", xr.Dataset()).data_vars.items():
+        own = model._library.numpy(model.frozen[str(name)])
+        if not np.array_equal(array.values, np.broadcast_to(own, array.shape), equal_nan=True):
+            raise ValueError(
+                f"The draws have their own values of the frozen array {name!r}, which the model "
+                "could not supply. Leave keep_frozen at True."
+            )
+    posterior = groups["posterior"].assign_attrs({DIGEST: _digest(model)})
+    return {n: g for n, g in groups.items() if n != "frozen"} | {"posterior": posterior}
+
+
+def _digest(model: BaseModel[Any]) -> str:
+    """The same in any precision that holds the values."""
+    digest = hashlib.sha256()
+    for name, value in sorted(model.frozen.items()):
+        digest.update(name.encode() + model._library.numpy(value).astype("<f8").tobytes())
+    return digest.hexdigest()
 
 
 def predictions_group(results: dict[str, np.ndarray], like: xr.Dataset) -> xr.Dataset:

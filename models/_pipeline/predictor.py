@@ -8,6 +8,7 @@ import numpy as np
 
 from pp_bounded._arguments import one_of
 from pp_bounded._memory import check_fits
+from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.evaluation._ood import SCORES, Threshold
 from pp_bounded.models._net.data import Inputs, inputs_of, is_array
@@ -39,6 +40,13 @@ class Prediction(NamedTuple):
     aleatoric: Any
     epistemic: Any
     flagged: Any
+
+
+class Interval(NamedTuple):
+    """The ends of each input's conformal interval."""
+
+    lower: Any
+    upper: Any
 
 
 def mixed(xp: Any, shares: Any, outputs: Arrays) -> Prediction:
@@ -78,13 +86,15 @@ class Mixture(NamedTuple):
     detector: Detector | None
     threshold: Threshold | None
     score: str | None
+    conformal: Conformal | None = None
 
     @classmethod
     def given(
-        cls, model: BaseModel[Any], draws: Any, threshold: Any, score: str | None
+        cls, model: BaseModel[Any], draws: Any, threshold: Any, score: str | None, conformal: Any
     ) -> "Mixture":
         """From the arguments of ``as_predictor``."""
-        return cls.of(NetDraws.of(model, draws), threshold, scored_threshold(threshold, score))
+        rule, score = checked_conformal(conformal), scored_threshold(threshold, score)
+        return cls.of(NetDraws.of(model, draws), threshold, score)._replace(conformal=rule)
 
     @classmethod
     def of(cls, draws: NetDraws, threshold: Threshold | None, score: str | None) -> "Mixture":
@@ -142,6 +152,24 @@ class Mixture(NamedTuple):
         frozen = {name: values[0] for name, values in self.frozen.items()}
         return self.detector.score(self.model, frozen, inputs, mean, total)["novelty"]
 
+    def label_sets(self, prediction: Prediction) -> Any:
+        return self._rule("classification", prediction)._holds(prediction.mean)
+
+    def intervals(self, prediction: Prediction) -> Interval:
+        sd = self.model._library.xp.sqrt(prediction.total)
+        return Interval(*self._rule("regression", prediction)._ends(prediction.mean, sd))
+
+    def _rule(self, task: str, prediction: Prediction) -> Conformal:
+        if self.conformal is None:
+            raise ValueError(
+                "The predictor has no conformal rule. Give as_predictor or save one as conformal=, "
+                "from evaluation.conformal."
+            )
+        classifies = prediction.mean.ndim > prediction.total.ndim
+        self.conformal._check_task("classification" if classifies else "regression")
+        self.conformal._check_task(task)
+        return self.conformal
+
     def __repr__(self) -> str:
         return f"Predictor({math.prod(self.shares.shape):,} draws, threshold={self.threshold})"
 
@@ -149,6 +177,14 @@ class Mixture(NamedTuple):
 def check_can_score(groups: Groups, score: str | None) -> None:
     if score == "novelty" and GROUP not in groups:
         raise ValueError(f"The threshold is one of novelty. {_NO_DETECTOR}")
+
+
+def checked_conformal(rule: Any) -> Conformal | None:
+    if not isinstance(rule, Conformal | None):
+        raise TypeError(
+            f"conformal must come from evaluation.conformal, not be {type(rule).__name__}."
+        )
+    return rule
 
 
 def scored_threshold(threshold: Any, score: str | None) -> str | None:

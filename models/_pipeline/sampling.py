@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -187,17 +187,9 @@ def sample_net(model: BaseModel[Any], back_end: BackEnd, call: Arguments) -> Inf
 def _preset(call: Arguments, *, of_format_1: bool) -> str:
     """By default the cycles, unless the call asks for what only a Markov chain has."""
     one_of("preset", call.preset, ("default", "cycles", *PRESETS))
-    named = [
-        name
-        for name in ("num_warmup", "num_samples", "thinning", "cycles", "cycle_epochs")
-        if getattr(call, name) is not None
-    ]
-    of_cycles = [name for name in named if name.startswith("cycle")]
-    of_chains = [n for n in (*named, *call.settings) if n not in (*of_cycles, *SETTINGS)]
-    if isinstance(call.settings.get("beta"), str):
-        of_chains.append(f"beta={call.settings['beta']!r}")
-    if isinstance(call.mode_weights, str) and call.mode_weights in ("mass", "evidence"):
-        of_chains.append(f"mode_weights={call.mode_weights!r}")
+    given = {name: value for name, value in vars(call).items() if value is not None}
+    of_cycles = [name for name in ("cycles", "cycle_epochs") if name in given]
+    of_chains = only_for_chains(given | dict(call.settings))
     preset = call.preset
     if preset == "default":
         preset = "steady" if (of_chains or of_format_1) and not of_cycles else "cycles"
@@ -208,6 +200,18 @@ def _preset(call: Arguments, *, of_format_1: bool) -> str:
             f"thinning. Only those take settings of BoundedMALA beside {', '.join(SETTINGS)}."
         )
     return preset
+
+
+def only_for_chains(arguments: Mapping[str, Any]) -> list[str]:
+    """Those of ``sample_net``'s arguments that the cycles cannot honour."""
+    general = {*(field.name for field in fields(Arguments)), *SETTINGS}
+    general -= {"num_warmup", "num_samples", "thinning"}
+    words = {"beta": ("auto",), "mode_weights": ("mass", "evidence")}
+    return [
+        f"{name}={value!r}" if name in general else name
+        for name, value in arguments.items()
+        if name not in general or (isinstance(value, str) and value in words.get(name, ()))
+    ]
 
 
 def _cycles(model: BaseModel[Any], data: Data, modes: Modes, call: Arguments) -> Cycles:

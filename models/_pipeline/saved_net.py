@@ -11,12 +11,13 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded._io.atomic import PathLike
+from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._net.mode import NOISE_SITE, Mode, check_arrays
 from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel
 from pp_bounded.models._net.outputs import Observed, probe_inputs
 
-from .draws import Groups, NetDraws, shapes_of
+from .draws import DIGEST, Groups, NetDraws, shapes_of
 from .predictor import Mixture
 
 _PROBED_VALUES = 64
@@ -67,6 +68,8 @@ class SavedNet:
         if threshold is not None:
             threshold = Threshold(**{"score": score, **threshold})
         mixture = Mixture.of(draws, threshold, score)
+        if rule := self.header.get("conformal"):
+            mixture = mixture._replace(conformal=Conformal(**rule))
         if probe := self.header.get("model", {}).get("probe"):
             self._check_probe(_probed(draws, probe["inputs"]), probe["outputs"][self.number])
         return mixture
@@ -96,6 +99,8 @@ class SavedNet:
         # Only a file without a model may have sites that are not the net's, or lack frozen arrays.
         sites = saved.get("sites") or [name for name in posterior if name in model._values]
         frozen = shapes_of(self.groups.get("frozen", xr.Dataset()))
+        if DIGEST in self.groups["posterior"].attrs:
+            frozen = {name: value for name, value in model._values.items() if name not in sites}
         found = {name: posterior[name] for name in sites} | (
             frozen or ({} if saved else model.frozen)
         )

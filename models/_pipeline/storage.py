@@ -15,11 +15,13 @@ from pp_bounded._io import netcdf
 from pp_bounded._io.atomic import PathLike, check_writable
 from pp_bounded._io.inference_data import InferenceData, assemble, groups_of
 from pp_bounded._memory import check_fits
+from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._credal.credal_set import CredalSet
 from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._net.model import BaseModel
 
-from .predictor import check_can_score, scored_threshold
+from .draws import DIGEST, without_frozen
+from .predictor import check_can_score, checked_conformal, scored_threshold
 from .saved_net import SavedNet, describe
 
 Groups = dict[str, xr.Dataset]
@@ -34,7 +36,9 @@ def save(
     model: Any = None,
     threshold: Threshold | None = None,
     score: str | None = None,
+    conformal: Conformal | None = None,
     keep_data: bool = False,
+    keep_frozen: bool = True,
     overwrite: bool = False,
 ) -> None:
     """Write a result to one netCDF file, which appears whole or not at all.
@@ -47,8 +51,11 @@ def save(
         threshold: From ``evaluation.ood_threshold``, for :func:`load_predictor`.
         score: For a threshold that was set on plain numbers, what they were: ``"novelty"``, or the
             ``"total"``, ``"aleatoric"`` or ``"epistemic"`` part of the entropy or variance.
+        conformal: From ``evaluation.conformal``, for :func:`load_predictor`.
         keep_data: Whether to store the training data, ``observed_data`` and ``constant_data``.
             Predictions do not need them; ``evaluation.prior_conflict`` does.
+        keep_frozen: If False, only a digest of the ``model``'s frozen arrays is stored. The net
+            that is given later must then have the same ones, or it is refused.
         overwrite: Whether to replace an existing file.
 
     Example:
@@ -66,11 +73,16 @@ def save(
     nets: list[Groups] = []
     if threshold is not None:
         header |= {"threshold": dataclasses.asdict(threshold), "score": score}
+    if (rule := checked_conformal(conformal)) is not None:
+        header["conformal"] = dataclasses.asdict(rule)
+    if model is None and not keep_frozen:
+        raise ValueError("keep_frozen=False needs the model whose frozen arrays are left out.")
 
     def stored(groups: Groups) -> Groups:
         check_can_score(groups, score)
         kept = {name: group for name, group in groups.items() if name not in _DATA_GROUPS}
-        nets.append((groups if keep_data else kept) | _frozen_group(groups, model))
+        kept = (groups if keep_data else kept) | _frozen_group(groups, model)
+        nets.append(kept if keep_frozen else without_frozen(model, kept))
         return nets[-1]
 
     if hasattr(result, "_to_saved"):
@@ -216,6 +228,8 @@ def _frozen_group(groups: Mapping[str, xr.Dataset], model: Any) -> Groups:
                 f"{tuple(value.shape)}. Give the model that was sampled, and keep the weights."
             )
     frozen = groups.get("frozen", xr.Dataset())
+    if DIGEST in posterior.attrs:
+        return {}
     # Without a chain axis: all the chains share them.
     shared = {
         name: ([f"{name}_dim_{axis}" for axis in range(value.ndim)], model._library.numpy(value))

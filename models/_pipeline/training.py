@@ -29,6 +29,8 @@ BATCHES_FOR_STATISTICS = 100
 _OUTDATED = (
     "predictions",
     "held_out",
+    "novelty",
+    "novelty_detector",
     "training_fit",
     "posterior_predictive",
     "log_likelihood",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pp_bounded._io.inference_data import InferenceData
+from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays, Mode
@@ -14,7 +15,7 @@ from pp_bounded.models._novelty import fit
 from pp_bounded.models._novelty.detector import Detector, Watcher
 from pp_bounded.models._pipeline import prediction
 from pp_bounded.models._pipeline.prediction import BATCH_SIZE
-from pp_bounded.models._pipeline.predictor import Mixture, Prediction
+from pp_bounded.models._pipeline.predictor import Interval, Mixture, Prediction
 
 from . import _layer_inputs  # noqa: F401  (It registers how to find a module's layers.)
 from ._model import NetModel
@@ -61,13 +62,14 @@ def as_predictor(
     *,
     threshold: Threshold | None = None,
     score: str | None = None,
+    conformal: Conformal | None = None,
 ) -> nn.Module:
     """The mixture as a module, which takes the net's own arguments and runs frozen layers once.
 
     Its arguments and its result are those of ``pp_bounded.models.as_predictor``.
     """
     NetModel._require(model)
-    return Predictor.of(Mixture.given(model, draws, threshold, score))
+    return Predictor.of(Mixture.given(model, draws, threshold, score, conformal))
 
 
 class Predictor(nn.Module):
@@ -78,6 +80,7 @@ class Predictor(nn.Module):
     def __init__(self, mixture: Mixture) -> None:
         super().__init__()
         self._model, self.threshold, self.score = mixture.model, mixture.threshold, mixture.score
+        self.conformal = mixture.conformal
         self.draws, self.frozen = _Buffers(mixture.weights), _Buffers(mixture.frozen)
         self.register_buffer("shares", mixture.shares)
         if (detector := mixture.detector) is not None:
@@ -92,11 +95,19 @@ class Predictor(nn.Module):
     def _mixture(self) -> Mixture:
         arrays = self.draws.at(...), self.frozen.at(...), self.shares
         detector = self.detector.present() if hasattr(self, "detector") else None
-        return Mixture(self._model, *arrays, detector, self.threshold, self.score)
+        return Mixture(self._model, *arrays, detector, self.threshold, self.score, self.conformal)
 
     def forward(self, *args: Any, **kwargs: Any) -> Prediction:
         inputs = (mixture := self._mixture).inputs(args, kwargs)
         return mixture.predict(inputs, self._outputs(inputs))
+
+    def label_sets(self, *args: Any, **kwargs: Any) -> Any:
+        """Whether each class is in each input's conformal set."""
+        return self._mixture.label_sets(self(*args, **kwargs))
+
+    def intervals(self, *args: Any, **kwargs: Any) -> Interval:
+        """Each input's conformal interval."""
+        return self._mixture.intervals(self(*args, **kwargs))
 
     def novelty(self, *args: Any, **kwargs: Any) -> Tensor:
         """How strange each input is, as ``evaluation.novelty`` gives it."""

@@ -3,7 +3,7 @@ import pytest
 from scipy import special
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
-from pp_bounded.evaluation._conformal import conformal
+from pp_bounded.evaluation import conformal
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(900, 3))

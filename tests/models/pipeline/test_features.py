@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from pp_bounded import models
 from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._pipeline.features import above_frozen_layers
 
@@ -59,3 +60,22 @@ def test_the_draws_are_those_of_the_whole_net(nets, options, monkeypatch):
     expected = run()
     np.testing.assert_allclose(found.posterior["top"], expected.posterior["top"], atol=2e-3)
     np.testing.assert_allclose(found.predictions["probs"], expected.predictions["probs"], atol=2e-3)
+
+
+def test_a_file_may_leave_out_frozen_layers_that_the_net_has(nets, tmp_path):
+    model, path = residual(nets, layers="top"), tmp_path / "head.nc"
+    modes = [{"top": PARAMS["top"]}, {"top": -PARAMS["top"]}]
+    idata = nets.predict(model, modes, X)
+    models.save(idata, path, model=model, keep_frozen=False)
+    assert not hasattr(loaded := models.load(path), "frozen")
+    expected = idata.predictions["probs"]
+    np.testing.assert_allclose(nets.predict(model, loaded, X).predictions["probs"], expected)
+    served = models.load_predictor(path, residual(nets))(X).mean
+    np.testing.assert_allclose(served, expected.mean(["chain", "draw"]), atol=1e-6)
+
+    other = model.replace(mode=Mode(model.weights, model.frozen | {"low": PARAMS["low"] + 1e-5}))
+    for use in (lambda: models.load_predictor(path, other), lambda: nets.predict(other, loaded, X)):
+        with pytest.raises(ValueError, match="saved without their frozen layers"):
+            use()
+    with pytest.raises(ValueError, match="own values of the frozen array 'low'"):
+        models.save(idata, tmp_path / "other.nc", model=other, keep_frozen=False)

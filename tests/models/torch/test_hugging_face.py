@@ -107,3 +107,31 @@ def test_of_a_reloaded_peft_model_only_the_adapters_are_sampled(tokenizer, tmp_p
     np.testing.assert_allclose(
         NETS.own_probs(model, batch), net(**batch).logits.softmax(-1), atol=1e-5
     )
+
+
+def test_a_pretrained_encoder_under_a_new_head_is_run_once_for_each_row():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    torch.manual_seed(0)
+    try:
+        words = transformers.AutoTokenizer.from_pretrained(name)
+        net = transformers.AutoModelForSequenceClassification.from_pretrained(name, num_labels=2)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    things = [
+        ["cat", "dog", "horse", "sheep", "goat", "cow"],
+        ["car", "bus", "van", "truck", "train", "jeep"],
+    ]
+    texts = [
+        (form.format(t), y) for y in (0, 1) for t in things[y] for form in ("{}", "a big old {}")
+    ]
+    rows = [words(text) | {"labels": label} for text, label in texts]
+    loader = DataLoader(rows, 8, collate_fn=transformers.DataCollatorWithPadding(words))
+    passes = []
+    net.bert.register_forward_hook(lambda *_: passes.append(1))
+
+    model = as_model(net, layers="classifier")
+    mode = NETS.train(model, loader, epochs=60, learning_rate=0.03)
+    idata = NETS.sample(model, loader, modes=mode, cycles=2, cycle_epochs=60)
+    assert 0 < len(passes) < 60
+    new = words(["a small pig", "a taxi"], padding=True, return_tensors="pt")
+    assert NETS.api.as_predictor(model, idata)(**new).mean.argmax(-1).tolist() == [0, 1]
