@@ -2,9 +2,9 @@
 
     python benchmarks/net_step.py [jax | torch] [CNN | ResNet18] [--preset steady]
 
-The step is timed inside ``sample_net`` itself, with its noise, its wall and its statistics. The bare
-gradient is that of the cross-entropy alone, on the same batches of 64 random images, with BatchNorm
-in the same mode. The two take turns, and times are processor seconds.
+The step is timed inside ``sample_net`` itself, with its noise, its wall and its statistics. The
+bare gradient is that of the cross-entropy alone, on batches of 64 random images, with BatchNorm in
+the same mode. The two take turns, and times are processor seconds.
 """
 
 import argparse

@@ -77,8 +77,8 @@ def report(digits: Digits, comparison: Comparison) -> str:
         lines.append(f"{name:<16}{fit.accuracy:>10.3f}{fit.nll:>8.3f}{distance:>25.1f}")
     contact = diagnose(comparison.runs[BOUNDED])
     lines += [
-        "\nNLL is the negative log likelihood of the true labels, so lower is better. Distances are",
-        f"in lengths of the mode's weights. {contact.near_wall:.0%} of the bounded draws lie by "
+        "\nNLL is the negative log likelihood of the true labels, so lower is better. Distances",
+        f"are in lengths of the mode's weights. {contact.near_wall:.0%} of the bounded draws lie by "
         "the wall.",
     ]
     return "\n".join(lines)

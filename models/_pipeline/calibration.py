@@ -119,7 +119,7 @@ def calibrated(groups: Groups) -> Groups:
     record = {
         "checkpoint_nll": float(mixture_nll(modes[:, UNTEMPERED], of_modes)),
         "calibrated_checkpoint_nll": alone.nll,
-        "sampling_helped": int(fit.nll < alone.nll),
+        "sampling_helped": int(fit.nll < alone.nll - 1e-6),
     }
     if not record["sampling_helped"]:
         warnings.warn(

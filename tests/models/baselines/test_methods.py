@@ -95,7 +95,7 @@ def test_fixed_noise_moves_every_weight_alike_and_leaves_the_learned_noise():
     options = {"method": "laplace_fixed", "modes": model.mode, "num_draws": 2000}
     posterior = fit_posterior(model, X, Y, **options, **QUIET).posterior
     assert_covariance(posterior["w"].values[0], 0.01**2 * np.eye(2))
-    assert np.all(posterior["sigma"] == model.weights["sigma"])
+    assert_allclose(posterior["sigma"], np.sqrt(np.mean((Y - X.sum(1)) ** 2)), rtol=1e-5)
 
 
 def test_dropout_on_a_linear_model_trains_to_its_known_ridge():

@@ -208,3 +208,10 @@ def test_a_deleted_file_or_another_releases_state_costs_only_its_chain(
         assert_same(resumable.net(model, checkpoint=folder), unbroken)
     assert len(seen) == 6
     assert (folder / "mode-2/earlier-chain-1.draws").stat().st_size > 0
+
+
+def test_going_on_under_another_release_of_jax_is_said(model, unbroken, folder, monkeypatch):
+    installed = checkpoint.version
+    monkeypatch.setattr(checkpoint, "version", lambda n: "99.0" if n == "jax" else installed(n))
+    with pytest.warns(UserWarning, match=r"begun under jax \S+ \(now 99.0\)"):
+        assert_same(resumable.net(model, checkpoint=folder), unbroken)

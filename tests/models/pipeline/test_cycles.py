@@ -151,6 +151,7 @@ def test_the_best_draws_are_chosen_one_by_one(nets, model, idata):
         best_draws(model, idata, HELD_OUT, count=7)
 
 
+@pytest.mark.filterwarnings("ignore::pp_bounded.models.NoGainWarning")
 def test_a_stopped_run_goes_on_to_the_same_draws(nets, model, tmp_path, monkeypatch):
     from pp_bounded.models._pipeline.cycles import Cycles
 

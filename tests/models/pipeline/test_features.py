@@ -67,7 +67,8 @@ def test_a_file_may_leave_out_frozen_layers_that_the_net_has(nets, tmp_path):
     modes = [{"top": PARAMS["top"]}, {"top": -PARAMS["top"]}]
     idata = nets.predict(model, modes, X)
     models.save(idata, path, model=model, keep_frozen=False)
-    assert not hasattr(loaded := models.load(path), "frozen")
+    loaded = models.load(path)
+    assert not hasattr(loaded, "frozen")
     expected = idata.predictions["probs"]
     np.testing.assert_allclose(nets.predict(model, loaded, X).predictions["probs"], expected)
     served = models.load_predictor(path, residual(nets))(X).mean

@@ -185,7 +185,9 @@ def test_batch_norm_statistics_travel_with_their_mode_and_a_broken_mode_is_lost_
         train(model, X, Y, key=jax.random.key(i), epochs=20, progress_bar=False) for i in (1, 2)
     ]
     variance = next(name for name in model.frozen if "var" in name)
-    broken = Mode(modes[0].weights, modes[0].frozen | {variance: -np.ones(4)})
+    broken = Mode(
+        {n: -5 * w for n, w in modes[0].weights.items()}, modes[0].frozen | {variance: -np.ones(4)}
+    )
     with pytest.warns(ModeWarning, match="Mode 2 is left out"):
         idata = sample_net(
             model, X, Y, modes=[modes[0], broken, modes[1]], predict_at=X_TEST, preset="steady",
