@@ -68,7 +68,7 @@ class Study:
             net = self.fit(self.task.net(nnx.Rngs(99)), 99, self.task.epochs, *settings)
             return scores(self.predictor([self.mode(net)]), self.splits.held_out)["nll"]
 
-        return min(itertools.product((0.003, 0.01), (0.01, 0.1, 0.5)), key=nll)
+        return min(itertools.product((0.003, 0.01), (0.02, 0.2)), key=nll)
 
     def _net(self, seed: int, member: int = 0) -> Any:
         seed = MEMBERS * seed + member
@@ -129,17 +129,17 @@ class Study:
         return self.predictor(self.mode(net)), 4
 
     def swag(self, seed: int) -> tuple[Predictor, float]:
-        """A training's length at each of four rates, of which the held-out rows choose one."""
+        """A training's length at each of two rates, of which the held-out rows choose one."""
         found = []
-        for rate in (0.1, 0.02, 0.004, 0.0005):
+        for rate in (0.05, 0.01) if self.task.likelihood == "categorical" else (0.002, 0.0005):
             with suppress(FloatingPointError):
                 draws = fit_posterior(
                     self.model, *self.splits.train, method="swag", key=jax.random.key(seed),
                     modes=self.modes(seed, 1), swag_epochs=self.task.epochs, learning_rate=rate,
-                    num_draws=20, progress_bar=False,
+                    num_draws=16, progress_bar=False,
                 )  # fmt: skip
                 found.append((scores(self.predictor(draws), self.splits.held_out)["nll"], draws))
-        return self.predictor(min(found, key=lambda pair: pair[0])[1]), 4
+        return self.predictor(min(found, key=lambda pair: pair[0])[1]), 2
 
     def laplace(self, seed: int) -> tuple[Predictor, float]:
         """Of the last layer, by laplace-torch. The held-out rows choose the prior's precision."""

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pp_bounded._placement.placement import Placement
-from pp_bounded._sampler.backend import Density, Noise
+from pp_bounded._sampler.backend import Density, Energy, Noise
 from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.scale import Array, norm
 from pp_bounded._sampler.state import ChainState, Clock
@@ -60,6 +60,21 @@ class Cooling(NamedTuple):
 
 
 @dataclass(frozen=True)
+class _Unevaluated:
+    """No cycle uses the gradient at the mode, and compiling it would double a short run's time."""
+
+    density: Density
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.density, name)
+
+    def estimate(self, position: Array, rows: Any) -> Energy:
+        backend = self.density.backend
+        terms = backend.asarray(np.zeros(self.density.num_sums), position)
+        return Energy(terms, backend.xp.zeros_like(position))
+
+
+@dataclass(frozen=True)
 class CoolingSampler(Sampler):
     """A cycle has ``clock.thinning`` transitions, after the warm-up."""
 
@@ -67,7 +82,8 @@ class CoolingSampler(Sampler):
     history_shape: tuple[int, ...] = ()
 
     def init(self, density: Density, placement: Placement, clock: Clock, key: Any) -> ChainState:
-        state, xp = super().init(density, placement, clock, key), density.backend.xp
+        unevaluated: Any = _Unevaluated(density)
+        state, xp = super().init(unevaluated, placement, clock, key), density.backend.xp
         center, spread = state.region.center, placement.scale.factor
         parts = [center[part] for part in density.slices.values()]
         means = xp.concat([xp.zeros_like(part) + xp.mean(part) for part in parts])

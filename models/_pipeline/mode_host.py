@@ -124,6 +124,10 @@ class ModeHost:
         """With held-out data, a draw is scored together with its mode, which it must improve on."""
         mode, targets = self.draw(start), self._targets_in_a_row
         own_loss = -float(self.watched.plain(mode).mean()) / targets
+        if not math.isfinite(own_loss):
+            raise FloatingPointError(
+                f"Its loss on the training data is {own_loss}. Train it again."
+            )
         own = None if self.validation is None else self.held_out.tempered(mode)[None]
 
         def judge(state: Any) -> Verdict:

@@ -11,7 +11,7 @@ from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.evaluation._uncertainty import NOVELTY_GROUP
-from pp_bounded.models._net.data import Data, Inputs, windows
+from pp_bounded.models._net.data import Inputs, windows
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 from pp_bounded.models._novelty.detector import Detector, placed
@@ -136,19 +136,6 @@ def predict_mode(
                 results[name] = np.empty((inputs.rows, *values.shape[1:]), values.dtype)
             results[name][rows] = values
     return results
-
-
-def log_likelihood_of_mode(model: BaseModel[Any], mode: Mode, data: Data) -> np.ndarray:
-    """One draw's log likelihood of each row."""
-    parts = [
-        model._library.numpy(model._jit(_log_likelihood)(mode, data.take(rows)))[-new:]
-        for rows, new in windows(data.size, BATCH_SIZE, overlap=model._library.fixed_shapes)
-    ]
-    return np.concatenate(parts)
-
-
-def _log_likelihood(model: BaseModel[Any], mode: Mode, batch: Data) -> Any:
-    return model._log_likelihood(model._targets(*mode, batch.inputs), batch.y, batch.weights)
 
 
 def _alone(weights: Arrays) -> Arrays:

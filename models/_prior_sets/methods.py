@@ -145,6 +145,8 @@ def fit_net(job: Job, options: Mapping[str, Any], predict_at: Any) -> Groups:
             else Mode(problem.start_values(job.start), problem.net.frozen)
         )
         options["modes"] = [mode]
+    # The default recipe's draws are no posterior's, and so could not show what a prior does.
+    options.setdefault("preset", "steady")
     if job.checkpoint is not None:
         options["checkpoint"] = job.checkpoint.folder / "net"
     groups, host = groups_of(problem.sample_net(job.key, **options)), problem.host(job.key)
