@@ -47,14 +47,16 @@ def split_digits(seed: int) -> Digits:
 
 def compare(training: Rows, inputs: np.ndarray, seed: int, reach: float = REACH) -> Comparison:
     net_key, chain_key = jax.random.split(jax.random.key(seed))
-    model = as_model(MLP([64, 32, 10], key=net_key), prior=GaussianPrior(PRIOR_SD))
+    model = as_model(
+        MLP([64, 32, 10], key=net_key, activation="tanh"), prior=GaussianPrior(PRIOR_SD)
+    )
     mode: Mode = train(model, *training, key=net_key, learning_rate=0.02)
     length = float(np.sqrt(sum(np.sum(np.square(w)) for w in mode.weights.values())))
 
     runs, distances = {MODE: predict(model, mode, inputs, progress_bar=False)}, {}
     for name, radius in {UNBOUNDED: np.inf, BOUNDED: reach * length}.items():
         kernel = BoundedMALA(
-            model, center=mode.weights, radius=radius, curvature=1.0, num_steps=100,
+            model, center=mode.weights, radius=radius, curvature=1.0, num_steps=60,
             adapt_mass_matrix=False,
         )  # fmt: skip
         mcmc = MCMC(kernel, num_warmup=200, num_samples=400, thinning=4)
@@ -75,11 +77,11 @@ def report(digits: Digits, comparison: Comparison) -> str:
         fit = ev.classification_metrics(run, digits.test[1])
         distance = np.mean(comparison.distances.get(name, 0))
         lines.append(f"{name:<16}{fit.accuracy:>10.3f}{fit.nll:>8.3f}{distance:>25.1f}")
-    contact = diagnose(comparison.runs[BOUNDED])
+    near_wall = diagnose(comparison.runs[BOUNDED]).near_wall
     lines += [
-        "\nNLL is the negative log likelihood of the true labels, so lower is better. Distances",
-        f"are in lengths of the mode's weights. {contact.near_wall:.0%} of the bounded draws lie by "
-        "the wall.",
+        "\nNLL is the negative log likelihood of the true labels, so lower is better.",
+        "Distances are in lengths of the mode's weights.",
+        f"{near_wall:.0%} of the bounded draws lie in the outer tenth of the radius.",
     ]
     return "\n".join(lines)
 
@@ -103,8 +105,10 @@ def figure(digits: Digits, comparison: Comparison) -> Figure:
     middle.axhline(fits[MODE].nll, color=colors[MODE], label=MODE)
     middle.set(title="Averaging more draws", xlabel="number of draws", ylabel="test NLL")
     middle.legend()
-    bars = right.bar(list(fits), [fit.nll for fit in fits.values()], color=list(colors.values()))
-    right.bar_label(bars, fmt="%.3f")
+    # Unbounded draws may all rule out a true label, which gives an infinite NLL.
+    heights = [fit.nll for fit in fits.values()]
+    bars = right.bar(list(fits), np.nan_to_num(heights, posinf=1), color=list(colors.values()))
+    right.bar_label(bars, [f"{height:.3f}" for height in heights])
     right.set_title("Test NLL, lower is better")
     right.margins(y=0.1)
     return result
