@@ -154,7 +154,8 @@ class NumPyroProblem(Problem):
         )
 
     def sample_net(self, key: Any, **options: Any) -> Any:
-        return models.sample_net(self.net, *self.args, key=key, **self.kwargs, **options)
+        options = {**self.kwargs, **options}
+        return models.sample_net(self.net, *self.args, key=key, **options)
 
     def nuts(self, options: Mapping[str, Any]) -> Callable[..., Any]:
         """What starts a chain of NUTS, on all the rows, for the one driver."""

@@ -158,7 +158,7 @@ class Problem(ABC):
     def inputs(self) -> dict[str, np.ndarray]:
         """The array arguments that are not observations or their masks, by name."""
         host, positional = self.host(), self.named_arguments()
-        given = positional | dict(self.kwargs)
+        given: dict[str, Any] = positional | dict(self.kwargs)
         if self.net:
             x = given["x"]
             return {"x": host.to_numpy(x)} if isinstance(x, self.arrays) or np.ndim(x) == 2 else {}
@@ -171,7 +171,7 @@ class Problem(ABC):
                 continue
             # An argument that feeds an observed site, even as obs=log(z), is no input: the
             # association of the data with themselves would look like a conflict.
-            rolled = {name: value[np.roll(np.arange(len(array)), 1)]}
+            rolled = {name: given[name][np.roll(np.arange(len(array)), 1)]}
             if name in positional:
                 changed = replace(self, args=tuple((positional | rolled).values()))
             else:

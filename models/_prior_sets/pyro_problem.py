@@ -122,4 +122,5 @@ class PyroProblem(Problem):
         return self._host.to_numpy(torch.stack(first)), self._host.to_numpy(torch.stack(second))
 
     def sample_net(self, key: Any, **options: Any) -> Any:
-        return torch_nets.sample_net(self.net, *self.args, seed=key, **self.kwargs, **options)
+        options = {**self.kwargs, **options}
+        return torch_nets.sample_net(self.net, *self.args, seed=key, **options)
