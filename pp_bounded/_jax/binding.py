@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pp_bounded._sampler.backend import num_sums
 
@@ -63,7 +64,9 @@ class Binder:
     def adopted(self, density: Density) -> Density:
         """The same program with its data on the device, as this binder first met it."""
         target = self._targets.setdefault(density.arguments.frame, density.target)
-        return jax.device_put(replace(density, target=target))
+        # Copies, because JAX may remember what a NumPy array held when it last saw it.
+        arrays = (a.copy() if isinstance(a, np.ndarray) else a for a in density.arguments.arrays)
+        return Density(replace(density.arguments, arrays=jax.device_put(tuple(arrays))), target)
 
     def _inspect(
         self, model: sites.Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]

@@ -1,14 +1,10 @@
 """``sample``: the posterior of a NumPyro model in one call."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
-from functools import lru_cache, partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.groups import Request
@@ -17,41 +13,10 @@ from pp_bounded._mixture.call import starts_of
 from pp_bounded._run.convergent import Goal, Sampling, split_keywords
 from pp_bounded._run.mixing import MIN_ESS
 
-from .arguments import Constant
-from .binding import Binder
-from .density import Density
-from .host import Host
 from .kernel import BoundedMALA, settings_of
 from .noise import derived
+from .reuse import forget_changed_arrays, with_earlier_code
 from .sharding import compiler_sharded
-
-
-@lru_cache(maxsize=8)
-def _binder_of(*program: Any) -> Binder:
-    return Binder()
-
-
-def _program(density: Density, position: jax.Array) -> Any:
-    """All that decides the draws. The test is exact whatever the gradient."""
-    terms, structure = (
-        density.site_terms(position, density.batch(jax.random.key(0))),
-        density.structure,
-    )
-    if structure is None or set(structure.stored_sizes) == set(structure.latent):
-        return terms
-    return terms, density.constrain(density.layout.unflatten(position))
-
-
-def _with_earlier_code(host: Host) -> Host:
-    """The host with whatever an earlier call compiled for the same program.
-
-    A model may read variables that have changed since, so it is traced anew and compared.
-    """
-    density, layout = host.density, host.density.layout
-    lowered = jax.jit(partial(_program)).lower(density, np.zeros(layout.size, layout.dtype))
-    digest = hashlib.sha256(lowered.as_text().encode()).digest(), density.arguments.signature[1]
-    binder = _binder_of(digest, Constant(density.target.function), Constant(host.strategy))
-    return replace(host, binder=binder, density=binder.adopted(density))
 
 
 def sample(
@@ -104,13 +69,14 @@ def sample(
         2
     """
     own, groups = split_keywords(settings)
+    forget_changed_arrays(model or own.get("potential_fn"))
     options, center, strategy, bind = settings_of(BoundedMALA(model, **own))
     goal = Goal.of(num_chains, num_warmup, num_samples, max_samples, ess)
     args, kwargs = compiler_sharded((model_args, model_kwargs or {}))
     run_key, export_key = derived(key, 0, 1)
     request = Request.of(groups, export_key)
     starts = starts_of(init_params, num_chains, "chain", jax.tree.map)
-    host = _with_earlier_code(bind(args, kwargs, run_key, center, starts[0]))
+    host = with_earlier_code(bind(args, kwargs, run_key, center, starts[0]))
     return Sampling(host, options, goal, center, starts, request, threaded=True).run(
         executor=executor,
         checkpoint=checkpoint,

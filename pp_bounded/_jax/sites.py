@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_feasible
 from numpyro.infer.util import _guess_max_plate_nesting, _validate_model, constrain_fn
-from numpyro.primitives import Messenger
+from numpyro.primitives import _PYRO_STACK, Messenger
 
 from pp_bounded._sampler import enumeration
 from pp_bounded._sampler.backend import Plate
@@ -194,7 +195,7 @@ def _latent(site: Mapping[str, Any]) -> Latent:
 
 def _objection(trace: Mapping[str, Any], plate: Plate | None, batched: set[str]) -> str | None:
     """Why ``BoundedMALA`` cannot sample this model. ``batched`` has every subsampled plate."""
-    if hidden := sorted(batched - {plate.name if plate else ""}):
+    if hidden := sorted(batched - set(trace)):
         return (
             f"The subsampled plate {hidden[0]!r} lies inside scan or cond, where its batch cannot "
             "be renewed. Put the plate around that call, or drop subsample_size."
@@ -318,10 +319,11 @@ def inspect(model: Model, arguments: Arguments) -> Structure:
         batched = set()
 
         def notice(site: Mapping[str, Any]) -> None:
-            if site["type"] == "plate" and site["value"] is None:
-                batched.add(site["name"])
+            plates = (handler for handler in _PYRO_STACK if isinstance(handler, numpyro.plate))
+            batched.update(one.name for one in plates if one.subsample_size < one.size)
 
-        # Of all handlers, only a substitution is passed on into the bodies of scan and cond.
+        # Of all handlers, only a substitution is passed on into the bodies of scan and cond, and it
+        # is shown no plates there. They are still on NumPyro's stack.
         repeatable = Repeatable(handlers.substitute(model, substitute_fn=notice))
         trace = run(filled(repeatable, jax.random.key(0)), arguments)
         objection = _objection(trace, _subsampled_plate(trace), batched)

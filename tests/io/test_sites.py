@@ -46,7 +46,7 @@ def test_a_reparameterised_site_is_a_draw_and_not_data(host):
             "y", host.dist.Normal(normal(host, "x", 5.0, 2.0), 1.0), obs=host.array(4.0)
         )
 
-    idata = exported(host, host.handlers.reparam(centred, {"x": host.reparam.LocScaleReparam(0)}))
+    idata = exported(host, host.handlers.reparam(centred, {"x": host.reparam.LocScaleReparam(0.0)}))
     assert list(idata.observed_data) == list(idata.log_likelihood) == ["y"]
     drawn = idata.posterior
     np.testing.assert_allclose(drawn["x"], 5 + 2 * drawn["x_decentered"], atol=1e-5)

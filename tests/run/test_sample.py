@@ -125,11 +125,14 @@ def test_new_data_compiles_nothing_but_a_changed_closure_is_seen():
         assert not compiled
         prior["mean"] += 4
         third = draw(h, model, [8.0, 8.0])
+        prior["mean"] = prior["mean"] + 4
+        fourth = draw(h, model, [8.0, 8.0])
         assert compiled
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert_normal(second.posterior["x"].values, 4, 0.5**0.5)
     assert_normal(third.posterior["x"].values, 6, 0.5**0.5)
+    assert_normal(fourth.posterior["x"].values, 8, 0.5**0.5)
 
 
 def test_threads_keep_the_callers_precision(float64):

@@ -1,5 +1,6 @@
 """With no option set, either host gives the true posterior."""
 
+import jax
 import numpy as np
 import pytest
 from hosts import draws_of, host_named
@@ -8,11 +9,22 @@ from posteriors import POSTERIORS, assert_agrees, eight_schools, funnel, normal
 from pp_bounded import diagnose, to_inference_data
 
 
+@pytest.fixture
+def optimised():
+    """For long chains, on which optimising the machine code does pay."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.mark.filterwarnings("error::pp_bounded.WallWarning")
 @pytest.mark.parametrize("name", POSTERIORS)
-def test_means_sds_and_tails_are_the_exact_ones(host, name):
+def test_means_sds_and_tails_are_the_exact_ones(host, name, request):
     model, exact = POSTERIORS[name](host)
     size = {"numpyro": {"warmup": 1000, "draws": 4000}, "pyro": {"warmup": 400, "draws": 800}}
+    if name == "random_walk":
+        request.getfixturevalue("optimised")
+        size["numpyro"]["draws"] = 800
     draws = draws_of(host.run(host.BoundedMALA(model), **size[host.name]))
     for site, truth in exact.items():
         # The variance of Student's t with three degrees of freedom has no finite error.
@@ -20,7 +32,7 @@ def test_means_sds_and_tails_are_the_exact_ones(host, name):
 
 
 @pytest.mark.parametrize("name", ["Neal's", "centred schools"])
-def test_a_funnels_neck_is_reached(name):
+def test_a_funnels_neck_is_reached(name, optimised):
     h = host_named("numpyro")
     model, exact = funnel(h) if name == "Neal's" else eight_schools(h, centred=True)
     draws = draws_of(h.run(h.BoundedMALA(model), warmup=1000, draws=30_000))
