@@ -167,7 +167,8 @@ def main() -> None:
         parts.append(in_fresh_process(*pair))
         pd.concat(parts).to_csv(args.out, index=False, float_format="%.4g")
         print(parts[-1].to_string(header=False, index=False, float_format="%.4g"), flush=True)
-    print(ratios(pd.concat(parts)).to_string(float_format="%.2f"))
+    if set(args.samplers) == set(SAMPLERS):
+        print(ratios(pd.concat(parts)).to_string(float_format="%.2f"))
 
 
 if __name__ == "__main__":

@@ -63,12 +63,14 @@ def test_the_pytorch_draws_are_level_on_clean_images_and_better_on_noisy_ones(fo
     assert draws[-1] < 0.95 * checkpoint[-1]
 
 
-def test_the_sure_prior_alone_is_convicted_and_the_union_covers(follow):
+def test_the_sceptical_prior_alone_is_named_and_the_wider_ones_agree(follow):
     page = follow("conflict")
-    assert [check.p_value < 0.05 for check in page["checks"].values()] == [True, False, False]
-    union, y = page["union"], page["new_y"]
-    assert union.members["sure"].coverage(y) < 0.5
-    assert union.coverage(y) > 0.9
+    assert page["check"].sites == ("pressure",)
+    # Least squares gives 1.38 ± 0.23.
+    assert page["check"].site_table["data"].sel(site="pressure") == pytest.approx(1.38, abs=0.03)
+    verdicts = page["comparison"].loc["pressure", "verdict"].tolist()
+    assert verdicts == ["misplaced: pressure", "compatible", "compatible", "priors differ"]
+    assert page["every"].lower < 0.05 < 0.95 < page["rest"].lower
 
 
 def test_a_table_resumes_and_runs_on_a_cluster_and_the_wrong_unit_is_flagged(follow, tmp_path):

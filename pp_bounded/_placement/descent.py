@@ -77,7 +77,7 @@ def _tamed(xp: Namespace, slope: Array) -> Array:
     return slope / xp.clip(xp.max(xp.abs(slope)) / 1e14, min=1)
 
 
-def lbfgs(density: Density, start: Array, scale: Scale, budget: int) -> Descent:
+def lbfgs(density: Density, start: Array, scale: Scale, budget: Array) -> Descent:
     """L-BFGS with backtracking, preconditioned by ``scale``, for at most ``budget`` gradients.
 
     ``optax.lbfgs`` compiles the model several times over and stops at a NaN. Here one loop serves

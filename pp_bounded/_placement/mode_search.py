@@ -51,12 +51,15 @@ def find_mode(derivatives: Derivatives, start: Array, method: str | Scale, *, se
         start = derivatives.approach(start)
     budget = 20 if costly else 500
     dense = not given and method == "full"
-    rounds = 5 if dense else 2 if search and not costly else 1
+    # A small model's Hessian costs less than descending for long without it.
+    first_budget = min(20 + 3 * start.shape[0], budget) if dense else budget
+    rounds = 6 if dense else 2 if search and not costly else 1
 
     def advance(last: _Round) -> _Round:
         position, gradient, fall = last.position, last.gradient, last.fall
         if search:
-            descent = lbfgs(density, position, last.laplace.scale, budget)
+            allowed = xp.where(last.number == 0, first_budget, budget)
+            descent = lbfgs(density, position, last.laplace.scale, allowed)
             position, gradient = descent.position, descent.energy.gradient
             fall = fall + descent.fall
         if given:

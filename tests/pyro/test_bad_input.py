@@ -148,7 +148,7 @@ def funnel():
 )
 def test_a_model_that_cannot_be_sampled_is_refused_with_the_cause(model, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        start(BoundedMALA(model))
+        start(BoundedMALA(model, beta=2))
 
 
 @pytest.mark.parametrize("layer", [torch.nn.Dropout(0.5), torch.nn.BatchNorm1d(2)], ids=type)

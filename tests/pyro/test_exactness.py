@@ -134,7 +134,7 @@ def test_constrained_sites_have_their_laws_even_where_a_bound_is_another_site():
 
 def test_the_full_correction_is_exact_on_sorted_data_with_a_short_last_chunk():
     y = torch.tensor([0.0] * 25 + [10.0] * 25)
-    mcmc = run(BoundedMALA(normal_mean, radius=INF, num_steps=1), y, 20, warmup=50, draws=600)
+    mcmc = run(BoundedMALA(normal_mean, radius=INF, num_steps=1), y, 20, warmup=50, draws=1000)
     assert_normal(draws_of(mcmc, "mean"), 250 / 50.01, 50.01**-0.5)
 
 

@@ -56,7 +56,7 @@ def test_the_statistics_describe_the_draws(idata, mcmc):
     found, free = idata.sample_stats, np.log(idata.posterior["sd"])
     assert set(found) == {
         "lp", "acceptance_rate", "step_size", "diverging", "num_gradients", "num_reflections",
-        "distance",
+        "distance", "energy",
     }  # fmt: skip
     density = idata.log_likelihood["y"].sum("row") + sum(idata.log_prior.data_vars.values())
     np.testing.assert_allclose(found["lp"], density + free, atol=1e-4)

@@ -25,6 +25,9 @@ def test_means_sds_and_tails_are_the_exact_ones(host, name, request):
     if name == "random_walk":
         request.getfixturevalue("optimised")
         size["numpyro"]["draws"] = 800
+    if name == "student":
+        # Its tails are visited seldom, and then for long.
+        size["pyro"]["draws"] = 4000
     draws = draws_of(host.run(host.BoundedMALA(model), **size[host.name]))
     for site, truth in exact.items():
         # The variance of Student's t with three degrees of freedom has no finite error.
