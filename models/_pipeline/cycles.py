@@ -30,7 +30,7 @@ from .calibration import NoGainWarning
 from .cooling import STEPS, CoolingSampler
 from .draws import Groups
 from .modes import knows_more_than
-from .search import Cycle, Search, Verdict, best_of
+from .search import Cycle, Search, Verdict
 
 SETTINGS = ("beta", "radius", "temperature")
 """Those of ``BoundedMALA`` that mean something here."""
@@ -180,7 +180,7 @@ class Cycles:
 
     def _sent_out(self, state: Any, host: Host, number: int) -> Any:
         xp, cooling = host.density.backend.xp, state.adapt_state
-        beta, temperature = self.search.next(_history(host, state, number))
+        beta, temperature, _ = self.search.next(_history(host, state, number))
         reach = min(beta, 1)
         cooling = cooling._replace(
             step_size=_like(cooling.step_size, _task(self.model).rate * reach),
@@ -237,15 +237,15 @@ class Cycles:
     def cycle_of(self, host: Host, state: Any) -> dict[str, np.ndarray]:
         """What is recorded of the cycle that has just ended. The mode's β is zero."""
         done = _history(host, state, (int(state.clock.done) - 1) // self.schedule.thinning)
-        last = done[-1] if done else Cycle(0.0, 0.0, 1.0, 1.0, math.nan)
+        last = done[-1] if done else Cycle(0.0, 0.0, 0.0, *Verdict(1.0, 1.0))
         return {name: np.asarray(value) for name, value in last._asdict().items()}
 
 
-def with_choices(groups: Groups) -> Groups:
+def with_choices(groups: Groups, search: Search) -> Groups:
     """With each chain's β and temperature in the end, from what was recorded of its cycles."""
     columns = [groups["cycles"][name].values[:, 1:] for name in Cycle._fields]
     chains = [[Cycle(*row) for row in chain] for chain in np.stack(columns, axis=-1)]
-    beta, temperature = np.transpose([best_of(chain) for chain in chains])
+    beta, temperature = np.transpose([search.choice(chain) for chain in chains])
     region = groups["region"].assign(beta=("chain", beta), temperature=("chain", temperature))
     region["radius"] = region["beta"] * region["annulus"]
     means = {"beta": float(beta.mean()), "temperature": float(temperature.mean())}

@@ -17,7 +17,7 @@ from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 
-from .calibration import Fit, Scorer
+from .calibration import Fit, Scorer, mixture_nll
 from .cycles import Cycles
 from .features import above_frozen_layers
 from .modes import some_rows
@@ -121,13 +121,11 @@ class ModeHost:
         return predict_mode(model, mode, data.inputs)
 
     def _judge(self, start: Any) -> Callable[[Any], Verdict]:
-        """With held-out data, a draw is scored together with its mode, which it must improve on."""
+        """With held-out data, a draw is scored together with its mode, and fails if it does harm."""
         mode, targets = self.draw(start), self._targets_in_a_row
         own_loss = -float(self.watched.plain(mode).mean()) / targets
         if not math.isfinite(own_loss):
-            raise FloatingPointError(
-                f"Its loss on the training data is {own_loss}. Train it again."
-            )
+            raise FloatingPointError(f"Its training loss is {own_loss}. Train it again.")
         own = None if self.validation is None else self.held_out.tempered(mode)[None]
 
         def judge(state: Any) -> Verdict:
@@ -140,10 +138,13 @@ class ModeHost:
                 else math.exp(min(2 * (loss - own_loss), 20))
             )
             if own is None:
-                return Verdict(loss <= own_loss + _MOST_EXCESS_LOSS, misfit, math.nan)
-            together = Fit.of(np.concatenate([own, self.held_out.tempered(draw)[None]])).nll
-            score = together if math.isfinite(together) else math.inf
-            return Verdict(score < Fit.of(own).nll, misfit, score)
+                return Verdict(loss <= own_loss + _MOST_EXCESS_LOSS, misfit)
+            together = _calibrated_losses(np.concatenate([own, self.held_out.tempered(draw)[None]]))
+            if not np.isfinite(together).all():
+                return Verdict(False, misfit, math.inf, 0.0)
+            harm = together - _calibrated_losses(own)
+            error = harm.std() / math.sqrt(len(harm))
+            return Verdict(harm.mean() <= 2 * error, misfit, together.mean(), error)
 
         return judge
 
@@ -154,3 +155,8 @@ class ModeHost:
         soft = model.likelihood == "categorical" and y.dtype.kind == "f"
         counted = 1 if data.weights is None else (model._library.numpy(data.weights) > 0).mean()
         return float(counted * math.prod(y.shape[1 : -1 if soft else None]))
+
+
+def _calibrated_losses(scores: np.ndarray) -> np.ndarray:
+    """Of each row, under an even mixture of draws at its best temperature."""
+    return mixture_nll(scores[:, Fit.of(scores).at, :, None])

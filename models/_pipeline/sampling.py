@@ -175,8 +175,8 @@ def sample_net(model: BaseModel[Any], back_end: BackEnd, call: Arguments) -> Inf
         executor=executor,
         resumable=resumable,
     )
-    if not placer:
-        groups = with_choices(groups)
+    if isinstance(walk, Cycles):
+        groups = with_choices(groups, walk.search)
         if validation is None:
             warn_if_all_failed(groups)
         else:
