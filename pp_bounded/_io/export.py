@@ -64,7 +64,7 @@ def groups_of_finished(run: Finished, request: Request) -> Groups:
         del groups["posterior"]
     if fields:
         groups["sample_stats"] = sample_stats(fields)
-    if options is not None:
+    if host is not None and options is not None and summary is not None:
         groups |= region_groups(host, options.describe(), summary, draws, labels)
     labels.warn_of_unused()
     return groups

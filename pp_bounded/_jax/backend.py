@@ -49,4 +49,4 @@ def full_precision() -> AbstractContextManager[Any]:
     A GPU's default keeps ten bits of each factor. That is noise to an energy test, and a flight
     under it is not reversible.
     """
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")

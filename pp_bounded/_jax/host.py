@@ -188,7 +188,7 @@ class Host:
         return leaves.CODEC
 
     def collector(self, sampler: Sampler, like: Any) -> Collect:
-        density, wide = self.density, jax.config.jax_enable_x64
+        density, wide = self.density, jax.enable_x64.value
         size = min(max(2**21 // density.stored_bytes(), 1), _DRAWS)
         draws = self.binder.jit(("draws", sampler), partial(chain.draws, sampler, size))
         # Compiled here, because NumPyro's handlers cannot trace in several threads at once.

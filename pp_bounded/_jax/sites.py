@@ -316,7 +316,7 @@ def inspect(model: Model, arguments: Arguments) -> Structure:
     found = []
 
     def look(arguments: Arguments) -> None:
-        batched = set()
+        batched = set[str]()
 
         def notice(site: Mapping[str, Any]) -> None:
             plates = (handler for handler in _PYRO_STACK if isinstance(handler, numpyro.plate))

@@ -225,7 +225,9 @@ def estimate(
     potential = host.energies(early)[0]
     proposal = _proposal(laplace, early, potential - potential.mean())
     bridge = _Bridge(host, cell, proposal, host.generator())
-    count = min(_POINTS, max(2**22 // size, 16))
+    # The effort stays in proportion to the chains': short ones could not reach the error anyway.
+    held = late.shape[0] * late.shape[1]
+    count, most_levels = min(_POINTS, max(2**22 // size, 16), max(held, 64)), min(MOST_LEVELS, held)
 
     with np.errstate(all="ignore"), tqdm(desc=description, disable=not description, delay=2) as bar:
         posterior = bridge.at(proposal.whitened(late.reshape(-1, size)))
@@ -241,9 +243,9 @@ def estimate(
             )
             backward = bridge.work(posterior, levels[::-1], step, bar)
             mass = bennett(forward, backward.reshape(chains, -1))
-            if mass.error <= WANTED_ERROR or count_of_levels >= MOST_LEVELS:
+            if mass.error <= WANTED_ERROR or count_of_levels >= most_levels:
                 return mass
             # The work's variance falls about as the number of levels rises.
             growth = np.clip(2 * (mass.error / WANTED_ERROR) ** 2, 4, 32)
-            count_of_levels = int(min(growth * count_of_levels, MOST_LEVELS))
+            count_of_levels = int(min(growth * count_of_levels, most_levels))
             step = step or bridge.tuned_step(posterior)
