@@ -11,6 +11,7 @@ fit is saved, and each runs in a process of its own, so that its time includes c
 import argparse
 import json
 import multiprocessing
+import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -73,12 +74,16 @@ def label_scores(probs: Any, data: Split) -> dict[str, float]:
     }
 
 
+def worst_r_hat(model: Any) -> dict[str, float]:
+    return {"r_hat": model.to_inference_data()["region"]["r_hat"].max()}
+
+
 def ours(data: Split, seed: int) -> dict[str, float]:
     from pp_bounded.models import BoundedClassifier, BoundedRegressor
 
     if not data.is_regression:
         model = BoundedClassifier(random_state=seed).fit(data.x, data.y)
-        return label_scores(model.predict_proba(data.new_x), data)
+        return label_scores(model.predict_proba(data.new_x), data) | worst_r_hat(model)
     model = BoundedRegressor(random_state=seed).fit(data.x, data.y)
     mean, covered = model.predict(data.new_x), model.hdr(data.new_x, 0.9).contains(data.new_y)
     fifths = np.array_split(covered.values[np.argsort(mean)], 5)
@@ -87,6 +92,7 @@ def ours(data: Split, seed: int) -> dict[str, float]:
         "nll": -model.log_density(data.new_x, data.new_y).mean() - np.log(data.y.std()),
         "coverage": covered.mean(),
         **{f"fifth {number}": part.mean() for number, part in enumerate(fifths, 1)},
+        **worst_r_hat(model),
     }
 
 
@@ -193,10 +199,14 @@ def main() -> None:
     parser.add_argument("--uci", type=Path, required=True)
     parser.add_argument("--results", type=Path, required=True)
     parser.add_argument("--methods", nargs="*", default=list(METHODS), choices=list(METHODS))
+    parser.add_argument("--splits", nargs="*", type=int, default=range(SPLITS))
     parser.add_argument("--tables", nargs="*", default=[*REGRESSIONS, *CLASSIFICATIONS])
     args = parser.parse_args()
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    # bde redraws its progress bar at every step, which would count against it.
+    os.environ["TQDM_DISABLE"] = "1"
     args.results.mkdir(exist_ok=True)
-    for seed in range(SPLITS):
+    for seed in args.splits:
         for table in args.tables:
             for method in args.methods:
                 if method == "ensemble" and table in REGRESSIONS:

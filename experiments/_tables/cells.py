@@ -20,7 +20,6 @@ from .text import tidy
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "?"}
 # Among words, these can be answers.
 _MISSING_NUMBER = _MISSING | {"none", "nat", "-", "--", "."}
-YES_OR_NO = {"true", "false", "yes", "no"}
 _FEW = 12
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -46,6 +45,7 @@ _DATE = re.compile(
 )
 # Spreadsheets count days from here.
 EPOCH = np.datetime64("1899-12-30", "s")
+_NO_TIME = np.datetime64("NaT", "s")
 
 
 class _Number(NamedTuple):
@@ -206,9 +206,7 @@ class Cells:
 
     def words(self, place: int, kept: Collection[str] = ()) -> pd.Series:
         """Categories, with "" for gaps. The ``kept`` spellings never count as gaps."""
-        present = self._present(place, _MISSING, kept)
-        spelling = {t: t.lower() if t.lower() in YES_OR_NO else t for t in present.unique()}
-        return present.map(spelling).astype(object).reindex(self.table.cells.index, fill_value="")
+        return self._present(place, _MISSING, kept).reindex(self.table.cells.index, fill_value="")
 
     def _refuse(self, wrong: pd.Series, place: int, problem: str) -> None:
         if wrong.any():
@@ -221,7 +219,7 @@ def _in_century(years: np.ndarray, last_year: int) -> np.ndarray:
 
 def _times(found: list[re.Match[str] | None], order: str) -> np.ndarray:
     """NaT for what is no date in this order. pandas itself would try another order in silence."""
-    times = np.full(len(found), np.datetime64("NaT"), "M8[s]")
+    times = np.full(len(found), _NO_TIME)
     first = np.array([int((date and date["first"]) or -1) for date in found], int)
     texts = pd.Series([date and date.string for date in found], dtype=object)
     ordered = {"dayfirst": order == "day-first", "yearfirst": order == "year-first"}
@@ -234,5 +232,5 @@ def _times(found: list[re.Match[str] | None], order: str) -> np.ndarray:
         alone = pd.Series([date["date"] for date in found if date and date["first"]], dtype=object)
         dates = pd.to_datetime(alone, format="mixed", errors="coerce", **ordered).dt
     leading = {"day-first": dates.day, "month-first": dates.month, "year-first": dates.year % 100}
-    times[np.flatnonzero(first >= 0)[leading[order] != first[first >= 0]]] = np.datetime64("NaT")
+    times[np.flatnonzero(first >= 0)[leading[order] != first[first >= 0]]] = _NO_TIME
     return times

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .cells import EPOCH, YES_OR_NO, Cells
+from .cells import EPOCH, Cells
 from .files import MOST_COLUMNS
 from .table import Table
 from .text import folded, listed, tidy
@@ -22,6 +22,7 @@ _MOST_NUMBERED_CLASSES = 10
 _LEAST_IN_CATEGORY = 2
 # Sodium and a name. They differ from the marks for a gap only in letter case.
 _WORDS = ("Na", "Nan")
+_ANSWERS = {"TRUE", "FALSE", "YES", "NO"}
 _ID_NAME = re.compile(r"(^|[\W_])(id|nr|no|index|row|key)\.?$|^#$", re.IGNORECASE)
 
 _AT_FIT = "Mend or empty the cell, or give the column as --text or --ignore."
@@ -123,6 +124,7 @@ def _labels(cells: Cells, place: int, kind: str, *, is_text: bool) -> pd.Series:
         raise table.fault((words == "NA").idxmax(), place, problem)
     else:
         words = words[words != "NA"]
+    words = _in_one_case(table, table.names[place], words)
     _note_spellings(table, table.names[place], words)
     return words[words != ""]
 
@@ -131,7 +133,23 @@ def _codes_beside_na(words: pd.Series) -> set[str]:
     """The column's other words, if it has NA and they are all codes like it, such as EU."""
     others = set(words.unique()) - {""}
     is_codes = "NA" in others and all(len(word) > 1 and word.isupper() for word in others)
-    return others - {"NA", "OK"} if is_codes and not others & YES_OR_NO else set()
+    return others - {"NA", "OK"} if is_codes and not others & _ANSWERS else set()
+
+
+def _in_one_case(table: Table, name: str, words: pd.Series) -> pd.Series:
+    """Words that differ only in letter case get their commonest spelling.
+
+    Case is kept in a column where it looks like part of a code, as in Aa and AA, or in AaBb.
+    """
+    counts, spellings = words.value_counts().to_dict(), defaultdict(list)
+    for word in sorted(counts, key=lambda word: (-counts[word], word)):
+        spellings[word.casefold()].append(word)
+    usual = {word: same[0] for same in spellings.values() if len(same) > 1 for word in same}
+    codes = {word.upper() for word in usual if len(word) < 3 or re.search("[a-z][A-Z]", word)}
+    if not usual or codes - _ANSWERS:
+        return words
+    table.notes.append(f"In {name!r}, letter case is not counted: {listed(list(usual))}.")
+    return words.map(lambda word: usual.get(word, word)).astype(object)
 
 
 def _note_spellings(table: Table, name: str, words: pd.Series) -> None:
@@ -148,7 +166,8 @@ def read_values(cells: Cells, place: int, *, is_text: bool = False) -> Values:
     if kind == "date":
         return Values(name, kind, "", cells.dates(place, _AT_FIT))
     words = cells.words(place, (*_WORDS, "NA"))
-    return Values(name, kind, "", words if _codes_beside_na(words) else words.replace("NA", ""))
+    words = words if _codes_beside_na(words) else words.replace("NA", "")
+    return Values(name, kind, "", _in_one_case(cells.table, name, words))
 
 
 def read_inputs(

@@ -25,6 +25,11 @@ _SEPARATORS = ",;\t| "
 # Given every encoding to choose from, chardet takes half of all Western tables for another.
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _ENCODINGS = (*_UNICODE, "cp1252", "cp1251", "cp932", "gb18030")
+_MERGED = re.compile(rb'<mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+# As scripts write them. A formula that gave an empty text has the type "str".
+_FORMULA_WITHOUT_VALUE = re.compile(
+    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>'
+)
 
 Records = Iterable[list[str]]
 Judge = Callable[[Records], tuple[int, bool]]
@@ -139,23 +144,37 @@ def _checked_records(path: Path, lines: list[str], separator: str) -> Records:
         yield record
 
 
+def _sheet_records(sheet: Any, markup: bytes, reading: Reading) -> Records:
+    """A cell that is merged downwards counts for each of its rows, as it seems to."""
+    from openpyxl.utils import range_boundaries
+
+    # openpyxl passes over the merged ranges when it reads a row at a time.
+    ranges = (range_boundaries(found.decode()) for found in _MERGED.findall(markup))
+    last_rows = {(top, left - 1): bottom for left, top, _, bottom in ranges}
+    carried: dict[int, tuple[str, int]] = {}
+    # Some programs state a wrong size, by which cells would be lost or invented.
+    sheet.reset_dimensions()
+    for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+        cells = {p: _as_typed(v, reading) for p, v in enumerate(row) if v not in (None, "")}
+        carried |= {
+            p: (c, last_rows[number, p]) for p, c in cells.items() if (number, p) in last_rows
+        }
+        cells |= {place: cell for place, (cell, last) in carried.items() if number <= last}
+        yield [cells.get(place, "") for place in range(max(cells, default=-1) + 1)]
+
+
 def _workbook(path: Path, data: bytes, reading: Reading, judge: Judge, notes: list[str]) -> Records:
     import openpyxl
 
+    def markup(sheet: Any) -> bytes:
+        return archive.read(sheet._worksheet_path)
+
     def records(sheet: Any) -> Records:
-        # Some programs state a wrong size, by which cells would be lost or invented.
-        sheet.reset_dimensions()
-        for row in sheet.iter_rows(values_only=True):
-            cells = [_as_typed(value, reading) for value in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            yield cells
+        return _sheet_records(sheet, markup(sheet), reading)
 
     try:
-        if (
-            sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist())
-            > MOST_BYTES
-        ):
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        if sum(part.file_size for part in archive.infolist()) > MOST_BYTES:
             raise _too_large(path)
         with warnings.catch_warnings(action="ignore"):  # about styles and charts that it drops
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
@@ -171,6 +190,11 @@ def _workbook(path: Path, data: bytes, reading: Reading, judge: Judge, notes: li
             raise ValueError(f"{path} has the sheets {listed(titles)}. Choose one with --sheet.")
         if len(titles) > 1:
             notes.append(f"The sheet {chosen[0]!r} was read. See --sheet.")
+        if formula := _FORMULA_WITHOUT_VALUE.search(markup(book[chosen[0]])):
+            raise ValueError(
+                f"{path}, cell {formula[1].decode()}: its formula has never been calculated. Open "
+                "the workbook in a spreadsheet program, and save it."
+            )
         yield from records(book[chosen[0]])
     except (zipfile.BadZipFile, zlib.error, KeyError, OSError, SyntaxError) as error:
         raise ValueError(
@@ -188,10 +212,8 @@ def _parquet(path: Path, data: bytes, reading: Reading) -> Records:
         about, size = file.metadata, 0
         if about.num_rows > MOST_ROWS:
             raise over_limit(path, f"{MOST_ROWS:,} rows")
-        if (
-            sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups))
-            > MOST_BYTES
-        ):
+        groups = map(about.row_group, range(about.num_row_groups))
+        if sum(group.total_byte_size for group in groups) > MOST_BYTES:
             raise _too_large(path)
         # pandas stores an index without a name as such a column.
         yield [

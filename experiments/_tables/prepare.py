@@ -73,7 +73,6 @@ def prepare(path: Path, roles: Roles, reading: Reading, share: float, seed: int)
     cells, group, time = target.cells, None, None
     if roles.time is not None:
         time = read_values(cells, table.place(roles.time))
-        kept.add(table.place(roles.time))
     if roles.group is not None:
         group = read_values(cells, own := table.place(roles.group), is_text=True)
         if own not in kept | ignored:
@@ -92,9 +91,10 @@ def prepare(path: Path, roles: Roles, reading: Reading, share: float, seed: int)
     if target.task == "regression":
         training, held_out = _without_wild_targets(target, training, held_out)
     digest = hashlib.sha256(repr(target.y.tolist()).encode())
-    for values in filter(None, [*inputs, group]):
+    for values in filter(None, [*inputs, group, time]):
         digest.update(repr(values._replace(by_row=values.by_row.tolist())).encode())
-    about = table.names[place], target.task, table.notes, digest.hexdigest()
+    # A column that has two roles is read twice.
+    about = table.names[place], target.task, list(dict.fromkeys(table.notes)), digest.hexdigest()
     return Prepared(x, target.y, training, held_out, columns, *about)
 
 

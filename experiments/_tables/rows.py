@@ -1,14 +1,16 @@
-"""Rows of a table that are no data: further headers above them, and summaries below."""
+"""Rows of a table that are no data: further headers above them, subtotals and summaries."""
 
 import re
 
 import numpy as np
+import pandas as pd
 
 from .cells import Cells
-from .text import folded
+from .text import folded, listed
 
 _MOST_HEADERS, _MOST_SUMMARIES = 2, 6
 _TOTAL = re.compile(r"((grand|sub) ?)?(totals?|totale|totaal|sum|summe|gesamt):?")
+_SUBTOTAL = re.compile(r"total|summe|ergebnis", re.IGNORECASE)
 _STATISTIC = re.compile(r"(average|avg|mean|median|mittelwert|moyenne|min|max)(imum)?[.:]?")
 _LEAST_SUMMED = 10
 
@@ -22,6 +24,9 @@ def data_rows(cells: Cells) -> Cells:
             break
         notes.append(f"Left out as a second header, or a row of units: row {rows[0]}.")
         cells = cells.only(rows[1:])
+    if len(subtotals := _subtotals(cells)):
+        notes.append(f"Left out as totals of the rows above: row(s) {listed(subtotals.tolist())}.")
+        cells = cells.only(cells.table.cells.index.difference(subtotals))
     rows = cells.table.cells.index
     # Each summary is of the data alone, so the first one settles where those end.
     for end in range(max(len(rows) - _MOST_SUMMARIES, 2), len(rows)):
@@ -46,6 +51,24 @@ def _is_header(cells: Cells, row: int) -> bool:
         has_few_texts = len(texts) >= 10 and (counts == 1).sum() <= _MOST_HEADERS
         foreign |= has_few_texts or (len(texts) > 1 and cells.is_plain(texts.index[-1], place))
     return foreign and len(cells.table.names) > 1
+
+
+def _subtotals(cells: Cells) -> pd.Index:
+    """Rows such as "East total", each of whose numbers is the sum since the last such row."""
+    table = cells.table.cells
+    is_named = table.isin(list(filter(_SUBTOTAL.search, pd.unique(table.to_numpy().ravel()))))
+    is_named = is_named.any(axis=1)
+    if is_named.sum() < 2:
+        return table.index[:0]
+    sections, sums, numbers = is_named.cumsum() - is_named, 0, 0
+    for place in table:
+        values = cells.parsed(place)[["point", "comma"]].reindex(table.index)
+        above = values.mask(is_named, axis=0).groupby(sections).transform("sum")
+        sums += (np.isclose(values, above, rtol=1e-3, atol=0) & (above != 0)).any(axis=1)
+        numbers += (values.fillna(0) != 0).any(axis=1)
+    found = table.index[is_named & (sums > 0) & (sums == numbers)]
+    # In a category such as "Total knee", a few rows will match by chance.
+    return found if 2 * len(found) >= is_named.sum() else found[:0]
 
 
 def _label(cells: Cells, row: int) -> str:

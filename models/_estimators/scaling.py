@@ -163,7 +163,7 @@ class TargetScaling:
 
     Without a ``knee`` the warp is y itself. With one it is log(exp((y + ``shift``) / knee) − 1): a
     logarithm well below the knee, so that predictions stay positive, and a straight line well
-    above it, so that they do not explode. ``shift`` makes room for targets that are zero.
+    above it, so that they do not explode. ``shift`` makes room for targets of zero.
     """
 
     mean: float
@@ -180,7 +180,9 @@ class TargetScaling:
             return cls(*location_and_scale(y, weights))
         above = y > 0
         zeros = 1 - np.average(above, weights=weights)
-        shift = float(_quantile(y[above], zeros, weights[above])) / 2 if zeros else 0.0
+        # Counts that begin at 1 or 2 may well be 0 in a new row.
+        nears_zero = y.min() < 2.5 * np.diff(np.unique(y)).min()
+        shift = float(_quantile(y[above], zeros, weights[above])) / 2 if nears_zero else 0.0
         knees = np.geomspace(_quantile(y + shift, 0.1, weights) / 2, 3 * (y.max() + shift), 12)
         candidates = [
             cls(*location_and_scale(cls(0, 1, knee, shift)(y), weights), knee, shift)

@@ -47,6 +47,12 @@ def test_the_latest_rows_are_held_out_and_a_day_is_not_parted(prepared, visits):
         prepared(visits, time="patient")
 
 
+def test_a_counter_can_give_the_order_without_becoming_an_input(prepared, visits):
+    data = prepared(visits.assign(n=range(200)), time="n")
+    assert data.held_out.tolist() == list(range(160, 200))
+    assert "n" not in [column.name for column in data.columns]
+
+
 def test_with_both_the_latest_groups_to_begin_are_held_out(prepared, visits):
     data = prepared(visits, group="patient", time="day")
     starts = visits.groupby("patient")["day"].transform("min")

@@ -93,6 +93,9 @@ SAME = {
     "code fence": f"```csv\n{CLEAN}```\n",
     "totals": CLEAN + "Total,,,60.5\n",
     "a total and a mean": CLEAN + "-1118.75,,Total,60.5\n-372.92,,Average,20.2\n",
+    "subtotals": CLEAN.replace("77,", "-1195.75,,A total,30.5\n77,")
+    + "77,,B total,30\n-1118.75,,Grand total,60.5\n",
+    "letter case in a category": CLEAN.replace("Köln", "köln", 1),
     "row of units": CLEAN.replace("price\n", "price\nm²,,,$\n"),
     "group names above": "House,,,Sale\n" + CLEAN,
     "line break in a cell": CLEAN.replace("Paris, 5e", "1, Rue Neuve,\nParis, 5e, France"),
@@ -140,6 +143,7 @@ REFUSED = {
     "neither text": b"\x89PNG\r\n\x1a\n\0\0\0",
     "sheets 'a', 'b'. Choose one with --sheet": workbook(a=TYPED, b=TYPED),
     "row 2, column 'area': '#REF!'": workbook(a=[TYPED[0], ["#REF!", *TYPED[1][1:]], *TYPED[2:]]),
+    "cell D3: its formula has never": workbook(a=[*TYPED[:2], [*TYPED[2][:3], "=A3*2"], TYPED[3]]),
     "no column 'price'. Its columns are 'a', 'unit price'": "a,unit price\n1,2\n3,4\n",
     "row 2: a quote is not closed": CLEAN.replace("Köln", '"Köln', 1),
     "row 3: it has 5 cell": CLEAN.replace('"', ""),
@@ -184,6 +188,31 @@ def test_a_workbooks_numbers_need_no_decimal_mark(read):
         assert read(workbook(s=rows), decimal=decimal)[0].tolist() == [[1.234, 1.5], [2.345, 2.5]]
 
 
+def test_a_cell_that_is_merged_downwards_counts_for_each_of_its_rows(read):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    rows = [["Sales"], ["Place", None, "price"], ["a", "town"], [1, "x", 1], [5, None, 2]]
+    for row in [*rows, [2, "y", 3], [7, None, 4], [3, None, 5], [4, None, 6]]:
+        book.active.append(row)
+    for cells in ("A1:C1", "A2:B2", "C2:C3", "B4:B5", "B6:B8"):
+        book.active.merge_cells(cells)
+    book.save(file)
+    x, target, columns = read(file.getvalue())
+    assert columns[1].categories == ["y", "x"]
+    assert x[:, 1:].tolist() == [[0, 1]] * 2 + [[1, 0]] * 3 + [[0, 0]]
+    assert target.y.tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_category_called_total_is_no_subtotal(read):
+    text = "a,operation,price\n1,Partial,2\n1,Total,2\n" + "3,Partial,1\n2,Total,5\n" * 4
+    assert len(read(text)[0]) == 10
+
+
+def test_labels_that_differ_only_in_letter_case_are_one_class(read):
+    labels = ["Male", "male", "Female", "MALE", "Male", "FEMALE", "Female"]
+    target = read(table_of(a=np.arange(7) ** 2, price=labels), task=None)[1]
+    assert target.y.tolist() == [label.title() for label in labels]
+
+
 def test_a_comma_and_a_space_separate_cells_that_hold_spaces(read):
     rows = "east yard, 60.5, 115.8\nwest yard, 67.8, 118.8\n" * 3
     assert [c.name for c in read("site name, width, price\n" + rows)[2]] == ["site name", "width"]
@@ -199,7 +228,7 @@ def test_a_last_row_is_a_summary_only_if_its_numbers_are(read):
 def test_a_surveys_second_header_is_no_class(read):
     text = "Age,Cycles?,price\nResponse,Response,Response\n" + "<30,No,Yes\n30+,Yes,No\n" * 6
     target = read(text, task=None)[1]
-    assert set(target.y) == {"yes", "no"}
+    assert set(target.y) == {"Yes", "No"}
     assert "second header, or a row of units: row 2" in target.cells.table.notes[0]
 
 
@@ -309,7 +338,7 @@ def test_names_are_left_out_and_letter_case_keeps_categories_apart(read):
     [
         ("1 2 2.0 2", "classification", ["1", "2", "2", "2"]),
         ("1 2.5 3", "regression", [1, 2.5, 3]),
-        ("TRUE false True", "classification", ["true", "false", "true"]),
+        ("No YES no No", "classification", ["No", "YES", "No", "No"]),
     ],
 )
 def test_the_task_is_told_from_the_target(read, values, task, y):

@@ -1,7 +1,12 @@
 import numpy as np
 import pytest
 
-from pp_bounded.models._estimators.scaling import WILD_INPUT, InputScaling, ordinary_range
+from pp_bounded.models._estimators.scaling import (
+    WILD_INPUT,
+    InputScaling,
+    TargetScaling,
+    ordinary_range,
+)
 
 ORDINARY = np.random.default_rng(0).normal(20, 4, 200)
 
@@ -32,3 +37,10 @@ def test_gaps_and_wild_values_become_marks_and_a_rare_category_stays_small():
     assert found[3:, 0].std() == pytest.approx(1, abs=0.05)
     assert np.ptp(found[:, 1]) == pytest.approx(2)
     assert found[1:4, [0, 2, 3]].astype(bool).tolist() == [[0, 1, 0], [0, 0, 1], [1, 0, 0]]
+
+
+def test_counts_without_a_zero_leave_room_for_one_and_prices_do_not():
+    x, ones = ORDINARY[:, None], np.ones(200)
+    counts = 1 + np.floor(np.exp(ORDINARY / 4 - 3.5))
+    assert TargetScaling.learn(counts, x, ones)(np.zeros(1)) > -6
+    assert TargetScaling.learn(np.exp(ORDINARY / 4 + 6).round(), x, ones).shift == 0
