@@ -36,6 +36,8 @@ _STEP_SIZE = 0.06
 _BLOCKS, _STEPS = 20, 10
 # Calls in a transition on 1,000 rows. A classifier's posterior is wider, and is crossed sooner.
 _CALLS = {"regression": 4, "classification": 1}
+# Past this many inputs a step's cost grows in proportion to them, so a transition gets fewer.
+_WIDE = 48
 _DRAWS_FILE = "draws.nc"
 _FOLDS, _TRUSTED_HELD_OUT, _ENOUGH_HELD_OUT = 4, 500, 2000
 # A trial chain is this many times shorter than a real one.
@@ -110,16 +112,17 @@ class Chains:
         # The variance that taking a batch adds to the gradient, in units of the curvature.
         self.batch_noise = (batches - 1) * np.average(weights, weights=rows.weights)
 
-        length = bucket(len(visits) + 1, _LEAST_ROWS)
+        height = bucket(len(visits) + 1, _LEAST_ROWS)
         self.problem = Problem(
-            _pad(rows.x, (length, self.padded.sizes[0])),
-            *(_pad(values, (length,)) for values in (rows.y, weights * batches, rows.rounding)),
+            _pad(rows.x, (height, self.padded.sizes[0])),
+            *(_pad(values, (height,)) for values in (rows.y, weights * batches, rows.rounding)),
             self.flat(settings.prior_sds),
             _pad(np.zeros(net.sizes[-1]), (outputs,), _IMPOSSIBLE),
         )
         # The batches' noise heats the chain in proportion to the step's square.
         self.step_size = _STEP_SIZE * min(1, math.sqrt(2 / (1 + self.batch_noise)))
-        self.calls = max(round(_CALLS[net.task] * (len(order) / 1000) ** 0.4), 1)
+        length = (len(order) / 1000) ** 0.4 * min(1, math.sqrt(_WIDE / inputs))
+        self.calls = max(round(_CALLS[net.task] * length), 1)
         self.radius = settings.beta * math.sqrt(net.size)
 
     def flat(self, values: Mapping[str, Any]) -> np.ndarray:
