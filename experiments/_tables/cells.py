@@ -33,16 +33,20 @@ _WRITTEN = re.compile(
 )
 # With a decimal point. Groups of two are India's.
 _GROUPED = re.compile(r"(\d*|[1-9]\d{0,2}(?:([,' ])(?:\d{2,3}\2)*\d{3}))(\.\d*)?")
+_CLOCK = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?([ap]m)?")
 _SWAP = str.maketrans(".,", ",.")
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # What is worth giving to pandas, which would take nearly any number or word for a date.
 _DATE = re.compile(
     r"(?:[a-z]{3,9},? )?(?P<date>(?P<first>\d\d?)([./-]) ?\d\d?\3 ?\d\d(?:\d\d)?"
-    r"|\d{4}([./-])\d\d?\4\d\d?|(?:19|20)\d\d-(?:0\d|1[012])"
+    r"|\d{4}([./-]) ?\d\d?\4 ?\d\d?|\d{4}年\d\d?月\d\d?日"
+    r"|(?:19|20)\d\d-(?:0\d|1[012])|(?:0\d|1[012])/(?:19|20)\d\d"
     rf"|\d\d?(?:st|nd|rd|th|\.)?[ /-]?{_MONTH}[.,]?[ /-]?\d\d(?:\d\d)?"
-    rf"|{_MONTH}\.?[ -](?:\d\d?(?:st|nd|rd|th)?,? )?\d{{4}})(?:,?[ T]\d.*)?",
+    rf"|{_MONTH}\.?[ -](?:\d{{4}}|\d\d?(?:st|nd|rd|th)?,? (?:[\d:]{{8}} )?\d\d(?:\d\d)?)"
+    r")\.?(?:,?[ T]\d.*)?",
     re.IGNORECASE,
 )
+_YEAR_MONTH_DAY = str.maketrans("年月", "--", "日")
 # Spreadsheets count days from here.
 EPOCH = np.datetime64("1899-12-30", "s")
 _NO_TIME = np.datetime64("NaT", "s")
@@ -60,9 +64,14 @@ def _number(text: str) -> _Number:
     # A quick way for nearly every cell of a large file.
     if _PLAIN.fullmatch(text) and not COULD_BE_THOUSANDS.fullmatch(text):
         return _Number(float(text), np.nan if "." in text else float(text), "")
-    text = tidy(unicodedata.normalize("NFKC", text))
-    if text.startswith("(") and text.endswith(")"):
-        text = "-" + text[1:-1]
+    text = tidy(unicodedata.normalize("NFKC", text)).removeprefix("'")
+    if clock := _CLOCK.fullmatch(text.lower()):
+        hours = int(clock[1]) % 12 + 12 * (clock[4] == "pm") if clock[4] else int(clock[1])
+        value = hours + int(clock[2]) / 60 + float(clock[3] or 0) / 3600
+        return _Number(value, value, "hours")
+    # Accountants put a loss in brackets, and write a dash for zero.
+    text = re.sub(r"^([$€£¥₹]? ?)\((.*)\)$", r"-\1\2", text)
+    text = text.replace("-", "0") if re.fullmatch("[$€£¥₹] ?-|- ?[$€£¥₹]", text) else text
     found = _WRITTEN.fullmatch(text)
     if not found or len(sign := found["sign"] + found["inner"] + found["trailing"]) > 1:
         return _Number(np.nan, np.nan, "")
@@ -221,7 +230,9 @@ def _times(found: list[re.Match[str] | None], order: str) -> np.ndarray:
     """NaT for what is no date in this order. pandas itself would try another order in silence."""
     times = np.full(len(found), _NO_TIME)
     first = np.array([int((date and date["first"]) or -1) for date in found], int)
-    texts = pd.Series([date and date.string for date in found], dtype=object)
+    texts = pd.Series(
+        [date and date.string.translate(_YEAR_MONTH_DAY) for date in found], dtype=object
+    )
     ordered = {"dayfirst": order == "day-first", "yearfirst": order == "year-first"}
     # The warnings are about zones that pandas does not know, whose times are refused.
     with warnings.catch_warnings(action="ignore"):

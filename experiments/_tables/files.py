@@ -240,6 +240,9 @@ def _as_typed(value: Any, reading: Reading) -> str:
         return value or ""
     if isinstance(value, datetime.date):
         return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, datetime.timedelta) and value.days >= 0:
+        minutes, seconds = divmod(value.total_seconds(), 60)
+        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
     text = str(value).removesuffix(".0")
     text += "0" * bool(COULD_BE_THOUSANDS.fullmatch(text))
     return text.replace(".", ",") if reading.decimal == "comma" else text

@@ -42,7 +42,8 @@ class BoundedClassifier(ClassifierMixin, BoundedEstimator):
         modes: How many nets to train. Each gets one chain.
         epochs: Adam's steps for each mode, each on a batch of up to 256 rows.
         num_warmup: As for ``MCMC``, for each chain. On 1,000 rows a transition is 200 steps, or
-            800 for the regressor; on ten times the rows it is 2.5 times as long.
+            800 for the regressor. It grows 2.5-fold for ten times the rows, and is shorter on a
+            table of over 48 inputs.
         num_samples: As for ``MCMC``.
         thinning: As for ``MCMC``.
         random_state: An integer makes the fit repeatable.

@@ -120,6 +120,10 @@ SAME = {
     "month first": dated("3/4/19", "11/23/20", "1/2/21"),
     "dots": dated("04.03.2019", "23.11.2020", "2.1.2021"),
     "month names": dated("4 Mar 2019", "23-Nov-20", '"January 2, 2021"'),
+    "closing dots": dated("4. 3. 2019.", "23.11.2020.", "2021. 01. 02."),
+    "Japanese dates": dated("2019年3月4日", "2020年11月23日", "2021年01月02日"),
+    "short years after names": dated('"Mar 4, 19"', "Mon Nov 23 00:00:00 2020", "Jan 2 21"),
+    "apostrophes": CLEAN.replace("54.5", "'54.5").replace("-1250", "'-1250"),
     "time zones": dated("2019-03-04T01:00+01:00", "2020-11-23 00:00:00", "2021/01/02"),
 }
 
@@ -211,6 +215,21 @@ def test_labels_that_differ_only_in_letter_case_are_one_class(read):
     labels = ["Male", "male", "Female", "MALE", "Male", "FEMALE", "Female"]
     target = read(table_of(a=np.arange(7) ** 2, price=labels), task=None)[1]
     assert target.y.tolist() == [label.title() for label in labels]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        ([" $1,200.50 ", " $-   ", " $(3.00)", "($4.00)"], [1200.5, 0, -3, -4]),
+        (["9:30", "12:15 AM", "1:45:00 PM", "36:00"], [9.5, 0.25, 13.75, 36]),
+        ([datetime.time(9, 30), datetime.timedelta(hours=36, seconds=36)], [9.5, 36.01]),
+        (["03/2019", "11/2020"], [43525, 44136]),
+    ],
+    ids=["accounts", "clock", "typed times", "months"],
+)
+def test_a_spreadsheets_formats_give_their_values(read, cells, values):
+    rows = [["a", "price"], *([cell, number] for number, cell in enumerate(cells))]
+    assert read(workbook(s=rows))[0][:, 0] == pytest.approx(values)
 
 
 def test_a_comma_and_a_space_separate_cells_that_hold_spaces(read):
