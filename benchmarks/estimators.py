@@ -22,7 +22,7 @@ import pandas as pd
 from scipy.special import logsumexp, softmax
 from scipy.stats import norm
 from sklearn import datasets
-from sklearn.model_selection import train_test_split
+from sklearn.model_selection import StratifiedKFold
 
 REGRESSIONS = ("airfoil", "yacht", "bikesharing", "diabetes")
 CLASSIFICATIONS = ("iris", "wine", "breast_cancer", "digits")
@@ -114,17 +114,14 @@ def trained_logits(x: Any, y: Any, new_x: Any, scale: float, seed: int) -> np.nd
 
 
 def ensemble(data: Split, seed: int) -> dict[str, float]:
-    """With the prior's scale and a temperature chosen on a fifth of the training rows."""
-    x, rest_x, y, rest_y = train_test_split(
-        data.x, data.y, test_size=0.2, random_state=seed, stratify=data.y
-    )
-    trials = []
+    """With the prior's scale and a temperature chosen by cross-validation."""
+    folds = list(StratifiedKFold(4, shuffle=True, random_state=seed).split(data.x, data.y))
+    validation, trials = data._replace(new_y=np.hstack([data.y[out] for _, out in folds])), []
     for scale in (0.5, 1.0, 2.0, 4.0):
-        logits = trained_logits(x, y, rest_x, scale, seed)
+        parts = [trained_logits(data.x[i], data.y[i], data.x[out], scale, seed) for i, out in folds]
         for temperature in np.geomspace(0.2, 3, 25):
-            probs = softmax(logits / temperature, axis=-1).mean(axis=0)
-            nll = label_scores(probs, data._replace(new_y=rest_y))["nll"]
-            trials.append((nll, scale, temperature))
+            probs = softmax(np.hstack(parts) / temperature, axis=-1).mean(axis=0)
+            trials.append((label_scores(probs, validation)["nll"], scale, temperature))
     _, scale, temperature = min(trials)
     logits = trained_logits(data.x, data.y, data.new_x, scale, seed)
     return label_scores(softmax(logits / temperature, axis=-1).mean(axis=0), data)
