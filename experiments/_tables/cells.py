@@ -195,7 +195,7 @@ class Cells:
             problem = "can be read two ways. Give --date-order day-first or month-first."
             self._refuse(times != others[0], place, problem)
 
-        is_short = np.array([bool(d) and not re.search(r"\d{4}", d["date"]) for d in found], bool)
+        is_short = np.array([not (d and re.search(r"\d{4}", d["date"])) for d in found], np.bool_)
         years, is_short = times.dt.year.to_numpy(), is_short[codes]
         last_year = reading.last_year or last_year
         if last_year is None:

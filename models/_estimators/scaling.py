@@ -113,7 +113,8 @@ class InputScaling:
         present = ~np.isnan(values)
         found: dict[str, Any] = {"has_gaps": not present.all(), "linear_range": _LINEAR_RANGE}
         if not present.any():
-            return cls(**found | {"mean": 0.0, "scale": np.inf})
+            found["mean"], found["scale"] = 0.0, np.inf
+            return cls(**found)
         low, high = ordinary_range(values[present], weights[present], WILD_INPUT)
         ordinary = (low <= values) & (values <= high)
         values, weights = values[ordinary], weights[ordinary]
