@@ -1,42 +1,23 @@
 """The trained modes that the benchmark's methods share, each saved as soon as it is found."""
 
+import math
 import time
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import xarray as xr
 
+from pp_bounded import evaluation as ev
 from pp_bounded._io.labels import Labels
 from pp_bounded._run.jobs import Workers
 from pp_bounded.experiments._data import LabeledImages
 from pp_bounded.experiments._folder import StudyFolder
-from pp_bounded.models import CNN, GaussianPrior, Mode, NetModel, ResNet18, as_model, train
-from pp_bounded.models._pipeline.recipes import BATCH_SIZE, SGD
+from pp_bounded.models import Mode, NetModel, predict, train
 
-from .plan import Budget
+from .replicate import Replicate, Sources
 
-NETS: dict[str, Callable[..., Any]] = {"cnn": CNN, "resnet18": ResNet18}
-
-
-class Run(NamedTuple):
-    """One seed of one backbone."""
-
-    backbone: str
-    budget: Budget
-    seed: int
-
-    @property
-    def model(self) -> NetModel:
-        return model_of(self.backbone, self.budget.layers, 1.0)
-
-    @property
-    def optimizer(self) -> Any:
-        return self.budget.sgd_rate and SGD(self.budget.sgd_rate, momentum=0.9)
-
-    def rows(self, training: LabeledImages) -> tuple[Any, Any]:
-        return training.x[: self.budget.training_digits], training.y[: self.budget.training_digits]
+_FIRST_RATE, _SLOWING, _MISSES = 5e-3, 4, 2
 
 
 class Trained(NamedTuple):
@@ -46,22 +27,19 @@ class Trained(NamedTuple):
     seconds: float
 
 
-@cache
-def model_of(backbone: str, layers: str | None, prior_scale: float) -> NetModel:
-    """One object for each choice, so that every seed uses the same compiled programs."""
-    net, prior = NETS[backbone](key=jax.random.key(0)), GaussianPrior(prior_scale)
-    return as_model(net, layers=layers, prior=prior, batch_size=BATCH_SIZE)
-
-
 def shared_modes(
-    folder: StudyFolder, workers: Workers, run: Run, wanted: Iterable[tuple[int, int]], bar: Any
+    folder: StudyFolder,
+    workers: Workers,
+    replicate: Replicate,
+    wanted: Iterable[tuple[int, int]],
+    bar: Any,
 ) -> dict[tuple[int, int], Trained]:
     """The modes of these (epochs, number). Those that the folder lacks are trained first."""
     names = {
-        (epochs, number): f"mode-{run.backbone}-{epochs}-epochs-{run.seed}-{number}"
+        (epochs, number): f"mode-{replicate.backbone}-{epochs}-epochs-{replicate.seed}-{number}"
         for epochs, number in sorted(wanted)
     }
-    jobs = {name: (run, *which) for which, name in names.items() if not folder.has(name)}
+    jobs = {name: (replicate, *which) for which, name in names.items() if not folder.has(name)}
     bar.set_postfix_str(f"training {len(jobs)} modes")
     for done, (name, tree) in enumerate(workers.run(_train, jobs), 1):
         folder.save(name, tree)
@@ -69,14 +47,40 @@ def shared_modes(
     return {which: _trained(folder.read(name)) for which, name in names.items()}
 
 
-def _train(training: LabeledImages, job: tuple[Run, int, int]) -> xr.DataTree:
-    run, epochs, number = job
-    key = jax.random.fold_in(jax.random.key(run.seed), number)
-    options = {"epochs": epochs, "optimizer": run.optimizer, "progress_bar": False}
-    begin = time.process_time()
-    mode = train(run.model, *run.rows(training), key=key, **options)
+def train_until_converged(
+    model: NetModel, training: LabeledImages, validation: LabeledImages, key: Any, most_epochs: int
+) -> tuple[Mode, int]:
+    """The mode with the least validation NLL, and the number of epochs that were run.
+
+    An epoch that does not lower the NLL is undone, and slows Adam down. The second ends training.
+    """
+    best, least, misses = None, math.inf, 0
+    for epoch in range(1, most_epochs + 1):
+        mode = train(
+            model, *training, key=jax.random.fold_in(key, epoch), start=best, epochs=1,
+            learning_rate=_FIRST_RATE / _SLOWING**misses, progress_bar=False,
+        )  # fmt: skip
+        predictions = predict(model, mode, validation.x, batch_size=32, progress_bar=False)
+        if (nll := ev.classification_metrics(predictions, validation.y).nll) < least or not best:
+            best, least = mode, nll
+        elif (misses := misses + 1) == _MISSES:
+            break
+    assert best is not None
+    return best, epoch
+
+
+def _train(sources: Sources, job: tuple[Replicate, int, int]) -> xr.DataTree:
+    replicate, epochs, number = job
+    model, training = replicate.model, replicate.training(sources)
+    key, begin = jax.random.fold_in(jax.random.key(replicate.seed), number), time.process_time()
+    if replicate.budget.until_converged:
+        validation = replicate.validation(sources)
+        mode, epochs = train_until_converged(model, training, validation, key, epochs)
+    else:
+        options = {"epochs": epochs, "optimizer": replicate.optimizer, "progress_bar": False}
+        mode = train(model, *training, key=key, **options)
     tree = xr.DataTree.from_dict({n: Labels().dataset(p, ()) for n, p in mode._asdict().items()})
-    tree.attrs["seconds"] = time.process_time() - begin
+    tree.attrs.update(seconds=time.process_time() - begin, epochs=epochs)
     return tree
 
 

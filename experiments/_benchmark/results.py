@@ -16,26 +16,36 @@ import xarray as xr
 from scipy import stats
 
 LABELS = {
+    "bounded_mala_novelty": "Our chain, novelty",
+    "ensemble_novelty": "Deep ensemble, novelty",
+    "map_novelty": "MAP, novelty",
+    "gram": "Gram matrices",
+    "mahalanobis": "Mahalanobis",
+    "knn": "Nearest neighbours",
+    "vim": "ViM",
+    "bounded_mala": "Our chain",
+    "ensemble": "Deep ensemble",
     "map": "MAP",
     "dropout": "MC dropout",
-    "ensemble": "Deep ensemble",
     "swag": "SWAG",
     "multiswag": "MultiSWAG",
     "laplace": "Laplace mixture",
     "laplace_fixed": "Laplace, fixed noise",
     "mala": "Unbounded MALA",
     "lbmala_paper": "lbMALA, the paper's",
-    "bounded_mala": "lbMALA, ours",
     "fine_tuned": "Fine-tuning alone",
     "laplace_equal": "Laplace, equal weights",
     "max_softmax": "MAP, max-softmax",
     "energy": "MAP, energy",
     "ink": "Amount of ink",
 }
+OURS, REFERENCE = "bounded_mala_novelty", "ensemble"
+NOVELTIES = (OURS, "ensemble_novelty", "map_novelty")
+RIVALS = ("gram", "mahalanobis", "knn", "vim")
 CONTROLS = ("fine_tuned", "laplace_equal", "max_softmax", "energy", "ink")
-REFERENCE = "ensemble"
 
-CLEAN, FASHION = "clean", "fashion"
+CLEAN, FASHION, UNKNOWN_CLASS = "clean", "fashion", "unknown_class"
+FURTHER_KINDS = ("rotation", "shift", "mirroring", "noise", "occlusion")
 SEARCHED_KINDS = ("thickening", "fracture")
 HELD_OUT_KINDS = ("thinning", "swelling")
 KINDS = ("thinning", "thickening", "swelling", "fracture")
@@ -55,14 +65,15 @@ class Results:
     Attributes:
         settings: Its ``settings.json``. ``settings["budgets"]`` describes each backbone's run.
         cells: (backbone, method, seed) → dataset. Along ``condition`` are the coordinates ``kind``
-            and ``level``: the undistorted digits ``clean``, the 13 conditions, and ``fashion``.
+            and ``level``: first ``clean``, and then each kind of strange image at each severity.
         gallery: A few test digits, (condition, input, row, column), as bytes; ``clean`` is first.
+            None if only clothes have run.
         table: See :func:`tidy`.
     """
 
     settings: dict[str, Any]
     cells: dict[tuple[str, str, int], xr.Dataset]
-    gallery: xr.DataArray
+    gallery: xr.DataArray | None
     table: pd.DataFrame
 
 
@@ -72,10 +83,11 @@ def read_results(folder: Path | str) -> Results:
     if not found:
         raise ValueError(f"{folder} holds no results. Run pp-bounded benchmark --out {folder}.")
     found.sort(key=lambda cell: (cell.backbone, list(LABELS).index(cell.method), cell.seed))
+    gallery = folder / "gallery.nc"
     return Results(
         json.loads((folder / "settings.json").read_text(encoding="utf-8")),
         {(cell.backbone, cell.method, int(cell.seed)): cell for cell in found},
-        xr.load_dataset(folder / "gallery.nc", engine="h5netcdf")["images"],
+        xr.load_dataset(gallery, engine="h5netcdf")["images"] if gallery.exists() else None,
         tidy(found),
     )
 
@@ -119,9 +131,11 @@ def weighted_rank(rows: pd.DataFrame) -> pd.Series:
     """By (backbone, method, seed), from :func:`aucs`: 1 is best, and ties share their ranks.
 
     Methods are ranked in each of the twelve distortions. Kinds count alike, and severities as in
-    ``LEVEL_WEIGHTS``.
+    ``LEVEL_WEIGHTS``. A seed in which not all of its backbone's methods ran has no ranks.
     """
     rows = rows[rows["kind"].isin(KINDS)]
+    ran = rows.groupby(["backbone", "seed"])["method"].transform("nunique")
+    rows = rows[ran == rows.groupby("backbone")["method"].transform("nunique")]
     ranks = rows.groupby(["backbone", "seed", "kind", "level"])["value"].rank(ascending=False)
     weights, cells = rows["level"].map(LEVEL_WEIGHTS), [rows[name] for name in _CELL]
     return (ranks * weights).groupby(cells).sum() / weights.groupby(cells).sum()
@@ -131,13 +145,15 @@ def summary(table: pd.DataFrame, score: str = "entropy") -> pd.DataFrame:
     """One row for each (backbone, method, seed), with NaN where a control has no such figure.
 
     The columns are the mean AUCs ``near`` (all twelve distortions), ``searched``, ``held_out``,
-    each kind, ``plain`` and ``fashion``; ``rank``; and ``METRICS``.
+    ``further`` and each kind; ``rank``; and ``METRICS``.
     """
     rows = aucs(table, score)
     groups = {"near": KINDS, "searched": SEARCHED_KINDS, "held_out": HELD_OUT_KINDS}
+    groups |= {"further": FURTHER_KINDS}
+    kinds = (*KINDS, "plain", *FURTHER_KINDS, FASHION, UNKNOWN_CLASS)
     columns = {
-        name: rows[rows["kind"].isin(kinds)].groupby(_CELL)["value"].mean()
-        for name, kinds in (groups | {kind: (kind,) for kind in (*KINDS, "plain", FASHION)}).items()
+        name: rows[rows["kind"].isin(chosen)].groupby(_CELL)["value"].mean()
+        for name, chosen in (groups | {kind: (kind,) for kind in kinds}).items()
     }
     columns["rank"] = weighted_rank(rows)
     for name in METRICS:
@@ -156,8 +172,10 @@ def over_seeds(figures: pd.Series, prob: float = 0.95) -> pd.DataFrame:
     return pd.DataFrame({"mean": mean, "lower": mean - half, "upper": mean + half})
 
 
-def paired_differences(figures: pd.Series, prob: float = 0.95) -> pd.DataFrame:
-    """As :func:`over_seeds`, for each method's figure minus the ensemble's in the same seed."""
-    is_reference = figures.index.get_level_values("method") == REFERENCE
+def paired_differences(
+    figures: pd.Series, other: str = REFERENCE, prob: float = 0.95
+) -> pd.DataFrame:
+    """As :func:`over_seeds`, for each method's figure minus the other's in the same seed."""
+    is_reference = figures.index.get_level_values("method") == other
     reference, others = figures[is_reference].droplevel("method"), figures[~is_reference]
     return over_seeds(others - reference.reindex(others.index.droplevel("method")).to_numpy(), prob)
