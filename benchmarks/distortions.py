@@ -13,8 +13,6 @@ from skimage import draw, morphology, transform
 from pp_bounded.experiments import load_mnist
 from pp_bounded.experiments._benchmark.distortions import AMOUNTS, CONDITIONS, distort_all
 
-TARGET_MS = 15
-
 
 def swollen(ink: np.ndarray, centre: np.ndarray, radius: float) -> np.ndarray:
     def source(xy: np.ndarray) -> np.ndarray:
@@ -74,7 +72,7 @@ def main() -> None:
         gaps = np.stack(list(ours.values()), axis=1).astype(int) - theirs
         equal.append(abs(gaps).max(axis=(2, 3)) <= 1)
     fast, slow = np.median(times[1:], axis=0)
-    print(f"ms of CPU a digit: ours {fast:.1f} (target {TARGET_MS}), scikit-image {slow:.1f}")
+    print(f"ms of CPU a digit: ours {fast:.1f}, scikit-image {slow:.1f}")
     print(f"ratio {slow / fast:.1f}\n\nShare of digits equal to one grey level:")
     for condition, share in zip(CONDITIONS, np.concatenate(equal[1:]).mean(axis=0), strict=True):
         if condition.kind != "fracture":

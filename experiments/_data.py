@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import os
-import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _FOLDER_VARIABLE = "PP_BOUNDED_DATA"
-_TIMEOUT_SECONDS = 30
 # Above the largest file, so that a wrong one cannot fill the memory as it is decompressed.
 _MAX_BYTES = 2**26
 
@@ -32,7 +30,7 @@ class LabeledImages(NamedTuple):
 class _Source(NamedTuple):
     folder: str
     torchvision_folder: str
-    mirrors: tuple[str, ...]
+    url: str
     # Copies are gzipped in different ways, so these are SHA-256 of the decompressed bytes.
     checksums: Mapping[str, str]
 
@@ -40,10 +38,7 @@ class _Source(NamedTuple):
 _MNIST = _Source(
     "mnist",
     "MNIST/raw",
-    (
-        "https://ossci-datasets.s3.amazonaws.com/mnist/",
-        "https://storage.googleapis.com/cvdf-datasets/mnist/",
-    ),
+    "https://ossci-datasets.s3.amazonaws.com/mnist/",
     {
         "train-images-idx3-ubyte": (
             "ba891046e6505d7aadcbbe25680a0738ad16aec93bde7f9b65e87a2fc25776db"
@@ -62,7 +57,7 @@ _MNIST = _Source(
 _FASHION_MNIST = _Source(
     "fashion-mnist",
     "FashionMNIST/raw",
-    ("https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",),
+    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
     {
         "t10k-images-idx3-ubyte": (
             "5b4141f0afbad91edebe8549f8fcffe087ea10ca49f1dbef5c9a5cd8815ce37b"
@@ -112,13 +107,18 @@ def _load(source: _Source, split: str, data_dir: str | os.PathLike[str] | None) 
         data_dir = os.environ.get(_FOLDER_VARIABLE) or None
     arrays = []
     for name in (f"{_PREFIXES[split]}-images-idx3-ubyte", f"{_PREFIXES[split]}-labels-idx1-ubyte"):
-        path = _cached(source, name) if data_dir is None else _find(source, name, Path(data_dir))
+        path = (
+            _downloaded(source, name) if data_dir is None else _find(source, name, Path(data_dir))
+        )
         try:
             arrays.append(_parse(_verified(path, source.checksums[name])))
         except _WrongFile as fault:
-            remedy = "Delete it to download it again" if data_dir is None else "Replace it"
+            remedy = "Replace it"
+            if data_dir is None:
+                path.unlink()
+                remedy = "It was deleted, so the next call downloads it again"
             raise ValueError(
-                f"{path} {fault}. {remedy}; the original is {source.mirrors[0]}{name}.gz"
+                f"{path} {fault}. {remedy}; the original is {source.url}{name}.gz"
             ) from None
     images, labels = arrays
     return LabeledImages(
@@ -135,35 +135,26 @@ def _find(source: _Source, name: str, root: Path) -> Path:
                     return path
     raise FileNotFoundError(
         f"There is no {name} or {name}.gz in {root / source.folder}. Put it there, from "
-        f"{source.mirrors[0]}, or set neither data_dir nor {_FOLDER_VARIABLE} to download it."
+        f"{source.url}, or set neither data_dir nor {_FOLDER_VARIABLE} to download it."
     )
 
 
-def _cached(source: _Source, name: str) -> Path:
+def _downloaded(source: _Source, name: str) -> Path:
     pooch = _pooch()
-    path = Path(pooch.os_cache("pp_bounded")) / source.folder / f"{name}.gz"
-    if path.is_file():
-        return path
-    path.parent.mkdir(parents=True, exist_ok=True)
-    failures = []
-    for mirror in source.mirrors:
-        url = f"{mirror}{name}.gz"
-        # Only a verified file enters the cache, and in one move, so no reader sees a part.
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            download = Path(scratch) / path.name
-            try:
-                pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS)(url, str(download), None)
-                _verified(download, source.checksums[name])
-            except _WrongFile as fault:
-                failures.append(f"{url} {fault}")
-            except OSError as error:
-                failures.append(f"{url}: {error}")
-            else:
-                return download.replace(path)
-    raise OSError(
-        f"Could not download {name}. Try again, or put it under {source.folder}/ in a folder and "
-        f"name that folder in data_dir or {_FOLDER_VARIABLE}.\n" + "\n".join(failures)
-    )
+    # The checksum is of the decompressed bytes, so the caller checks it.
+    try:
+        path = pooch.retrieve(
+            f"{source.url}{name}.gz",
+            known_hash=None,
+            fname=f"{name}.gz",
+            path=Path(pooch.os_cache("pp_bounded")) / source.folder,
+        )
+    except OSError as error:
+        raise OSError(
+            f"Could not download {name}: {error}. Try again, or put it under {source.folder}/ in a "
+            f"folder and name that folder in data_dir or {_FOLDER_VARIABLE}."
+        ) from error
+    return Path(path)
 
 
 def _pooch() -> Any:

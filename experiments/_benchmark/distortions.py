@@ -1,8 +1,6 @@
 """The distortions of Morpho-MNIST (Castro et al., 2019), at three severities each."""
 
 import hashlib
-import os
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +11,7 @@ from scipy.spatial.distance import cdist
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import whole
+from pp_bounded._io.atomic import writing
 
 from .strokes import LARGE, SCALE, SIDE, Strokes, find_strokes, neighbours, scikit_image, shrink
 
@@ -202,7 +201,5 @@ def _read(file: Path) -> dict[str, np.ndarray] | None:
 
 
 def _write(file: Path, result: dict[str, np.ndarray]) -> None:
-    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        part = Path(scratch) / file.name
-        np.savez_compressed(part, allow_pickle=False, **result)
-        os.replace(part, file)
+    with writing(file) as part, part.open("wb") as stream:
+        np.savez_compressed(stream, allow_pickle=False, **result)

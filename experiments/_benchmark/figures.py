@@ -12,10 +12,14 @@ from .distortions import AMOUNTS
 from .results import (
     CLEAN,
     CONTROLS,
+    FURTHER_KINDS,
     HELD_OUT_KINDS,
     KINDS,
     LABELS,
+    NOVELTIES,
+    OURS,
     REFERENCE,
+    RIVALS,
     SEARCHED_KINDS,
     Results,
     aucs,
@@ -24,14 +28,17 @@ from .results import (
     summary,
 )
 
-OURS = "bounded_mala"
 LEAST_ENTROPY = 1e-10
 _WIDTH = 10
 _BINS = 40
 _GALLERY_DIGITS = 5
-_RIVALS = [method for method in LABELS if method not in (OURS, *CONTROLS)]
+_OTHERS = [method for method in LABELS if method not in (*NOVELTIES, *RIVALS, *CONTROLS)]
 # Grey, C7, is kept for the controls.
-_COLOURS = {OURS: "black"} | dict(zip(_RIVALS, cycle(f"C{n}" for n in range(10) if n != 7)))
+_COLOURS = (
+    dict.fromkeys(NOVELTIES, "black")
+    | dict(zip(RIVALS, ("C3", "C1", "C2", "C4"), strict=True))
+    | dict(zip(_OTHERS, cycle(f"C{n}" for n in (9, 0, 5, 6, 8, 1, 2, 3, 4))))
+)
 
 
 def _colour(method: str) -> str:
@@ -43,7 +50,12 @@ def _line(method: str) -> dict[str, Any]:
     if method in CONTROLS:
         number = CONTROLS.index(method) % 6
         return style | {"linestyle": "--", "marker": "sD^vx+"[number], "markersize": 4, "lw": 0.9}
-    return style | {"lw": 2.2 if method == OURS else 1.1}
+    if method in NOVELTIES:
+        return style | {
+            "lw": 2 if method == OURS else 1.1,
+            "ls": ("-", "--", ":")[NOVELTIES.index(method)],
+        }
+    return style | {"lw": 1.1, "ls": "-." if method in RIVALS else "-"}
 
 
 def _rows(results: Results, backbone: str) -> pd.DataFrame:
@@ -53,23 +65,26 @@ def _rows(results: Results, backbone: str) -> pd.DataFrame:
 def gallery(images: xr.DataArray) -> Figure:
     """The paper's Figure 3, from bytes laid out (condition, input, row, column)."""
     digits = images.values[:, :_GALLERY_DIGITS]
-    figure = Figure(figsize=(_WIDTH, 0.6 + 0.68 * digits.shape[1]), layout="constrained")
+    figure = Figure(figsize=(_WIDTH, 0.6 + 0.5 * digits.shape[1]), layout="constrained")
     kinds, levels = images["kind"].values, images["level"].values
-    groups = {str(kind): np.flatnonzero(kinds == kind) for kind in dict.fromkeys(kinds)}
+    titles = np.where(np.isin(kinds, FURTHER_KINDS), "further changes", kinds)
+    groups = {str(title): np.flatnonzero(titles == title) for title in dict.fromkeys(titles)}
     axes = figure.subplots(1, len(groups), width_ratios=[len(at) for at in groups.values()])
     for ax, (kind, at) in zip(axes, groups.items(), strict=True):
         sheet = np.hstack([np.vstack(digits[index]) for index in at])
         ax.imshow(sheet, cmap="gray_r", vmin=0, vmax=255, interpolation="nearest")
         amounts = [f"{AMOUNTS[kind][level - 1]:g}" if level else "" for level in levels[at]]
-        ax.set_xticks((np.arange(len(at)) + 0.5) * digits.shape[-1], amounts)
-        ax.set(title=kind, yticks=[])
+        labels = kinds[at] if kinds[at[0]] in FURTHER_KINDS else amounts
+        ax.set_xticks((np.arange(len(at)) + 0.5) * digits.shape[-1], labels, fontsize="x-small")
+        ax.set_title(kind, fontsize="medium")
+        ax.set_yticks([])
         ax.tick_params(length=0)
     return figure
 
 
-def severity(results: Results, backbone: str, score: str = "entropy") -> Figure:
+def severity(results: Results, backbone: str) -> Figure:
     """The paper's Figure 4 and, because its lines lie close, their distance from the ensemble's."""
-    rows = aucs(_rows(results, backbone), score)
+    rows = aucs(_rows(results, backbone))
     wide = rows.pivot(index=["kind", "level", "seed"], columns="method", values="value")
     views = {"AUC": wide}
     if REFERENCE in wide:
@@ -149,27 +164,27 @@ def _intervals(ax: Any, figures: pd.DataFrame, label: str, *, names: bool = True
     ax.set_axisbelow(True)
 
 
-def ranks(results: Results, backbone: str, score: str = "entropy") -> Figure:
+def ranks(results: Results, backbone: str) -> Figure:
     """The paper's Figures 7 and 8."""
-    figures = over_seeds(summary(_rows(results, backbone), score)["rank"]).sort_values("mean")
+    figures = over_seeds(summary(_rows(results, backbone))["rank"]).sort_values("mean")
     figure, (ax,) = _panels(len(figures), 1)
     _intervals(ax, figures, "weighted rank (1 is best)")
     ax.set_xlim(0.5, len(figures) + 0.5)
     return figure
 
 
-def far_ood(results: Results, backbone: str, score: str = "entropy") -> Figure:
+def far_ood(results: Results, backbone: str) -> Figure:
     """The paper's Figures 9 and 10."""
-    figures = over_seeds(summary(_rows(results, backbone), score)["fashion"])
+    figures = over_seeds(summary(_rows(results, backbone))["fashion"])
     figure, (ax,) = _panels(len(figures), 1)
     _intervals(ax, figures.sort_values("mean", ascending=False), "AUC against Fashion-MNIST")
     ax.set_xlim(right=min(ax.get_xlim()[1], 1.005))
     return figure
 
 
-def differences(results: Results, backbone: str, score: str = "entropy") -> Figure:
+def differences(results: Results, backbone: str) -> Figure:
     """Each method's mean AUC minus the ensemble's. The ink control would dwarf the others."""
-    figures = summary(_rows(results, backbone), score).drop("ink", level="method", errors="ignore")
+    figures = summary(_rows(results, backbone)).drop("ink", level="method", errors="ignore")
     titles = {
         "near": "all four kinds",
         "searched": f"searched: {', '.join(SEARCHED_KINDS)}",

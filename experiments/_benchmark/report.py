@@ -11,15 +11,20 @@ from pp_bounded.experiments._page import Page
 
 from . import figures
 from .distortions import CONDITIONS
-from .figures import OURS
+from .plan import CLOTHES, KNOWN_CLASSES
 from .results import (
     CONTROLS,
+    FURTHER_KINDS,
     HELD_OUT_KINDS,
     KINDS,
     LABELS,
     LEVEL_WEIGHTS,
+    NOVELTIES,
+    OURS,
     REFERENCE,
+    RIVALS,
     SEARCHED_KINDS,
+    UNKNOWN_CLASS,
     Results,
     aucs,
     over_seeds,
@@ -28,19 +33,24 @@ from .results import (
     summary,
 )
 
-TARGET_GAIN = 0.03
-_HEADLINE = "entropy"
 _MISSING = "–"
-_BACKBONES = {"cnn": "CNN", "resnet18": "ResNet18"}
-_MEANINGS = {
-    "fragility": "The spread of the draws' logits, over the lead of the likeliest class. ",
-    "mutual_information": "The predictive entropy minus the draws' own mean entropy. ",
-}
+_BACKBONES = {"cnn": "CNN", CLOTHES: "CNN on clothes", "resnet18": "ResNet18"}
 # Column of the summary → its heading and its decimals.
-_AUCS = {"near": ("Near OOD", 3), "searched": ("Searched", 3), "held_out": ("Held out", 3)}
-_FASHION = {"fashion": ("Fashion", 3)}
-_FIT = {"accuracy": ("Accuracy", 4), "nll": ("NLL", 4)}
-_RANK = {"rank": ("Rank", 1)}
+_AUCS = {
+    "near": ("Near OOD", 3),
+    "searched": ("Searched", 3),
+    "held_out": ("Held out", 3),
+    "further": ("Further changes", 3),
+    "fashion": ("Fashion", 3),
+    UNKNOWN_CLASS: ("Unknown classes", 3),
+}
+_FIT = {"accuracy": ("Accuracy", 4), "nll": ("NLL", 4), "ece": ("ECE", 4)}
+# From the plain net to our whole recipe, one change at a time.
+_STEPS = (
+    ("the score (novelty in place of one net's entropy)", "map_novelty", "map"),
+    ("the other modes", "ensemble_novelty", "map_novelty"),
+    ("the chain", OURS, "ensemble_novelty"),
+)
 
 
 def write_report(folder: Path) -> Path:
@@ -51,57 +61,79 @@ def write_report(folder: Path) -> Path:
 
 
 def report(results: Results) -> Page:
-    page = Page("Telling distorted digits from clean ones")
+    page = Page("Telling strange images from ordinary ones")
+    backbones = {str(name): rows for name, rows in results.table.groupby("backbone", sort=False)}
+    page.bullets(
+        (f"{_BACKBONES[name]}.", verdict(summary(rows))) for name, rows in backbones.items()
+    )
     page.paragraph(
-        "The lbMALA paper's benchmark. Nets learn from undistorted MNIST digits, and each method "
-        "scores how strange an image looks. An AUC is the chance that a distorted test digit "
-        "scores higher than a clean one: 0.5 is a guess, and 1 is perfect."
+        "This is the lbMALA paper's benchmark. Nets learn from undistorted MNIST digits, and each "
+        "method scores how strange an image looks. An AUC is the chance that a strange test image "
+        "scores higher than a clean one: 0.5 is a guess, and 1 is perfect. A ± is Student's 95% "
+        "interval over the seeds."
     )
     page.paragraph(
         "Near OOD is the mean AUC of the twelve distortions. Settings were chosen on validation "
         f"digits under {' and '.join(SEARCHED_KINDS)} (searched), so "
-        f"{' and '.join(HELD_OUT_KINDS)} (held out) are the real test. A ± is Student's "
-        "95% interval over the seeds."
+        f"{' and '.join(HELD_OUT_KINDS)} (held out) and the further changes are the real test. The "
+        f"CNN on clothes learns {KNOWN_CLASSES} classes of Fashion-MNIST; the rest are strange."
     )
-    page.figure(
-        figures.gallery(results.gallery),
-        "Test digits at each severity. Plain is enlarged, thresholded and shrunk like the others, "
-        "but not distorted.",
-    )
-    for backbone, rows in results.table.groupby("backbone", sort=False):
-        name = _BACKBONES.get(str(backbone), str(backbone))
-        _add_scores(page, results, rows, str(backbone), name)
-        _add_details(page, results, rows, str(backbone), name)
-        _add_other_scores(page, results, rows, str(backbone), name)
+    if results.gallery is not None:
+        page.figure(
+            figures.gallery(results.gallery),
+            "Test digits at each severity. Plain is enlarged, thresholded and shrunk like the "
+            "others, but not distorted.",
+        )
+    for backbone, rows in backbones.items():
+        _add_scores(page, rows, _BACKBONES[backbone])
+        if backbone != CLOTHES:
+            _add_details(page, results, rows, backbone, _BACKBONES[backbone])
     _add_method(page, results)
     return page
 
 
-def findings(scores: pd.DataFrame) -> list[tuple[str, str, str]]:
-    """Our recipe against its targets, from one backbone's summary: target, verdict, evidence."""
+def verdict(scores: pd.DataFrame) -> str:
+    """Who won, by how much and why, from one backbone's summary."""
+    column = _main_column(scores)
+    means = over_seeds(scores[column])["mean"].droplevel("backbone")
 
-    def gap(column: str) -> pd.Series:
-        return paired_differences(scores[column]).xs(OURS, level="method").iloc[0]
+    def gap(method: str, other: str) -> pd.Series:
+        return paired_differences(scores[column], other).xs(method, level="method").iloc[0]
 
-    ranks = over_seeds(scores["rank"])["mean"].droplevel("backbone")
-    place, best = int(ranks.rank(method="min")[OURS]), str(ranks.idxmin())
-    evidence = f"place {place} of {len(ranks)}, at {ranks[OURS]:.1f}"
-    if place > 1:
-        evidence += f"; first is {LABELS[best]}, at {ranks[best]:.1f}"
-    rows = [("First in weighted rank", "met" if place == 1 else "missed", evidence)]
-    targets = [
-        (f"Near-OOD AUC {TARGET_GAIN} above the ensemble's", "near", 1, TARGET_GAIN),
-        ("The same on the held-out kinds alone", "held_out", 1, TARGET_GAIN),
-        ("Accuracy no lower than the ensemble's", "accuracy", 1, 0),
-        ("NLL no higher than the ensemble's", "nll", -1, 0),
-    ]
-    for target, column, sign, needed in targets:
-        found = gap(column)
-        verdict = "met" if sign * found["mean"] >= needed else "missed"
-        if found["lower"] < needed < found["upper"]:
-            verdict += ", within the noise"
-        rows.append((target, verdict, _estimate(found, 4, "+")))
-    return rows
+    def over(method: str, other: str) -> str:
+        return _estimate(gap(method, other), 3, "+")
+
+    # By the paired difference, since methods that ran in other seeds had other luck.
+    others = means.index.drop(REFERENCE, errors="ignore")
+    gains = (
+        {REFERENCE: 0.0} | {m: gap(m, REFERENCE)["mean"] for m in others}
+        if REFERENCE in means
+        else means
+    )
+    best = str(pd.Series(gains).idxmax())
+    text = [f"The best mean AUC is {means[best]:.3f}, by {_quoted(best)}."]
+    if REFERENCE in means and best != REFERENCE:
+        text.append(f"Against the deep ensemble's entropy that is {over(best, REFERENCE)}.")
+    if OURS in means and (present := [name for name in RIVALS if name in means]):
+        rival = str(means[present].idxmax())
+        text.append(
+            f"{_quoted(OURS)} stands at {over(OURS, rival)} against the best feature-space "
+            f"detector, {_quoted(rival)}."
+        )
+    if all(name in means for _, *pair in _STEPS for name in pair):
+        steps = [f"{over(method, other)} from {what}" for what, method, other in _STEPS]
+        text.append(
+            f"Its difference from a single net is {', '.join(steps[:-1])}, and {steps[-1]}."
+        )
+    return " ".join(text)
+
+
+def _main_column(scores: pd.DataFrame) -> str:
+    return "near" if scores["near"].notna().any() else UNKNOWN_CLASS
+
+
+def _quoted(method: str) -> str:
+    return f"“{LABELS[method]}”"
 
 
 def _estimate(row: pd.Series, decimals: int, sign: str) -> str:
@@ -127,6 +159,7 @@ def _table(
         {
             heading: reduce(scores[column]).apply(_estimate, axis=1, args=(decimals, sign))
             for column, (heading, decimals) in columns.items()
+            if scores[column].notna().any()
         }
     )
     rows = (
@@ -140,93 +173,53 @@ def _can_pair(scores: pd.DataFrame) -> bool:
     return REFERENCE in methods and len(methods) > 1
 
 
-def _with_best_reference(rows: pd.DataFrame) -> pd.DataFrame:
-    """Leave the ensemble one score, so that no target is met by choosing one that hurts it."""
-    theirs = (rows["method"] == REFERENCE) & (rows["metric"] == "auc")
-    near = rows[theirs & rows["kind"].isin(KINDS)].groupby("score")["value"].mean()
-    return rows if near.empty else rows[~theirs | (rows["score"] == near.idxmax())]
-
-
-def _add_findings(page: Page, scores: pd.DataFrame, score: str) -> None:
-    if {OURS, REFERENCE} <= set(scores.index.unique("method")):
-        page.table(
-            [f"Target for {LABELS[OURS]}", "Verdict", "Evidence"],
-            findings(scores),
-            f"Scored by {score}. A verdict follows the mean over the seeds; it is within "
-            "the noise if the interval holds the target.",
-        )
-
-
-def _add_each_score(page: Page, rows: pd.DataFrame) -> None:
-    """A score that merely hurts the ensemble would flatter ours, so its best counts too."""
-    held = [set(rows["score"][rows["method"] == method]) for method in (OURS, REFERENCE)]
-    shared = [score for score in rows["score"].unique() if score and score in held[0] & held[1]]
-    if len(shared) < 2:
-        return
-    near = pd.DataFrame({score: summary(rows, score)["near"] for score in shared})
-    theirs = near.index.get_level_values("method") == REFERENCE
-    best = str(near[theirs].mean().idxmax())
-    lines = []
-    for score in shared:
-        means = over_seeds(near[score]).droplevel("backbone")
-        gaps = [
-            paired_differences(near[score].mask(theirs, near[other])).xs(OURS, level="method")
-            for other in (score, best)
-        ]
-        lines.append(
-            [
-                score.replace("_", " "),
-                *(_estimate(means.loc[method], 3, "") for method in (OURS, REFERENCE)),
-                *(_estimate(gap.iloc[0], 3, "+") for gap in gaps),
-            ]
-        )
-    page.table(
-        ["Score", LABELS[OURS], LABELS[REFERENCE], "Difference", "From the ensemble's best"],
-        lines,
-        f"Near-OOD AUC under each score. The ensemble's best is {best.replace('_', ' ')}. The "
-        "other scores have sections of their own below.",
-    )
-
-
-def _add_scores(page: Page, results: Results, rows: pd.DataFrame, backbone: str, name: str) -> None:
+def _add_scores(page: Page, rows: pd.DataFrame, name: str) -> None:
     scores = summary(rows)
     seeds = scores.groupby("method", sort=False).size()
     page.heading(f"{name}: results")
     if seeds.max() == 1:
         page.paragraph("One seed ran, so there are no intervals, and small gaps mean little.")
-    elif seeds.min() == seeds.max():
-        page.paragraph(f"Means over {seeds.max()} seeds.")
     else:
-        page.paragraph(
-            f"The run is unfinished: methods have from {seeds.min()} to {seeds.max()} seeds, so "
-            "their means and ranks cannot be compared yet."
-        )
-    _add_findings(page, scores, _HEADLINE)
-    _add_each_score(page, rows)
+        fewer = "; ".join(f"{LABELS[str(m)]}: {n}" for m, n in seeds[seeds < seeds.max()].items())
+        rest = f" These have fewer, so compare them by their paired differences. {fewer}."
+        page.paragraph(f"Means over {seeds.max()} seeds.{rest * bool(fewer)}")
     _table(
         page,
         scores,
-        _RANK | _AUCS | _FASHION,
-        "The weighted rank, and AUCs. The score is the predictive entropy, unless a control's name "
-        "gives another. The amount of ink needs no net: it shows how easy the task is.",
+        {"rank": ("Rank", 1)} | _AUCS,
+        "The score is the predictive entropy, unless the name gives another. The feature-space "
+        "detectors average over the ensemble's nets. The amount of ink needs no net: it shows how "
+        "easy the task is.",
     )
-    _table(page, scores, _FIT | {"ece": ("ECE", 4)}, "On the clean test digits.")
     if _can_pair(scores):
-        page.heading(f"{name}: differences from the ensemble")
-        page.figure(
-            figures.differences(results, backbone),
-            "Paired by seed, so that the luck of the modes that the methods share cancels.",
-        )
-        caption = "The method's figure minus the ensemble's. For NLL, lower is better."
-        _table(page, scores, _AUCS | _FASHION | _FIT, caption, paired_differences)
+        caption = "The method's AUC minus the deep ensemble's by entropy, in the same seed."
+        _table(page, scores, _AUCS, caption, paired_differences)
+    column = _main_column(scores)
+    theirs = rows[rows["score"].isin(["fragility", "mutual_information"])]
+    others = {score: summary(part)[column] for score, part in theirs.groupby("score")}
+    if others:
+        headings = {str(score): (str(score).replace("_", " ").capitalize(), 3) for score in others}
+        caption = f"{_AUCS[column][0]}, by the two other scores that several draws allow."
+        _table(page, pd.DataFrame(others), headings, caption)
+    fitted = scores.drop(
+        index=[*NOVELTIES, "max_softmax", "energy"], level="method", errors="ignore"
+    )
+    if fitted["nll"].notna().any():
+        _table(page, fitted, _FIT, "On the clean test images.")
 
 
 def _add_details(
     page: Page, results: Results, rows: pd.DataFrame, backbone: str, name: str
 ) -> None:
     page.heading(f"{name}: each distortion")
+    if _can_pair(summary(rows)):
+        page.figure(
+            figures.differences(results, backbone),
+            "Paired by seed, so that the luck of the modes that the methods share cancels.",
+        )
     page.figure(
-        figures.severity(results, backbone), "Means over the seeds. Dashed lines are controls."
+        figures.severity(results, backbone),
+        "Means over the seeds. Novelty is black, and controls are grey.",
     )
     means = aucs(rows).groupby(["method", "kind", "level"])["value"].mean()
     page.table(
@@ -243,6 +236,8 @@ def _add_details(
         ),
         "Mean AUCs, from the mildest severity to the strongest. Plain should be near 0.5.",
     )
+    further = {kind: (kind, 3) for kind in FURTHER_KINDS}
+    _table(page, summary(rows), further, "AUCs under the further changes, which set nothing.")
     if entropies := figures.entropies(results, backbone):
         page.figure(
             figures.histograms(entropies),
@@ -253,7 +248,8 @@ def _add_details(
     weights = ", ".join(f"{weight:.3f}" for weight in LEVEL_WEIGHTS.values())
     page.figure(
         figures.ranks(results, backbone),
-        "All methods and controls are ranked by AUC in each distortion and seed. The kinds count "
+        "All methods and controls are ranked by AUC in each distortion, in the seeds that ran "
+        "them all. The kinds count "
         f"alike, and the severities have the weights {weights}, the mildest first. A rank "
         "ignores how small a gap is.",
     )
@@ -263,27 +259,6 @@ def _add_details(
         "CPU time, as a mean over the seeds. Training includes the shared modes that a method "
         "uses. The first seed includes compilation.",
     )
-
-
-def _add_other_scores(
-    page: Page, results: Results, rows: pd.DataFrame, backbone: str, name: str
-) -> None:
-    holders = rows[rows["metric"] == "auc"].groupby("score", sort=False)["method"].unique()
-    for score, methods in holders.items():
-        if score == _HEADLINE or len(methods) < 2:
-            continue
-        scores, words = summary(rows, str(score)), str(score).replace("_", " ")
-        page.heading(f"{name}: {words} as the score")
-        page.paragraph(_MEANINGS.get(str(score), "") + "The paper uses entropy instead.")
-        fair = summary(_with_best_reference(rows), str(score))
-        _add_findings(page, fair, f"{words} (the ensemble has its own best near-OOD score)")
-        others = [LABELS[method] for method in rows["method"].unique() if method not in methods]
-        caption = f" These have none, and keep their own score: {'; '.join(others)}." * bool(others)
-        _table(page, scores, _RANK | _AUCS | _FASHION, f"AUCs of the {words}.{caption}")
-        if _can_pair(scores):
-            caption = "The same, minus the ensemble's in the same seed."
-            _table(page, scores, _AUCS | _FASHION, caption, paired_differences)
-        page.figure(figures.severity(results, backbone, str(score)), f"AUCs of the {words}.")
 
 
 def _add_method(page: Page, results: Results) -> None:

@@ -118,13 +118,10 @@ def tidy(cells: Iterable[xr.Dataset]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*_CELL, "metric", "score", "kind", "level", "value"])
 
 
-def aucs(table: pd.DataFrame, score: str = "entropy") -> pd.DataFrame:
-    """The AUC rows under this score. A method that lacks it is given its own first score."""
+def aucs(table: pd.DataFrame) -> pd.DataFrame:
+    """The AUC rows under each method's first score, which for draws is their entropy."""
     rows = table[table["metric"] == "auc"]
-    taken = rows.groupby("method")["score"].transform(
-        lambda scores: score if (scores == score).any() else scores.iloc[0]
-    )
-    return rows[rows["score"] == taken]
+    return rows[rows["score"] == rows.groupby("method")["score"].transform("first")]
 
 
 def weighted_rank(rows: pd.DataFrame) -> pd.Series:
@@ -141,13 +138,13 @@ def weighted_rank(rows: pd.DataFrame) -> pd.Series:
     return (ranks * weights).groupby(cells).sum() / weights.groupby(cells).sum()
 
 
-def summary(table: pd.DataFrame, score: str = "entropy") -> pd.DataFrame:
+def summary(table: pd.DataFrame) -> pd.DataFrame:
     """One row for each (backbone, method, seed), with NaN where a control has no such figure.
 
     The columns are the mean AUCs ``near`` (all twelve distortions), ``searched``, ``held_out``,
     ``further`` and each kind; ``rank``; and ``METRICS``.
     """
-    rows = aucs(table, score)
+    rows = aucs(table)
     groups = {"near": KINDS, "searched": SEARCHED_KINDS, "held_out": HELD_OUT_KINDS}
     groups |= {"further": FURTHER_KINDS}
     kinds = (*KINDS, "plain", *FURTHER_KINDS, FASHION, UNKNOWN_CLASS)

@@ -7,6 +7,7 @@ the training inputs of the same predicted class, joined with the predictive entr
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._net.model import BaseModel
 
-from .layer_inputs import LayerInput, by_input, real_tokens, shares_of, visit_layers
+from .layer_inputs import LayerInput, by_input, in_parts, real_tokens, shares_of, visit_layers
 
 GROUP = "novelty_detector"
 # The entropy's share in the harmonic mean of the two p-values. Whatever the layers say, the joint
@@ -36,6 +37,7 @@ class Layers:
 
     sites: tuple[str, ...]
     batch_first: tuple[bool, ...]
+    rows_at_once: int
 
     @property
     def names(self) -> list[str]:
@@ -113,7 +115,11 @@ class Detector(NamedTuple):
             }
         variables = {n: ([f"{n}_dim_{i}" for i in range(a.ndim)], a) for n, a in arrays.items()}
         variables["batch_first"] = ["layer"], np.array(self.layers.batch_first, np.int8)
-        return xr.Dataset(variables, {"layer": list(self.layers.sites)})
+        return xr.Dataset(
+            variables,
+            {"layer": list(self.layers.sites)},
+            {"rows_at_once": self.layers.rows_at_once},
+        )
 
     @classmethod
     def read(cls, model: BaseModel[Any], groups: dict[str, xr.Dataset]) -> "Detector | None":
@@ -131,7 +137,9 @@ class Detector(NamedTuple):
         for mode in range(len(parts["gaussians"]["mean"])):
             net, *rest = ({n: a[mode] for n, a in parts[part].items()} for part in Watcher._fields)
             watchers.append(Watcher(model._like_own(net), *(placed(model, one) for one in rest)))
-        layers = Layers(tuple(map(str, sites)), tuple(map(bool, first)))
+        layers = Layers(
+            tuple(map(str, sites)), tuple(map(bool, first)), int(group.attrs["rows_at_once"])
+        )
         return cls(layers, tuple(watchers), placed(model, parts["tables"]))
 
     def results(self, found: dict[str, np.ndarray]) -> dict[str, xr.Dataset]:
@@ -165,6 +173,14 @@ def features(
     Each is 1 + that, as a logarithm. Without the 1, an input near the training data's centre would
     look strange wherever a band has only an axis or two.
     """
+    arrays = model._arrays(watcher.net, frozen | watcher.net)
+    describe = partial(_features, model, layers, watcher, arrays)
+    return in_parts(model._network, describe, inputs, layers.rows_at_once)
+
+
+def _features(
+    model: BaseModel[Any], layers: Layers, watcher: Watcher, arrays: Arrays, inputs: Inputs
+) -> Any:
     xp, tokens = model._library.xp, real_tokens(model, inputs)
 
     def describe(number: int, vectors: Any) -> Any:
@@ -179,7 +195,6 @@ def features(
             [xp.sum(shares[..., None] * leverage, axis=1), xp.stack(rest, axis=1)], axis=1
         )
 
-    arrays = model._arrays(watcher.net, frozen | watcher.net)
     return xp.log1p(xp.stack(layers.visit(model, arrays, inputs, describe), axis=1))
 
 

@@ -1,5 +1,6 @@
 """``fit_novelty``: each layer's axes, what is typical along them, and how rare each score is."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ _RANK, _BANDS = 64, 4
 _SPARE_AXES, _SKETCH_PASSES = 16, 3
 _SKETCH_ROWS, _TYPICAL_ROWS, _HELD_OUT_ROWS = 1024, 4096, 4096
 _LEAST_ROWS = 20
+_CACHED_VALUES = 2**18
 _MOST_GROUPS, _LEAST_IN_GROUP = 32, 10
 # A group's covariance is shrunk to that of all, as if by so many rows, and then to its diagonal.
 _PRIOR_ROWS, _RIDGE = 30, 3e-3
@@ -151,11 +153,11 @@ class _Fit:
         rotated = batch.take(library.array(np.roll(np.arange(count), 1)))
         run = self.model._jit(_lengths)
         before, after = (run(net, self.frozen, inputs) for inputs in (batch, rotated))
-        found = {}
+        found, values = {}, 0
         for key in sorted(before.keys() & after.keys()):
             first = _has_batch_first(self.checked(before[key]), self.checked(after[key]), count)
             if first is not None:
-                found[key[1]] = first, key[2]
+                found[key[1]], values = (first, key[2]), values + len(before[key]) * key[2]
         if not found:
             raise ValueError(
                 "Novelty watches dense, convolutional and attention layers, but this net "
@@ -163,7 +165,9 @@ class _Fit:
                 "or evaluation.variance."
             )
         layouts, widths = zip(*found.values(), strict=True)
-        return Layers(tuple(found), layouts), list(widths)
+        # Each part reads all the weights again, so it should be at least as large as they are.
+        room = max(_CACHED_VALUES, sum(math.prod(a.shape) for a in (self.frozen | net).values()))
+        return Layers(tuple(found), layouts, math.ceil(room * count / values)), list(widths)
 
     def groups(self, net: Arrays, rows: _Rows) -> tuple[np.ndarray, np.ndarray]:
         """Each class's group, and each row's. The rare classes share group 0."""

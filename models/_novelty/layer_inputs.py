@@ -52,6 +52,15 @@ def visit_layers(network: Any, arrays: Arrays, inputs: Inputs, visit: Visit) -> 
     raise NotImplementedError(type(network))
 
 
+@singledispatch
+def in_parts(network: Any, function: Callable[[Inputs], Any], inputs: Inputs, rows: int) -> Any:
+    """``function(inputs)``, an array with a row for each input; on a CPU, so many rows at a time.
+
+    A convolution's patches are several times its input, and a whole batch's would leave the cache.
+    """
+    raise NotImplementedError(type(network))
+
+
 def by_input(values: Any, rows: int, batch_first: bool) -> Any:
     """From (position in the batch, …) to (input, position, …)."""
     xp, width = array_namespace(values), values.shape[-1]

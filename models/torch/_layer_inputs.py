@@ -1,6 +1,7 @@
 """Finding a module's layers among the functions that it calls, so that any module will do."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +10,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from pp_bounded.models._net.data import Inputs
+from pp_bounded.models._net.data import Inputs, windows
 from pp_bounded.models._net.mode import Arrays
-from pp_bounded.models._novelty.layer_inputs import LayerInput, Visit, Window, visit_layers
+from pp_bounded.models._novelty.layer_inputs import (
+    LayerInput,
+    Visit,
+    Window,
+    in_parts,
+    visit_layers,
+)
 
 from ._network import Network
 
@@ -27,6 +34,16 @@ def _(network: Network, arrays: Arrays, inputs: Inputs, visit: Visit) -> dict[st
     with _Watching(network, arrays, visit) as watching:
         network(arrays, inputs)
     return watching.found
+
+
+@in_parts.register
+def _(network: Network, function: Callable[[Inputs], Any], inputs: Inputs, rows: int) -> Any:
+    # Each call from Python costs more than a compiled loop's step, so the parts are larger.
+    parts = windows(inputs.rows, 4 * rows, overlap=False)
+    first = function(inputs.take(head := next(parts)[0]))
+    if first.device.type != "cpu" and head.stop < inputs.rows:
+        return torch.cat([first, function(inputs.take(slice(head.stop, None)))])
+    return torch.cat([first, *(function(inputs.take(part)) for part, _ in parts)])
 
 
 class _Watching(TorchFunctionMode):

@@ -20,7 +20,7 @@ FILES = {
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """A two-image MNIST whose only mirrors, /a/ and /b/, are on a loopback server."""
+    """A two-image MNIST whose home is a loopback server."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -37,7 +37,7 @@ def server(tmp_path, monkeypatch):
     server.requests = []
     server.files = {f"/a/{name}.gz": gzip.compress(content) for name, content in FILES.items()}
     source = _data._MNIST._replace(
-        mirrors=tuple(f"http://127.0.0.1:{server.server_port}/{name}/" for name in "ab"),
+        url=f"http://127.0.0.1:{server.server_port}/a/",
         checksums={name: hashlib.sha256(content).hexdigest() for name, content in FILES.items()},
     )
     monkeypatch.setattr(_data, "_MNIST", source)
@@ -106,17 +106,19 @@ def test_files_are_downloaded_once(server):
     assert server.requests == [f"/a/{IMAGES}.gz", f"/a/{LABELS}.gz"]
 
 
-def test_the_next_mirror_stands_in_for_a_missing_or_wrong_file(server):
-    server.files = {path.replace("/a/", "/b/"): body for path, body in server.files.items()}
-    server.files[f"/a/{LABELS}.gz"] = b"<html>Sign in</html>"
-    assert_is_the_sample(load_mnist("test"))
-
-
-def test_a_cut_off_download_is_named_and_not_cached(server, tmp_path):
-    server.files[f"/a/{IMAGES}.gz"] = server.files[f"/a/{IMAGES}.gz"][:-12]
-    with pytest.raises(OSError, match=f"(?s)PP_BOUNDED_DATA.*/a/{IMAGES}.gz is cut off.*404"):
+def test_a_missing_download_names_the_way_round_it(server):
+    server.files = {}
+    with pytest.raises(OSError, match=r"404.*PP_BOUNDED_DATA"):
         load_mnist("test")
-    assert not list((tmp_path / "cache" / "mnist").iterdir())
+
+
+def test_a_cut_off_download_is_named_and_the_next_call_fetches_it_again(server):
+    whole = server.files[f"/a/{IMAGES}.gz"]
+    server.files[f"/a/{IMAGES}.gz"] = whole[:-12]
+    with pytest.raises(ValueError, match=f"{IMAGES}.gz is cut off.*deleted"):
+        load_mnist("test")
+    server.files[f"/a/{IMAGES}.gz"] = whole
+    assert_is_the_sample(load_mnist("test"))
 
 
 def test_only_downloading_needs_pooch(server, tmp_path, monkeypatch):

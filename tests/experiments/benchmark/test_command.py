@@ -11,9 +11,9 @@ import tiny_benchmark
 import xarray as xr
 
 from pp_bounded.experiments._benchmark import cells as _benchmark_cells
-from pp_bounded.experiments._benchmark import command, modes, report, search
-from pp_bounded.experiments._benchmark.plan import PRESETS, modes_of, options_of
-from pp_bounded.experiments._benchmark.results import LABELS, read_results, summary
+from pp_bounded.experiments._benchmark import command, replicate, report, rivals, search
+from pp_bounded.experiments._benchmark.plan import BASELINES, PRESETS, modes_of, options_of
+from pp_bounded.experiments._benchmark.results import LABELS, RIVALS, read_results, summary
 from pp_bounded.experiments._cli import main
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -29,7 +29,7 @@ def tiny():
         tiny_benchmark.install(patch)
         patch.setattr(report, "write_report", lambda folder: folder / "report.html")
         yield
-    modes.model_of.cache_clear()
+    replicate.model_of.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,15 @@ def test_a_killed_run_keeps_its_results_and_the_next_makes_the_rest(resumed):
     assert "cell-cnn-map-0.nc" in left
     assert "cell-cnn-ink-0.nc" not in left
     assert left.items() <= stamps(folder).items()
-    assert set(read_results(folder).cells) == {("cnn", m, seed) for m in LABELS for seed in (0, 1)}
+    made, methods = (
+        read_results(folder).cells,
+        set(LABELS) - set(() if rivals.are_installed() else RIVALS),
+    )
+    assert {method for _, method, seed in made if seed == 0} == methods
+    assert {method for _, method, seed in made if seed == 1} == methods - {
+        *BASELINES,
+        "laplace_equal",
+    }
 
 
 def test_what_the_killed_run_made_is_what_another_makes_through_an_executor(resumed, monkeypatch):
@@ -67,14 +75,12 @@ def test_what_the_killed_run_made_is_what_another_makes_through_an_executor(resu
 
 def test_every_method_learns_the_strokes_and_the_csv_holds_its_figures(resumed):
     table = pd.read_csv(resumed[0] / "scores.csv")
-    scores = summary(table).drop(index="ink", level="method")
-    assert scores.notna().all(axis=None)
+    scores = summary(table).drop(index=["ink", *RIVALS], level="method", errors="ignore")
+    assert scores.drop(columns=["rank", "unknown_class"]).notna().all(axis=None)
     # Laplace draws lie on the distant shell. Guessing gets 15 of the 20 right once in 50 times.
     distant = scores.index.get_level_values("method").isin(["laplace", "laplace_equal"])
     assert (scores["accuracy"] >= np.where(distant, 0.75, 0.9)).all()
-    assert set(table.loc[table["score"] == "fragility", "method"]) == set(LABELS) - {
-        "map", "max_softmax", "energy", "ink",
-    }  # fmt: skip
+    assert (scores.loc["cnn", "map_novelty"]["noise"] > 0.9).all()
     ink = table.query("method == 'ink' and kind == 'thickening'")
     assert (ink["value"] == 1).all()
 
@@ -90,27 +96,25 @@ def test_the_controls_score_the_maps_own_logits(resumed):
 def test_the_search_scores_validation_digits_under_two_distortions(tiny, tmp_path, monkeypatch):
     seen = []
 
-    def scored(model, idata, digits):
-        seen.append(digits)
-        return _benchmark_cells.scored(model, idata, digits)
+    def scored(sources, fit, idata):
+        seen.append(fit.images)
+        return _benchmark_cells.scored(sources, fit, idata)
 
-    trials = [trial for trial in search.TRIALS if trial.change in ("none", "fine-tuned")]
-    monkeypatch.setattr(search, "TRIALS", trials)
+    monkeypatch.setattr(search, "TRIALS", {"ensemble": search.TRIALS["ensemble"]})
     monkeypatch.setattr(search, "TRAINING_DIGITS", 128)
-    monkeypatch.setattr(search, "_CLEAN_DIGITS", 20)
-    monkeypatch.setattr(search, "_DISTORTED_DIGITS", 4)
+    monkeypatch.setattr(search, "_DIGITS", 4)
     monkeypatch.setattr(search, "scored", scored)
     assert main(["benchmark", "--search", "--out", str(tmp_path)]) == 0
     table = pd.read_csv(tmp_path / "search.csv")
-    assert table["method"].tolist() == ["ensemble", "bounded_mala", "bounded_mala"]
-    assert table["auc_fragility"].between(0, 1).all()
+    assert table["score"].tolist() == ["entropy", "fragility", "mutual_information", "novelty"]
+    assert table["auc"].between(0, 1).all()
     assert set(seen[0].images["kind"].values) == {"clean", "thickening", "fracture"}
-    np.testing.assert_array_equal(seen[0].inputs[:20], tiny_benchmark.strokes("train").x[128:148])
+    np.testing.assert_array_equal(seen[0].inputs[:4], tiny_benchmark.strokes("train").x[152:156])
 
 
 def test_the_paper_preset_has_the_papers_epochs_and_rates():
     budget = PRESETS["paper"].budgets["resnet18"]
-    assert (budget.sgd_rate, budget.training_digits, budget.layers) == (1e-3, 54_000, None)
+    assert (budget.sgd_rate, budget.training_images) == (1e-3, 54_000)
     assert modes_of("ensemble", budget) == [(20, number) for number in range(5)]
     assert modes_of("lbmala_paper", budget) == modes_of("swag", budget) == [(10, 0)]
     assert options_of("lbmala_paper", budget) == {

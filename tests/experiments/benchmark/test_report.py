@@ -10,22 +10,24 @@ from scipy.special import ndtr, ndtri
 
 from pp_bounded.experiments._benchmark import figures
 from pp_bounded.experiments._benchmark.distortions import CONDITIONS
-from pp_bounded.experiments._benchmark.report import (
-    _add_each_score,
-    _with_best_reference,
-    findings,
-    write_report,
+from pp_bounded.experiments._benchmark.report import verdict, write_report
+from pp_bounded.experiments._benchmark.results import (
+    FURTHER_KINDS,
+    LABELS,
+    OURS,
+    Results,
+    cell_name,
+    summary,
+    tidy,
 )
-from pp_bounded.experiments._benchmark.results import LABELS, Results, cell_name, summary, tidy
 from pp_bounded.experiments._folder import StudyFolder
-from pp_bounded.experiments._page import Page
 
-KINDS = ["clean", *(c.kind for c in CONDITIONS), "fashion"]
-LEVELS = np.array([0, *(c.level for c in CONDITIONS), 0])
+KINDS = ["clean", *(c.kind for c in CONDITIONS), *FURTHER_KINDS, "fashion"]
+LEVELS = np.array([0, *(c.level for c in CONDITIONS), *[0] * 6])
 COORDS = {"kind": ("condition", KINDS), "level": ("condition", LEVELS)}
 SETTINGS = {"preset": "<tiny>", "budgets": {"cnn": {"training_epochs": 7}}}
 GALLERY = xr.DataArray(
-    np.arange(14, dtype="uint8")[:, None, None, None] * np.ones((2, 28, 28), "uint8"),
+    np.arange(19, dtype="uint8")[:, None, None, None] * np.ones((2, 28, 28), "uint8"),
     dims=["condition", "input", "row", "column"],
     coords={name: (dim, values[:-1]) for name, (dim, values) in COORDS.items()},
 )
@@ -82,57 +84,50 @@ def html(cells, tmp_path_factory):
     return page_of(tmp_path_factory.mktemp("benchmark"), cells)
 
 
-def test_the_page_holds_its_eight_figures_and_needs_no_other_file(html):
+def test_the_page_holds_its_seven_figures_and_needs_no_other_file(html):
     sources = re.findall(r'(?:src|href)="([^"]{22})', html)
-    assert sources == ["data:image/png;base64,"] * 8
+    assert sources == ["data:image/png;base64,"] * 7
 
 
 def test_the_tables_give_the_known_aucs_and_their_paired_difference(html):
-    scores, _, gaps, each, *_ = rows_of(html, "lbMALA, ours")
+    scores, gaps, other, fit, each, *_ = rows_of(html, "Our chain")
     ours, theirs = (near(0.6) + near(0.61)) / 2, (near(0.3) + near(0.31)) / 2
     assert float(scores[1].split()[0]) == pytest.approx(ours, abs=0.002)
     assert float(gaps[0].split()[0]) == pytest.approx(ours - theirs, abs=0.002)
+    assert (other[0], fit[1].split()[0]) == (scores[1], "0.0400")
     assert each[0] == "0.500"
 
 
 def test_the_ink_control_has_an_auc_but_no_accuracy(html):
-    scores, gaps, *_ = rows_of(html, "Amount of ink (control)")
+    scores, *_ = rows_of(html, "Amount of ink (control)")
     assert float(scores[1].split()[0]) == pytest.approx(near(0.1), abs=0.002)
-    assert gaps[-2:] == ["–"] * 2
+    assert len(rows_of(html, "Amount of ink")) == len(rows_of(html, "Our chain")) - 2
     assert not re.search(r"\bnan\b", re.sub("<img.*?>", "", html))
 
 
-def test_the_page_states_the_weights_the_budgets_and_the_other_scores(html):
+def test_the_page_states_the_weights_and_the_budgets(html):
     assert "0.500, 0.333, 0.167" in html
     assert rows_of(html, "training epochs") == [["7"]]
     assert "The &lt;tiny&gt; preset" in html
-    assert "mutual information as the score" in html
 
 
-def test_a_score_that_only_hurts_the_ensemble_is_no_gain_over_its_best():
-    both = ("entropy", "fragility")
-    ensemble, page = cell("ensemble", 0, 0.5, both), Page("")
-    ensemble["values"][1] = cell("ensemble", 0, 0.1)["values"].values[0]
-    rows = tidy([ensemble, cell("bounded_mala", 0, 0.5, both)])
-    assert findings(summary(_with_best_reference(rows), "fragility"))[1][1] == "missed"
-    _add_each_score(page, rows)
-    (gain, over_best) = rows_of(page.html(), "fragility")[0][2:]
-    assert float(gain) == pytest.approx(near(0.5) - near(0.1), abs=0.002)
-    assert float(over_best) == 0
+def test_the_verdict_names_the_winner_and_splits_our_difference_into_its_causes():
+    slopes = {"map": 0.1, "ensemble": 0.2, "map_novelty": 0.5, "ensemble_novelty": 0.7, OURS: 0.6}
+    slopes |= {"knn": 0.3, "gram": 0.9}
+    text = verdict(summary(tidy([cell(name, 0, slope) for name, slope in slopes.items()])))
+    assert "by “Gram matrices”" in text
+    pairs = [(0.9, 0.2), (0.6, 0.9), (0.5, 0.1), (0.7, 0.5), (0.6, 0.7)]
+    found = [float(number) for number in re.findall(r"-?0\.\d+", text.replace("−", "-"))]
+    assert found == pytest.approx([near(0.9), *(near(a) - near(b) for a, b in pairs)], abs=0.002)
 
 
-def test_the_verdicts_follow_the_results(cells):
-    def verdicts(cells):
-        return [verdict for _, verdict, _ in findings(summary(tidy(cells)))]
-
-    assert verdicts(cells) == ["met", "met", "met", "met", "missed"]
-    worse = [cell("bounded_mala", s, 0.2 + 0.01 * s, accuracy=0.98 + 0.015 * s) for s in range(2)]
-    expected = ["missed", "missed", "missed", "missed, within the noise", "met"]
-    assert verdicts(cells[:2] + worse) == expected
+def test_a_method_does_not_win_by_having_run_only_in_a_lucky_seed():
+    cells = [cell("ensemble", 0, 0.9), cell("ensemble", 1, 0.1), cell("swag", 0, 0.8)]
+    assert "by “Deep ensemble”" in verdict(summary(tidy(cells)))
 
 
 def test_the_severity_figure_draws_each_methods_mean(cells):
-    line = figures.severity(results_of(cells), "cnn").axes[0].lines[1]
+    line = figures.severity(results_of(cells), "cnn").axes[0].lines[0]
     expected = ndtr(np.outer([0.6, 0.61], [1, 2, 3]) / 2**0.5).mean(axis=0)
     assert line.get_label() == LABELS["bounded_mala"]
     np.testing.assert_allclose(line.get_ydata(), expected, atol=0.002)
@@ -156,4 +151,4 @@ def test_a_run_that_has_only_begun_gets_a_page_without_intervals(tmp_path, monke
     html = page_of(tmp_path, [cell("map", 0, 0.3)])
     assert "One seed ran" in html
     assert "\xa0±" not in html
-    assert "Verdict" not in html
+    assert "The best mean AUC is" in html

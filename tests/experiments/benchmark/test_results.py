@@ -30,10 +30,16 @@ def test_the_mildest_severity_counts_most_in_the_rank_and_ties_share_it():
     assert ranks["cnn", "swag", 0] == pytest.approx((3 * 2 + 2 * 1.5 + 1 * 1) / 6)
 
 
-def test_a_method_that_lacks_a_score_keeps_its_own():
+def test_a_seed_that_lacks_a_method_gives_no_ranks():
+    both = table({("map", "entropy"): [0.5] * 3, ("swag", "entropy"): [0.6] * 3})
+    alone = both[both["method"] == "map"].assign(seed=1)
+    assert weighted_rank(pd.concat([both, alone]))["cnn", "map"].to_dict() == {0: 2}
+
+
+def test_each_method_is_judged_by_its_first_score():
     pairs = [("swag", "entropy"), ("swag", "fragility"), ("map", "entropy"), ("ink", "ink")]
-    rows = aucs(table({pair: [0.5] for pair in pairs}), "fragility")
-    assert set(zip(rows["method"], rows["score"], strict=True)) == set(pairs[1:])
+    rows = aucs(table({pair: [0.5] for pair in pairs}))
+    assert set(zip(rows["method"], rows["score"], strict=True)) == {pairs[0], *pairs[2:]}
 
 
 def test_paired_intervals_are_those_of_the_paired_t_test():

@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pp_bounded import evaluation as ev
-from pp_bounded.models._novelty.layer_inputs import visit_layers
+from pp_bounded.models._net.data import Inputs
+from pp_bounded.models._novelty.layer_inputs import in_parts, visit_layers
 from pp_bounded.models.torch import as_model, as_predictor, fit_novelty, predict
 
 
@@ -35,6 +36,11 @@ def test_a_convolution_is_its_patches_times_its_kernel(options):
     net, x = nn.Conv2d(3, 4, (3, 2), bias=False, **options), torch.randn(2, 3, 7, 6)
     product = vectors(net, x)["weight"] @ net.weight.permute(2, 3, 1, 0).reshape(-1, 4)
     torch.testing.assert_close(product, net(x).permute(0, 2, 3, 1).reshape(-1, 4))
+
+
+def test_a_batch_that_is_scored_in_parts_keeps_its_rows():
+    network, x = as_model(nn.Linear(1, 1))._network, torch.arange(11.0)
+    assert in_parts(network, lambda part: 2 * part.args[0], Inputs((x,), {}), 1).equal(2 * x)
 
 
 class Unusual(nn.Module):
