@@ -45,10 +45,10 @@ class Layers:
         return short if len(set(short)) == len(short) else list(self.sites)
 
     def visit(self, model: BaseModel[Any], arrays: Arrays, inputs: Inputs, visit: Any) -> list[Any]:
-        """``visit(number, vectors)`` of each."""
+        """``visit(number, input)`` of each."""
 
         def watched(site: str, given: LayerInput) -> Any:
-            return visit(self.sites.index(site), given.vectors()) if site in self.sites else None
+            return visit(self.sites.index(site), given) if site in self.sites else None
 
         found = visit_layers(model._network, arrays, inputs, watched)
         if missing := [site for site in self.sites if site not in found]:
@@ -183,11 +183,13 @@ def _features(
 ) -> Any:
     xp, tokens = model._library.xp, real_tokens(model, inputs)
 
-    def describe(number: int, vectors: Any) -> Any:
+    def describe(number: int, given: LayerInput) -> Any:
         axes, bands = watcher.axes[str(number)], watcher.bands[str(number)]
-        vectors = xp.astype(vectors, axes.dtype, copy=False)
-        along, length = vectors @ axes, xp.sum(vectors * vectors, axis=1, keepdims=True)
-        leverage = xp.clip((along * along) @ bands[:-1] + length * bands[-1], min=0.0)
+        # With the positions last, so that the sums over a few bands run along whole rows.
+        leverage = bands[:-1].T @ xp.square(given.times(axes)).T
+        if axes.shape[0] > axes.shape[1]:
+            leverage += bands[-1][:, None] * given.squared_lengths()
+        leverage = xp.clip(leverage, min=0.0).T
         leverage = by_input(leverage, inputs.rows, layers.batch_first[number])
         shares, whole = shares_of(tokens, leverage), xp.sum(leverage, axis=2)
         rest = xp.sum(shares * xp.sqrt(whole), axis=1), xp.max(xp.sign(shares) * whole, axis=1)

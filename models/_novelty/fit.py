@@ -20,7 +20,7 @@ from pp_bounded.models._pipeline.draws import NetDraws
 from pp_bounded.models._pipeline.layer_region import DAMPING
 
 from .detector import GROUP, Detector, Layers, Watcher, features, groups_of_inputs, placed
-from .layer_inputs import by_input, real_tokens, shares_of, visit_layers
+from .layer_inputs import LayerInput, by_input, real_tokens, shares_of, visit_layers
 
 # A layer keeps this many axes. All the others form one band, of their mean eigenvalue.
 _RANK, _BANDS = 64, 4
@@ -235,7 +235,7 @@ def _lengths(model: BaseModel[Any], net: Arrays, frozen: Arrays, inputs: Inputs)
     """(place in the order, site, width) → the length of each vector that a layer meets."""
     xp = model._library.xp
 
-    def lengths(site: str, given: Any) -> tuple[int, Any]:
+    def lengths(site: str, given: LayerInput) -> tuple[int, Any]:
         vectors = given.vectors()
         return vectors.shape[1], xp.linalg.vector_norm(vectors, axis=1, keepdims=True)
 
@@ -259,8 +259,8 @@ def _times_moments(
     """For each layer, Σ aaᵀ times its basis, with the diagonal of Σ aaᵀ as one more column."""
     xp, tokens = model._library.xp, real_tokens(model, inputs)
 
-    def multiply(number: int, vectors: Any) -> Any:
-        basis = bases[number]
+    def multiply(number: int, given: LayerInput) -> Any:
+        basis, vectors = bases[number], given.vectors()
         vectors = by_input(xp.astype(vectors, basis.dtype), inputs.rows, layers.batch_first[number])
         vectors = vectors * xp.sqrt(shares_of(tokens, vectors))[..., None]
         vectors = xp.reshape(vectors, (-1, len(basis)))

@@ -20,10 +20,14 @@ class Window(NamedTuple):
 
 
 class LayerInput(NamedTuple):
-    """``values`` have the channels last. A convolution's are padded, and have ``windows``."""
+    """``values`` have the channels last. A convolution's are padded, and have ``windows``.
+
+    ``convolve`` is ``times``, where the back end has a faster way than through the patches.
+    """
 
     values: Any
     windows: tuple[Window, ...] = ()
+    convolve: Callable[[Any], Any] | None = None
 
     def vectors(self) -> Any:
         """One row for each position in the batch: a token, a patch, or a whole input."""
@@ -35,6 +39,19 @@ class LayerInput(NamedTuple):
                 [values[..., tap, *[slice(None)] * from_end] for tap in taps], axis=-1
             )
         return xp.reshape(values, (-1, values.shape[-1]))
+
+    def times(self, matrix: Any) -> Any:
+        """``vectors() @ matrix``."""
+        xp = array_namespace(matrix)
+        if self.convolve is None:
+            return xp.astype(self.vectors(), matrix.dtype, copy=False) @ matrix
+        return xp.reshape(self.convolve(matrix), (-1, matrix.shape[1]))
+
+    def squared_lengths(self) -> Any:
+        """Of the ``vectors()``."""
+        xp = array_namespace(self.values)
+        squares = xp.linalg.vector_norm(self.values, axis=-1, keepdims=True) ** 2
+        return xp.sum(LayerInput(squares, self.windows).vectors(), axis=1)
 
 
 Visit = Callable[[str, LayerInput], Any]

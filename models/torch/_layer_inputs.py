@@ -145,4 +145,14 @@ def _convolved(given: dict[str, Any], *, transposed: bool) -> LayerInput:
     else:
         totals = [2 * side for side in for_each_axis(0 if padding == "valid" else padding)]
     edges = [edge for total in reversed(totals) for edge in (total // 2, total - total // 2)]
-    return LayerInput(functional.pad(x, [0, 0, *edges]).contiguous(), windows)
+    x, native = (
+        functional.pad(x, [0, 0, *edges]).contiguous(),
+        getattr(functional, f"conv{len(sizes)}d"),
+    )
+
+    def convolve(matrix: Tensor) -> Tensor:
+        kernel = matrix.T.reshape(matrix.shape[1], *sizes, -1).movedim(-1, 1)
+        image = x.to(matrix.dtype).movedim(-1, -1 - len(sizes))
+        return native(image, kernel, None, strides, 0, dilations).movedim(-1 - len(sizes), -1)
+
+    return LayerInput(x, windows, convolve)

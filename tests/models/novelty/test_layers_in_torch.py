@@ -17,10 +17,10 @@ def seeded():
     torch.manual_seed(0)
 
 
-def vectors(net, x):
+def vectors(net, x, visit=lambda one: one.vectors().clone()):
     model = as_model(net)
     inputs = model._read(x, None).inputs
-    return visit_layers(model._network, model._values, inputs, lambda _, one: one.vectors().clone())
+    return visit_layers(model._network, model._values, inputs, lambda _, one: visit(one))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -34,8 +34,11 @@ def vectors(net, x):
 )
 def test_a_convolution_is_its_patches_times_its_kernel(options):
     net, x = nn.Conv2d(3, 4, (3, 2), bias=False, **options), torch.randn(2, 3, 7, 6)
-    product = vectors(net, x)["weight"] @ net.weight.permute(2, 3, 1, 0).reshape(-1, 4)
-    torch.testing.assert_close(product, net(x).permute(0, 2, 3, 1).reshape(-1, 4))
+    kernel = net.weight.detach().permute(2, 3, 1, 0).reshape(-1, 4)
+    given = vectors(net, x, lambda one: one)["weight"]
+    for product in (given.vectors() @ kernel, given.times(kernel)):
+        torch.testing.assert_close(product, net(x).permute(0, 2, 3, 1).reshape(-1, 4))
+    torch.testing.assert_close(given.squared_lengths(), given.vectors().square().sum(dim=1))
 
 
 def test_a_batch_that_is_scored_in_parts_keeps_its_rows():
