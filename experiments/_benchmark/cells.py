@@ -51,8 +51,10 @@ class Fit(NamedTuple):
 
 
 def fits_of(replicate: Replicate) -> list[str]:
-    left_out = BASELINES if replicate.seed >= replicate.budget.baseline_seeds else ()
-    return [f for f in FITS if f not in left_out and (f != "rivals" or rivals.are_installed())]
+    budget = replicate.budget
+    seeds = dict.fromkeys(BASELINES, budget.baseline_seeds) | {"bounded_mala": budget.chain_seeds}
+    seeds["rivals"] = budget.seeds if rivals.are_installed() else 0
+    return [fit for fit in FITS if replicate.seed < seeds.get(fit, budget.seeds)]
 
 
 def draws_of(
