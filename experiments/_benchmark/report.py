@@ -47,7 +47,7 @@ _AUCS = {
 _FIT = {"accuracy": ("Accuracy", 4), "nll": ("NLL", 4), "ece": ("ECE", 4)}
 # From the plain net to our whole recipe, one change at a time.
 _STEPS = (
-    ("the score (novelty in place of one net's entropy)", "map_novelty", "map"),
+    ("the score itself", "map_novelty", "map"),
     ("the other modes", "ensemble_novelty", "map_novelty"),
     ("the chain", OURS, "ensemble_novelty"),
 )
@@ -114,17 +114,20 @@ def verdict(scores: pd.DataFrame) -> str:
     text = [f"The best mean AUC is {means[best]:.3f}, by {_quoted(best)}."]
     if REFERENCE in means and best != REFERENCE:
         text.append(f"Against the deep ensemble's entropy that is {over(best, REFERENCE)}.")
-    if OURS in means and (present := [name for name in RIVALS if name in means]):
+    ours = next((name for name in NOVELTIES if name in means), None)
+    if ours and (present := [name for name in RIVALS if name in means]):
         rival = str(means[present].idxmax())
         text.append(
-            f"{_quoted(OURS)} stands at {over(OURS, rival)} against the best feature-space "
+            f"{_quoted(ours)} stands at {over(ours, rival)} against the best feature-space "
             f"detector, {_quoted(rival)}."
         )
-    if all(name in means for _, *pair in _STEPS for name in pair):
-        steps = [f"{over(method, other)} from {what}" for what, method, other in _STEPS]
-        text.append(
-            f"Its difference from a single net is {', '.join(steps[:-1])}, and {steps[-1]}."
-        )
+    steps = [f"{over(*pair)} from {what}" for what, *pair in _STEPS if {*pair} <= {*means.index}]
+    if steps:
+        text.append(f"Against a single net's entropy, novelty gets {'; '.join(steps)}.")
+    if scores.index.unique("seed").size > 1 and any(
+        "±" not in sentence for sentence in text[1:] + steps
+    ):
+        text.append("A figure without ± comes from one seed.")
     return " ".join(text)
 
 
