@@ -1,12 +1,14 @@
 """The options that several commands have, each defined once. It imports nothing slow."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 
 def add_seed(parser: argparse.ArgumentParser, use: str) -> None:
-    parser.add_argument("--seed", type=_seed, default=0, help=f"for {use} (default: %(default)s)")
+    parser.add_argument(
+        "--seed", type=whole(0, 2**32 - 1), default=0, help=f"for {use} (default: %(default)s)"
+    )
 
 
 def add_study(parser: argparse.ArgumentParser, name: str, minutes: Mapping[str, float]) -> None:
@@ -42,7 +44,12 @@ def duration(minutes: float) -> str:
     return f"about {minutes / 60:.0f} hours" if minutes < 4320 else f"{minutes / 1440:.0f} days"
 
 
-def _seed(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 2**32):
-        raise argparse.ArgumentTypeError(f"give a whole number from 0 to 2**32 - 1, not {text!r}")
-    return int(text)
+def whole(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise argparse.ArgumentTypeError(
+                f"give a whole number from {low} to {high}, not {text!r}"
+            )
+        return int(text)
+
+    return parse

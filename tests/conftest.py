@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 
@@ -106,6 +107,9 @@ def pytest_configure(config):
         folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    # ArviZ 0.23 writes a file at its first import each day, and fails if two workers do at once.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        import arviz  # noqa: F401
 
 
 def pytest_collection_modifyitems(items):

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -50,7 +51,7 @@ def test_each_folder_imports_only_the_layers_below_it(folder):
 def test_evaluation_and_the_shared_mathematics_start_without_jax_or_torch(tmp_path):
     paths = (path.relative_to(ROOT) for path in (ROOT / "pp_bounded").rglob("*.py"))
     shared = [
-        ".".join(path.with_suffix("").parts)
+        ".".join(path.with_suffix("").parts).removesuffix(".__init__")
         for path in paths
         if path.parts[1] not in ("_jax", "pyro")
     ]
@@ -109,11 +110,10 @@ def test_the_demo_runs_from_the_wheel_beside_a_users_own_modules(installed, tmp_
         (tmp_path / name).write_text("raise ImportError('the user has this name')")
     code = "from pp_bounded.experiments._cli import main; raise SystemExit(main(['demo']))"
     output = python("-S", "-c", code, cwd=tmp_path, env=installed)
-    row = next(line for line in output.splitlines() if line.startswith("BoundedMALA"))
-    accuracy, _, auc = map(float, row.split()[1:])
-    assert accuracy > 0.95
-    assert auc > 0.85
-    assert "every chain moved" in output
+    rows = re.findall(r"^(the mode|\w+ draws) +(\S+) +(\S+) +\S+$", output, re.MULTILINE)
+    nll = {name: float(value) for name, _, value in rows}
+    assert nll["bounded draws"] < min(nll["the mode"], nll["unbounded draws"])
+    assert "100% of the bounded draws lie in the outer tenth" in output
     saved = xr.open_dataset(tmp_path / "pp-bounded-demo/digits.nc", group="posterior")
     assert saved["hidden.0.kernel"].std("draw").min() > 0
     assert (tmp_path / "pp-bounded-demo/digits.png").read_bytes().startswith(b"\x89PNG")

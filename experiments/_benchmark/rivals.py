@@ -110,7 +110,8 @@ def _gram(seen: list[Any], y: Any, *, orders: int, image: bool) -> Any:
     import torch
     from pytorch_ood.detector import Gram
 
-    first, present = int(not image), []
+    first = int(not image)
+    present: list[Any] = []
 
     def layer(number: int, given: Any) -> Any:
         if number == first:

@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from pp_bounded.experiments._options import whole
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -31,8 +33,7 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--date-order", choices=["day-first", "month-first", "year-first"])
     group.add_argument(
         "--last-year",
-        type=int,
-        choices=range(1800, 2201),
+        type=whole(1800, 2200),
         metavar="YEAR",
         help="the latest year that two digits can stand for",
     )

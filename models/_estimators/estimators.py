@@ -159,7 +159,8 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
         means, sds = output.reshape(self._num_draws, 2, -1, 1).swapaxes(0, 1)
         middle, unit = np.median(means, axis=0), np.median(sds, axis=0)
         ends = np.hstack([(means - 7 * sds).min(axis=0), (means + 7 * sds).max(axis=0)])
-        grid = middle + unit * np.sinh(np.linspace(*np.arcsinh((ends - middle) / unit).T, _NODES).T)
+        low, high = np.arcsinh((ends - middle) / unit).T
+        grid = middle + unit * np.sinh(np.linspace(low, high, _NODES).T)
         height, below = np.zeros_like(grid), np.zeros_like(grid)
         for mean, sd in zip(means, sds, strict=True):
             z = (grid - mean) / sd

@@ -115,7 +115,9 @@ class Chains:
         height = bucket(len(visits) + 1, _LEAST_ROWS)
         self.problem = Problem(
             _pad(rows.x, (height, self.padded.sizes[0])),
-            *(_pad(values, (height,)) for values in (rows.y, weights * batches, rows.rounding)),
+            _pad(rows.y, (height,)),
+            _pad(weights * batches, (height,)),
+            _pad(rows.rounding, (height,)),
             self.flat(settings.prior_sds),
             _pad(np.zeros(net.sizes[-1]), (outputs,), _IMPOSSIBLE),
         )
@@ -158,7 +160,9 @@ class Chains:
         """
         shapes, epochs, sds = self.net.shapes, self.settings.epochs, self.settings.prior_sds
         is_free = {n: n.endswith(("kernel", "bias")) and n != "noise.kernel" for n in shapes}
-        start = {name: is_free[name] * generator.normal(0, 0.5, s) for name, s in shapes.items()}
+        start: dict[str, Any] = {
+            name: is_free[name] * generator.normal(0, 0.5, s) for name, s in shapes.items()
+        }
         for name in shapes:
             if name == LOG_NOISE:
                 start[name] = -PRIOR_MEANS[name] / sds[name]
@@ -272,7 +276,7 @@ def sample_table(
         folder = None
         if checkpoint is not None:
             probes = {"X": {"x": rows.x}, "y": {"y": rows.y}, "sample_weight": {"w": rows.weights}}
-            probes["prior_scale"] = {"sds": list(settings.prior_sds.values())}
+            probes["prior_scale"] = {"sds": np.array([*settings.prior_sds.values()])}
             known = asdict(net) | asdict(replace(settings, prior_sds={}))
             folder = exits.enter_context(opened(checkpoint, "fit", Fingerprint(known, probes, {})))
         shared = chains, folder, progress_bar and executor is None

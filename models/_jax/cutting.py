@@ -20,7 +20,8 @@ def cut(output: Callable[..., Any], mode: Mode, sites: Any, row: Inputs) -> Cut 
     jaxpr, count = traced.jaxpr, len(mode.weights)
     arrays = jaxpr.invars[: count + len(mode.frozen)]
     moving, varying = set(map(id, arrays[:count])), set(map(id, jaxpr.invars[len(arrays) :]))
-    lower, upper = [], []
+    lower: list[Any] = []
+    upper: list[Any] = []
     for equation in jaxpr.eqns:
         read = set(map(id, equation.invars))
         reached = moving if read & moving else varying if read & varying else set()

@@ -35,7 +35,8 @@ Found = list[tuple[str, LayerInput]]
 def _(network: Network, arrays: Arrays, inputs: Inputs, visit: Visit) -> dict[str, Any]:
     program = jax.make_jaxpr(network.apply)(arrays, inputs)
     names = [name if name in network.sites else None for name in sorted(arrays)]
-    given, layers = jax.tree.leaves((arrays, inputs)), {}
+    given = jax.tree.leaves((arrays, inputs))
+    layers: dict[str, Any] = {}
 
     def values() -> list[jax.Array]:
         origins = [*names, *[_DATA] * (len(given) - len(names))]
@@ -68,7 +69,7 @@ def _layers_in(program: Any, arguments: Sequence[Any], origins: Sequence[Any]) -
     jaxpr = getattr(program, "jaxpr", program)
     known, chosen = dict(zip(map(id, jaxpr.invars), origins, strict=True)), []
     for equation in jaxpr.eqns:
-        sources = [known.get(id(variable)) for variable in equation.invars]
+        sources: list[Any] = [known.get(id(variable)) for variable in equation.invars]
         weights = next((source for source in sources if isinstance(source, str)), None)
         known |= dict.fromkeys(map(id, equation.outvars), _DATA if _DATA in sources else weights)
         if weights and _DATA in sources:
@@ -86,7 +87,7 @@ def _layers_in(program: Any, arguments: Sequence[Any], origins: Sequence[Any]) -
         elif kind == "scan":
             found += _layers_in_loop(equation, operands, sources)
         elif kind == "conv_general_dilated" and side == 0:
-            found.append((sources[1], _convolved(*operands, params)))
+            found.append((sources[1], _convolved(operands[0], operands[1], params)))
         elif kind == "dot_general":
             axes = tuple(params["dimension_numbers"][0][side])
             if axes and (use := (id(equation.invars[side]), axes)) not in seen:
@@ -103,7 +104,7 @@ def _convolved(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> Layer
     if params["feature_group_count"] > 1 or max(params["lhs_dilation"], default=1) > 1:
         # Whole patches would cost many times what a grouped or transposed convolution does.
         return LayerInput(x)
-    edges = [(0, 0, 0), *((*pair, 0) for pair in params["padding"]), (0, 0, 0)]
+    edges = [(0, 0, 0), *((low, high, 0) for low, high in params["padding"]), (0, 0, 0)]
     sizes = (kernel.shape[axis] for axis in taps)
     windows = map(Window, sizes, params["window_strides"], params["rhs_dilation"])
     return LayerInput(jax.lax.pad(x, jnp.zeros((), x.dtype), edges), tuple(windows))

@@ -193,7 +193,7 @@ def _site(name: str, shape: tuple[int, ...]) -> Site:
 
 
 def _signature_after_params(apply_fn: Any) -> inspect.Signature:
-    inner = apply_fn.func if isinstance(apply_fn, partial) else apply_fn
+    inner: Any = apply_fn.func if isinstance(apply_fn, partial) else apply_fn
     try:
         # Linen's apply passes its arguments on to the module's __call__.
         if getattr(inner, "__name__", "") == "apply" and callable(getattr(inner, "__self__", None)):

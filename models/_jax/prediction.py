@@ -177,7 +177,7 @@ def _novelty(model: NetModel, predictor: Predictor, inputs: Inputs) -> jax.Array
 
 def _outputs(mixture: Mixture, inputs: Inputs) -> Arrays:
     sets = mixture.weights, mixture.frozen
-    return jax.lax.map(lambda arrays: mixture.model._summaries(*arrays, inputs), sets)
+    return jax.lax.map(lambda pair: mixture.model._summaries(pair[0], pair[1], inputs), sets)
 
 
 def predict_draw(model: NetModel, weights: Arrays, frozen: Arrays, x: Any) -> dict[str, np.ndarray]:

@@ -150,7 +150,7 @@ class OptaxDescent(Descent):
         self._normalize = network.normalize is not None and set(network.sites) <= set(trained)
         self._batches = shuffled_batches(order_key, data.size, steps.batch_size)
         self._first_batch = next(shuffled_batches(order_key, data.size, steps.batch_size))
-        self._state = trained, _optimizer(self._optimizer, steps.rate, steps.count).init(trained)
+        self._state = trained, _optimizer(self._optimizer, steps.rate, steps.total).init(trained)
 
     def loss(self) -> float:
         return self._after([self._first_batch])[1]
@@ -174,7 +174,7 @@ class OptaxDescent(Descent):
         compiled = self._model._jit(_take_steps, static_argnames=("optimizer", "normalize"))
         state, loss = compiled(
             self._state, self._fixed, self._data, (rows, self._masks(len(rows))), len(batches),
-            self._steps.rate, self._steps.count, optimizer=self._optimizer,
+            self._steps.rate, self._steps.total, optimizer=self._optimizer,
             normalize=self._normalize,
         )  # fmt: skip
         return state, float(loss)

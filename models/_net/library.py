@@ -45,8 +45,8 @@ class Library:
     name: str
     xp: Any
     dist: Any
-    categorical: tuple[type, ...]
-    bernoulli: tuple[type, ...]
+    categorical: tuple[type[Any], ...]
+    bernoulli: tuple[type[Any], ...]
     array: Callable[[Any], Any]
     known: Callable[[Any], np.ndarray | None]
     biject_to: Callable[[Any], Any]

@@ -58,7 +58,7 @@ class Net(Protocol):
     def has_channels_first(self, ndim: int) -> bool:
         """Whether, by its library's custom, an output with so many axes may have them first."""
 
-    def __call__(self, arrays: Arrays, inputs: Inputs) -> Any:
+    def __call__(self, arrays: Arrays, inputs: Inputs, /) -> Any:
         """The output on a batch, in evaluation mode."""
 
     def before_activation(self, arrays: Arrays, inputs: Inputs) -> Any:
@@ -460,7 +460,7 @@ class BaseModel(ABC, Generic[AnyNet]):
         y, weights = self._likelihood.targets(predicted, y, class_weight)
         if data.weights is not None or class_weight is not None:
             # Only their ratios count, as in a loss that is a weighted mean.
-            rows = 1.0 if data.weights is None else self._values_or_tracer(data.weights)
+            rows: Any = 1.0 if data.weights is None else self._values_or_tracer(data.weights)
             share = 1.0 if weights is None else (weights > 0).mean()
             weights = rows if weights is None else (weights.T * rows).T
             if isinstance(weights, np.ndarray) and not weights.any():

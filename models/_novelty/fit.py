@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import whole
@@ -109,11 +110,11 @@ def _split(model: BaseModel[Any], x: Any, held_out: Any) -> tuple[_Rows, _Rows, 
 def _nets_of(draws: NetDraws) -> tuple[Arrays, list[Arrays]]:
     """The frozen arrays of the first draw; and the last draw of each mode, with any of its own."""
     model, last = draws.model, draws.shape[1] - 1
-    frozen, own = draws.groups.get("frozen", {}), []
-    for name, array in frozen.items():
-        chains = array.transpose("chain", ...).values if "chain" in array.dims else [None]
+    own = []
+    for name, array in draws.groups.get("frozen", xr.Dataset()).items():
+        chains = array.transpose("chain", ...).values if "chain" in array.dims else np.empty(0)
         if "draw" in array.dims or any(not np.array_equal(chains[0], one) for one in chains[1:]):
-            own.append(name)
+            own.append(str(name))
     nets = []
     for chain in np.unique(chain_modes(draws.posterior), return_index=True)[1]:
         weights = {name: block[0] for name, block in draws.weights_at([(chain, last)]).items()}

@@ -148,7 +148,8 @@ def _mean_moments(
     model: BaseModel[Any], mode: Mode, data: Data, generator: np.random.Generator
 ) -> tuple[dict[str, np.ndarray], float]:
     library, like = model._library, next(iter(mode.weights.values()))
-    size, totals, information = model.batch_size or data.size, {}, 0.0
+    size, information = model.batch_size or data.size, 0.0
+    totals: dict[str, Any] = {}
     shapes: dict[Any, tuple[int, ...]] = {}
     for _ in range(PROBES):
         inputs = data.inputs.take(library.array(generator.integers(data.size, size=size)))

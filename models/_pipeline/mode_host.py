@@ -121,7 +121,7 @@ class ModeHost:
         return predict_mode(model, mode, data.inputs)
 
     def _judge(self, start: Any) -> Callable[[Any], Verdict]:
-        """With held-out data, a draw is scored together with its mode, and fails if it does harm."""
+        """With held-out data, a draw is scored with its mode, and fails if it does harm."""
         mode, targets = self.draw(start), self._targets_in_a_row
         own_loss = -float(self.watched.plain(mode).mean()) / targets
         if not math.isfinite(own_loss):

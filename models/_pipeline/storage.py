@@ -69,7 +69,8 @@ def save(
     check_writable(path, overwrite)
     if not isinstance(model, BaseModel | None):
         raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
-    score, header = scored_threshold(threshold, score), {}
+    score = scored_threshold(threshold, score)
+    header: dict[str, Any] = {}
     nets: list[Groups] = []
     if threshold is not None:
         header |= {"threshold": dataclasses.asdict(threshold), "score": score}
@@ -82,7 +83,7 @@ def save(
         check_can_score(groups, score)
         kept = {name: group for name, group in groups.items() if name not in _DATA_GROUPS}
         kept = (groups if keep_data else kept) | _frozen_group(groups, model)
-        nets.append(kept if keep_frozen else without_frozen(model, kept))
+        nets.append(kept if keep_frozen or model is None else without_frozen(model, kept))
         return nets[-1]
 
     if hasattr(result, "_to_saved"):

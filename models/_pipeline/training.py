@@ -42,7 +42,7 @@ _OUTDATED = (
 class Steps(NamedTuple):
     """``optimizer`` is None for Adam, whose peak ``rate`` follows :func:`share_of_rate`."""
 
-    count: int
+    total: int
     batch_size: int
     rate: float
     optimizer: Any
@@ -101,7 +101,7 @@ class Training:
         # Anything but a plain descent, such as dropout's, may change what frozen layers give.
         plain = isinstance(begin, type) and issubclass(begin, Descent)
         fixed = plain and (start or not begin.trains_every_layer_afresh)  # type: ignore[attr-defined]
-        if fixed and steps.count * steps.batch_size > 2 * data.size:
+        if fixed and steps.total * steps.batch_size > 2 * data.size:
             frozen = (start or model.mode).frozen
             model, data = above_frozen_layers(model, frozen, data, steps.batch_size)
         descent = begin(model, data, seed, start, steps)
@@ -112,10 +112,10 @@ class Training:
                 f"The loss is {first} before the first step. Standardise x and y, and check that "
                 "the likelihood gets valid parameters from any output of the net."
             )
-        seen = {math.ceil(steps.count * (i + 1) / visits) for i in range(visits)}
-        stops = sorted({*range(0, steps.count, descent.steps_per_call), *seen})
+        seen = {math.ceil(steps.total * (i + 1) / visits) for i in range(visits)}
+        stops = sorted({*range(0, steps.total, descent.steps_per_call), *seen})
         with tqdm(
-            total=steps.count, desc="train", unit="step", disable=not self.progress_bar
+            total=steps.total, desc="train", unit="step", disable=not self.progress_bar
         ) as bar:
             for done, stop in itertools.pairwise(stops):
                 if not math.isfinite(loss := descent.advance(stop - done)):
@@ -126,9 +126,9 @@ class Training:
                 bar.update(stop - done)
         # Adam's steps are bounded, so its divergence stays finite. The same batch shows it.
         if not (last := descent.loss()) <= first + 10 * max(1.0, abs(first)):
-            raise _diverged(first, last, steps.count)
+            raise _diverged(first, last, steps.total)
         if is_untuned:
-            _warn_if_still_moving(origin, descent.position(), reach=steps.rate * steps.count / 2)
+            _warn_if_still_moving(origin, descent.position(), reach=steps.rate * steps.total / 2)
         return descent.mode()
 
     def _steps(self, model: Any, data: Data) -> Steps:
@@ -178,7 +178,7 @@ def fine_tune(
     statistics = []
     for number, (chain, draw) in enumerate(np.ndindex(chains, num_draws)):
         weights = {name: tuned[name].values[chain, draw] for name in model.weights}
-        start = Mode(weights, draws.frozen_at((chain, chosen[draw])))
+        start = Mode(weights, draws.frozen_at((chain, int(chosen[draw]))))
         mode = training.run(begin, model, data, seed_of(number), start)
         for name, value in model._library.on_host(mode.weights).items():
             tuned[name].values[chain, draw] = value

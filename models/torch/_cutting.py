@@ -162,6 +162,6 @@ def _with_gradients(function: Callable[[Arrays], Any], mode: Mode) -> list[Tenso
     with torch.inference_mode(False), torch.enable_grad():
         weights = {name: (0.9 * w + 0.01).requires_grad_() for name, w in mode.weights.items()}
         outputs = pytree.tree_leaves(function(weights))
-        total = sum(output.sin().sum() for output in outputs)
+        total = [output.sin().sum() for output in outputs if output.requires_grad]
         gradients = torch.autograd.grad(total, [*weights.values()], materialize_grads=True)
     return [tensor.detach() for tensor in (*outputs, *gradients)]

@@ -50,9 +50,10 @@ def read(x: Any, y: Any, signature: Signature, *, scan: bool = True, pad_id: int
 
 def _gives_batches(x: Any) -> bool:
     if isinstance(x, list):
-        first = x[0] if x else None
-        is_pair = isinstance(first, tuple | list) and first and getattr(first[0], "ndim", 0)
-        return isinstance(first, Mapping) or bool(is_pair and len({np.shape(p) for p in first}) > 1)  # type: ignore[union-attr]
+        first: Any = x[0] if x else None
+        if isinstance(first, tuple | list) and first and getattr(first[0], "ndim", 0) > 0:
+            return len({np.shape(part) for part in first}) > 1
+        return isinstance(first, Mapping)
     is_data = isinstance(x, Mapping | Sequence) or hasattr(x, "__array__")
     return isinstance(x, Iterable) and not is_data
 

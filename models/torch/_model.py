@@ -121,7 +121,7 @@ class NetModel(BaseModel[Network]):
                 parts = pytree.tree_leaves(getattr(output, "__dict__", None) or output)
                 sums = [part.sum() for part in parts if getattr(part, "requires_grad", False)]
                 gradients = (
-                    torch.autograd.grad(sums, leaves.values(), allow_unused=True)
+                    torch.autograd.grad(sums, [*leaves.values()], allow_unused=True)
                     if sums
                     else [None] * len(unused)
                 )  # type: ignore[arg-type]

@@ -170,7 +170,7 @@ def _optimizer(position: Tensor, steps: Steps) -> tuple[Optimizer, Any]:
     if choice is None:
         adam = torch.optim.Adam([position], steps.rate, betas=(0.9, SQUARES_DECAY))
         return adam, torch.optim.lr_scheduler.LambdaLR(
-            adam, lambda step: float(training.share_of_rate(np, step, steps.count))
+            adam, lambda step: float(training.share_of_rate(np, step, steps.total))
         )
     if isinstance(choice, SGD):
         return torch.optim.SGD([position], choice.rate, choice.momentum), None

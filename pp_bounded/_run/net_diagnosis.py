@@ -85,8 +85,8 @@ def _disagreement(groups: Groups) -> tuple[np.ndarray, float]:
         return values[..., :_WATCHED], float(np.minimum(gaps, 2).mean())
     predictions = groups["predictions"].isel(input=slice(_WATCHED), missing_dims="ignore")
     if "probs" in predictions:
-        values, gap = predictions["probs"].values, entropy(predictions)["epistemic"]
+        values, gap = predictions["probs"].values, entropy(predictions)["epistemic"].values
     else:
         values, parts = predictions["mu"].values, variance(predictions)
-        gap = np.log(parts["total"] / parts["aleatoric"]) / 2
+        gap = np.log((parts["total"] / parts["aleatoric"]).values) / 2
     return values.reshape(*values.shape[:2], -1)[..., :_WATCHED], float(gap.mean())

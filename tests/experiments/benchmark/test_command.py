@@ -10,7 +10,6 @@ import pytest
 import tiny_benchmark
 import xarray as xr
 
-from pp_bounded.experiments._benchmark import cells as _benchmark_cells
 from pp_bounded.experiments._benchmark import command, replicate, report, rivals, search
 from pp_bounded.experiments._benchmark.plan import BASELINES, PRESETS, modes_of, options_of
 from pp_bounded.experiments._benchmark.results import LABELS, RIVALS, read_results, summary
@@ -98,7 +97,7 @@ def test_the_search_scores_validation_digits_under_two_distortions(tiny, tmp_pat
 
     def scored(sources, fit, idata):
         seen.append(fit.images)
-        return _benchmark_cells.scored(sources, fit, idata)
+        return scored(sources, fit, idata)
 
     monkeypatch.setattr(search, "TRIALS", {"ensemble": search.TRIALS["ensemble"]})
     monkeypatch.setattr(search, "TRAINING_DIGITS", 128)

@@ -9,7 +9,7 @@ from clusters import loopback
 from scipy.stats import norm
 
 from pp_bounded import evaluation as ev
-from pp_bounded.experiments._conflict import command as _conflict
+from pp_bounded.experiments._conflict.command import add_arguments, run
 from pp_bounded.experiments._conflict.findings import findings
 from pp_bounded.experiments._conflict.fits import Fitter, features
 from pp_bounded.experiments._conflict.plan import PRESETS, Preset, cases
@@ -40,8 +40,8 @@ TINY = Preset(
 
 def command(*words):
     parser = argparse.ArgumentParser()
-    _conflict.add_arguments(parser)
-    _conflict.run(parser.parse_args(map(str, words)))
+    add_arguments(parser)
+    run(parser.parse_args(map(str, words)))
 
 
 def test_the_study_writes_its_report_and_a_rerun_makes_only_the_missing_fit(
