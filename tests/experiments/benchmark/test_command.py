@@ -95,14 +95,14 @@ def test_the_controls_score_the_maps_own_logits(resumed):
 def test_the_search_scores_validation_digits_under_two_distortions(tiny, tmp_path, monkeypatch):
     seen = []
 
-    def scored(sources, fit, idata):
+    def recorded(sources, fit, idata):
         seen.append(fit.images)
         return scored(sources, fit, idata)
 
     monkeypatch.setattr(search, "TRIALS", {"ensemble": search.TRIALS["ensemble"]})
     monkeypatch.setattr(search, "TRAINING_DIGITS", 128)
     monkeypatch.setattr(search, "_DIGITS", 4)
-    monkeypatch.setattr(search, "scored", scored)
+    monkeypatch.setattr(search, "scored", recorded)
     assert main(["benchmark", "--search", "--out", str(tmp_path)]) == 0
     table = pd.read_csv(tmp_path / "search.csv")
     assert table["score"].tolist() == ["entropy", "fragility", "mutual_information", "novelty"]
