@@ -113,5 +113,6 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files are beside this one. Begun first, they let all workers end together."""
-    items.sort(key=lambda item: item.path.parent != Path(__file__).parent)
+    """The longest files come first, which lets all workers end together."""
+    here = Path(__file__).parent
+    items.sort(key=lambda item: item.path.parent not in (here, here / "sampler"))

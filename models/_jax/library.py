@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
+from pp_bounded._jax.sharding import rows_sharded_like
 from pp_bounded.models._net.library import Adam, Library, refuse_site
 from pp_bounded.models._net.mode import PLATE
 
@@ -74,6 +75,7 @@ JAX = Library(
     without_sites=_NoSites,
     map=jax.lax.map,
     adam=_adam,
+    spread_like=rows_sharded_like,
     unwraps_dicts=False,
     fixed_shapes=True,
 )

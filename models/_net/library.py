@@ -38,6 +38,7 @@ class Library:
         map: Applies a function to each entry of a vector in turn, and stacks the results.
         adam: One step from an ``Adam``, a gradient, a rate, each entry's share of that rate, and
             the decay of the squares. It may use up the first two.
+        spread_like: The first array, with its rows spread over devices as the second's are.
         unwraps_dicts: Whether a net gets the only array of a dict in place of that dict.
         fixed_shapes: Whether each new shape of batch costs a compilation.
     """
@@ -60,6 +61,7 @@ class Library:
     without_sites: Callable[[], AbstractContextManager[Any]]
     map: Callable[[Callable[[Any], Any], Any], Any]
     adam: Callable[[Adam, Any, Any, Any, float], Adam]
+    spread_like: Callable[[Any, Any], Any]
     unwraps_dicts: bool
     fixed_shapes: bool
 

@@ -29,7 +29,8 @@ def above_frozen_layers(
         if not parts and 4 * sum(f.nbytes for f in features) * data.size / size > available_bytes():
             return model, data
         parts.append([f[-new:] for f in features])
-    inputs = Inputs(tuple(xp.concat(list(column)) for column in zip(*parts, strict=True)), {})
+    joined = (xp.concat(list(column)) for column in zip(*parts, strict=True))
+    inputs = Inputs(tuple(model._library.spread_like(f, data.inputs.arrays[0]) for f in joined), {})
     # The same object for the same cut, so that it keeps what is compiled for it.
     if cut.model is None:
         cut.model = dataclasses.replace(model, _head=cut.above)

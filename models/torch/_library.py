@@ -87,6 +87,7 @@ TORCH = Library(
     without_sites=_NoSites,
     map=lambda function, values: torch.stack([function(value) for value in values]),
     adam=_adam,
+    spread_like=lambda array, _: array,
     unwraps_dicts=True,
     fixed_shapes=False,
 )

@@ -27,3 +27,10 @@ def compiler_sharded(tree: Any) -> Any:
 
     # Rebuilding a tree sorts its dicts, so only where it is needed.
     return jax.tree.map(relabelled, tree) if any(map(is_explicit, jax.tree.leaves(tree))) else tree
+
+
+def rows_sharded_like(array: jax.Array, other: Any) -> jax.Array:
+    sharding = getattr(other, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return array
+    return jax.device_put(array, NamedSharding(sharding.mesh, jax.P(*sharding.spec[:1])))

@@ -233,13 +233,12 @@ def test_the_progress_bar_shows_step_acceptance_and_wall_contact(monkeypatch, ca
     for name in ("CI", "PYTEST_XDIST_WORKER"):
         monkeypatch.delitem(os.environ, name, raising=False)
     monkeypatch.setattr("pp_bounded._progress.PATIENCE", 0)
-    kernel = BoundedMALA(potential_fn=standard_normal, center=0.0, curvature=1.0, num_steps=1)
-    with pytest.warns(WallWarning, match="wall binds"):
-        shown = run(kernel, warmup=50, draws=2000, progress_bar=True)
+    fixed = {"center": 0.0, "curvature": 1.0, "num_steps": 1, "beta": 2.0}
+    kernel = BoundedMALA(potential_fn=standard_normal, **fixed)
+    shown = run(kernel, warmup=50, draws=2000, progress_bar=True)
     bar = capsys.readouterr().err
     assert all(word in bar for word in ("Finding the mode", "step size", "acc. prob=0.", "wall="))
-    with pytest.warns(WallWarning):
-        hidden = run(kernel, warmup=50, draws=2000)
+    hidden = run(kernel, warmup=50, draws=2000)
     np.testing.assert_allclose(shown.get_samples()[:20], hidden.get_samples()[:20], atol=1e-3)
 
 

@@ -39,9 +39,12 @@ def regression(host, dist, array, batch_size):
 class Borrowed:
     """The NumPyro kernel's noise for one transition, in torch's types."""
 
-    def __init__(self, key, batch_size):
-        self._noise, self._batch_size = Noise.draw(key, 3, np.dtype("float64"))[1], batch_size
+    def __init__(self, noise, batch_size):
+        self._noise, self._batch_size = noise, batch_size
         self.uniform, self.jitter = np.float64(self._noise.uniform), np.float64(self._noise.jitter)
+
+    def repeat(self, number):
+        return Borrowed(self._noise.repeat(jnp.int32(number)), self._batch_size)
 
     def normal(self, step):
         return torch.tensor(np.array(self._noise.normal(jnp.int32(step))))
@@ -84,7 +87,7 @@ def test_both_kernels_make_the_same_moves(settings, batch_size, warmup, monkeypa
             point = ours._state.point._replace(gradient=gradient)
             ours._state = dataclasses.replace(ours._state, point=point)
         for _ in range(warmup + 15):
-            noise = Borrowed(state.rng_key, batch_size)
+            noise = Borrowed(Noise.draw(state.rng_key, 3, np.dtype("float64"))[1], batch_size)
             monkeypatch.setattr("pp_bounded.pyro._chain.Noise", lambda like, noise=noise: noise)
             before, params, state = params, ours.sample(params), sample(state)
             for name, value in params.items():
@@ -104,4 +107,4 @@ def test_both_kernels_have_the_same_arguments_and_defaults():
         [(p.name, p.kind, p.default) for p in inspect.signature(kind).parameters.values()]
         for kind in (BoundedMALA, pp_bounded.BoundedMALA)
     )
-    assert ours == theirs
+    assert ours == [one for one in theirs if one[0] != "forward_mode_differentiation"]

@@ -189,7 +189,7 @@ def programs(monkeypatch):
                 texts.append(compiled.lower(*inputs).compile().as_text())
             return compiled(*inputs)
 
-        return first_call if name[0] == "steps" else compiled
+        return first_call if isinstance(name, tuple) and name[0] == "steps" else compiled
 
     monkeypatch.setattr(Binder, "jit", spy)
     return texts
@@ -204,7 +204,8 @@ def assert_stays_sharded(program, half, whole):
 
 def test_a_net_on_sharded_rows_gives_the_same_draws_and_never_gathers_them(model, net, programs):
     assert_same(resumable.net(model, *sharded(X, Y)), net, rtol=1e-3, atol=1e-4)
-    assert_stays_sharded(programs[0], "f32[20,2]", "f32[40,2]")
+    # The chain reads what the frozen layer makes of each row.
+    assert_stays_sharded(programs[0], "f32[20,1,3]", "f32[40,1,3]")
 
 
 def test_any_model_on_sharded_rows_gives_the_same_draws(mixture, programs):
