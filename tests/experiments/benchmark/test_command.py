@@ -11,6 +11,7 @@ import tiny_benchmark
 import xarray as xr
 
 from pp_bounded.experiments._benchmark import command, replicate, report, rivals, search
+from pp_bounded.experiments._benchmark.cells import scored
 from pp_bounded.experiments._benchmark.plan import BASELINES, PRESETS, modes_of, options_of
 from pp_bounded.experiments._benchmark.results import LABELS, RIVALS, read_results, summary
 from pp_bounded.experiments._cli import main
