@@ -1,5 +1,6 @@
 """The sampler's options under a recipe, and the region and step that it gives each mode."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -45,6 +46,8 @@ class Placer:
         )
         if "radius" in settings:
             del chosen["beta"]
+        if settings.get("radius") == math.inf:
+            chosen.pop("boundary", None)
         if one_batch:
             # The exact test then costs nothing more.
             chosen["correction"] = "full"

@@ -23,13 +23,18 @@ MAX_HALVINGS = 9
 class Trajectory(NamedTuple):
     """``num_steps`` steps, which each stand for a time ``step_size``.
 
-    ``frequency`` is that of the spring to which they are fitted, if they are.
+    ``frequency`` is that of the spring to which they are fitted, if they are. A warm-up's
+    trajectory ends, and is accepted, once the potential has fallen below its ``floor``.
     """
 
     step_size: Array
     num_steps: int | Array
     step: Step
     frequency: Array = None
+    floor: Array = None
+
+    def has_fallen(self, xp: Namespace, energy: Energy) -> Array:
+        return self.floor is not None and xp.sum(energy.terms) < self.floor
 
 
 class Phase(NamedTuple):
@@ -116,7 +121,7 @@ def halving(backend: Backend, leap: Leap, trajectory: Trajectory, start: Phase) 
     round where it is, which is. Either way volume is kept, so the Metropolis test stays exact.
     """
     xp, end = backend.xp, leap(start, trajectory.step)
-    rough = ~(xp.abs(_gain(xp, start, end)) < TOLERANCE)
+    rough = ~((xp.abs(_gain(xp, start, end)) < TOLERANCE) | trajectory.has_fallen(xp, end.energy))
     one = xp.astype(0 * trajectory.step_size + 1, xp.int32)
 
     def advance(search: _Search) -> _Search:

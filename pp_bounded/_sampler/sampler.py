@@ -142,6 +142,8 @@ class Sampler:
 
         def move(point: Point, noise: Noise) -> tuple[Point, Info]:
             plan = trajectory(noise)
+            if dynamics.fitted and state.adapts:
+                plan = plan._replace(floor=warmup.floor(xp, point, warming))
             return transition(dynamics, density, region, metric, plan, noise, point, admits)
 
         if dynamics.fitted:

@@ -104,8 +104,9 @@ def transition(
         return _Path(at, number, path.cost + cost, path.halved + (parts > 1), extra_parts)
 
     def running(path: _Path) -> Array:
-        particle, *_, error = path.phase
-        return (path.number < last) & xp.isfinite(error) & ~(particle.slack < 0)
+        particle, energy, _, error = path.phase
+        ended = (particle.slack < 0) | trajectory.has_fallen(xp, energy)
+        return (path.number < last) & xp.isfinite(error) & ~ended
 
     launch = noise.normal(none)
     particle = Particle(point.offset, launch, xp.clip(point.slack, min=0), zero)
@@ -114,7 +115,10 @@ def transition(
     path = advance(path) if single else backend.while_loop(running, advance, path)
 
     end, velocity, slack, contacts = dynamics.boundary.finish(xp, particle, path.phase.particle)
-    proposal, verdict = correction.judge(Point(end, slack, *path.phase.energy), path.phase.error)
+    error = path.phase.error
+    if trajectory.floor is not None:
+        error = xp.where(trajectory.has_fallen(xp, path.phase.energy), zero, error)
+    proposal, verdict = correction.judge(Point(end, slack, *path.phase.energy), error)
     moved = verdict.accepted & admits(end)
     kinetic = xp.where(moved, dot(xp, velocity, velocity), dot(xp, launch, launch)) / 2
     cost = correction.cost(path.cost)

@@ -100,6 +100,15 @@ def trajectory(
     return Trajectory(step_size, steps, step, state.spring.frequency)
 
 
+def floor(xp: Namespace, point: Point, warming: Array) -> Array:
+    """The potential to which only a chain that is far from the posterior's mass can fall.
+
+    Among the mass a trajectory turns about d/2 of potential into speed. A longer fall has an energy
+    error that only a minute step could meet, and in float32 such a step would not move at all.
+    """
+    return xp.where(warming, xp.sum(point.terms) - (2 * point.offset.shape[0] + 100), -xp.inf)
+
+
 class Outcome(NamedTuple):
     """A transition from ``start`` to ``point``.
 

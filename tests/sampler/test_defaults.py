@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 from hosts import draws_of, host_named
-from posteriors import POSTERIORS, assert_agrees, eight_schools, funnel, normal
+from posteriors import POSTERIORS, assert_agrees, eight_schools, from_grid, funnel, normal
+from scipy import stats
 
 from pp_bounded import diagnose, to_inference_data
 
@@ -40,6 +41,24 @@ def test_a_funnels_neck_is_reached(name, optimised):
     model, exact = funnel(h) if name == "Neal's" else eight_schools(h, centred=True)
     draws = draws_of(h.run(h.BoundedMALA(model), warmup=1000, draws=30_000))
     for site, truth in exact.items():
+        assert_agrees(draws[site], truth)
+
+
+def test_a_chain_that_starts_a_thousand_sds_away_reaches_the_mass(host):
+    """The density has no mode, since the groups can fit the data with no noise at all."""
+    y = 3000 + 200 * np.random.default_rng(0).normal(size=12)
+    targets = host.array(y)
+
+    def model():
+        groups = 3000 * normal(host, "mean", 0.0, 2.0) + 100 * normal(host, "z", 0.0, 1.0, 12)
+        sd = host.ppl.sample("sd", host.dist.HalfNormal(300.0))
+        host.ppl.sample("y", host.dist.Normal(groups, sd).to_event(1), obs=targets)
+
+    mean, sd = np.linspace(0.8, 1.2, 400), np.linspace(1, 900, 400)
+    fit = stats.norm(3000 * mean[:, None], np.hypot(100, sd)).logpdf(y[:, None, None]).sum(axis=0)
+    exact = from_grid(fit - mean[:, None] ** 2 / 8 - sd**2 / 180_000, mean, sd)
+    draws = draws_of(host.run(host.BoundedMALA(model), warmup=500, draws=1000))
+    for site, truth in zip(("mean", "sd"), exact, strict=True):
         assert_agrees(draws[site], truth)
 
 
