@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.infer import init_to_sample
 from numpyro.util import is_prng_key
 
 from pp_bounded._placement import curvature, placement
@@ -33,7 +34,6 @@ from .density import Density
 from .derivatives import Derivatives
 from .noise import derived, uniform_start
 
-_ATTEMPTS = 100
 # More chains than this search faster side by side, in one compiled program.
 _EAGER_CHAINS = 32
 
@@ -94,16 +94,24 @@ def _drawn_start(strategy: Any, binder: Binder | None, density: Density, key: ja
         if strategy is None:
             words = xp.asarray(jax.random.key_data(key))[-2:]
             position = uniform_start(words, last[0], blank.size).astype(blank.dtype)
+            position = position * placement.start_width(xp, last[0]).astype(blank.dtype)
             batch_key = key
         else:
             position, batch_key = propose(density, key, last[0])
-        terms, gradient = seen.estimate(xp.asarray(position), seen.batch(batch_key))
-        return last[0] + 1, position, xp.isfinite(xp.sum(terms) + xp.sum(0 * gradient))
+        energy = seen.estimate(xp.asarray(position), seen.batch(batch_key))
+        return last[0] + 1, position, placement.can_start(xp, energy)
 
     blank = np.zeros(density.layout.size, density.layout.dtype)
     return seen.backend.while_loop(
-        lambda last: (last[0] < _ATTEMPTS) & ~last[2], attempt, (np.uint32(0), blank, np.False_)
+        lambda last: (last[0] < placement.ATTEMPTS) & ~last[2],
+        attempt,
+        (np.uint32(0), blank, np.False_),
     )[1]
+
+
+def _prior_draw(binder: Binder | None, density: Density, key: jax.Array) -> Any:
+    drawn = _compiled(binder, "prior draw", partial(_proposed, init_to_sample))(density, key, 0)[0]
+    return drawn if binder is None else np.asarray(drawn)
 
 
 def _block_of_joint_mode(options: Options, density: Density, given: Given, key: jax.Array) -> Mode:
@@ -147,7 +155,9 @@ def locate(
     origin = Origin(center, start) if binder is None else jax.device_get(Origin(center, start))
     if given.joint is None:
         derivatives = eager.derivatives_for(density, binder, keys.search)
-        return placement.locate(options, derivatives, origin, given.scales), origin
+        own_start = initial is None and strategy is None
+        draw = partial(_prior_draw, binder, density, keys.start) if own_start else None
+        return placement.locate(options, derivatives, origin, given.scales, draw), origin
 
     mode = _block_of_joint_mode(options, density, given, keys.search)
     if center is not None:

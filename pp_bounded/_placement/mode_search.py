@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pp_bounded._sampler.backend import Density, Derivatives
-from pp_bounded._sampler.scale import Array, Scale, as_dense, norm
+from pp_bounded._sampler.scale import Array, Namespace, Scale, as_dense, norm
 
 from .curvature import Laplace, diagonal, fisher, full, is_cheap
 from .descent import lbfgs
@@ -13,7 +13,8 @@ from .faults import Curvature, Search, code, first_of
 class Mode(NamedTuple):
     """``blame`` is large for the parameters behind a failure.
 
-    ``funnel`` says that the density is a million times narrower here than on the way here.
+    ``astray`` says that this is no place to start a chain: the bottom of a funnel, or the end of an
+    unfinished search that is on its way down one or is still many sds from any mode.
     """
 
     position: Array
@@ -21,7 +22,7 @@ class Mode(NamedTuple):
     search: Array
     curvature: Array
     blame: Array
-    funnel: Array
+    astray: Array
 
 
 class _Round(NamedTuple):
@@ -35,6 +36,20 @@ class _Round(NamedTuple):
     def slope(self) -> Array:
         """The Newton step back to the mode, in standard deviations."""
         return self.laplace.scale.transpose_times(self.gradient)
+
+
+def _first_frame(xp: Namespace, start: Array, method: str | Scale) -> Scale:
+    if isinstance(method, Scale):
+        return method
+    unit = Scale(xp.ones_like(start))
+    return as_dense(xp, unit, start) if method == "full" else unit
+
+
+def no_mode(xp: Namespace, start: Array, method: str | Scale) -> Mode:
+    """What is known before any search, in the shapes that a search gives."""
+    zeros = xp.zeros_like(start)
+    codes = code(xp, Search.NO_MODE, zeros[0]), code(xp, Curvature.USABLE, zeros[0])
+    return Mode(start, _first_frame(xp, start, method), *codes, zeros, zeros[0] > 0)
 
 
 def find_mode(derivatives: Derivatives, start: Array, method: str | Scale, *, search: bool) -> Mode:
@@ -79,9 +94,7 @@ def find_mode(derivatives: Derivatives, start: Array, method: str | Scale, *, se
             settled = settled & ((last.number > 1) | ~inexact)
         return (last.number == 0) | ((last.number < rounds) & ~settled)
 
-    frame = method if isinstance(method, Scale) else Scale(ones)
-    frame = as_dense(xp, frame, ones) if dense else frame
-    zero = 0 * ones[0]
+    frame, zero = _first_frame(xp, start, method), 0 * ones[0]
     blank = Laplace(frame, code(xp, Curvature.USABLE, zero), frame.sd(xp), 0 * ones)
     first = _Round(start, blank, 0 * ones, zero, code(xp, 0, zero))
     last = backend.while_loop(running, advance, first) if rounds > 1 else advance(first)
@@ -101,8 +114,8 @@ def _judge(density: Density, start: Array, last: _Round, *, measured: bool) -> M
     # In a funnel the search narrows some widths to the spacing of floating-point numbers, or at
     # least until the curvature here predicts a far greater fall from the start than there was.
     widths, eps = laplace.conditional, xp.finfo(position.dtype).eps
-    funnel = xp.abs(position - start) > 1e6 * widths * xp.sqrt(1 + last.fall)
-    funnel = funnel & measured & ~(close & (widths == 0))
+    excess = xp.abs(position - start) / xp.sqrt(1 + last.fall)
+    funnel = (excess > 1e6 * widths) & measured & ~(close & (widths == 0))
     collapsed = (funnel & ~close) | ((widths > 0) & (widths < 16 * eps * abs(position)) & measured)
     # A slope that never ends has no curvature, and one more step along it is no worse. One that
     # flattens out looks like a very wide mode, but one sd up its other side is a cliff.
@@ -125,4 +138,8 @@ def _judge(density: Density, start: Array, last: _Round, *, measured: bool) -> M
     blame = xp.abs(xp.where(endless, onward, across)) / sigma
     blame = xp.where(xp.any(collapsed), xp.astype(collapsed, blame.dtype), blame)
     blame = xp.where(lost, blame, laplace.flat)
-    return Mode(position, laplace.scale, status, laplace.status, blame, xp.any(funnel))
+    astray = xp.any(excess > 100 * widths)
+    if laplace.scale.dense:
+        astray = astray | (distance**2 > 100 * position.shape[0])
+    astray = xp.any(funnel) | (astray & measured & ~close)
+    return Mode(position, laplace.scale, status, laplace.status, blame, astray)

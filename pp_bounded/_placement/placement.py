@@ -4,10 +4,11 @@ Any region is made by :func:`given`. :func:`around` makes those that ``BoundedMA
 describe.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pp_bounded._sampler import low_rank
-from pp_bounded._sampler.backend import Backend, Density, Derivatives
+from pp_bounded._sampler.backend import Backend, Density, Derivatives, Energy
 from pp_bounded._sampler.metric import block_mask, given_metric
 from pp_bounded._sampler.options import ADAPTIVE, PAPER_BETA, Options
 from pp_bounded._sampler.scale import Array, Namespace, Scale, as_dense, from_covariance, norm
@@ -15,7 +16,7 @@ from pp_bounded._sampler.scale import Array, Namespace, Scale, as_dense, from_co
 from .cell import Cell
 from .curvature import choose
 from .faults import Curvature, Faults, Search, code
-from .mode_search import Mode, find_mode
+from .mode_search import Mode, find_mode, no_mode
 from .region import Region, confine, typical_distance
 
 DENSE_METRIC = 300
@@ -68,6 +69,23 @@ def given(
     return Placement(region, scale, fit, metric, step_size, xp.zeros_like(region.center))
 
 
+ATTEMPTS = 100
+"""At a random start that ``can_start``."""
+
+
+def can_start(xp: Namespace, energy: Energy) -> Array:
+    """Whether the potential is finite, and the gradient so far from overflow that it has a norm."""
+    return xp.isfinite(xp.sum(energy.terms)) & xp.all(xp.abs(energy.gradient) < 1e18)
+
+
+def start_width(xp: Namespace, attempt: Any) -> Array:
+    """Of a random start, as a share of the usual one.
+
+    The last attempts close in on zero, where even the exponential of a raw input is finite.
+    """
+    return 0.7 ** (xp.maximum(attempt, 60) - 60.0)
+
+
 class Origin(NamedTuple):
     """The user's ``center`` if any, and the ``start``, as flat unconstrained vectors."""
 
@@ -75,18 +93,50 @@ class Origin(NamedTuple):
     start: Array
 
 
-def locate(options: Options, derivatives: Derivatives, origin: Origin, scales: Any) -> Mode:
-    """Search from the start unless a centre is given; measure unless ``scales`` are."""
+def locate(
+    options: Options,
+    derivatives: Derivatives,
+    origin: Origin,
+    scales: Any,
+    prior_draw: Callable[[], Array] | None = None,
+) -> Mode:
+    """Search from the start unless a centre is given; measure unless ``scales`` are.
+
+    If the search finds no mode, the chain will begin where the search did. A start near zero may be
+    hopeless for that, in a model of raw units. So it is tried once more from a ``prior_draw``.
+    """
     density, (center, start) = derivatives.density, origin
+    backend, xp = density.backend, density.backend.xp
     method: str | Scale
     if scales is None:
         method = choose(density, options.curvature)
     else:
-        method = Scale(density.backend.asarray(scales, start))
-    mode = find_mode(
-        derivatives, start if center is None else center, method, search=center is None
-    )
-    return salvage(options, density.backend, mode, start, measured=scales is None)
+        method = Scale(backend.asarray(scales, start))
+
+    def searched(start: Array) -> Mode:
+        at = start if center is None else center
+        mode = find_mode(derivatives, at, method, search=center is None)
+        return salvage(options, backend, mode, start, measured=scales is None)
+
+    if prior_draw is None or options.bounded or center is not None:
+        return searched(start)
+
+    def second_start() -> Array:
+        drawn = prior_draw()
+        potentials = xp.sum(backend.map(density.terms, xp.stack([drawn, start])), axis=1)
+        # The draw of a vague prior can be far worse still.
+        bearable = xp.abs(potentials[0]) < 1e3 * (xp.abs(potentials[1]) + start.shape[0])
+        return xp.where(bearable, drawn, start)
+
+    def running(last: tuple[Array, Mode]) -> Array:
+        return (last[0] < 2) & (last[1].search == int(Search.NO_MODE))
+
+    def advance(last: tuple[Array, Mode]) -> tuple[Array, Mode]:
+        return last[0] + 1, searched(backend.cond(last[0] > 0, second_start, lambda: start))
+
+    # A loop, so that a traced search is compiled only once.
+    first = code(xp, 0, start[0]), no_mode(xp, start, method)
+    return backend.while_loop(running, advance, first)[1]
 
 
 def salvage(
@@ -97,7 +147,7 @@ def salvage(
     lost = mode.search == int(Search.NO_MODE)
     if not options.bounded:
         # The bottom of a funnel is a mode, but no warm-up would climb out of it.
-        lost = lost | mode.funnel
+        lost = lost | mode.astray
         mode = mode._replace(search=xp.where(lost, code(xp, Search.NO_MODE, lost), mode.search))
     if measured:
         unit = Scale(xp.ones_like(start))

@@ -8,8 +8,8 @@ from .scale import Array, Namespace, Scale, dot, eigh, norm
 MAX_STEPS = 256
 """The most steps that ``num_steps="auto"`` takes per Metropolis test."""
 
-WINDOW_ENDS = (1, 2, 4, 8, 16)
-"""When the metric's windows end, in twentieths of the warm-up. The first one's draws are dropped,
+WINDOW_ENDS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 17, 32)
+"""When the metric's windows end, in fortieths of the warm-up. The first one's draws are dropped,
 and after the last only the step size and the trajectory length adapt."""
 
 DRAW_COST = 10

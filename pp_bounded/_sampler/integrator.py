@@ -23,18 +23,27 @@ MAX_HALVINGS = 9
 class Trajectory(NamedTuple):
     """``num_steps`` steps, which each stand for a time ``step_size``.
 
-    ``frequency`` is that of the spring to which they are fitted, if they are. A warm-up's
-    trajectory ends, and is accepted, once the potential has fallen below its ``floor``.
+    ``frequency`` is that of the spring to which they are fitted, if they are. ``summit`` is the
+    potential at the start, if the trajectory may be a fall, and −∞ once the warm-up is over.
     """
 
     step_size: Array
     num_steps: int | Array
     step: Step
     frequency: Array = None
-    floor: Array = None
+    summit: Array = None
 
-    def has_fallen(self, xp: Namespace, energy: Energy) -> Array:
-        return self.floor is not None and xp.sum(energy.terms) < self.floor
+    def has_fallen(self, xp: Namespace, at: "Phase") -> Array:
+        """Whether the chain was far above the posterior's mass, and has come down towards it.
+
+        Among the mass a trajectory turns about d/2 of potential into speed. Only a minute step
+        would keep the energy of a far longer fall, and in float32 it would not move at all. So
+        the error of a fall is judged against its height.
+        """
+        if self.summit is None:
+            return False
+        height = self.summit - xp.sum(at.energy.terms)
+        return (height > 2 * at.slope.shape[0] + 100) & (at.error < 2 * height)
 
 
 class Phase(NamedTuple):
@@ -121,7 +130,7 @@ def halving(backend: Backend, leap: Leap, trajectory: Trajectory, start: Phase) 
     round where it is, which is. Either way volume is kept, so the Metropolis test stays exact.
     """
     xp, end = backend.xp, leap(start, trajectory.step)
-    rough = ~((xp.abs(_gain(xp, start, end)) < TOLERANCE) | trajectory.has_fallen(xp, end.energy))
+    rough = ~((xp.abs(_gain(xp, start, end)) < TOLERANCE) | trajectory.has_fallen(xp, end))
     one = xp.astype(0 * trajectory.step_size + 1, xp.int32)
 
     def advance(search: _Search) -> _Search:

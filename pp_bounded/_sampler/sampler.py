@@ -143,7 +143,7 @@ class Sampler:
         def move(point: Point, noise: Noise) -> tuple[Point, Info]:
             plan = trajectory(noise)
             if dynamics.fitted and state.adapts:
-                plan = plan._replace(floor=warmup.floor(xp, point, warming))
+                plan = plan._replace(summit=xp.where(warming, xp.sum(point.terms), -xp.inf))
             return transition(dynamics, density, region, metric, plan, noise, point, admits)
 
         if dynamics.fitted:

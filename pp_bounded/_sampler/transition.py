@@ -104,8 +104,11 @@ def transition(
         return _Path(at, number, path.cost + cost, path.halved + (parts > 1), extra_parts)
 
     def running(path: _Path) -> Array:
-        particle, energy, _, error = path.phase
-        ended = (particle.slack < 0) | trajectory.has_fallen(xp, energy)
+        particle, _, slope, error = path.phase
+        ended = particle.slack < 0
+        if trajectory.summit is not None:
+            climbing = dot(xp, particle.velocity, slope) > 0
+            ended = ended | (trajectory.has_fallen(xp, path.phase) & climbing)
         return (path.number < last) & xp.isfinite(error) & ~ended
 
     launch = noise.normal(none)
@@ -116,8 +119,8 @@ def transition(
 
     end, velocity, slack, contacts = dynamics.boundary.finish(xp, particle, path.phase.particle)
     error = path.phase.error
-    if trajectory.floor is not None:
-        error = xp.where(trajectory.has_fallen(xp, path.phase.energy), zero, error)
+    if trajectory.summit is not None:
+        error = xp.where(trajectory.has_fallen(xp, path.phase), zero, error)
     proposal, verdict = correction.judge(Point(end, slack, *path.phase.energy), error)
     moved = verdict.accepted & admits(end)
     kinetic = xp.where(moved, dot(xp, velocity, velocity), dot(xp, launch, launch)) / 2

@@ -100,15 +100,6 @@ def trajectory(
     return Trajectory(step_size, steps, step, state.spring.frequency)
 
 
-def floor(xp: Namespace, point: Point, warming: Array) -> Array:
-    """The potential to which only a chain that is far from the posterior's mass can fall.
-
-    Among the mass a trajectory turns about d/2 of potential into speed. A longer fall has an energy
-    error that only a minute step could meet, and in float32 such a step would not move at all.
-    """
-    return xp.where(warming, xp.sum(point.terms) - (2 * point.offset.shape[0] + 100), -xp.inf)
-
-
 class Outcome(NamedTuple):
     """A transition from ``start`` to ``point``.
 
@@ -227,21 +218,21 @@ def observe(
 
 
 def num_settled(xp: Namespace, done: Array, num_warmup: Array, dtype: Any) -> Array:
-    return xp.astype(done - num_warmup * adaptation.WINDOW_ENDS[-1] // 20, dtype)
+    return xp.astype(done - num_warmup * adaptation.WINDOW_ENDS[-1] // 40, dtype)
 
 
 def until_window_ends(xp: Namespace, done: Array, num_warmup: Array) -> Array:
     """The transitions still to come in the window that is open after ``done`` of them."""
     left = num_warmup - done
     for end in reversed(adaptation.WINDOW_ENDS):
-        ahead = num_warmup * end // 20 - done
+        ahead = num_warmup * end // 40 - done
         left = xp.where(ahead >= 0, ahead, left)
     return left
 
 
 def ends_window(xp: Namespace, done: Array, num_warmup: Array) -> tuple[Array, Array]:
     """Whether, after ``done`` transitions, the first window ends, and whether a later one does."""
-    first, *later = (done == num_warmup * end // 20 for end in adaptation.WINDOW_ENDS)
+    first, *later = (done == num_warmup * end // 40 for end in adaptation.WINDOW_ENDS)
     return first, xp.any(xp.stack(later))
 
 

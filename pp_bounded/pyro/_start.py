@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyro
 import torch
+from pyro.infer.autoguide import init_to_feasible
 from torch import Tensor
 
 from pp_bounded._placement import placement
@@ -27,7 +29,6 @@ from ._derivatives import Derivatives
 from ._layout import as_tensor
 from ._noise import new_seed
 from ._sites import Site
-from ._structure import ATTEMPTS
 
 
 @contextmanager
@@ -46,19 +47,27 @@ def _drawn_start(density: Density, strategy: Callable[[Site], Any] | None) -> Te
         assert strategy is not None
         return as_tensor("init_strategy", strategy(site), layout.dtype).to(origin[site["name"]])
 
-    for _ in range(ATTEMPTS):
+    for attempt in range(placement.ATTEMPTS):
+        width = 2 * float(placement.start_width(np, attempt))
         # Pyro's init_to_uniform, which itself would fail on a prior that cannot be drawn from.
-        position, rows = layout.zeros().uniform_(-2, 2), density.batch(new_seed())
+        position, rows = layout.zeros().uniform_(-width, width), density.batch(new_seed())
         with suppress(torch.linalg.LinAlgError):
             if strategy is not None:
                 position = layout.flatten(density.run_at(choose).unconstrained())
             if (
                 position.isfinite().all()
                 and not _checks.impossible_observations(density, position, rows)
-                and all(part.isfinite().all() for part in density.estimate(position, rows))
+                and placement.can_start(density.backend.xp, density.estimate(position, rows))
             ):
                 break
     return position
+
+
+def _from_prior(site: Site) -> Tensor:
+    try:
+        return site["fn"].sample().detach()
+    except NotImplementedError:
+        return init_to_feasible(site)
 
 
 @preparing()
@@ -82,7 +91,9 @@ def locate(
         start = _drawn_start(density, strategy)
     _checks.examine(density, start, exact=not options.approximate)
     origin = Origin(center, start)
-    return placement.locate(options, Derivatives(density), origin, scales), origin
+    own_start = initial is None and strategy is None
+    draw = partial(_drawn_start, density, _from_prior) if own_start else None
+    return placement.locate(options, Derivatives(density), origin, scales, draw), origin
 
 
 @preparing()

@@ -62,6 +62,40 @@ def test_a_chain_that_starts_a_thousand_sds_away_reaches_the_mass(host):
         assert_agrees(draws[site], truth)
 
 
+def test_a_centred_hierarchy_in_raw_units_is_started_from_its_prior(host):
+    data = np.random.default_rng(0)
+    y = 3e5 + 5e4 * data.normal(size=30) + 2e4 * data.normal(size=30)
+    targets = host.array(y)
+
+    def model():
+        spread = host.ppl.sample("spread", host.dist.HalfNormal(1e5))
+        groups = normal(host, "groups", normal(host, "mean", 0.0, 1e6), spread, 30)
+        host.ppl.sample("y", host.dist.Normal(groups, 2e4).to_event(1), obs=targets)
+
+    mean, spread = np.linspace(2e5, 4e5, 300), np.linspace(1e3, 1.5e5, 300)
+    fit = stats.norm(mean[:, None], np.hypot(2e4, spread)).logpdf(y[:, None, None]).sum(axis=0)
+    exact = from_grid(fit - mean[:, None] ** 2 / 2e12 - spread**2 / 2e10, mean, spread)
+    mcmc = host.run(host.BoundedMALA(model), warmup=300, draws=500, chains=2)
+    for site, truth in zip(("mean", "spread"), exact, strict=True):
+        assert_agrees(draws_of(mcmc)[site], truth)
+    centres = to_inference_data(mcmc).center["spread"]
+    assert (centres > 100).all()
+
+
+def test_a_rate_that_overflows_at_every_usual_start_is_sampled(host):
+    x = np.linspace(-5e4, 5e4, 21)
+    y = np.random.default_rng(0).poisson(np.exp(2e-5 * x)).astype(float)
+    inputs, counts = host.array(x), host.array(y)
+
+    def model():
+        rate = host.xp.exp(normal(host, "slope", 0.0, 1.0) * inputs)
+        host.ppl.sample("y", host.dist.Poisson(rate).to_event(1), obs=counts)
+
+    slope = np.linspace(-2e-5, 6e-5, 2000)
+    (exact,) = from_grid(stats.poisson(np.exp(slope[:, None] * x)).logpmf(y).sum(axis=1), slope)
+    assert_agrees(draws_of(host.run(host.BoundedMALA(model), warmup=200))["slope"], exact)
+
+
 def test_a_run_that_misses_the_neck_is_not_called_healthy():
     h = host_named("numpyro")
     model, exact = eight_schools(h, centred=True)
