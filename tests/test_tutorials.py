@@ -43,24 +43,24 @@ def test_draws_press_on_the_wall_and_a_wider_one_predicts_worse(follow):
         ratio = page["ev"].radial_profile(page[name])["mean_ratio"].item()
         assert ratio == pytest.approx(distance, abs=0.01)
     assert (page["choice"].nll.diff("beta") > 0).all()
+    assert page["default"] < min(page["alone"], page["choice"].nll.min())
 
 
-def test_the_flax_net_flags_strange_digits_about_as_well_as_its_modes_do(follow):
+def test_the_flax_draws_beat_their_checkpoint_and_both_rules_keep_their_rates(follow):
     page = follow("flax")
-    mixture, _, modes = (page["ev"].ood_auc(*pair) for pair in page["scores"].values())
-    assert mixture > 0.95
-    assert mixture == pytest.approx(modes, abs=0.01)
-    # A threshold from 257 inputs, tried on 386: the rate has an sd of 0.018.
-    assert page["predictor"](page["x_test"]).flagged.mean() < 0.05 + 3 * 0.018
-    assert page["predictor"](page["x_strange"]).flagged.mean() > 0.8
+    assert page["fits"]["draws"].nll < 0.85 * page["fits"]["checkpoint"].nll
+    checkpoint, draws = (page["ev"].ood_auc(*pair) for pair in page["scores"].values())
+    assert draws > checkpoint + 0.01
+    # Rules from 300 inputs, tried on 843: their rates have sds of 0.015 and 0.007.
+    assert page["predictor"](page["x_test"]).flagged.mean() < 0.05 + 3 * 0.015
+    assert page["covered"] > 0.99 - 3 * 0.007
+    assert page["predictor"](page["x_strange"]).flagged.mean() > 0.4
 
 
-def test_the_pytorch_draws_are_level_on_clean_images_and_better_on_noisy_ones(follow):
+def test_the_pytorch_draws_have_the_lowest_nll_at_every_noise(follow):
     pytest.importorskip("pyro.infer", reason="needs the pyro extra")
-    page = follow("pytorch")
-    draws, checkpoint = page["nll"]["draws"], page["nll"]["checkpoint"]
-    assert draws[0] == pytest.approx(checkpoint[0], rel=0.1)
-    assert draws[-1] < 0.95 * checkpoint[-1]
+    nll = follow("pytorch")["nll"]
+    assert (nll.pop("draws") < np.min(list(nll.values()), axis=0)).all()
 
 
 def test_the_sceptical_prior_alone_is_named_and_the_wider_ones_agree(follow):
