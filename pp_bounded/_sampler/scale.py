@@ -22,10 +22,10 @@ def norm(xp: Namespace, vector: Array) -> Array:
 
 
 def eigh(xp: Namespace, matrix: Array) -> tuple[Array, Array]:
-    """A matrix that is not finite gives NaN, as under JAX. NumPy and torch would raise."""
+    """Alike in all array libraries, which differ in the axes' signs and in what NaN gives."""
     finite = xp.all(xp.isfinite(matrix))
     values, axes = xp.linalg.eigh(xp.where(finite, matrix, 0))
-    return xp.where(finite, values, xp.nan), axes
+    return xp.where(finite, values, xp.nan), xp.where(xp.sum(axes**3, axis=0) < 0, -axes, axes)
 
 
 class Scale(NamedTuple):

@@ -133,11 +133,12 @@ def funnel():
     numpyro.sample("x", dist.Normal(0, jnp.exp(v / 2)).expand([9]))
 
 
-@pytest.mark.parametrize("model", [shrinking, funnel])
-def test_an_unbounded_chain_never_starts_at_the_bottom_of_a_funnel(model, float64):
+@pytest.mark.parametrize(("model", "log_scale"), [(shrinking, "tau"), (funnel, "v")])
+def test_an_unbounded_chain_never_starts_at_the_bottom_of_a_funnel(model, log_scale, float64):
     state = BoundedMALA(model, radius=INF).init(jax.random.split(KEY, 10), 0)
     assert np.all(state.fit.search == Search.NO_MODE)
-    assert np.abs(state.region.center).max() <= 2
+    # Either prior has under 1e-4 of its mass below this.
+    assert state.z[log_scale].min() > -12
 
 
 def test_singular_curvature_is_no_error_when_centre_and_radius_are_given():
