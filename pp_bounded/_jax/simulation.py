@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.primitives import Messenger
-from tqdm.auto import tqdm
 
 from pp_bounded._io.export import IMPROPER_PRIOR
 from pp_bounded._memory import check_fits
+from pp_bounded._progress import late_bar
 
 from . import blocks, sites
 from .binding import Binder
@@ -146,7 +146,7 @@ def over_draws(
     results = {n: np.empty((count, *leaf.shape), leaf.dtype) for n, leaf in outputs.items()}
     block = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (size(first) + size(outputs))))
     compiled = (binder or Binder()).jit(function, partial(blocks.mapped, function))
-    for begin in tqdm(range(0, count, block), desc=name, delay=5, leave=False):
+    for begin in late_bar(range(0, count, block), name):
         part, length = slice(begin, begin + block), min(block, count - begin)
         rows = jax.tree.map(lambda leaf, part=part: blocks.padded(leaf[part], block), draws)
         for site, values in compiled(density, rows, length).items():

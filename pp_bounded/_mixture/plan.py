@@ -17,7 +17,7 @@ from pp_bounded._io.windows import export_draws
 from pp_bounded._memory import check_fits
 from pp_bounded._placement.faults import Search
 from pp_bounded._placement.placement import Placement
-from pp_bounded._progress import heartbeat
+from pp_bounded._progress import heartbeat, late_bars
 from pp_bounded._run.checkpoint import RESULT, Checkpoint, opened
 from pp_bounded._run.driver import run_chain
 from pp_bounded._run.fingerprint import Fingerprint
@@ -159,7 +159,7 @@ def _run_chains(
 def _sample(plan: Plan, found: Found) -> ModeRun:
     """A distinct mode's second job. With a checkpoint, its groups stay there."""
     number, schedule = found.number, plan.schedule
-    with plan.job(number) as job:
+    with plan.job(number) as job, late_bars(shown=plan.progress_bar):
         if job and (run := jobs.read_finished(job, number, found.region)):
             return run
         placement, keywords = found.start

@@ -22,7 +22,7 @@ from pp_bounded._io.export import Finished, groups_of_finished
 from pp_bounded._io.groups import Request, Summary, stacked
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
-from pp_bounded._progress import heartbeat
+from pp_bounded._progress import heartbeat, late_bars
 from pp_bounded._sampler.options import Options
 from pp_bounded._sampler.sampler import Sampler
 
@@ -203,7 +203,7 @@ class Sampling:
         executor, count, folder = checked_executor(executor), goal.num_samples, None
         self.request.check(host.density.structure, host.density.slices)
         self._check_fits(count)
-        with ExitStack() as exits:
+        with ExitStack() as exits, late_bars(shown=progress_bar):
             if checkpoint is not None:
                 settings = host.identity(
                     **given, **vars(self.options), **vars(goal), center=self.center
@@ -231,9 +231,9 @@ class Sampling:
                     break
                 count = longer
         summary = stacked([host.to_numpy(Summary.of(state)) for state in states])
-        groups = groups_of_finished(
-            Finished(host, draws, stats, self.options, summary), self.request
-        )
+        with late_bars(shown=progress_bar):
+            finished = Finished(host, draws, stats, self.options, summary)
+            groups = groups_of_finished(finished, self.request)
         _warn(goal, count, mixing, int(groups["region"]["divergences"].sum()))
         return assemble(groups)
 

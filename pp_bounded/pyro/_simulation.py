@@ -8,10 +8,10 @@ import numpy as np
 import pyro
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from pp_bounded._io.export import IMPROPER_PRIOR
 from pp_bounded._memory import check_fits
+from pp_bounded._progress import late_bar
 
 from . import _sites
 from ._backend import to_numpy
@@ -147,7 +147,7 @@ def over_draws(
     """Apply ``function`` to each of ``draws``, whose arrays have the leading axes ``shape``."""
     count, results = shape[0] * shape[1], {}
     with torch.no_grad(), pyro.validation_enabled(False):
-        for index in tqdm(np.ndindex(shape), desc=name, total=count, delay=5, leave=False):
+        for index in late_bar(np.ndindex(shape), name, count):
             found = to_numpy(function(density, draw_at(density, draws, index)))
             if not any(index):
                 size = count * sum(value.nbytes for value in found.values())

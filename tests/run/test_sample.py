@@ -50,6 +50,14 @@ def test_chains_go_on_until_they_are_healthy(host, model, capsys):
     assert "R-hat=1.0" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("shown", [True, False])
+def test_a_slow_export_has_a_bar_only_if_the_run_has(host, model, shown, capsys, monkeypatch):
+    monkeypatch.setattr("pp_bounded._progress.PATIENCE", 0)
+    draw(host, model, **SHORT, log_likelihood=True, progress_bar=shown)
+    printed = capsys.readouterr().err
+    assert "log_likelihood" in printed if shown else not printed
+
+
 def test_the_cap_ends_chains_that_cannot_agree_with_a_warning(host):
     def potential(values):
         return 20 * ((values["x"] ** 2 - 4) ** 2).sum()
