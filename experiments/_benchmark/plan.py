@@ -79,16 +79,15 @@ _FULL = replace(
 _FULL_RESNET = replace(_FULL, seeds=1, training_images=10_000, modes=3, draws=9)
 _FULL_CLOTHES = replace(_FULL, training_images=4000, validation_images=1000, test_images=1000)
 _LAPTOP = replace(
-    _FULL, baseline_seeds=1, chain_seeds=1, training_images=20_000, modes=3, draws=6,
-    swag_epochs=0.5, fine_tune_epochs=0.5, cycles=1, detector_images=5120, test_images=1000,
-    strange_images=500,
+    _FULL, baseline_seeds=1, training_images=20_000, modes=3, draws=6, swag_epochs=0.5,
+    fine_tune_epochs=0.5, cycles=1, detector_images=5120, test_images=1000,
 )  # fmt: skip
 _LAPTOP_RESNET = replace(
     _LAPTOP, seeds=1, baseline_seeds=0, training_images=10_000, validation_images=256, modes=2,
     epochs=1, start_epochs=1, until_converged=False, cycle_epochs=0.5, detector_images=1280,
     test_images=256, strange_images=100,
 )  # fmt: skip
-_LAPTOP_CLOTHES = replace(_FULL_CLOTHES, seeds=2, baseline_seeds=0, chain_seeds=0, modes=2)
+_LAPTOP_CLOTHES = replace(_FULL_CLOTHES, seeds=3, baseline_seeds=0, modes=3, cycles=1)
 _QUICK = replace(
     _LAPTOP, seeds=1, training_images=4096, validation_images=500, modes=2, epochs=2,
     start_epochs=2, until_converged=False, dropout_epochs=2, draws=4,
@@ -101,7 +100,7 @@ PRESETS = {
     "laptop": Preset(
         "laptop",
         {"cnn": _LAPTOP, CLOTHES: _LAPTOP_CLOTHES, "resnet18": _LAPTOP_RESNET},
-        {"cnn": 22, CLOTHES: 2, "resnet18": 10},
+        {"cnn": 30, CLOTHES: 6, "resnet18": 12},
     ),
     "full": Preset(
         "full",
