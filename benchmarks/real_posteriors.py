@@ -1,7 +1,7 @@
 """Posteriors on public data that comes with scikit-learn and statsmodels, in NumPyro and in PyMC.
 
-A model is written once, on the few operations that both libraries have. None of these was used to
-choose a default.
+A model is written once, on the few operations that both libraries have. The Nile's model was used
+to choose the warm-up's windows. The others set no default.
 """
 
 from collections.abc import Callable

@@ -13,7 +13,7 @@ from pp_bounded.models import MLP
 
 BUDGET = replace(
     plan.PRESETS["quick"].budgets["cnn"],
-    seeds=2, chain_seeds=2, training_images=128, validation_images=24, epochs=20, start_epochs=20,
+    seeds=2, training_images=128, validation_images=24, epochs=20, start_epochs=20,
     dropout_epochs=20, swag_epochs=2, cycle_epochs=10, test_images=20, strange_images=4,
 )  # fmt: skip
 

@@ -52,7 +52,7 @@ class Fit(NamedTuple):
 
 def fits_of(replicate: Replicate) -> list[str]:
     budget = replicate.budget
-    seeds = dict.fromkeys(BASELINES, budget.baseline_seeds) | {"bounded_mala": budget.chain_seeds}
+    seeds = dict.fromkeys(BASELINES, budget.baseline_seeds)
     seeds["rivals"] = budget.seeds if rivals.are_installed() else 0
     return [fit for fit in FITS if replicate.seed < seeds.get(fit, budget.seeds)]
 

@@ -17,7 +17,6 @@ class Budget:
 
     Attributes:
         baseline_seeds: How many of the seeds also run the paper's other methods, ``BASELINES``.
-        chain_seeds: How many of them run our chain.
         validation_images: They end training, and are the ordinary inputs of ``fit_novelty``.
         modes: Of the ensemble, MultiSWAG, the Laplace mixtures, our chain and the detectors.
         epochs: Of the modes. If ``until_converged``, the most.
@@ -34,7 +33,6 @@ class Budget:
 
     seeds: int
     baseline_seeds: int
-    chain_seeds: int
     training_images: int
     validation_images: int
     modes: int
@@ -66,7 +64,7 @@ class Preset:
 
 
 _PAPER = Budget(
-    seeds=5, baseline_seeds=5, chain_seeds=5, training_images=TRAINING_DIGITS,
+    seeds=5, baseline_seeds=5, training_images=TRAINING_DIGITS,
     validation_images=2000, modes=5, epochs=20, start_epochs=10, until_converged=False,
     sgd_rate=1e-3, dropout_epochs=20, draws=50, swag_epochs=10, swag_rate=0.01, paper_warmup=1000,
     paper_samples=400, fine_tune_epochs=10, cycles=None, cycle_epochs=None,
