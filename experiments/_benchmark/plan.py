@@ -98,7 +98,7 @@ PRESETS = {
     "laptop": Preset(
         "laptop",
         {"cnn": _LAPTOP, CLOTHES: _LAPTOP_CLOTHES, "resnet18": _LAPTOP_RESNET},
-        {"cnn": 30, CLOTHES: 6, "resnet18": 12},
+        {"cnn": 22, CLOTHES: 6, "resnet18": 12},
     ),
     "full": Preset(
         "full",
