@@ -63,9 +63,12 @@ class Energy(NamedTuple):
     gradient: Array
 
 
+TERMS_PER_SUM = 64
+
+
 def num_sums(num_terms: int) -> int:
     """How many partial sums a potential of this many pointwise terms is kept in."""
-    return 1 if num_terms < 4096 else min(num_terms // 64, 2**14)
+    return 1 if num_terms < 4096 else min(num_terms // TERMS_PER_SUM, 2**14)
 
 
 def fold(xp: Namespace, values: Array, count: int) -> Array:

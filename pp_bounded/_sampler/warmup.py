@@ -6,7 +6,7 @@ from pp_bounded._placement.region import Region, confine, longest_step
 
 from . import adaptation, energy, harmonic, low_rank
 from .adaptation import Memory, Moments, Search, Slowest, Spring, WallForce
-from .backend import Backend, Noise
+from .backend import TERMS_PER_SUM, Backend, Noise
 from .correction import Point
 from .harmonic import WIDEST_TURN
 from .integrator import Trajectory
@@ -187,7 +187,8 @@ def adapt(
         memory = state.memory.add(
             watched(start, unit), watched(point, unit), xp.clip(settled, min=1)
         )
-        repeats = memory.repeats(xp, xp.ceil(state.duration / state.step_size))
+        size = max(point.offset.shape[0], TERMS_PER_SUM * point.terms.shape[0])
+        repeats = memory.repeats(xp, xp.ceil(state.duration / state.step_size), size)
         known = last & (settled >= adaptation.MIN_WINDOW)
         state = state._replace(memory=memory, repeats=xp.where(known, repeats, 1))
     return state

@@ -6,6 +6,7 @@ import pytest
 from hosts import draws_of, host_named
 from posteriors import POSTERIORS, assert_agrees, eight_schools, from_grid, funnel, normal
 from scipy import stats
+from targets import assert_normal
 
 from pp_bounded import diagnose, to_inference_data
 
@@ -131,3 +132,15 @@ def test_cheap_transitions_are_repeated_until_a_draw_is_nearly_independent():
     x = draws_of(mcmc)["x"][0]
     assert mcmc.last_state.adapt_state.repeats > 1
     assert np.corrcoef(x[1:], x[:-1])[0, 1] < 0.3
+
+
+def test_a_costly_transition_is_not_repeated_for_a_slight_gain():
+    h = host_named("numpyro")
+    y = h.array(np.random.default_rng(0).normal(size=20_000))
+
+    def model():
+        h.ppl.sample("y", h.dist.Normal(normal(h, "x", 0.0, 1.0), 1.0), obs=y)
+
+    mcmc = h.run(h.BoundedMALA(model), warmup=1000, draws=1000)
+    assert mcmc.get_extra_fields()["num_gradients"].mean() < 1.3
+    assert_normal(draws_of(mcmc)["x"], float(y.sum()) / 20_001, 20_001**-0.5, min_ess=400)
