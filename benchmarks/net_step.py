@@ -83,6 +83,10 @@ def in_torch(name: str, normalizes: bool) -> tuple[Callable[..., Any], Callable[
     return lambda **options: sample_net(model, x, y, seed=0, modes=model.mode, **options), gradients
 
 
+class Measured(BaseException):
+    """Ends the run, past the pipeline's own handlers."""
+
+
 def compare(back_end: str, name: str, preset: str) -> None:
     sample, gradients = {"jax": in_jax, "torch": in_torch}[back_end](name, preset == "cycles")
 
@@ -105,10 +109,10 @@ def compare(back_end: str, name: str, preset: str) -> None:
             f"step {np.median(step / bare):.2f} times that",
             flush=True,
         )
-        raise StopIteration
+        raise Measured
 
     length = {"cycles": 1, "cycle_epochs": 500} if preset == "cycles" else {"num_samples": 15}
-    with mock.patch("pp_bounded._mixture.plan.run_chain", timed), suppress(StopIteration):
+    with mock.patch("pp_bounded._mixture.plan.run_chain", timed), suppress(Measured):
         sample(preset=preset, progress_bar=False, **length)
 
 
