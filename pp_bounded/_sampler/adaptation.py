@@ -12,9 +12,6 @@ WINDOW_ENDS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 17, 32)
 """When the metric's windows end, in fortieths of the warm-up. The first one's draws are dropped,
 and after the last only the step size and the trajectory length adapt."""
 
-DRAW_COST, SMALL_MODEL = 10, 1024
-"""About what a host spends on handling one draw, in steps of a model of up to so many terms."""
-
 MAX_REPEATS, MAX_STEPS_PER_DRAW = 16, 64
 
 MIN_WINDOW = 10
@@ -160,11 +157,10 @@ class Memory(NamedTuple):
         jumps = (count > 1) * self.jumps + (after - before) ** 2
         return Memory(self.moments.add(after, count), jumps)
 
-    def repeats(self, xp: Namespace, num_steps: Array, size: int) -> Array:
+    def repeats(self, xp: Namespace, num_steps: Array, draw_cost: float) -> Array:
         """The number of transitions for each draw that gives most effective draws for its cost.
 
-        After r of them a correlation ρ is ρʳ, and a draw is worth (1 − ρʳ)/(1 + ρʳ). A step's
-        cost grows with ``size``, the number of the potential's terms.
+        After r of them a correlation ρ is ρʳ, and a draw is worth (1 − ρʳ)/(1 + ρʳ).
         """
         squares = self.moments.squares
         renewed = xp.where(squares > 0, self.jumps / xp.where(squares > 0, 2 * squares, 1), 1)
@@ -173,7 +169,7 @@ class Memory(NamedTuple):
             1, MAX_REPEATS + 1, dtype=squares.dtype, device=getattr(squares, "device", None)
         )
         left, steps = correlation**counts, counts * num_steps
-        gain = (1 - left) / (1 + left) / (DRAW_COST * min(SMALL_MODEL / size, 1) + steps)
+        gain = (1 - left) / (1 + left) / (draw_cost + steps)
         best = xp.argmax(xp.where(steps <= MAX_STEPS_PER_DRAW, gain, 0))
         return xp.astype(best, squares.dtype) + 1
 

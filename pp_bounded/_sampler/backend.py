@@ -18,6 +18,10 @@ class Backend:
 
     xp: Namespace
 
+    def draw_cost(self, size: int, sums: int) -> float:
+        """About what a host spends on one draw, in steps of a model with so many partial sums."""
+        return 2
+
     def while_loop(self, running: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
         while running(state):
             state = advance(state)

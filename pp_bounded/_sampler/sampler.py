@@ -189,6 +189,7 @@ class Sampler:
             target=self.target_acceptance,
             fitted=state.dynamics.fitted,
             reflects=self.wall == "reflect",
+            draw_cost=backend.draw_cost(point.offset.shape[0], point.terms.shape[0]),
         )
         if window is not None:
             gradient = state.dynamics.correction.gradient_at(density, region, point)

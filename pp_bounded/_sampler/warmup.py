@@ -6,7 +6,7 @@ from pp_bounded._placement.region import Region, confine, longest_step
 
 from . import adaptation, energy, harmonic, low_rank
 from .adaptation import Memory, Moments, Search, Slowest, Spring, WallForce
-from .backend import TERMS_PER_SUM, Backend, Noise
+from .backend import Backend, Noise
 from .correction import Point
 from .harmonic import WIDEST_TURN
 from .integrator import Trajectory
@@ -124,10 +124,12 @@ def adapt(
     target: float | None,
     fitted: bool,
     reflects: bool,
+    draw_cost: float,
 ) -> AdaptState:
     """Learn from one transition. After the last one, the searches' averages are used.
 
-    ``target`` is the acceptance to aim for, or None if the step is not adapted.
+    ``target`` is the acceptance to aim for, or None if the step is not adapted. ``draw_cost`` is
+    what the host spends on each draw, in steps.
     """
     taken, info, start, point, last, settled = outcome
     count, probability, longest = state.count + 1, info.verdict.probability, state.longest_step
@@ -187,8 +189,7 @@ def adapt(
         memory = state.memory.add(
             watched(start, unit), watched(point, unit), xp.clip(settled, min=1)
         )
-        size = max(point.offset.shape[0], TERMS_PER_SUM * point.terms.shape[0])
-        repeats = memory.repeats(xp, xp.ceil(state.duration / state.step_size), size)
+        repeats = memory.repeats(xp, xp.ceil(state.duration / state.step_size), draw_cost)
         known = last & (settled >= adaptation.MIN_WINDOW)
         state = state._replace(memory=memory, repeats=xp.where(known, repeats, 1))
     return state

@@ -72,6 +72,8 @@ CASES = {
 @pytest.mark.parametrize(("settings", "batch_size", "warmup"), CASES.values(), ids=CASES)
 def test_both_kernels_make_the_same_moves(settings, batch_size, warmup, monkeypatch):
     first = None if "center" in settings else {"w": np.array([0.5, 0.5]), "noise": np.array(0.3)}
+    # The one thing in which the hosts are meant to differ.
+    monkeypatch.setattr("pp_bounded._sampler.backend.Backend.draw_cost", lambda *_: 10)
     ours = BoundedMALA(partial(regression, pyro, dist, torch.tensor, batch_size), **settings)
     ours.initial_params = first
     ours.setup(warmup)
