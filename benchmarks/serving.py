@@ -35,7 +35,8 @@ def row(name: str, net: Any, shape: tuple[int, ...], folder: Path) -> str:
         for site, value in model.weights.items()
     }
     idata = xr.DataTree.from_dict({"posterior": Labels().dataset(draws, DRAWS)})
-    _, saving = timed(save, idata, path, model=model, threshold=ev.ood_threshold(rng.random(99)))
+    threshold = ev.ood_threshold(rng.random(99))
+    _, saving = timed(save, idata, path, model=model, threshold=threshold, score="total")
     predictor, loading = timed(load_predictor, path, net)
     x = rng.random((1, *shape), "f4")
     _, first = timed(predictor, x)
