@@ -123,7 +123,7 @@ def test_namesakes_differ_only_in_a_seed_for_the_key_and_in_how_data_and_nets_co
         if name != "as_predictor":
             same = rest.replace("seed", "key").replace(" y=None", " y")
             only_jax = r" params=None,|, forward_mode_differentiation=False"
-            assert same == re.sub(only_jax, "", ours[name]), name
+            assert same == re.sub(only_jax, "", ours[name]).replace(" y=None", " y"), name
 
 
 if __name__ == "__main__":

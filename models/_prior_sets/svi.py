@@ -78,7 +78,8 @@ def _units(problem: NumPyroProblem, settings: Settings, key: jax.Array, point: A
     A net starts where it is told to, and its weights share one scale already.
     """
     mean = problem.density.layout.flatten(point)
-    factor = sd = jnp.ones_like(mean)
+    factor = jnp.ones_like(mean)
+    sd: Any = factor
     if not problem.net:
         mode = problem.host(key).locate(Options(), start=point)
         mean, factor = mode.position, mode.scale.factor

@@ -218,10 +218,12 @@ def adapt_metric(
     draws, slopes = draws / level + ridge, slopes / level + ridge
 
     # With G = LLᵀ and LᵀXL = VΛVᵀ, the geometric mean of X and G⁻¹ has the root L⁻ᵀVΛ^¼.
-    values, axes = eigh(xp, slopes)
-    root, inverse_root = axes * xp.sqrt(values), axes / xp.sqrt(values)
+    values, frame = eigh(xp, slopes)
+    root, inverse_root = frame * xp.sqrt(values), frame / xp.sqrt(values)
     values, axes = eigh(xp, root.T @ draws @ root)
     lengths = xp.clip(values, min=1e-12) ** 0.25
-    return Scale(
-        metric.factor @ (inverse_root @ axes * lengths), (root @ axes / lengths).T @ metric.inverse
-    )
+    change, inverse = inverse_root @ axes * lengths, root @ axes / lengths
+    if blocks is not None:
+        # Turned back, so that each coordinate still belongs to its block in the next window.
+        change, inverse = change @ (frame @ axes).T, inverse @ (frame @ axes).T
+    return Scale(metric.factor @ change, inverse.T @ metric.inverse)

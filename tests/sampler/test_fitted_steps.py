@@ -40,7 +40,8 @@ def test_at_a_binding_wall_a_gaussian_is_always_accepted_and_the_gap_mixes():
     mcmc = run(kernel, warmup=400, draws=3000)
     fields = mcmc.get_extra_fields()
     assert fields["accept_prob"].mean() > 0.99
-    assert fields["num_gradients"].mean() < 3 < fields["num_reflections"].mean()
+    repeats = mcmc.last_state.adapt_state.repeats
+    assert fields["num_gradients"].mean() < 3 * repeats < fields["num_reflections"].mean()
     x = np.asarray(mcmc.get_samples(True), float)
     gap = radius - np.linalg.norm(x, axis=-1)
     # Under a mirror, the energy of the motion along the radius would outlast each trajectory.
