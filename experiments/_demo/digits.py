@@ -105,9 +105,14 @@ def figure(digits: Digits, comparison: Comparison) -> Figure:
     middle.axhline(fits[MODE].nll, color=colors[MODE], label=MODE)
     middle.set(title="Averaging more draws", xlabel="number of draws", ylabel="test NLL")
     middle.legend()
+    middle.set_yticks([0.2, 0.5, 1, 2, 5], ["0.2", "0.5", "1", "2", "5"])
+    middle.tick_params(which="minor", labelleft=False)
+    middle.xaxis.set_major_formatter("{x:g}")
+    left.yaxis.set_major_formatter("{x:g}")
     # Unbounded draws may all rule out a true label, which gives an infinite NLL.
     heights = [fit.nll for fit in fits.values()]
-    bars = right.bar(list(fits), np.nan_to_num(heights, posinf=1), color=list(colors.values()))
+    names = [name.replace(" draws", "\ndraws") for name in fits]
+    bars = right.bar(names, np.nan_to_num(heights, posinf=1), color=list(colors.values()))
     right.bar_label(bars, [f"{height:.3f}" for height in heights])
     right.set_title("Test NLL, lower is better")
     right.margins(y=0.1)
