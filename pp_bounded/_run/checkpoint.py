@@ -8,9 +8,9 @@ import shutil
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,16 @@ _LIBRARIES = {
     "pp_bounded": "pp-bounded", "numpy": "numpy", "jax": "jax", "jaxlib": "jaxlib",
     "numpyro": "numpyro", "torch": "torch", "pyro": "pyro-ppl",
 }  # fmt: skip
+
+
+def _releases() -> dict[str, str]:
+    found = {}
+    for module, name in _LIBRARIES.items():
+        if module in sys.modules:
+            # A module of the user's own may have the name of a library that is not installed.
+            with suppress(PackageNotFoundError):
+                found[name] = version(name)
+    return found
 
 
 @dataclass(frozen=True)
@@ -135,9 +145,7 @@ def opened(folder: PathLike, call: str, fingerprint: Fingerprint) -> Iterator[Ch
         raise NotADirectoryError(f"{path} is a file. Give a folder as checkpoint.")
     wanted = fingerprint.described()
     wanted["settings"] = {"function": call, **wanted["settings"]}
-    wanted["releases"] = {
-        n: version(n) for module, n in _LIBRARIES.items() if module in sys.modules
-    }
+    wanted["releases"] = _releases()
     path.mkdir(parents=True, exist_ok=True)
     if not (path / _RUN).exists() and any(_is_visible(entry) for entry in path.iterdir()):
         raise FileExistsError(
