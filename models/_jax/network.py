@@ -26,6 +26,8 @@ _AFTER_ACTIVATION = (
     "broadcast_in_dim",
     "convert_element_type",
 )
+# Where a call keeps its program. From JAX 0.12, softmax has a derivative of its own.
+_CALLED = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 class Leaf(NamedTuple):
@@ -216,8 +218,8 @@ def _before_exponential(program: Any, arguments: list[Any], output: int) -> Any:
             continue
         if equation.primitive.name in ("exp", "logistic"):
             return values(equation.invars)[0]
-        if equation.primitive.name == "jit":
-            return _before_exponential(equation.params["jaxpr"], values(equation.invars), *places)
+        if inner := _CALLED.get(equation.primitive.name):
+            return _before_exponential(equation.params[inner], values(equation.invars), *places)
         if equation.primitive.name not in _AFTER_ACTIVATION:
             break
         variable = equation.invars[0]

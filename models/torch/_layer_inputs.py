@@ -24,7 +24,6 @@ from ._network import Network
 
 _PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm")
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-_ATTENTION = tuple(inspect.signature(functional.multi_head_attention_forward).parameters)
 # Of any other tensor, these take only the type or the shape.
 _CASTS = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 
@@ -92,7 +91,8 @@ class _Watching(TorchFunctionMode):
         elif name == "einsum" and isinstance(args[0], str) and len(_tensors_in(args)) == 2:
             self.einsum(args[0].replace(" ", ""), _tensors_in(args))
         elif name == "multi_head_attention_forward":
-            given = dict(zip(_ATTENTION, args, strict=False)) | kwargs
+            names = inspect.signature(functional.multi_head_attention_forward).parameters
+            given = dict(zip(names, args, strict=False)) | kwargs
             packed = given["in_proj_weight"]
             self.dense(given["q_proj_weight"] if packed is None else packed, given["query"], [-1])
 
