@@ -141,5 +141,7 @@ def _judge(density: Density, start: Array, last: _Round, *, measured: bool) -> M
     astray = xp.any(excess > 100 * widths)
     if laplace.scale.dense:
         astray = astray | (distance**2 > 100 * position.shape[0])
-    astray = xp.any(funnel) | (astray & measured & ~close)
+    # Rounding can make a fit exact, and the search then falls until the curvature overflows.
+    overflowed = ~xp.all(widths > 0) & measured
+    astray = xp.any(funnel) | (astray & measured & ~close) | overflowed
     return Mode(position, laplace.scale, status, laplace.status, blame, astray)
