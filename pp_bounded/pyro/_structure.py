@@ -13,6 +13,7 @@ from pyro.util import check_site_shape
 from torch import Tensor
 from torch.distributions import Transform
 
+from pp_bounded._placement.placement import ATTEMPTS
 from pp_bounded._sampler import enumeration
 from pp_bounded._sampler.backend import Plate
 from pp_bounded._sampler.enumeration import Enumeration, Term
@@ -22,7 +23,6 @@ from . import _sites
 from ._layout import Values
 from ._sites import Call, Recorder, Site
 
-ATTEMPTS = 100
 """How many random points are tried for one at which the model is valid."""
 
 
