@@ -1,10 +1,24 @@
 """Checks of single arguments, whose errors name the argument."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+
+# What PyMC, Stan, brms and NumPyro call our arguments.
+_OUR_NAMES = {
+    "draws": "num_samples",
+    "iter_sampling": "num_samples",
+    "tune": "num_warmup",
+    "warmup": "num_warmup",
+    "iter_warmup": "num_warmup",
+    "warmup_steps": "num_warmup",
+    "chains": "num_chains",
+    "random_seed": "seed",
+    "rng_key": "key",
+    "progressbar": "progress_bar",
+}
 
 
 def positive(name: str, value: Any, remedy: str = "", *, infinite: bool = False) -> float:
@@ -41,3 +55,31 @@ def check_names(argument: str, names: Any, known: Any) -> None:
 def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def refuse_foreign(keywords: Iterable[str], **instead: str) -> None:
+    """Refuse another library's name for one of our arguments, among a function's spare keywords.
+
+    ``instead`` is for a function whose own name is not the usual one, as ``chains="modes"``.
+    """
+    ours = _OUR_NAMES | instead
+    if found := [f"{ours[name]}= in place of {name}=" for name in keywords if name in ours]:
+        raise TypeError(f"Pass {', and '.join(found)}.")
+
+
+def jax_key(key: Any, seed: int | None) -> Any:
+    """The one JAX key that ``key=`` or ``seed=`` gives. ``seed=n`` is ``key=jax.random.key(n)``."""
+    import jax
+
+    if (key is None) == (seed is None):
+        raise TypeError("Pass seed=0, or key=jax.random.key(0); one of them.")
+    if key is None:
+        return jax.random.key(whole("seed", seed, 0))
+    dtype = getattr(key, "dtype", None)
+    typed = dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if not ((typed and key.ndim == 0) or (not typed and dtype == np.uint32 and key.ndim == 1)):
+        raise TypeError(
+            f"key must be one JAX key, such as jax.random.key(0), not {key!r}. Pass a number as "
+            "seed=."
+        )
+    return key

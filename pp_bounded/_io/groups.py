@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import xarray as xr
 
-from pp_bounded._arguments import whole
+from pp_bounded._arguments import refuse_foreign, whole
 from pp_bounded._host import Host, Sites, Stream
 from pp_bounded._placement.placement import Fit
 from pp_bounded._sampler import wall
@@ -54,6 +54,7 @@ class Request:
     @classmethod
     def of(cls, keywords: Mapping[str, Any], key: Any) -> Self:
         """From the spare keywords of a function that also takes a model's arguments."""
+        refuse_foreign(keywords)
         known = {field.name for field in fields(cls)} - {"key"}
         if unknown := sorted(set(keywords) - known):
             raise TypeError(f"Unknown keywords {unknown}. Give the model's in model_kwargs.")
