@@ -108,9 +108,8 @@ class SavedNet:
 
         layers = [name for name in sites if name in model._network.sites]
         changes: dict[str, Any] = {"_observed": Observed()}
-        if self.header["format"] == 1:
-            # Those draws were made with every output taken for logits, with the classes last.
-            changes = {"_observed": Observed(activation="none", class_axis=-1), "class_axis": None}
+        if reading := self.header.get("reading"):
+            changes = {"_observed": Observed(**reading), "class_axis": None}
             if not frozen:
                 kept = {n: v for n, v in model._values.items() if n not in model._network.optional}
                 changes["_values"] = kept

@@ -104,12 +104,8 @@ def remove_abandoned_drafts(folder: Path, *, exclusive: bool = False) -> None:
             if not _DRAFT.fullmatch(draft.name):
                 continue
             old = exclusive or time.time() - draft.stat().st_mtime > _DAY
-            if draft.is_file():
-                # Format 1's writer, which took no lock.
-                if old:
-                    draft.unlink()
             # A writer that has not begun its file may be about to take its lock.
-            elif old or any(entry.name != _LOCK for entry in draft.iterdir()):
+            if old or any(entry.name != _LOCK for entry in draft.iterdir()):
                 FileLock(draft / _LOCK).acquire(timeout=0).lock.release()
                 shutil.rmtree(draft)
 

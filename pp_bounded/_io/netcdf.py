@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5netcdf
@@ -18,9 +19,7 @@ import xarray as xr
 
 from .atomic import PathLike, checksummed, verify_checksum
 from .labels import DRAWS
-
-FORMAT = 2
-"""Raise it when older releases would misread a file, and keep reading all the earlier ones."""
+from .migrations import FORMAT, Opened, migrate, not_dates
 
 BLOCK_BYTES = 2**24
 
@@ -100,33 +99,23 @@ def write(
 
 
 def read(path: PathLike) -> Contents:
-    """Check a file and open it. Its arrays are read when they are used."""
+    """Check a file and open it, in the present format. Its arrays are read when they are used."""
     verify_checksum(path)
     with h5netcdf.File(path, "r") as root:
         marks = {name: root.attrs.get(name) for name in (_FORMAT, _VERSION, _HEADER)}
-        undated = (
-            dict.fromkeys(_numbers_with_date_units(root), False) if marks[_FORMAT] == 1 else {}
-        )
+        undated = dict.fromkeys(not_dates(root, marks[_FORMAT]), False)
     if marks[_FORMAT] > FORMAT:
         raise ValueError(
             f"{path} has a newer format: format {marks[_FORMAT]}, from pp_bounded "
             f"{marks[_VERSION]}. This release reads formats up to {FORMAT}. Upgrade pp_bounded."
         )
-    header = json.loads(marks[_HEADER]) | {"format": int(marks[_FORMAT])}
+    header = json.loads(marks[_HEADER])
     opened = xr.open_groups(path, engine="h5netcdf", decode_times=undated or True)
     groups = {name: _restored(opened["/" + name.strip("/")]) for name in header.pop("groups")}
     for name in marks:
         del groups["/"].attrs[name]
+    migrate(Opened(Path(path), groups, header), marks[_FORMAT])
     return Contents(groups, header)
-
-
-def _numbers_with_date_units(node: Any) -> Iterator[str]:
-    """Format 1 wrote a user's "days since …" as it was. Real dates have a calendar too."""
-    for name, variable in node.variables.items():
-        if "since" in str(variable.attrs.get("units")) and "calendar" not in variable.attrs:
-            yield name
-    for group in node.groups.values():
-        yield from _numbers_with_date_units(group)
 
 
 def read_whole(path: PathLike) -> Contents:

@@ -193,8 +193,8 @@ def test_a_newer_format_is_refused_by_its_number(tmp_path, monkeypatch):
         load(tmp_path / "run.nc")
 
 
-def test_there_is_a_saved_run_of_every_format_and_each_still_loads():
-    for number in range(1, netcdf.FORMAT + 1):
+def test_there_is_a_saved_run_of_every_earlier_format_and_each_still_loads():
+    for number in range(1, netcdf.FORMAT):
         with xr.open_datatree(SAVED / f"format-{number}.nc") as tree:
             assert tree.attrs["pp_bounded_format"] == number
         idata = load(SAVED / f"format-{number}.nc")

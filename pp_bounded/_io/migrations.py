@@ -1,0 +1,79 @@
+"""All that is known of earlier formats. A file is brought up to date as it is opened.
+
+Saved results, checkpoints and table runs share one format number. The file itself is not changed.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xarray as xr
+
+FORMAT = 3
+"""Raise it when an earlier release would misread a file, and add the steps from the last one."""
+
+
+class Opened(NamedTuple):
+    """A file's place, its groups by path, and its header. A step changes the last two in place.
+
+    The arrays are still in the file, so a step reads only those that it must.
+    """
+
+    path: Path
+    groups: dict[str, xr.Dataset]
+    header: dict[str, Any]
+
+
+Step = Callable[[Opened], None]
+_STEPS: list[tuple[int, tuple[str, ...], Step]] = []
+
+
+def migrate(file: Opened, number: int) -> None:
+    """From the format of that number to the present one."""
+    for reads, kinds, step in sorted(_STEPS, key=lambda entry: entry[0]):
+        if number <= reads and file.header.get("kind") in kinds:
+            step(file)
+
+
+def _from_format(number: int, *kinds: str) -> Callable[[Step], Step]:
+    """Register a step from that format to the next, for files of these kinds."""
+
+    def register(step: Step) -> Step:
+        _STEPS.append((number, kinds, step))
+        return step
+
+    return register
+
+
+def not_dates(node: Any, number: int) -> Iterator[str]:
+    """The variables of an open netCDF group whose units would be mistaken for those of dates.
+
+    Format 1 wrote a user's "days since …" as it was. Real dates have a calendar too.
+    """
+    if number == 1:
+        for name, variable in node.variables.items():
+            if "since" in str(variable.attrs.get("units")) and "calendar" not in variable.attrs:
+                yield name
+        for group in node.groups.values():
+            yield from not_dates(group, number)
+
+
+# Saved nets.
+
+
+@_from_format(1, "inference data", "credal set")
+def _outputs_were_logits(file: Opened) -> None:
+    """Every output was taken for logits, with the classes last, and no padding row was held."""
+    file.header["reading"] = {"activation": "none", "class_axis": -1}
+
+
+# Checkpoints of sample and sample_mixture.
+
+
+# Checkpoints of sample_net.
+
+
+# Checkpoints of fit_priors.
+
+
+# Estimators and table runs.
