@@ -18,9 +18,9 @@ from ._net.priors import ConflictingPrior as ConflictingPrior
 from ._net.priors import GaussianPrior as GaussianPrior
 from ._pipeline.calibration import NoGainWarning as NoGainWarning
 from ._pipeline.calibration import best_draws as best_draws
-from ._pipeline.storage import load as load
-from ._pipeline.storage import load_predictor as load_predictor
-from ._pipeline.storage import save as save
 from ._prior_sets.fit_priors import fit_priors as fit_priors
 from ._prior_sets.refits import refit_conflict as refit_conflict
 from ._prior_sets.variational import fit_vi as fit_vi
+from ._serving.storage import load as load
+from ._serving.storage import load_predictor as load_predictor
+from ._serving.storage import save as save

@@ -23,7 +23,7 @@ MADE_BY_US = {"NetModel", "HDR", "LabelSet", "ConflictCheck", "Threshold"}
 UNNAMED_RESULTS = [
     "pp_bounded._run.diagnosis.Diagnosis",
     "pp_bounded.models._pipeline.tuning.Choice",
-    "pp_bounded.models._pipeline.predictor.Prediction",
+    "pp_bounded.models._serving.predictor.Prediction",
     "pp_bounded.evaluation._metrics.ClassificationMetrics",
     "pp_bounded.evaluation._metrics.RegressionMetrics",
     "pp_bounded.evaluation._ood.OODReport",

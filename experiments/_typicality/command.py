@@ -67,7 +67,7 @@ def _fits(
     import xarray as xr
 
     from pp_bounded import models
-    from pp_bounded.models._pipeline.draws import stacked
+    from pp_bounded.models._serving.draws import stacked
 
     from .deep_decoder import Denoiser
     from .sweep import Sweep, scores

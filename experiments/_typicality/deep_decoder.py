@@ -11,7 +11,7 @@ from numpyro.infer import MCMC
 from pp_bounded import BoundedMALA
 from pp_bounded.experiments._benchmark.strokes import scikit_image
 from pp_bounded.models import Mode, as_model, predict, train
-from pp_bounded.models._pipeline.draws import stacked
+from pp_bounded.models._serving.draws import stacked
 
 from .plan import PICTURE_BETA, PICTURE_NOISE, STEPS_PER_TRAJECTORY, Preset
 

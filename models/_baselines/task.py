@@ -14,9 +14,9 @@ from pp_bounded.models._jax.stochastic import generator_of
 from pp_bounded.models._jax.training import OptaxDescent
 from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import Arrays, Mode
-from pp_bounded.models._pipeline.draws import groups_of_chains
 from pp_bounded.models._pipeline.modes import Modes, with_fitted_noise
 from pp_bounded.models._pipeline.training import Training
+from pp_bounded.models._serving.draws import groups_of_chains
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from jax.extend.core import Literal
 from pp_bounded._jax.convolution import loop_safe
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays
-from pp_bounded.models._novelty.detector import Layers
-from pp_bounded.models._novelty.layer_inputs import (
+from pp_bounded.models._serving.detector import Layers
+from pp_bounded.models._serving.layer_inputs import (
     LayerInput,
     Visit,
     Window,

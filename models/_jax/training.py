@@ -20,9 +20,9 @@ from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.likelihoods import initial_noise
 from pp_bounded.models._net.mode import NOISE_SITE, PLATE, Arrays, Mode
 from pp_bounded.models._pipeline import training
-from pp_bounded.models._pipeline.draws import NetDraws
 from pp_bounded.models._pipeline.recipes import SGD
 from pp_bounded.models._pipeline.training import BATCHES_FOR_STATISTICS, Descent, Steps, Training
+from pp_bounded.models._serving.draws import NetDraws
 
 from .checks import check_key
 from .library import JAX

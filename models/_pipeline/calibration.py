@@ -21,9 +21,8 @@ from pp_bounded.models._net.data import Data, held_out_pair, windows
 from pp_bounded.models._net.likelihoods import tempered
 from pp_bounded.models._net.mode import CALIBRATION, OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
-
-from .draws import DIGEST, Groups, NetDraws, draw_coords, groups_of_chains
-from .features import above_frozen_layers
+from pp_bounded.models._serving.draws import DIGEST, Groups, NetDraws, draw_coords, groups_of_chains
+from pp_bounded.models._serving.features import above_frozen_layers
 
 TEMPERATURES = 2 ** (np.arange(-8, 25) / 8)
 UNTEMPERED = 8

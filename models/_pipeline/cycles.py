@@ -25,10 +25,10 @@ from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import NOISE_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 from pp_bounded.models._net.priors import FlatPrior, is_default
+from pp_bounded.models._serving.draws import Groups
 
 from .calibration import NoGainWarning
 from .cooling import STEPS, CoolingSampler
-from .draws import Groups
 from .modes import knows_more_than
 from .search import Cycle, Search, Verdict
 

@@ -16,13 +16,13 @@ from pp_bounded._sampler.sampler import Sampler
 from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
+from pp_bounded.models._serving.features import above_frozen_layers
+from pp_bounded.models._serving.prediction import predict_mode
 
 from .calibration import Fit, Scorer, mixture_nll
 from .cycles import Cycles
-from .features import above_frozen_layers
 from .modes import some_rows
 from .placing import Placer
-from .prediction import predict_mode
 from .search import Verdict
 
 # For a Markov chain, which may keep many draws; and for cycles, which are steered by them.

@@ -14,8 +14,8 @@ from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.likelihoods import initial_noise
 from pp_bounded.models._net.mode import NOISE_SITE, Mode
 from pp_bounded.models._net.model import BaseModel
+from pp_bounded.models._serving.prediction import BATCH_SIZE, layout_of, predict_mode
 
-from .prediction import BATCH_SIZE, layout_of, predict_mode
 from .training import Descent, Training
 
 _MOST_ROWS, _MOST_VALUES = 4096, 2**22

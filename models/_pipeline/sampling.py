@@ -26,14 +26,14 @@ from pp_bounded._sampler.refusals import check_correction
 from pp_bounded.models._net.data import Data, held_out_pair
 from pp_bounded.models._net.mode import OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
+from pp_bounded.models._serving.draws import predictions_group, stacked
+from pp_bounded.models._serving.prediction import inputs_to_predict, layout_of
 
 from .calibration import TEMPERATURES, UNTEMPERED, calibrated
 from .cycles import SETTINGS, Cycles, warn_if_all_failed, with_choices
-from .draws import predictions_group, stacked
 from .mode_host import ModeHost
 from .modes import Modes, warn_of_another_loss, with_fitted_noise
 from .placing import Placer
-from .prediction import inputs_to_predict, layout_of
 from .recipes import PRESETS, Recipe, default_epochs
 from .training import Descent, Training, batch_size_of
 

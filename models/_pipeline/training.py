@@ -18,9 +18,9 @@ from pp_bounded._arguments import positive, whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode
+from pp_bounded.models._serving.draws import NetDraws, by_draw, draw_coords
+from pp_bounded.models._serving.features import above_frozen_layers
 
-from .draws import NetDraws, by_draw, draw_coords
-from .features import above_frozen_layers
 from .recipes import BATCH_SIZE, LEARNING_RATE, PRESETS, SGD, WARMUP_SHARE, default_epochs
 
 BATCHES_FOR_STATISTICS = 100

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from pp_bounded.models._net.data import Inputs, windows
 from pp_bounded.models._net.mode import Arrays
-from pp_bounded.models._novelty.layer_inputs import (
+from pp_bounded.models._serving.layer_inputs import (
     LayerInput,
     Visit,
     Window,

@@ -11,11 +11,10 @@ from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays, Mode
-from pp_bounded.models._novelty import fit
-from pp_bounded.models._novelty.detector import Detector, Watcher
-from pp_bounded.models._pipeline import prediction
-from pp_bounded.models._pipeline.prediction import BATCH_SIZE
-from pp_bounded.models._pipeline.predictor import Interval, Mixture, Prediction
+from pp_bounded.models._serving import novelty, prediction
+from pp_bounded.models._serving.detector import Detector, Watcher
+from pp_bounded.models._serving.prediction import BATCH_SIZE
+from pp_bounded.models._serving.predictor import Interval, Mixture, Prediction
 
 from . import _layer_inputs  # noqa: F401  (It registers how to find a module's layers.)
 from ._model import NetModel
@@ -53,7 +52,7 @@ def fit_novelty(
     ``x`` and ``held_out`` may also be data sets or loaders, whose targets are not used.
     """
     NetModel._require(model)
-    return fit.fit_novelty(model, draws, x, held_out, batch_size, progress_bar)
+    return novelty.fit_novelty(model, draws, x, held_out, batch_size, progress_bar)
 
 
 def as_predictor(

@@ -6,8 +6,8 @@ from back_ends import Torch
 from pyro_targets import torch
 from torch import nn
 
-from pp_bounded.models._pipeline.features import above_frozen_layers
 from pp_bounded.models._pipeline.modes import knows_more_than
+from pp_bounded.models._serving.features import above_frozen_layers
 from pp_bounded.models.torch import as_model
 
 NETS = Torch()

@@ -18,7 +18,7 @@ from pp_bounded._io import atomic, netcdf
 from pp_bounded._io.inference_data import assemble, groups_of
 from pp_bounded.models import load, save
 
-SAVED = Path(__file__).with_name("saved")
+SAVED = Path(__file__).parents[1] / "pipeline" / "saved"
 DRAWS = ("chain", "draw")
 
 

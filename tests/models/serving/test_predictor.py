@@ -56,7 +56,7 @@ def assert_agrees(prediction, expected):
 
 @pytest.mark.parametrize("number", [1, 2])
 def test_a_run_saved_in_each_format_predicts_what_it_did_then(number):
-    path = Path(__file__).with_name("saved") / f"format-{number}.nc"
+    path = Path(__file__).parents[1] / "pipeline" / "saved" / f"format-{number}.nc"
     predictor = load_predictor(path, MLP([2, 4, 3], key=jax.random.key(1)))
     prediction = predictor([[0.0, 0.0], [1.0, 1.0], [-2.0, 0.5], [-1.0, -1.0]])
     assert_agrees(prediction, load(path))

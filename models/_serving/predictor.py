@@ -14,8 +14,8 @@ from pp_bounded.evaluation._ood import SCORES, Threshold
 from pp_bounded.models._net.data import Inputs, inputs_of, is_array
 from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._net.model import BaseModel, check_finite
-from pp_bounded.models._novelty.detector import GROUP, Detector
 
+from .detector import GROUP, Detector
 from .draws import Groups, NetDraws
 
 _NO_DETECTOR = (

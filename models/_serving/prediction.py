@@ -14,8 +14,8 @@ from pp_bounded.evaluation._uncertainty import NOVELTY_GROUP
 from pp_bounded.models._net.data import Inputs, windows
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
-from pp_bounded.models._novelty.detector import Detector, placed
 
+from .detector import Detector, placed
 from .draws import NetDraws, predictions_group
 from .predictor import mixed
 

@@ -8,7 +8,7 @@ from scipy import special
 from pp_bounded import _memory
 from pp_bounded._io.inference_data import assemble, groups_of, with_weights
 from pp_bounded.models import Mode
-from pp_bounded.models._pipeline.draws import stacked
+from pp_bounded.models._serving.draws import stacked
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

@@ -16,11 +16,10 @@ from pp_bounded.evaluation._uncertainty import NOVELTY_GROUP
 from pp_bounded.models._net.data import Inputs, windows
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
-from pp_bounded.models._pipeline import prediction
-from pp_bounded.models._pipeline.draws import NetDraws
-from pp_bounded.models._pipeline.layer_region import DAMPING
 
+from . import prediction
 from .detector import GROUP, Detector, Layers, Watcher, features, groups_of_inputs, placed
+from .draws import NetDraws
 from .layer_inputs import LayerInput, by_input, real_tokens, shares_of, visit_layers
 
 # A layer keeps this many axes. All the others form one band, of their mean eigenvalue.
@@ -28,6 +27,8 @@ _RANK, _BANDS = 64, 4
 _SPARE_AXES, _SKETCH_PASSES = 16, 3
 _SKETCH_ROWS, _TYPICAL_ROWS, _HELD_OUT_ROWS = 1024, 4096, 4096
 _LEAST_ROWS = 20
+# Of the mean eigenvalue, added to each.
+_DAMPING = 3e-3
 _CACHED_VALUES = 2**18
 _MOST_GROUPS, _LEAST_IN_GROUP = 32, 10
 # A group's covariance is shrunk to that of all, as if by so many rows, and then to its diagonal.
@@ -274,7 +275,7 @@ def _times_moments(
 def _bands(values: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
     """From C's leading eigenvalues. The spectrum falls fast, so the bands widen geometrically."""
     rank, others = len(values), len(diagonal) - len(values)
-    damping, count = DAMPING * diagonal.mean() or 1.0, _BANDS - bool(others)
+    damping, count = _DAMPING * diagonal.mean() or 1.0, _BANDS - bool(others)
     ends = np.round(rank ** (np.arange(1, count + 1) / count))
     bands = np.zeros((rank + 1, _BANDS))
     bands[np.arange(rank), np.searchsorted(ends, np.arange(rank), "right")] = 1 / (values + damping)

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pp_bounded import evaluation as ev
 from pp_bounded.models._net.data import Inputs
-from pp_bounded.models._novelty.layer_inputs import in_parts, visit_layers
+from pp_bounded.models._serving.layer_inputs import in_parts, visit_layers
 from pp_bounded.models.torch import as_model, as_predictor, fit_novelty, predict
 
 

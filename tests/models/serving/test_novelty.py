@@ -8,7 +8,7 @@ import pytest
 from pp_bounded import evaluation as ev
 from pp_bounded import models
 from pp_bounded._io.inference_data import groups_of
-from pp_bounded.models._novelty.detector import Detector, features
+from pp_bounded.models._serving.detector import Detector, features
 
 RNG = np.random.default_rng(0)
 # Three classes, near a subspace of 6 dimensions in 100: wider than the sketch.

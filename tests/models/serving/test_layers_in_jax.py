@@ -10,7 +10,7 @@ from flax import nnx
 from pp_bounded import evaluation as ev
 from pp_bounded.models import CNN, as_model, as_predictor, fit_novelty, predict
 from pp_bounded.models._net.data import Inputs
-from pp_bounded.models._novelty.layer_inputs import in_parts, visit_layers
+from pp_bounded.models._serving.layer_inputs import in_parts, visit_layers
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 

@@ -5,7 +5,7 @@ import pytest
 
 from pp_bounded import models
 from pp_bounded.models._net.mode import Mode
-from pp_bounded.models._pipeline.features import above_frozen_layers
+from pp_bounded.models._serving.features import above_frozen_layers
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

@@ -1,1 +1,0 @@
-"""Novelty: whether what each layer meets is typical of the training data."""
