@@ -1,11 +1,5 @@
 """How a table's net is trained and sampled: pure functions, compiled once for many tables.
 
-The chain is underdamped Langevin dynamics on mini-batches, with the core's kick, flight and wall.
-It is not the core's transition, whose Metropolis test would need all the rows, and whose metric is
-fixed after the warm-up. Here each weight's step is divided by the running root mean square of its
-gradient, and that estimate jumps to meet any sudden large gradient. So a kick is bounded, and a
-chain cannot blow up however little noise the table has.
-
 Positions are flat vectors in prior sds. Whatever differs between tables is an argument, the random
 numbers included: drawing them here would double the time to compile.
 """
@@ -20,20 +14,9 @@ import jax.numpy as jnp
 import optax
 
 from pp_bounded._jax.backend import JAX
-from pp_bounded._placement.region import Region
-from pp_bounded._sampler import boundary
-from pp_bounded._sampler.energy import kick, refresh
-from pp_bounded._sampler.flight import Particle, fly_freely
-from pp_bounded._sampler.harmonic import leapfrog
-from pp_bounded._sampler.scale import Scale
+from pp_bounded._sampler import langevin
 
 from .net import PRIOR_MEANS, TableNet
-
-_WALL = boundary.choose("reflect", isotropic=False, fitted=False)
-# The velocity is renewed in part before each block of steps, and 1/e of it outlasts this many.
-_MEMORY_BLOCKS = 25
-_MEMORY_STEPS = 1000
-_LARGEST_KICK = 5.5
 
 
 class Problem(NamedTuple):
@@ -52,26 +35,6 @@ class Problem(NamedTuple):
     rounding: Any
     prior_sds: Any
     class_mask: Any
-
-
-class Tuning(NamedTuple):
-    """What is fixed for one chain.
-
-    Attributes:
-        moving: 1 for each weight that is sampled, and otherwise 0.
-        gradient_variance: Of a batch's gradient at equilibrium, in units of the curvature.
-    """
-
-    center: Any
-    radius: Any
-    step_size: Any
-    moving: Any
-    gradient_variance: Any
-
-
-class State(NamedTuple):
-    particle: Particle
-    squared_gradient: Any
 
 
 def sites(net: TableNet, vector: Any) -> dict[str, Any]:
@@ -123,45 +86,24 @@ def descend(
     return position, moments.nu
 
 
-def _fly(particle: Particle, time: Any, region: Region, metric: Scale) -> Particle:
-    """Few steps meet the wall, and aiming at it would add a quarter to the time of each."""
-
-    def reflected() -> Particle:
-        start = particle._replace(slack=region.radius**2 - particle.offset @ particle.offset)
-        no_noise: Any = None
-        end = _WALL.fly(JAX, region, metric, start, leapfrog(time), no_noise).particle
-        return JAX.select(end.slack < 0, start, end)
-
-    free = fly_freely(particle, time, region.shape, metric)
-    return jax.lax.cond(free.offset @ free.offset > region.radius**2, reflected, lambda: free)
-
-
 @partial(jax.jit, static_argnums=0)
 def advance(
-    net: TableNet, problem: Problem, tuning: Tuning, state: State, batches: Any, noise: Any
-) -> tuple[State, Any]:
-    """The state after ``batches``, (block, step, row), and the mean potential on the way.
+    net: TableNet,
+    problem: Problem,
+    center: Any,
+    tuning: langevin.Tuning,
+    state: langevin.State,
+    batches: Any,
+    noise: Any,
+) -> tuple[langevin.State, langevin.Info]:
+    """The state after ``batches``, (block, step, row), with ``noise`` for each block."""
 
-    ``noise``, (block, weight), is Gaussian with the temperature for its variance.
-    """
-    center, radius, step_size, moving, gradient_variance = tuning
-    region = Region(center, Scale(1.0), radius)
-
-    def step(state: State, rows: Any) -> tuple[State, Any]:
-        particle, squares = state
-        value, gradient = potential(net, problem, center + particle.offset, rows)
-        squares += (gradient**2 - squares) / _MEMORY_STEPS
-        squares = jnp.maximum(squares, (gradient / _LARGEST_KICK) ** 2)
-        # One over the root of the curvature, of which the prior gives 1.
-        metric = moving * jax.lax.rsqrt(squares / gradient_variance + 1)
-        kicked = particle._replace(velocity=kick(particle.velocity, metric * gradient, step_size))
-        return State(_fly(kicked, step_size, region, Scale(metric)), squares), value
-
-    def block(state: State, inputs: Any) -> tuple[State, Any]:
+    def block(state: langevin.State, inputs: Any) -> tuple[langevin.State, langevin.Info]:
         rows, fresh = inputs
-        velocity = refresh(jnp, state.particle.velocity, fresh, jnp.asarray(_MEMORY_BLOCKS))
-        state = state._replace(particle=state.particle._replace(velocity=velocity))
-        return jax.lax.scan(step, state, rows)
 
-    state, values = jax.lax.scan(block, state, (batches, noise))
-    return state, values.mean()
+        def on_batch(offset: Any, step: Any) -> tuple[Any, Any]:
+            return potential(net, problem, center + offset, rows[step])
+
+        return langevin.advance(JAX, on_batch, tuning, state, fresh, len(rows))
+
+    return jax.lax.scan(block, state, (batches, noise))

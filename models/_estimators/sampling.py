@@ -22,16 +22,15 @@ from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._run.checkpoint import Checkpoint, opened
 from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import run_jobs
-from pp_bounded._sampler import flight, wall
+from pp_bounded._sampler import langevin, wall
 
-from .dynamics import Problem, State, Tuning, advance, descend, sites
+from .dynamics import Problem, advance, descend, sites
 from .net import LOG_NOISE, PRIOR_MEANS, TableNet
 
 _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_CLASSES = 2048, 16, 4
 _BATCH_SIZES = (64, 128, 256)
 _IMPOSSIBLE = -1e9
 _LEARNING_RATE = 0.03
-_STEP_SIZE = 0.06
 # One call of the compiled chain takes this many blocks of this many steps.
 _BLOCKS, _STEPS = 20, 10
 # Calls in a transition on 1,000 rows. A classifier's posterior is wider, and is crossed sooner.
@@ -121,8 +120,7 @@ class Chains:
             self.flat(settings.prior_sds),
             _pad(np.zeros(net.sizes[-1]), (outputs,), _IMPOSSIBLE),
         )
-        # The batches' noise heats the chain in proportion to the step's square.
-        self.step_size = _STEP_SIZE * min(1, math.sqrt(2 / (1 + self.batch_noise)))
+        self.step_size = langevin.default_step_size(self.batch_noise)
         length = (len(order) / 1000) ** 0.4 * min(1, math.sqrt(_WIDE / inputs))
         self.calls = max(round(_CALLS[net.task] * length), 1)
         self.radius = settings.beta * math.sqrt(net.size)
@@ -183,26 +181,24 @@ class Chains:
         problem = jax.device_put(problem)
         center, squares = self.train(problem, generator, regime.gain or 1)
         moving = self.flat({n: regime.gain is None or "gain" not in n for n in self.net.shapes})
-        numbers = self.radius, self.step_size, self.batch_noise + regime.temperature, 0
-        radius, step_size, gradient_variance, zero = np.array(numbers, np.float32)
-        tuning = Tuning(center, radius, step_size, moving, gradient_variance)
-        at_rest = np.zeros_like(moving)
-        state = State(flight.Particle(at_rest, at_rest, radius**2, zero), squares)
+        numbers = self.step_size, regime.temperature, self.batch_noise, self.radius
+        tuning = langevin.Tuning(*np.array(numbers, np.float32))._replace(moving=moving)
+        state = langevin.at_rest(np, squares)
         batches, records = self.batches(generator, _BLOCKS * _STEPS), []
         for keep in is_kept:
-            state, values = state._replace(particle=state.particle._replace(contacts=zero)), []
+            infos = []
             for _ in range(self.calls):
                 rows = next(batches).reshape(_BLOCKS, _STEPS, -1)
                 noise = generator.standard_normal((_BLOCKS, len(moving)), np.float32)
-                noise *= math.sqrt(regime.temperature)
-                state, value = advance(self.padded, problem, tuning, state, rows, noise)
-                values.append(float(value))
+                state, info = advance(self.padded, problem, center, tuning, state, rows, noise)
+                infos.append(info)
+            values, contacts = np.swapaxes(infos, 0, 1)
             if not np.isfinite(values).all():
                 raise FloatingPointError(
                     "The net's density overflows. Bring prior_scale and sample_weight nearer to 1."
                 )
             if keep:
-                records.append((state.particle.offset, state.particle.contacts, -np.mean(values)))
+                records.append((state.offset, contacts.sum(), -values.mean()))
         offsets, contacts, lp = map(np.array, zip(*records, strict=True))
         return {"center": np.asarray(center), "offsets": offsets, "contacts": contacts, "lp": lp}
 
