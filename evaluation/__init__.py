@@ -23,7 +23,7 @@ from ._ood import Threshold, ood_auc, ood_report, ood_threshold, risk_coverage
 from ._plots.conflict import plot_bands, plot_conflict, plot_ihdr, plot_layer_variance, plot_priors
 from ._plots.uncertainty import plot_entropy, plot_radial_profile, plot_reliability, plot_roc
 from ._typicality import radial_profile, typicality
-from ._uncertainty import entropy, fragility, novelty, variance
+from ._uncertainty import entropy, novelty, variance
 
 __all__ = [
     "HDR",
@@ -44,7 +44,6 @@ __all__ = [
     "divergence",
     "divergence_conflict",
     "entropy",
-    "fragility",
     "hdr",
     "ihdr",
     "label_set",

@@ -30,21 +30,24 @@ class Conformal:
 
     Attributes:
         task: ``"classification"`` or ``"regression"``.
-        limit: A label is in the set if its probability is at least 1 − `limit`. An interval
-            reaches `limit` predictive standard deviations to each side of the mean.
+        limit: A label is in the set if its probability is at least 1 − `limit`, or is the highest.
+            A rule by class has a limit for each. An interval reaches `limit` predictive standard
+            deviations to each side of the mean.
         prob: The coverage that was asked for.
         num_targets: How many held-out targets set the rule.
     """
 
     task: str
-    limit: float
+    limit: float | tuple[float, ...]
     prob: float
     num_targets: int
 
     def label_sets(self, predictions: Any) -> xr.DataArray:
-        """Whether each class is in each input's set, as (input, class). A set may be empty."""
+        """Whether each class is in each input's set, as (input, class). No set is empty."""
         self._check_task("classification")
-        return self._holds(mean_probs(predictions)).rename("in_set").drop_attrs()
+        mean = mean_probs(predictions)
+        sets = self._holds(np, mean.values, np.array(self.limit))
+        return mean.copy(data=sets).rename("in_set").drop_attrs()
 
     def intervals(self, predictions: Any, *, sigma: Any = None) -> xr.Dataset:
         """The `lower` and `upper` end of each input's interval."""
@@ -52,8 +55,14 @@ class Conformal:
         lower, upper = self._ends(*_mean_and_sd(predictions, sigma))
         return xr.Dataset({"lower": lower, "upper": upper})
 
-    def _holds(self, probs: Any) -> Any:
-        return 1 - probs <= self.limit
+    @staticmethod
+    def _holds(xp: Any, probs: Any, limit: Any) -> Any:
+        if limit.ndim and len(limit) != probs.shape[-1]:
+            raise ValueError(
+                f"The rule was set for {len(limit)} classes, but these predictions have "
+                f"{probs.shape[-1]}. Set it on the same model's predictions."
+            )
+        return (1 - probs <= limit) | (probs == xp.max(probs, axis=-1, keepdims=True))
 
     def _ends(self, mean: Any, sd: Any) -> tuple[Any, Any]:
         return mean - self.limit * sd, mean + self.limit * sd
@@ -64,12 +73,14 @@ class Conformal:
             raise ValueError(f"This rule was set for {self.task}, not {task}. It gives {method}.")
 
 
-def conformal(predictions: Any, y: Any, prob: float = 0.9, *, sigma: Any = None) -> Conformal:
+def conformal(
+    predictions: Any, y: Any, prob: float = 0.9, *, sigma: Any = None, by_class: bool = False
+) -> Conformal:
     """Set a conformal rule on the predictions for held-out inputs, and their targets.
 
     The guarantee holds however wrong the model is, if nothing else was fitted or chosen on these
-    rows. Label sets are the smallest on average (Sadinle, Lei and Wasserman, 2019). Intervals are
-    wider where the predictive standard deviation is.
+    rows. Label sets are those of Sadinle, Lei and Wasserman (2019), with the likeliest class always
+    in them. Intervals are wider where the predictive standard deviation is.
 
     Args:
         predictions: With `probs`, or with `mu` and `sigma`. A plain array is read as probabilities,
@@ -77,6 +88,8 @@ def conformal(predictions: Any, y: Any, prob: float = 0.9, *, sigma: Any = None)
         y: The targets.
         prob: The coverage.
         sigma: The noise's standard deviation, if the predictions lack it.
+        by_class: Whether the inputs of each class are to be covered at that rate, and not only all
+            inputs together. Each class then needs enough targets of its own.
 
     >>> rule = conformal([[[0.0] * 9]], np.arange(1.0, 10), 0.8, sigma=2.0)
     >>> rule.intervals([[[100.0]]], sigma=2.0).upper.item()
@@ -85,20 +98,32 @@ def conformal(predictions: Any, y: Any, prob: float = 0.9, *, sigma: Any = None)
     check_share(prob)
     dataset = as_dataset(predictions, "predictions")
     if sigma is not None or (dataset is not None and "mu" in dataset):
-        task, (inputs, sd) = "regression", _mean_and_sd(predictions, sigma)
-        scores = abs(per_input(unmasked(y)[0], inputs, "y") - inputs.values) / sd.values
-    else:
-        task, mean = "classification", mean_probs(predictions)
-        inputs, labels = template_of(mean, without=["class"]), class_positions(y, mean)
-        scores = 1 - np.take_along_axis(mean.values, labels[..., None], -1)[..., 0]
-    scores = np.sort(scores[counted(y, inputs)])
-    rank = math.ceil((len(scores) + 1) * prob - 1e-9)
-    if rank > len(scores):
+        if by_class:
+            raise ValueError("by_class is for a classifier's predictions. Leave it out.")
+        mean, sd = _mean_and_sd(predictions, sigma)
+        scores = abs(per_input(unmasked(y)[0], mean, "y") - mean.values) / sd.values
+        scores = scores[counted(y, mean)]
+        return Conformal("regression", _limits({"there are": scores}, prob)[0], prob, len(scores))
+    mean = mean_probs(predictions)
+    counts = counted(y, template_of(mean, without=["class"]))
+    labels = class_positions(y, mean)[counts]
+    scores = 1 - mean.values[counts][np.arange(len(labels)), labels]
+    classes = enumerate(mean.get_index("class"))
+    parts = {f"class {name} has": scores[labels == at] for at, name in classes}
+    limit = _limits(parts, prob) if by_class else _limits({"there are": scores}, prob)[0]
+    return Conformal("classification", limit, prob, len(scores))
+
+
+def _limits(parts: dict[str, np.ndarray], prob: float) -> tuple[float, ...]:
+    """The conformal quantile of each set of scores. Its key begins a statement of its size."""
+    least = math.ceil(prob / (1 - prob) - 1e-9)
+    if few := [f"{name} {len(scores)}" for name, scores in parts.items() if len(scores) < least]:
         raise ValueError(
-            f"A coverage of {prob} needs at least {math.ceil(prob / (1 - prob) - 1e-9)} held-out "
-            f"targets, but there are {len(scores)}. Give more, or lower prob."
+            f"A coverage of {prob} needs at least {least} held-out targets, but {', '.join(few)}. "
+            "Give more, or lower prob."
         )
-    return Conformal(task, float(scores[rank - 1]), prob, len(scores))
+    ranks = (math.ceil((len(scores) + 1) * prob - 1e-9) for scores in parts.values())
+    return tuple(float(np.sort(s)[r - 1]) for s, r in zip(parts.values(), ranks, strict=True))
 
 
 def _mean_and_sd(predictions: Any, sigma: Any) -> tuple[xr.DataArray, xr.DataArray]:

@@ -12,7 +12,6 @@ from ._draws import (
     groups_of,
     labelled,
     template_of,
-    weighted_mean,
     weighted_variance,
 )
 from ._predictions import read_gaussians, read_probs
@@ -53,41 +52,6 @@ def entropy(probs: Any) -> xr.Dataset:
     return xr.Dataset(
         {name: labelled(part, inputs) for name, part in parts.items()}, attrs={"units": "nats"}
     )
-
-
-def fragility(probs: Any) -> xr.DataArray:
-    """How easily the draws could overturn each input's label: their spread over its lead.
-
-    The spread is the sd of the logits within a chain, pooled over chains and classes. If each chain
-    has one draw, as in an ensemble, it is taken across the chains. The lead is the log ratio of the
-    two largest predictive probabilities. Unlike entropy, this does not fall when a strange input
-    merely scales the logits up.
-
-    Args:
-        probs: As for :func:`entropy`, with at least two draws.
-
-    >>> round(float(fragility([[[0.9, 0.1], [0.7, 0.3]]])), 3)
-    0.243
-    """
-    draws = read_probs(probs)
-    values, weights = draws.values, draw_weights(draws)
-    if weights.size < 2 or values.shape[-1] < 2:
-        raise ValueError(
-            "fragility needs at least two draws and two classes. For a single net, use entropy."
-        )
-    if values.shape[1] == 1:
-        values, weights = values.swapaxes(0, 1), weights.T
-    # A probability that has underflowed counts as the least that its type can hold.
-    least = np.finfo(np.result_type(values, np.float16)).tiny
-    squares = np.zeros(values.shape[2:-1])
-    for chain, shares in zip(values, weights, strict=True):
-        if total := shares.sum():
-            logits = np.log(np.maximum(chain, least), dtype=float)
-            logits -= logits.mean(-1, keepdims=True)
-            squares += total * weighted_variance(logits[None], shares[None] / total).mean(-1)
-    best = np.log(np.maximum(np.sort(weighted_mean(values, weights))[..., -2:], least))
-    lead = np.maximum(best[..., 1] - best[..., 0], np.finfo(float).eps)
-    return labelled(np.sqrt(squares) / lead, template_of(draws, without=["class"]))
 
 
 def novelty(predictions: Any, *, by: Literal["input", "layer"] = "input") -> xr.DataArray:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import stats
 
 from pp_bounded import evaluation as ev
 
@@ -34,26 +34,3 @@ def test_total_variance_is_that_of_the_mixture(make_idata):
 def test_variance_survives_a_large_offset_in_float32():
     mu = np.float32(1000) + np.array([[-0.125, 0.125]], dtype=np.float32)
     assert ev.variance(mu, sigma=1).epistemic.item() == pytest.approx(0.125**2)
-
-
-def test_fragility_is_the_logits_spread_within_chains_over_the_predictives_lead(rng, make_idata):
-    logits, weight = rng.normal(0, 3, (2, 6, 5, 4)), np.array([0.8, 0.2])
-    probs = special.softmax(logits, axis=-1)
-    centred = logits - logits.mean(-1, keepdims=True)
-    second, first = np.sort(np.tensordot(weight, probs.mean(1), 1)).T[-2:]
-    expected = np.sqrt(weight @ centred.var(1).mean(-1)) / np.log(first / second)
-    assert_allclose(ev.fragility(make_idata(predictions={"probs": probs}, weight=weight)), expected)
-
-
-def test_an_ensembles_fragility_is_taken_across_its_members(rng):
-    probs = rng.dirichlet(np.ones(4), (5, 1, 7))
-    assert_allclose(ev.fragility(probs), ev.fragility(probs.swapaxes(0, 1)))
-    with pytest.raises(ValueError, match="at least two draws"):
-        ev.fragility(probs[:1])
-
-
-def test_fragility_stays_finite_for_certain_and_for_tied_predictions():
-    agreed, split = [[1, 0], [1, 0]], [[1, 0], [0, 1]]
-    certain, tied = ev.fragility(np.stack([agreed, split], axis=1).astype(np.float32)[None]).values
-    assert certain == 0
-    assert 1e6 < tied < np.inf
