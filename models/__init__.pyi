@@ -8,9 +8,6 @@ from ._jax.model import NetModel as NetModel
 from ._jax.model import as_model as as_model
 from ._jax.pipeline import choose_settings as choose_settings
 from ._jax.pipeline import sample_net as sample_net
-from ._jax.prediction import as_predictor as as_predictor
-from ._jax.prediction import fit_novelty as fit_novelty
-from ._jax.prediction import predict as predict
 from ._jax.training import fine_tune as fine_tune
 from ._jax.training import train as train
 from ._net.mode import Mode as Mode
@@ -21,6 +18,10 @@ from ._pipeline.calibration import best_draws as best_draws
 from ._prior_sets.fit_priors import fit_priors as fit_priors
 from ._prior_sets.refits import refit_conflict as refit_conflict
 from ._prior_sets.variational import fit_vi as fit_vi
+from ._serving.novelty import fit_novelty as fit_novelty
+from ._serving.prediction import as_nets as as_nets
+from ._serving.prediction import predict as predict
+from ._serving.predictor import as_predictor as as_predictor
 from ._serving.storage import load as load
 from ._serving.storage import load_predictor as load_predictor
 from ._serving.storage import save as save

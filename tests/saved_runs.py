@@ -40,3 +40,11 @@ def torch_run(softmax=False, **options):
 
     model = as_model(torch_net(softmax=softmax), layers="3", batch_size=8)
     return model, sample_net(model, X, Y, seed=0, **SHORT | options)
+
+
+TWO_LAYERS = {"low": X[:3].T, "top": X[3:6]}
+
+
+def two_layers(params, x):
+    """The net of format-2-novelty.nc, which has draws of "top" and predictions at 2 * X[:8]."""
+    return abs(x @ params["low"]) @ params["top"]

@@ -79,7 +79,7 @@ def scored(sources: Sources, fit: Fit, idata: InferenceData) -> Iterator[xr.Data
     entropy = ev.entropy(probs)
     scores = {"entropy": entropy["total"]}
     if probs.sizes["chain"] * probs.sizes["draw"] > 1:
-        scores |= {"fragility": ev.fragility(probs), "mutual_information": entropy["epistemic"]}
+        scores |= {"mutual_information": entropy["epistemic"]}
     seconds = time.process_time() - begin
     metrics = ev.classification_metrics(probs.isel(input=slice(len(images.y))), images.y)
     attrs = {name: getattr(metrics, name) for name in ("accuracy", "nll", "ece")}
@@ -87,7 +87,9 @@ def scored(sources: Sources, fit: Fit, idata: InferenceData) -> Iterator[xr.Data
 
     begin, held_out = time.process_time(), fit.replicate.validation(sources).x
     x = _for_detectors(sources, fit).x
-    idata = fit_novelty(model, idata, x, held_out=held_out, progress_bar=False, **options)
+    idata = fit_novelty(
+        model, idata, x, held_out=held_out, batch_size=_BATCH_SIZE, progress_bar=False
+    )
     middle = time.process_time()
     novelty = ev.novelty(predict(model, idata, images.inputs, progress_bar=False, **options))
     times = {"training_seconds": middle - begin, "evaluation_seconds": time.process_time() - middle}

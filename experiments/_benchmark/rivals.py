@@ -12,9 +12,8 @@ import numpy as np
 
 from pp_bounded.experiments._data import LabeledImages
 from pp_bounded.models import Mode, NetModel
-from pp_bounded.models._jax import layer_inputs  # noqa: F401  (It registers how to find layers.)
+from pp_bounded.models._jax.layer_inputs import visit_layers
 from pp_bounded.models._net.data import Inputs, windows
-from pp_bounded.models._serving.layer_inputs import visit_layers
 
 _BATCH_SIZE = 128
 Choice = tuple[str, Mapping[str, Any]]

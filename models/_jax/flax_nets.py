@@ -1,6 +1,7 @@
 """A Flax NNX module as a ``Network``. It is imported only for such a net."""
 
 import inspect
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -37,7 +38,8 @@ def from_module(module: Any) -> tuple[Network, Arrays]:
     while isinstance(first, nnx.Sequential) and first.layers:
         first = first.layers[0]
     signature, treedef = inspect.signature(first), jax.tree.structure(state)
-    return assemble(partial(_evaluate, graphdef), normalize, signature, treedef, leaves)
+    network, arrays = assemble(partial(_evaluate, graphdef), normalize, signature, treedef, leaves)
+    return replace(network, merge=partial(nnx.merge, graphdef)), arrays
 
 
 def _evaluate(graphdef: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Finding a JAX net's layers in its traced program, whichever library built it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,7 @@ from pp_bounded._jax.convolution import loop_safe
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._serving.detector import Layers
-from pp_bounded.models._serving.layer_inputs import (
-    LayerInput,
-    Visit,
-    Window,
-    in_parts,
-    visit_layers,
-)
+from pp_bounded.models._serving.layer_inputs import LayerInput, Visit, Window
 
 from .network import Network
 
@@ -31,8 +25,8 @@ _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "cust
 Found = list[tuple[str, LayerInput]]
 
 
-@visit_layers.register
-def _(network: Network, arrays: Arrays, inputs: Inputs, visit: Visit) -> dict[str, Any]:
+def visit_layers(network: Network, arrays: Arrays, inputs: Inputs, visit: Visit) -> dict[str, Any]:
+    """``visit(name, input)`` of each layer, in the order of their use."""
     program = jax.make_jaxpr(network.apply)(arrays, inputs)
     names = [name if name in network.sites else None for name in sorted(arrays)]
     given = jax.tree.leaves((arrays, inputs))
@@ -46,16 +40,6 @@ def _(network: Network, arrays: Arrays, inputs: Inputs, visit: Visit) -> dict[st
 
     found = zip(loop_safe(values)(), layers.items(), strict=True)
     return {name: visit(name, layer._replace(values=one)) for one, (name, layer) in found}
-
-
-@in_parts.register
-def _(network: Network, function: Callable[[Inputs], Any], inputs: Inputs, rows: int) -> Any:
-    if (count := inputs.rows // rows) < 2 or jax.default_backend() != "cpu":
-        return function(inputs)
-    # The last part is filled up with the last row.
-    parts = jnp.arange(count * math.ceil(inputs.rows / count)).clip(max=inputs.rows - 1)
-    found = jax.lax.map(lambda part: function(inputs.take(part)), parts.reshape(count, -1))
-    return found.reshape(-1, *found.shape[2:])[: inputs.rows]
 
 
 def _evaluate(program: Any, arguments: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:

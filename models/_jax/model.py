@@ -12,14 +12,14 @@ import numpy as np
 
 from pp_bounded._jax.sharding import compiler_sharded
 from pp_bounded.models._net.data import Data, Inputs, from_arrays
-from pp_bounded.models._net.likelihoods import summarize
 from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._net.mode import Mode as Mode
 from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel, Cut
 from pp_bounded.models._net.outputs import outline, probe_inputs
 from pp_bounded.models._net.priors import Prior
 
-from .cutting import cut
+from .cutting import cut, each_draw
+from .layer_inputs import visit_layers
 from .library import JAX
 from .network import Network, from_function
 
@@ -67,9 +67,12 @@ class NetModel(BaseModel[Network]):
 
         return run
 
-    def _summaries(self, block: Arrays, frozen: Arrays, inputs: Inputs) -> Arrays:
-        # One draw after another: vmap over nets is slower on a CPU, and multiplies the memory.
-        return jax.lax.map(lambda draw: summarize(JAX, self._targets(draw, frozen, inputs)), block)
+    def _summaries(
+        self, draws: Arrays, frozen: Arrays, inputs: Inputs, visit: Any = None
+    ) -> tuple[Arrays, dict[str, Any]]:
+        network, last = self._network, {name: values[-1] for name, values in draws.items()}
+        found = each_draw(self._summary, draws, frozen, network.sites, inputs, watched=bool(visit))
+        return found, visit_layers(network, frozen | last, inputs, visit) if visit else {}
 
     def _unused_sites(self, data: Data) -> list[str]:
         """Read off the traced gradient, so that nothing is compiled."""
@@ -92,10 +95,9 @@ class NetModel(BaseModel[Network]):
         return logits, lambda cotangent: pull(cotangent)[0]
 
     def _cut(self, frozen: Arrays, batch: Inputs) -> Cut | None:
-        row = batch.take(slice(1))
-        key = "cut", tuple((array.shape, array.dtype) for array in row.arrays)
+        key = "cut", tuple((array.shape[1:], array.dtype) for array in batch.arrays)
         if key not in self._compiled:
-            self._compiled[key] = cut(self._output, self.mode, self._network.sites, row)
+            self._compiled[key] = cut(self._output, self.mode, self._network.sites, batch)
         return self._compiled[key]
 
     def _normalizing(self) -> "NetModel | None":

@@ -50,6 +50,7 @@ class Network:
         names: The name of each leaf; None for a leaf that is no array.
         constants: By position, the leaves that are no floating-point arrays.
         factors: By which some arrays are multiplied, as under dropout.
+        merge: Makes the user's module of the tree.
     """
 
     evaluate: Callable[..., Any]
@@ -60,6 +61,7 @@ class Network:
     constants: Mapping[int, Any]
     sites: Mapping[str, Site]
     factors: Arrays = field(default_factory=dict)
+    merge: Callable[[Any], Any] = lambda tree: tree
 
     @property
     def aliases(self) -> Mapping[str, str]:
@@ -72,6 +74,10 @@ class Network:
     @property
     def optional(self) -> Collection[str]:
         return {name for i in self.constants if (name := self.names[i])}
+
+    def net_with(self, arrays: Arrays) -> Any:
+        """The user's module, or a function's parameters, with these arrays."""
+        return self.merge(self._tree(arrays))
 
     def has_channels_first(self, ndim: int) -> bool:
         return any(site.outputs_first and len(site.shape) > 1 for site in self.sites.values())

@@ -235,8 +235,17 @@ class BaseModel(ABC, Generic[AnyNet]):
         """
 
     @abstractmethod
-    def _summaries(self, block: Arrays, frozen: Arrays, inputs: Inputs) -> Arrays:
-        """What each of a block of draws predicts, laid out (draw, input, …)."""
+    def _summaries(
+        self, draws: Arrays, frozen: Arrays, inputs: Inputs, visit: Any = None
+    ) -> tuple[Arrays, dict[str, Any]]:
+        """What each of some stacked draws predicts, (draw, input, …), with frozen layers run once.
+
+        A draw may have frozen arrays of its own. The second result is ``visit(name, input)`` of
+        each layer of the last draw, as ``LayerInput`` describes.
+        """
+
+    def _summary(self, draw: Arrays, frozen: Arrays, inputs: Inputs) -> Arrays:
+        return likelihoods.summarize(self._library, self._targets(draw, frozen | draw, inputs))
 
     @abstractmethod
     def _unused_sites(self, data: Data) -> list[str]:
@@ -265,11 +274,6 @@ class BaseModel(ABC, Generic[AnyNet]):
     @abstractmethod
     def _learns_statistics(self) -> bool:
         """Whether training from a mode updates BatchNorm."""
-
-    @property
-    def _weights_per_block(self) -> int:
-        """A small net's draws predict in blocks, or the calls would cost more than the net."""
-        return 2**17
 
     def _arrays(self, weights: Arrays, frozen: Arrays) -> Arrays:
         return frozen | weights

@@ -1,13 +1,14 @@
-"""How strange a batch of inputs is, by the spread that the layers' region gives each layer.
+"""How strange a batch of inputs is, by what each layer of the net meets.
 
-A layer whose training inputs have the second moment C varies, across that region, in proportion
-to the leverage aᵀC⁻¹a of its input a. Too little is as strange as too much. So each layer's
-leverage is described by a few numbers, and the score is their Mahalanobis distance from those of
-the training inputs of the same predicted class, joined with the predictive entropy.
+A layer whose training inputs have the second moment C varies, as far as those inputs allow, in
+proportion to the leverage aᵀC⁻¹a of its input a. Too little is as strange as too much. So each
+layer's leverage is described by a few numbers, and the first score is their Mahalanobis distance
+from those of the training inputs of the same predicted class. The second is that of the inputs'
+directions from the nearest class's, and the third is the predictive entropy.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +19,9 @@ from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._net.model import BaseModel
 
-from .layer_inputs import LayerInput, by_input, in_parts, real_tokens, shares_of, visit_layers
+from .layer_inputs import LayerInput, by_input, counted, real_tokens
 
 GROUP = "novelty_detector"
-# The entropy's share in the harmonic mean of the two p-values. Whatever the layers say, the joint
-# p-value is at most the entropy's over this share.
-_ENTROPY_SHARE = 1 / 3
 # Below this, an entropy in single precision is rounding.
 _LEAST_ENTROPY = 1e-5
 
@@ -37,26 +35,32 @@ class Layers:
 
     sites: tuple[str, ...]
     batch_first: tuple[bool, ...]
-    rows_at_once: int
 
     @property
     def names(self) -> list[str]:
         short = [site.removesuffix(".weight").removesuffix(".kernel") for site in self.sites]
         return short if len(set(short)) == len(short) else list(self.sites)
 
-    def visit(self, model: BaseModel[Any], arrays: Arrays, inputs: Inputs, visit: Any) -> list[Any]:
-        """``visit(number, input)`` of each."""
+    def visit(
+        self,
+        model: BaseModel[Any],
+        draws: Arrays,
+        frozen: Arrays,
+        inputs: Inputs,
+        visit: Callable[[int, LayerInput], Any],
+    ) -> tuple[Arrays, list[Any]]:
+        """What the draws predict, and ``visit(number, input)`` of each layer of the last."""
 
         def watched(site: str, given: LayerInput) -> Any:
             return visit(self.sites.index(site), given) if site in self.sites else None
 
-        found = visit_layers(model._network, arrays, inputs, watched)
+        outputs, found = model._summaries(draws, frozen, inputs, watched)
         if missing := [site for site in self.sites if site not in found]:
             raise ValueError(
                 f"Novelty watches {missing[0]!r}, but the net does not use it on these inputs. "
                 "Call fit_novelty with this net, on inputs of this form."
             )
-        return [found[site] for site in self.sites]
+        return outputs, [found[site] for site in self.sites]
 
 
 class Watcher(NamedTuple):
@@ -67,8 +71,10 @@ class Watcher(NamedTuple):
         axes: For each layer, C's leading eigenvectors, (inputs, rank).
         bands: For each layer, (rank + 1, band): what the square along each axis, and last the
             squared length, adds to the leverage in each band of C's spectrum.
-        gaussians: For each group of classes the features' ``mean``, (group, layer, feature), and
-            the matrices that whiten them: all together (``joint``) and by layer (``each``).
+        gaussians: For each group of classes the leverages' ``mean``, (group, layer, feature), and
+            the matrices that whiten them: all together (``joint``) and by layer (``each``). For
+            each layer the mean ``direction`` and the matrix that whitens directions (``spread``);
+            and the classes' whitened ``centres``, (class, layer × axis).
     """
 
     net: Arrays
@@ -76,14 +82,66 @@ class Watcher(NamedTuple):
     bands: Arrays
     gaussians: Arrays
 
+    def features(
+        self, model: BaseModel[Any], layers: Layers, draws: Arrays, frozen: Arrays, inputs: Inputs
+    ) -> tuple[Arrays, Any, Any]:
+        """What the draws predict; and the last's leverages and directions, (input, layer, …).
+
+        The leverages are the mean in each band, the mean root, and the maximum. Each is 1 + that,
+        as a logarithm. Without the 1, an input near the training data's centre would look strange
+        wherever a band has only an axis or two. A direction is that of the mean along the axes.
+        """
+        xp, tokens = model._library.xp, real_tokens(model, inputs)
+        rank = max(axes.shape[1] for axes in self.axes.values())
+
+        def describe(number: int, given: LayerInput) -> Any:
+            axes, bands = self.axes[str(number)], self.bands[str(number)]
+            along, layout = given.times(axes), (inputs.rows, layers.batch_first[number])
+            leverage = (along * along @ bands[:-1] + given.squared_lengths() * bands[-1]).clip(
+                min=0
+            )
+            leverage, count = counted(tokens, by_input(leverage, *layout))
+            whole = leverage.sum(2, keepdims=True)
+            means = [leverage.sum(1) / count, xp.sqrt(whole).sum(1) / count, xp.max(whole, axis=1)]
+            means.append(counted(tokens, by_input(along, *layout))[0].sum(1))
+            if spare := rank - axes.shape[1]:
+                means.append(xp.tile(0 * means[1], (1, spare)))
+            return xp.concat(means, axis=1)
+
+        outputs, found = layers.visit(model, draws, frozen, inputs, describe)
+        stacked = xp.stack(found, axis=1)
+        leverages, sums = stacked[..., :-rank], stacked[..., -rank:]
+        lengths = xp.sqrt((sums * sums).sum(2, keepdims=True))
+        return outputs, xp.log1p(leverages), sums / lengths.clip(min=1e-12)
+
+    def to_nearest_class(self, xp: Any, directions: Any) -> Any:
+        """The squared distance, (input, 1)."""
+        offsets, centres = directions - self.gaussians["direction"], self.gaussians["centres"].T
+        white = (offsets.swapaxes(0, 1) @ self.gaussians["spread"]).swapaxes(0, 1)
+        white = white.reshape(-1, centres.shape[0])
+        rest = xp.min((centres * centres).sum(0) - 2 * white @ centres, axis=1, keepdims=True)
+        return ((white * white).sum(1, keepdims=True) + rest).clip(min=0)
+
+    def squared_distances(self, xp: Any, seen: Any, group: Any) -> Any:
+        """(input, 2 + layer): of all the leverages, of the directions, and of each layer's."""
+        leverages, nearest = seen
+        offsets, joint = leverages - self.gaussians["mean"][group], self.gaussians["joint"]
+        each = (offsets[..., None] * self.gaussians["each"][group]).sum(2)
+        # Under every group's matrix, since a copy of its own for each input could take gigabytes.
+        joint = ((offsets.reshape(-1, joint.shape[1]) @ joint) ** 2).sum(2)
+        joint = joint[group, xp.arange(group.shape[0])][:, None]
+        return xp.concat([joint, nearest, (each * each).sum(2)], axis=1)
+
 
 class Detector(NamedTuple):
     """What ``fit_novelty`` adds to inference data.
 
     Attributes:
-        tables: Each class's ``group``; and the ``knots`` (knot, score) at which the logarithms of
-            the entropy, the joint distance and each layer's have the ``surprise`` −log p among
-            ordinary inputs.
+        tables: Each class's ``group``. The scores are the logarithms of the entropy and of the
+            squared distances. ``trend``, (2, power, score), has their mean and their log sd as
+            polynomials in the log length, within the ``lengths`` that were seen. With that taken
+            off, they have the ``surprise`` −log p among ordinary inputs at the ``knots``. The first
+            three p-values have ``log_shares`` in a harmonic mean.
     """
 
     layers: Layers
@@ -91,20 +149,38 @@ class Detector(NamedTuple):
     tables: Arrays
 
     def log_scores(
-        self, model: BaseModel[Any], frozen: Arrays, inputs: Inputs, mean: Any, total: Any
-    ) -> Any:
-        """(input, score), given the mixture's ``mean`` prediction and its ``total`` uncertainty."""
-        xp, measure = model._library.xp, model._jit(_squared_distances)
-        group = groups_of_inputs(xp, self.tables["group"], mean)
-        squares = sum(measure(self.layers, one, frozen, inputs, group) for one in self.watchers)
-        return model._jit(_logarithms)(inputs, total, squares / len(self.watchers))
+        self, model: BaseModel[Any], inputs: Inputs, mean: Any, total: Any, seen: Sequence[Any]
+    ) -> tuple[Any, Any]:
+        """(input, score), and the inputs' lengths, as logarithms.
 
-    def score(
-        self, model: BaseModel[Any], frozen: Arrays, inputs: Inputs, mean: Any, total: Any
-    ) -> Arrays:
-        """Each input's ``novelty``, and each layer's share in it, ``by_layer``."""
-        scores = self.log_scores(model, frozen, inputs, mean, total)
-        return model._jit(_calibrated)(self.tables, scores)
+        It takes the mixture's ``mean`` prediction and ``total`` uncertainty, and each watcher's
+        leverages and distance to the nearest class.
+        """
+        xp, tokens = model._library.xp, real_tokens(model, inputs)
+        group = groups_of_inputs(xp, self.tables["group"], mean)
+        pairs = zip(self.watchers, seen, strict=True)
+        squares = sum(one.squared_distances(xp, found, group) for one, found in pairs) / len(seen)
+        total = total.reshape(*(*total.shape, 1)[:2], -1).mean(2, keepdims=True)
+        total, count = counted(tokens, total)
+        total = total.sum(1) / count + (_LEAST_ENTROPY if model._likelihood.classifies else 1e-30)
+        length = (*inputs.arrays[0].shape, 1)[1] if tokens is None else tokens.sum(1).clip(min=1)
+        scores = xp.concat([total, squares + 1e-3], axis=1)
+        return xp.log(scores), xp.log(xp.ones_like(total[:, 0]) * length)
+
+    def calibrated(self, xp: Any, scores: Any, lengths: Any) -> Arrays:
+        """Each input's ``novelty``, and each layer's own, ``by_layer``.
+
+        A surprise is linear between the knots, and beyond the last as before it.
+        """
+        knots, levels = self.tables["knots"], self.tables["surprise"]
+        scores = without_trend(xp, self.tables, scores, lengths)
+        past = ((scores[:, None] - knots[:-1]) / (knots[1:] - knots[:-1])).clip(min=0)
+        past = xp.concat([past[:, :-1].clip(max=1), past[:, -1:]], axis=1)
+        surprise = (past * (levels[1:] - levels[:-1])[:, None]).sum(1)
+        terms = surprise[:, :3] + self.tables["log_shares"]
+        largest = xp.max(terms, axis=1)
+        joined = largest + xp.log(xp.exp(terms - largest[:, None]).sum(1))
+        return {"novelty": joined, "by_layer": surprise[:, 3:]}
 
     def dataset(self) -> xr.Dataset:
         """Of a detector on the host. It has no chains or draws, so a selection leaves it whole."""
@@ -115,15 +191,11 @@ class Detector(NamedTuple):
             }
         variables = {n: ([f"{n}_dim_{i}" for i in range(a.ndim)], a) for n, a in arrays.items()}
         variables["batch_first"] = ["layer"], np.array(self.layers.batch_first, np.int8)
-        return xr.Dataset(
-            variables,
-            {"layer": list(self.layers.sites)},
-            {"rows_at_once": self.layers.rows_at_once},
-        )
+        return xr.Dataset(variables, {"layer": list(self.layers.sites)})
 
     @classmethod
     def read(cls, model: BaseModel[Any], groups: dict[str, xr.Dataset]) -> "Detector | None":
-        """The one in inference data, in the back end's arrays."""
+        """The one in inference data, in the back end's arrays but for the nets."""
         if (group := groups.get(GROUP)) is None:
             return None
         parts: dict[str, Arrays] = {part: {} for part in ("tables", *Watcher._fields)}
@@ -136,14 +208,12 @@ class Detector(NamedTuple):
         watchers = []
         for mode in range(len(parts["gaussians"]["mean"])):
             net, *rest = ({n: a[mode] for n, a in parts[part].items()} for part in Watcher._fields)
-            watchers.append(Watcher(model._like_own(net), *(placed(model, one) for one in rest)))
-        layers = Layers(
-            tuple(map(str, sites)), tuple(map(bool, first)), int(group.attrs["rows_at_once"])
-        )
+            watchers.append(Watcher(net, *(placed(model, one) for one in rest)))
+        layers = Layers(tuple(map(str, sites)), tuple(map(bool, first)))
         return cls(layers, tuple(watchers), placed(model, parts["tables"]))
 
     def results(self, found: dict[str, np.ndarray]) -> dict[str, xr.Dataset]:
-        """What ``score`` found, as a group of inference data."""
+        """What ``calibrated`` gave, as a group of inference data."""
         variables = {
             "novelty": ("input", found["novelty"]),
             "by_layer": (("input", "layer"), found["by_layer"]),
@@ -154,88 +224,24 @@ class Detector(NamedTuple):
 
 def placed(model: BaseModel[Any], arrays: Arrays) -> Arrays:
     """With the weights' type, and on their device."""
-    like = next(iter(model.weights.values()))
+    like = model._values[next(iter(model._moments))]
     return {name: model._cast(values, like) for name, values in arrays.items()}
 
 
 def groups_of_inputs(xp: Any, group_of_class: Any, mean: Any) -> Any:
     """There is one entry, for all inputs, unless the net gives each input one class."""
-    if len(group_of_class) == 1:
-        return xp.broadcast_to(group_of_class, mean.shape[:1])
-    return group_of_class[xp.argmax(mean, axis=1)]
+    # The type that argmax gives is the one that the back end takes as an index.
+    likeliest = xp.argmax(mean.reshape(mean.shape[0], -1), axis=1)
+    return xp.astype(group_of_class, likeliest.dtype)[likeliest * (len(group_of_class) > 1)]
 
 
-def features(
-    model: BaseModel[Any], layers: Layers, watcher: Watcher, frozen: Arrays, inputs: Inputs
-) -> Any:
-    """(input, layer, feature): the mean leverage in each band, its mean root, and its maximum.
-
-    Each is 1 + that, as a logarithm. Without the 1, an input near the training data's centre would
-    look strange wherever a band has only an axis or two.
-    """
-    arrays = model._arrays(watcher.net, frozen | watcher.net)
-    describe = partial(_features, model, layers, watcher, arrays)
-    return in_parts(model._network, describe, inputs, layers.rows_at_once)
+def powers_of(xp: Any, tables: Arrays, lengths: Any) -> Any:
+    """(input, power) of the log length, which is held within those that were seen."""
+    low, high = tables["lengths"][:1], tables["lengths"][1:]
+    offset = xp.minimum(xp.maximum(lengths, low), high) - (low + high) / 2
+    return xp.stack([xp.ones_like(offset), offset, offset * offset], axis=1)
 
 
-def _features(
-    model: BaseModel[Any], layers: Layers, watcher: Watcher, arrays: Arrays, inputs: Inputs
-) -> Any:
-    xp, tokens = model._library.xp, real_tokens(model, inputs)
-
-    def describe(number: int, given: LayerInput) -> Any:
-        axes, bands = watcher.axes[str(number)], watcher.bands[str(number)]
-        # With the positions last, so that the sums over a few bands run along whole rows.
-        leverage = bands[:-1].T @ xp.square(given.times(axes)).T
-        if axes.shape[0] > axes.shape[1]:
-            leverage += bands[-1][:, None] * given.squared_lengths()
-        leverage = xp.clip(leverage, min=0.0).T
-        leverage = by_input(leverage, inputs.rows, layers.batch_first[number])
-        shares, whole = shares_of(tokens, leverage), xp.sum(leverage, axis=2)
-        rest = xp.sum(shares * xp.sqrt(whole), axis=1), xp.max(xp.sign(shares) * whole, axis=1)
-        return xp.concat(
-            [xp.sum(shares[..., None] * leverage, axis=1), xp.stack(rest, axis=1)], axis=1
-        )
-
-    return xp.log1p(xp.stack(layers.visit(model, arrays, inputs, describe), axis=1))
-
-
-def _squared_distances(
-    model: BaseModel[Any],
-    layers: Layers,
-    watcher: Watcher,
-    frozen: Arrays,
-    inputs: Inputs,
-    group: Any,
-) -> Any:
-    """(input, 1 + layer): over all the layers together, and then over each."""
-    xp, gaussians = model._library.xp, watcher.gaussians
-    found = features(model, layers, watcher, frozen, inputs)
-    group = xp.astype(group, xp.int32)
-    offsets = found - gaussians["mean"][group]
-    each = xp.sum(offsets[..., None] * gaussians["each"][group], axis=2)
-    # Under every group's matrix, since a copy of its own for each input could take gigabytes.
-    joint = xp.reshape(offsets, (inputs.rows, -1)) @ gaussians["joint"]
-    joint = xp.sum(joint**2, axis=2)[group, xp.arange(inputs.rows)]
-    return xp.concat([joint[:, None], xp.sum(each**2, axis=2)], axis=1)
-
-
-def _logarithms(model: BaseModel[Any], inputs: Inputs, total: Any, squares: Any) -> Any:
-    xp = model._library.xp
-    total = xp.reshape(total, (*(*total.shape, 1)[:2], -1))
-    total = xp.sum(shares_of(real_tokens(model, inputs), total) * xp.mean(total, axis=2), axis=1)
-    least = _LEAST_ENTROPY if model._likelihood.classifies else 1e-30
-    return xp.log(xp.concat([total[:, None] + least, squares + 1e-3], axis=1))
-
-
-def _calibrated(model: BaseModel[Any], tables: Arrays, scores: Any) -> Arrays:
-    """Linear between the knots, and beyond the last as before it."""
-    xp, knots, levels = model._library.xp, tables["knots"], tables["surprise"]
-    past = xp.clip((scores[:, None] - knots[:-1]) / (knots[1:] - knots[:-1]), min=0.0)
-    past = xp.concat([xp.clip(past[:, :-1], max=1.0), past[:, -1:]], axis=1)
-    surprise = xp.sum(past * (levels[1:] - levels[:-1])[:, None], axis=1)
-    joined = xp.logaddexp(
-        surprise[:, 0] + float(np.log(_ENTROPY_SHARE)),
-        surprise[:, 1] + float(np.log(1 - _ENTROPY_SHARE)),
-    )
-    return {"novelty": joined, "by_layer": surprise[:, 2:]}
+def without_trend(xp: Any, tables: Arrays, scores: Any, lengths: Any) -> Any:
+    trend = powers_of(xp, tables, lengths) @ tables["trend"]
+    return (scores - trend[0]) * xp.exp(-trend[1])

@@ -1,8 +1,10 @@
 """A net's weights and frozen arrays, and its predictions, as groups of inference data."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ Index = tuple[int, int]
 """A chain, and a draw in it."""
 
 DIGEST = "frozen_digest"
-"""An attribute of a posterior that comes without its frozen arrays."""
+"""An attribute of a posterior that comes without the frozen arrays that its model supplies."""
 
 
 def stacked(chains: Sequence[Arrays]) -> xr.Dataset:
@@ -61,6 +63,8 @@ class NetDraws:
     @classmethod
     def of(cls, model: BaseModel[Any], draws: Any) -> "NetDraws":
         """From inference data, a mode or a list of modes."""
+        if not isinstance(model, BaseModel):
+            raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
         if isinstance(draws, list | tuple):
             if not draws:
                 raise ValueError("draws is an empty list. Give at least one mode.")
@@ -87,13 +91,14 @@ class NetDraws:
         # A model that wraps this one may have further sites, but none of the net's may go unused.
         ours = [str(name) for name in posterior.data_vars if name in model._values]
         check_arrays(shapes_of(posterior[ours]), model.weights, "The posterior")
-        if DIGEST in posterior.attrs and posterior.attrs[DIGEST] != _digest(model):
+        digest = posterior.attrs.get(DIGEST)
+        if digest and digest != _digest(model, groups.get("frozen", ())):
             raise ValueError(
                 "These draws were saved without their frozen layers, and this net's are not the "
                 "same. Give the net with the weights that it had when it was sampled."
             )
         if "frozen" in groups:
-            frozen, optional = groups["frozen"], model._network.optional
+            frozen, optional = groups["frozen"], model.frozen if digest else model._network.optional
             check_arrays(shapes_of(frozen), model.frozen, "The frozen group", optional)
             groups = groups | {"frozen": _aligned(frozen, posterior)}
         model._observed.class_axis = model._observed.class_axis or posterior.attrs.get("class_axis")
@@ -107,55 +112,75 @@ class NetDraws:
     def shape(self) -> tuple[int, int]:
         return self.posterior.sizes["chain"], self.posterior.sizes["draw"]
 
-    def weights_at(self, indices: Sequence[Index]) -> Arrays:
-        """The weights of these draws, along a first axis. Those of one chain are consecutive."""
+    def weights_at(self, indices: Sequence[Index], frozen: Collection[str] = ()) -> Arrays:
+        """These draws' weights and the named frozen arrays, along a first axis.
+
+        Those of one chain are consecutive.
+        """
         spans: dict[int, slice] = {}
         for chain, draw in indices:
             spans[chain] = slice(spans[chain].start if chain in spans else draw, draw + 1)
         parts = [_read(self.posterior, self.model.weights, *span) for span in spans.items()]
-        if len(parts) == 1:
-            return parts[0]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        found = parts[0]
+        if len(parts) > 1:
+            found = {name: np.concatenate([part[name] for part in parts]) for name in found}
+        own = [_read(self._frozen, frozen, *index) for index in indices if frozen]
+        return found | {name: np.stack([one[name] for one in own]) for name in frozen}
 
-    def frozen_at(self, index: Index) -> Arrays:
-        """With the mixture's calibration, if it has one."""
-        attrs, group = self.posterior.attrs, self.groups.get("frozen")
-        found = self.model.frozen if group is None else _read(group, map(str, group), *index)
+    def frozen_at(self, index: Index, names: Iterable[str] | None = None) -> Arrays:
+        """The named arrays; or all, with the mixture's calibration if it has one."""
+        if names is not None:
+            return _read(self._frozen, names, *index)
+        attrs, found = self.posterior.attrs, _read(self._frozen, map(str, self._frozen), *index)
+        if "frozen" not in self.groups or DIGEST in attrs:
+            found = self.model.frozen | found
         return found | ({CALIBRATION: np.array(attrs[CALIBRATION])} if CALIBRATION in attrs else {})
+
+    @property
+    def _frozen(self) -> xr.Dataset:
+        return self.groups.get("frozen", xr.Dataset())
+
+    @cached_property
+    def differing(self) -> dict[str, str]:
+        """The frozen arrays that differ from "draw" to draw, or else from "chain" to chain."""
+        found = {}
+        for (name, array), dim in itertools.product(self._frozen.data_vars.items(), DRAWS):
+            parts = (array.variable.isel({dim: at}) for at in range(array.sizes.get(dim, 0)))
+            if not all(a.equals(b) for a, b in itertools.pairwise(parts)):
+                found[str(name)] = dim
+        return found
 
     def sharing_frozen(self) -> list[list[Index]]:
         """The draws in sets of one size, each with the same frozen arrays: all, a chain, or one."""
         chains, length = self.shape
         indices = [[(chain, draw) for draw in range(length)] for chain in range(chains)]
-        frozen = self.groups.get("frozen", xr.Dataset())
-        if "draw" in frozen.dims:
-            return [[index] for chain in indices for index in chain]
-        for array in frozen.data_vars.values():
-            if "chain" in array.dims:
-                first, *rest = (array.variable.isel(chain=chain) for chain in range(chains))
-                if not all(map(first.equals, rest)):
-                    return indices
-        return [[index for chain in indices for index in chain]]
+        flat = [index for chain in indices for index in chain]
+        if "draw" in self.differing.values():
+            return [[index] for index in flat]
+        return indices if self.differing else [flat]
 
 
-def without_frozen(model: BaseModel[Any], groups: Groups) -> Groups:
-    """With a digest in place of the frozen arrays, which must be the model's own."""
-    for name, array in groups.get("frozen", xr.Dataset()).data_vars.items():
-        own = model._library.numpy(model.frozen[str(name)])
-        if not np.array_equal(array.values, np.broadcast_to(own, array.shape), equal_nan=True):
-            raise ValueError(
-                f"The draws have their own values of the frozen array {name!r}, which the model "
-                "could not supply. Leave keep_frozen at True."
-            )
-    posterior = groups["posterior"].assign_attrs({DIGEST: _digest(model)})
-    return {n: g for n, g in groups.items() if n != "frozen"} | {"posterior": posterior}
+def without_frozen(model: BaseModel[Any], groups: Groups, kept: Collection[str]) -> Groups:
+    """With a digest in place of the frozen arrays that equal the model's, but for the ``kept``."""
+    frozen = groups.get("frozen", xr.Dataset())
+    supplied = [
+        name
+        for name, array in frozen.data_vars.items()
+        if name not in kept
+        and (array.values == model._library.numpy(model.frozen[str(name)])).all()
+    ]
+    frozen = frozen.drop_vars(supplied)
+    posterior = groups["posterior"].assign_attrs({DIGEST: _digest(model, frozen)})
+    groups = {n: g for n, g in groups.items() if n != "frozen"} | {"posterior": posterior}
+    return groups | ({"frozen": frozen} if frozen else {})
 
 
-def _digest(model: BaseModel[Any]) -> str:
-    """The same in any precision that holds the values."""
+def _digest(model: BaseModel[Any], stored: Collection[Any]) -> str:
+    """Of the other frozen arrays. It is the same in any precision that holds the values."""
     digest = hashlib.sha256()
     for name, value in sorted(model.frozen.items()):
-        digest.update(name.encode() + model._library.numpy(value).astype("<f8").tobytes())
+        if name not in stored:
+            digest.update(name.encode() + model._library.numpy(value).astype("<f8").tobytes())
     return digest.hexdigest()
 
 

@@ -1,7 +1,10 @@
 """Frozen layers below the sampled ones, run once for each row and not at every step."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from pp_bounded._memory import available_bytes
 from pp_bounded.models._net.data import Data, Inputs, windows
@@ -16,9 +19,9 @@ def above_frozen_layers(
 
     They are the given two if the net cannot be cut so, or the rows would fill the memory.
     """
-    if model._head is not None or len(model._moments) == len(model._network.sites):
+    if model._head is not None or not has_frozen_layers(model) or not in_order(data.inputs):
         return model, data
-    size, xp = min(batch_size, data.size), model._library.xp
+    size, library = min(batch_size, data.size), model._library
     if (cut := model._cut(frozen, data.inputs.take(slice(size)))) is None:
         return model, data
     parts: list[list[Any]] = []
@@ -29,9 +32,38 @@ def above_frozen_layers(
         if not parts and 4 * sum(f.nbytes for f in features) * data.size / size > available_bytes():
             return model, data
         parts.append([f[-new:] for f in features])
-    joined = (xp.concat(list(column)) for column in zip(*parts, strict=True))
-    inputs = Inputs(tuple(model._library.spread_like(f, data.inputs.arrays[0]) for f in joined), {})
+    joined = [library.xp.concat(list(column)) for column in zip(*parts, strict=True)]
+    if isinstance(data.inputs, Inputs):
+        joined = [library.spread_like(features, data.inputs.arrays[0]) for features in joined]
     # The same object for the same cut, so that it keeps what is compiled for it.
     if cut.model is None:
         cut.model = dataclasses.replace(model, _head=cut.above)
-    return cut.model, data._replace(inputs=inputs)
+    return cut.model, data._replace(inputs=Inputs(tuple(joined), {}))
+
+
+def has_frozen_layers(model: BaseModel[Any]) -> bool:
+    return len(model._moments) < len(model._network.sites)
+
+
+def in_order(inputs: Any) -> bool:
+    """Whether a batch has its rows in the order that was asked for. A loader may sort them."""
+    return getattr(inputs, "in_order", True)
+
+
+def gives_the_same(
+    whole: Callable[[Any], list[Any]],
+    upper: Callable[[Any], list[Any]],
+    batch: Inputs,
+    features: Any,
+) -> bool:
+    """Whether the upper layers, from a batch's features, give what the whole net does.
+
+    The rows are mixed anew, with the first in its place: its output, which comes first in what the
+    two functions return, must owe nothing to the others.
+    """
+    order = np.arange(batch.rows) // 2
+    expected, found = whole(batch.take(order)), upper([one[order] for one in features])
+    pairs = [*zip(expected, found, strict=True), (expected[0][0], whole(batch)[0][0])]
+    return batch.rows > 1 and all(
+        a.shape == b.shape and np.allclose(a, b, 0, 1e-3 * abs(a).max() + 1e-6) for a, b in pairs
+    )

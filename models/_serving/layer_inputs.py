@@ -1,13 +1,11 @@
 """The vectors by which a net's dense and convolutional layers multiply their weights."""
 
 from collections.abc import Callable
-from functools import singledispatch
 from typing import Any, NamedTuple
 
 from array_api_compat import array_namespace
 
 from pp_bounded.models._net.data import Inputs
-from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._net.model import BaseModel
 
 
@@ -20,8 +18,13 @@ class Window(NamedTuple):
 
 
 class LayerInput(NamedTuple):
-    """``values`` have the channels last. A convolution's are padded, and have ``windows``.
+    """What a layer meets. Each back end has its way to find them.
 
+    A layer is any product of weights with something that depends on the inputs, and it has its
+    weights' name. Only the first use of the same weights counts, and only the first of the layers
+    that read the same values, as attention's queries, keys and values do.
+
+    ``values`` have the channels last. A convolution's are padded, and have ``windows``.
     ``convolve`` is ``times``, where the back end has a faster way than through the patches.
     """
 
@@ -31,63 +34,46 @@ class LayerInput(NamedTuple):
 
     def vectors(self) -> Any:
         """One row for each position in the batch: a token, a patch, or a whole input."""
-        values, xp = self.values, array_namespace(self.values)
+        values = self.values
         for from_end, (size, stride, dilation) in enumerate(reversed(self.windows), start=1):
             travel = values.shape[-1 - from_end] - (size - 1) * dilation
             taps = (slice(tap * dilation, tap * dilation + travel, stride) for tap in range(size))
-            values = xp.concat(
-                [values[..., tap, *[slice(None)] * from_end] for tap in taps], axis=-1
-            )
-        return xp.reshape(values, (-1, values.shape[-1]))
+            parts = [values[..., tap, *[slice(None)] * from_end] for tap in taps]
+            values = array_namespace(values).concat(parts, axis=-1)
+        return values.reshape(-1, values.shape[-1])
 
     def times(self, matrix: Any) -> Any:
         """``vectors() @ matrix``."""
-        xp = array_namespace(matrix)
-        if self.convolve is None:
-            return xp.astype(self.vectors(), matrix.dtype, copy=False) @ matrix
-        return xp.reshape(self.convolve(matrix), (-1, matrix.shape[1]))
+        if self.convolve is not None:
+            return self.convolve(matrix).reshape(-1, matrix.shape[1])
+        vectors = self.vectors()
+        if vectors.dtype != matrix.dtype:
+            vectors = array_namespace(matrix).astype(vectors, matrix.dtype)
+        return vectors @ matrix
 
     def squared_lengths(self) -> Any:
-        """Of the ``vectors()``."""
-        xp = array_namespace(self.values)
-        squares = xp.linalg.vector_norm(self.values, axis=-1, keepdims=True) ** 2
-        return xp.sum(LayerInput(squares, self.windows).vectors(), axis=1)
+        """Of the ``vectors()``, as a column."""
+        squares = (self.values * self.values).sum(-1, keepdims=True)
+        return LayerInput(squares, self.windows).vectors().sum(-1, keepdims=True)
 
 
 Visit = Callable[[str, LayerInput], Any]
 
 
-@singledispatch
-def visit_layers(network: Any, arrays: Arrays, inputs: Inputs, visit: Visit) -> dict[str, Any]:
-    """Run the net, and give ``visit(name, input)`` of each layer, in the order of their use.
-
-    A layer is any product of weights with something that depends on the inputs, and it has its
-    weights' name. Only the first use of the same weights counts, and only the first of the layers
-    that read the same values, as attention's queries, keys and values do. Each back end registers
-    its way to find them.
-    """
-    raise NotImplementedError(type(network))
-
-
-@singledispatch
-def in_parts(network: Any, function: Callable[[Inputs], Any], inputs: Inputs, rows: int) -> Any:
-    """``function(inputs)``, an array with a row for each input; on a CPU, so many rows at a time.
-
-    A convolution's patches are several times its input, and a whole batch's would leave the cache.
-    """
-    raise NotImplementedError(type(network))
-
-
 def by_input(values: Any, rows: int, batch_first: bool) -> Any:
     """From (position in the batch, …) to (input, position, …)."""
-    xp, width = array_namespace(values), values.shape[-1]
     if batch_first:
-        return xp.reshape(values, (rows, -1, width))
-    return xp.permute_dims(xp.reshape(values, (-1, rows, width)), (1, 0, 2))
+        return values.reshape(rows, -1, values.shape[-1])
+    return values.reshape(-1, rows, values.shape[-1]).swapaxes(0, 1)
 
 
 def real_tokens(model: BaseModel[Any], inputs: Inputs) -> Any:
-    """Which positions of a batch of sequences are not padding; None if nothing says so."""
+    """1 at the positions of a batch of sequences that are not padding; None if nothing says so."""
+    tokens, like = _not_padding(model, inputs), model._values[next(iter(model._moments))]
+    return None if tokens is None else model._cast(tokens, like)
+
+
+def _not_padding(model: BaseModel[Any], inputs: Inputs) -> Any:
     positional = dict(zip(model._network.signature.parameters, inputs.args, strict=False))
     tables = [(name, a) for name, a in Inputs((), positional | inputs.kwargs).named if a.ndim == 2]
     for name, values in tables:
@@ -105,10 +91,8 @@ def real_tokens(model: BaseModel[Any], inputs: Inputs) -> Any:
     return None
 
 
-def shares_of(tokens: Any, like: Any) -> Any:
-    """Each position's share in its input's means, for values laid out (input, position, …)."""
-    xp = array_namespace(like)
-    counts = xp.ones_like(like[:, :, 0])
-    if tokens is not None and tuple(tokens.shape) == tuple(counts.shape):
-        counts = xp.where(xp.asarray(tokens, device=getattr(like, "device", None)), counts, 0.0)
-    return counts / xp.clip(xp.sum(counts, axis=1, keepdims=True), min=1.0)
+def counted(tokens: Any, values: Any) -> Any:
+    """Values laid out (input, position, …) with zeros for the padding, and each input's count."""
+    if tokens is None or tokens.shape != values.shape[:2]:
+        return values, values.shape[1]
+    return values * tokens[..., None], tokens.sum(1, keepdims=True).clip(min=1)

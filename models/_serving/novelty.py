@@ -1,39 +1,44 @@
 """``fit_novelty``: each layer's axes, what is typical along them, and how rare each score is."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xarray as xr
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import whole
 from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded.evaluation._draws import chain_modes, draw_weights
+from pp_bounded.evaluation._draws import chain_modes
 from pp_bounded.evaluation._uncertainty import NOVELTY_GROUP
 from pp_bounded.models._net.data import Inputs, windows
+from pp_bounded.models._net.layers import belongs, check_layers
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 
-from . import prediction
-from .detector import GROUP, Detector, Layers, Watcher, features, groups_of_inputs, placed
+from .detector import GROUP, Detector, Layers, Watcher, placed, powers_of, without_trend
 from .draws import NetDraws
-from .layer_inputs import LayerInput, by_input, real_tokens, shares_of, visit_layers
+from .features import has_frozen_layers
+from .layer_inputs import LayerInput, by_input, counted, real_tokens
+from .prediction import BATCH_SIZE, inputs_to_predict, streamed
+from .predictor import shared_frozen
 
 # A layer keeps this many axes. All the others form one band, of their mean eigenvalue.
 _RANK, _BANDS = 64, 4
 _SPARE_AXES, _SKETCH_PASSES = 16, 3
 _SKETCH_ROWS, _TYPICAL_ROWS, _HELD_OUT_ROWS = 1024, 4096, 4096
 _LEAST_ROWS = 20
-# Of the mean eigenvalue, added to each.
-_DAMPING = 3e-3
-_CACHED_VALUES = 2**18
+# These shares of the mean eigenvalue are added to each: of C, and of the directions' covariance.
+_DAMPING, _SHRINKAGE = 3e-3, 0.1
 _MOST_GROUPS, _LEAST_IN_GROUP = 32, 10
+# The centre of fewer rows would be little more than a copy of them.
+_LEAST_IN_CENTRE = 5
 # A group's covariance is shrunk to that of all, as if by so many rows, and then to its diagonal.
 _PRIOR_ROWS, _RIDGE = 30, 3e-3
-_KNOTS, _TAIL_ROWS = 16, 20
+_KNOTS, _TAIL_ROWS, _ROWS_PER_POWER = 16, 20, 50
+# Of the entropy, the leverages and the directions. Whatever the others say, the joint p-value is
+# at most each one's over its share.
+_SHARES = 0.2, 0.7, 0.1
 
 
 @dataclass(frozen=True)
@@ -52,36 +57,86 @@ class _Rows:
 
 
 def fit_novelty(
-    model: BaseModel[Any], given: Any, x: Any, held_out: Any, batch_size: int, progress_bar: bool
+    model: BaseModel[Any],
+    draws: InferenceData | Mode | Sequence[Any],
+    x: Any,
+    *,
+    held_out: Any = None,
+    layers: str | Sequence[str] | None = None,
+    batch_size: int = BATCH_SIZE,
+    progress_bar: bool = True,
 ) -> InferenceData:
-    batch_size, draws = whole("batch_size", batch_size), NetDraws.of(model, given)
-    sketched, typical, ordinary = _split(model, x, held_out)
-    frozen, nets = _nets_of(draws)
-    rows = len(nets) * (_SKETCH_PASSES * sketched.rows + typical.rows) + ordinary.rows
-    with tqdm(total=rows, desc="fit_novelty", unit_scale=True, disable=not progress_bar) as bar:
-        fit = _Fit(model, frozen, batch_size, bar)
-        layers, widths = fit.find_layers(nets[0], sketched.take(slice(8)))
-        group_of_class, group = fit.groups(nets[0], typical)
-        watchers = []
-        for net in nets:
-            watcher = Watcher(net, *fit.sketch(layers, widths, net, sketched), {})
-            gaussians = _gaussians(fit.features(layers, watcher, typical), group)
-            watchers.append(watcher._replace(gaussians=placed(model, gaussians)))
-        tables = {"group": group_of_class}
-        detector = Detector(layers, tuple(watchers), placed(model, tables))
-        tables |= _calibration(fit.log_scores(detector, draws, ordinary))
-    on_host = tuple(Watcher(*map(model._library.on_host, watcher)) for watcher in watchers)
-    groups = {name: one for name, one in draws.groups.items() if name != NOVELTY_GROUP}
-    return assemble(groups | {GROUP: Detector(layers, on_host, tables).dataset()})
+    """Learn what each layer of the net ordinarily meets, so as to notice strange inputs.
 
+    It needs no targets and no strange examples. :func:`predict` and :func:`as_predictor` then also
+    score each input's novelty, and :func:`save` keeps what they need.
 
-def _split(model: BaseModel[Any], x: Any, held_out: Any) -> tuple[_Rows, _Rows, _Rows]:
-    """Rows for the axes, for the Gaussians and for the calibration.
+    Args:
+        model: From :func:`as_model`, in either back end.
+        draws: As for :func:`predict`. The last draw of each mode is watched, or of the last mode
+            if they share frozen layers.
+        x: The training inputs, in any form that :func:`predict` takes. About 5,000 rows are used.
+        held_out: Ordinary inputs that the net was not trained on, which set the score's scale.
+            Without them, a part of ``x`` does. New inputs then score somewhat higher than the
+            scale says, since a net is surer of its training data.
+        layers: The layers to watch, sampled or not; by default all. Fewer cost less.
+        batch_size: How many inputs pass through the net at once.
+        progress_bar: Whether to show one.
 
-    No row serves twice, because it would look more ordinary than a new one. The held-out rows set
-    only a few quantiles, so a threshold that is set on them too keeps its rate of false alarms.
+    Returns:
+        New inference data: the given groups, and ``novelty_detector``.
+
+    Example:
+        >>> import jax
+        >>> from pp_bounded import evaluation as ev
+        >>> from pp_bounded.models import MLP, as_model, predict
+        >>> model = as_model(MLP([4, 8, 3], key=jax.random.key(0)))
+        >>> x = np.random.default_rng(0).normal(size=(300, 4))
+        >>> idata = fit_novelty(model, model.mode, x[:200], held_out=x[200:], progress_bar=False)
+        >>> predictions = predict(model, idata, np.array([x[0], 50 * x[0]]), progress_bar=False)
+        >>> (ev.novelty(predictions) > 5).values.tolist()
+        [False, True]
     """
-    generator, training = np.random.default_rng(0), prediction.inputs_to_predict(model, x)
+    batch_size, given = whole("batch_size", batch_size), NetDraws.of(model, draws)
+    chosen = [layers] if isinstance(layers, str) else layers
+    check_layers(chosen or (), model._network.aliases, "layers")
+    training, order, ordinary = _split(model, x, held_out)
+    count = min(len(order) // 2, _SKETCH_ROWS)
+    spans = slice(count), slice(count, 2 * count), slice(count + _TYPICAL_ROWS)
+    sketched, fresh, both = (_Rows(training, model._library.array(order[s])) for s in spans)
+    nets = [model._like_own(net) for net in _watched_draws(given)]
+    rows = len(nets) * ((_SKETCH_PASSES + 1) * count + both.rows) + ordinary.rows
+    with tqdm(total=rows, desc="fit_novelty", unit_scale=True, disable=not progress_bar) as bar:
+        fit = _Fit(model, shared_frozen(given), batch_size, bar)
+        watched, widths = fit.find_layers(nets[0], sketched.take(slice(8)), chosen)
+        watchers, classes = list[Watcher](), None
+        for net in nets:
+            watcher = Watcher({}, *fit.sketch(watched, widths, net, sketched, fresh), {})
+            predicted, leverages, directions = fit.features(watched, watcher, net, both)
+            classes = predicted if classes is None else classes
+            # The rows that made the axes have less leverage than new ones.
+            group_of_class, group = _groups(classes[count:])
+            gaussians = _gaussians(leverages[count:], group) | _centres(directions, classes)
+            own = {name: model._library.numpy(values[0]) for name, values in net.items()}
+            watchers.append(watcher._replace(net=own, gaussians=placed(model, gaussians)))
+        tables = {"group": group_of_class}
+        detector, parts = Detector(watched, tuple(watchers), placed(model, tables)), []
+        # A batch at a time, so that the draws' predictions need no more memory than in serving.
+        for batch, new in fit.batches(ordinary):
+            parts.append([s[-new:] for s in streamed(given, detector, batch, batch_size, False)[1]])
+    tables |= _calibration(*(np.concatenate(c, dtype=float) for c in zip(*parts, strict=True)))
+    on_host = tuple(Watcher(*map(model._library.on_host, watcher)) for watcher in watchers)
+    groups = {name: one for name, one in given.groups.items() if name != NOVELTY_GROUP}
+    return assemble(groups | {GROUP: Detector(watched, on_host, tables).dataset()})
+
+
+def _split(model: BaseModel[Any], x: Any, held_out: Any) -> tuple[Any, np.ndarray, _Rows]:
+    """The training inputs, an order of those to learn from, and other rows for the calibration.
+
+    The held-out rows set only a few numbers, so a threshold that is set on them too keeps its rate
+    of false alarms.
+    """
+    generator, training = np.random.default_rng(0), inputs_to_predict(model, x)
     order = generator.permutation(training.rows)
     if held_out is None:
         others, (spare, order) = training, np.split(order, [min(len(order) // 3, _HELD_OUT_ROWS)])
@@ -94,34 +149,22 @@ def _split(model: BaseModel[Any], x: Any, held_out: Any) -> tuple[_Rows, _Rows, 
                 "in the same form: novelty needs no targets."
             )
         spare = generator.permutation(others.rows)[:_HELD_OUT_ROWS]
-    first, rest = np.split(order, [min(len(order) // 2, _SKETCH_ROWS)])
-    if min(len(first), len(spare)) < _LEAST_ROWS:
+    if min(len(order) // 2, len(spare)) < _LEAST_ROWS:
         raise ValueError(
             f"Novelty needs at least {2 * _LEAST_ROWS} rows in x and {_LEAST_ROWS} in held_out, or "
             f"{3 * _LEAST_ROWS} in x alone, to learn what is ordinary. Give more."
         )
-    array = model._library.array
-    return (
-        _Rows(training, array(first)),
-        _Rows(training, array(rest[:_TYPICAL_ROWS])),
-        _Rows(others, array(spare)),
-    )
+    return training, order, _Rows(others, model._library.array(spare))
 
 
-def _nets_of(draws: NetDraws) -> tuple[Arrays, list[Arrays]]:
-    """The frozen arrays of the first draw; and the last draw of each mode, with any of its own."""
+def _watched_draws(draws: NetDraws) -> list[Arrays]:
+    """Each is a stack of one draw, with any frozen arrays of its own."""
     model, last = draws.model, draws.shape[1] - 1
-    own = []
-    for name, array in draws.groups.get("frozen", xr.Dataset()).items():
-        chains = array.transpose("chain", ...).values if "chain" in array.dims else np.empty(0)
-        if "draw" in array.dims or any(not np.array_equal(chains[0], one) for one in chains[1:]):
-            own.append(str(name))
-    nets = []
-    for chain in np.unique(chain_modes(draws.posterior), return_index=True)[1]:
-        weights = {name: block[0] for name, block in draws.weights_at([(chain, last)]).items()}
-        theirs = draws.frozen_at((chain, last))
-        nets.append(model._like_own(weights | {name: theirs[name] for name in own}))
-    return prediction.first_frozen(draws), nets
+    chains = sorted({mode: at for at, mode in enumerate(chain_modes(draws.posterior))}.values())
+    # A second watcher would run the shared layers again.
+    if has_frozen_layers(model) and model._network.sites.keys().isdisjoint(draws.differing):
+        chains = chains[-1:]
+    return [draws.weights_at([(chain, last)], list(draws.differing)) for chain in chains]
 
 
 @dataclass(frozen=True)
@@ -133,10 +176,10 @@ class _Fit:
     batch_size: int
     bar: Any
 
-    def batches(self, rows: _Rows, size: int | None = None) -> Iterator[tuple[Inputs, int]]:
+    def batches(self, rows: _Rows) -> Iterator[tuple[Inputs, int]]:
         """Each batch, and how many of its last rows are new."""
         overlap = self.model._library.fixed_shapes
-        for part, new in windows(rows.rows, size or self.batch_size, overlap=overlap):
+        for part, new in windows(rows.rows, self.batch_size, overlap=overlap):
             yield rows.take(part), new
             self.bar.update(new)
 
@@ -149,104 +192,90 @@ class _Fit:
             )
         return values
 
-    def find_layers(self, net: Arrays, batch: Inputs) -> tuple[Layers, list[int]]:
+    def find_layers(self, net: Arrays, batch: Inputs, chosen: Any) -> tuple[Layers, list[int]]:
         """Those whose vectors follow their inputs when the batch is rotated, and their widths."""
-        library, count = self.model._library, batch.rows
-        rotated = batch.take(library.array(np.roll(np.arange(count), 1)))
-        run = self.model._jit(_lengths)
+        rotated = batch.take(self.model._library.array(np.roll(np.arange(batch.rows), 1)))
+        run, found = self.model._jit(_lengths), {}
         before, after = (run(net, self.frozen, inputs) for inputs in (batch, rotated))
-        found, values = {}, 0
         for key in sorted(before.keys() & after.keys()):
-            first = _has_batch_first(self.checked(before[key]), self.checked(after[key]), count)
-            if first is not None:
-                found[key[1]], values = (first, key[2]), values + len(before[key]) * key[2]
+            (_, site, width), lengths = key, (self.checked(one[key]) for one in (before, after))
+            named = chosen is None or any(belongs(site.partition("[")[0], n) for n in chosen)
+            if named and (first := _has_batch_first(batch.rows, *lengths)) is not None:
+                found[site] = first, width
         if not found:
+            where = "this net" if chosen is None else f"in layers={chosen} the net"
             raise ValueError(
-                "Novelty watches dense, convolutional and attention layers, but this net "
+                f"Novelty watches dense, convolutional and attention layers, but {where} "
                 "multiplies no input by a matrix of weights. Score inputs by evaluation.entropy "
                 "or evaluation.variance."
             )
         layouts, widths = zip(*found.values(), strict=True)
-        # Each part reads all the weights again, so it should be at least as large as they are.
-        room = max(_CACHED_VALUES, sum(math.prod(a.shape) for a in (self.frozen | net).values()))
-        return Layers(tuple(found), layouts, math.ceil(room * count / values)), list(widths)
+        return Layers(tuple(found), layouts), list(widths)
 
-    def groups(self, net: Arrays, rows: _Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Each class's group, and each row's. The rare classes share group 0."""
-        probs = prediction.layout_of(self.model, rows).get("probs")
-        if probs is None or probs.ndim != 2:
-            return np.zeros(1, np.int32), np.zeros(rows.rows, np.int32)
-        mode = Mode(net, self.frozen | {name: net[name] for name in net if name in self.frozen})
-        probs = prediction.predict_mode(self.model, mode, rows, self.batch_size)["probs"]
-        counts = np.bincount(probs.argmax(1), minlength=probs.shape[1])
-        common = np.argsort(-counts, kind="stable")[:_MOST_GROUPS]
-        common = np.sort(common[counts[common] >= _LEAST_IN_GROUP])
-        group_of_class = np.zeros(len(counts), np.int32)
-        group_of_class[common] = np.arange(1, len(common) + 1)
-        return group_of_class, groups_of_inputs(np, group_of_class, probs)
+    def times_moments(self, layers: Layers, net: Arrays, rows: _Rows, bases: Any) -> list[Any]:
+        """For each layer, C times its basis, with the diagonal of C as one more column."""
+        multiply = self.model._jit(_times_moments)
+        given = placed(self.model, {str(number): basis for number, basis in enumerate(bases)})
+        totals, count = [0] * len(bases), 0
+        for batch, _ in self.batches(rows):
+            found = multiply(layers, net, self.frozen, batch, given)
+            totals, count = [a + b for a, b in zip(totals, found, strict=True)], count + batch.rows
+        return [self.checked(total) / count for total in totals]
 
     def sketch(
-        self, layers: Layers, widths: list[int], net: Arrays, rows: _Rows
+        self, layers: Layers, widths: list[int], net: Arrays, rows: _Rows, fresh: _Rows
     ) -> tuple[Arrays, Arrays]:
         """A watcher's ``axes`` and ``bands``, by subspace iteration (Halko et al., 2011).
 
-        The second moment C is only ever multiplied by a few vectors, and never stored.
+        The second moment C is only ever multiplied by a few vectors, and never stored. An axis is
+        kept if ``fresh`` rows spread about as far along it. Any other describes the very rows that
+        made it, and would give them away.
         """
-        generator, multiply = np.random.default_rng(0), self.model._jit(_times_moments)
-        images = [generator.normal(size=(n, min(n, _RANK + _SPARE_AXES))) for n in widths]
+        generator = np.random.default_rng(0)
+        means = [generator.normal(size=(n, min(n, _RANK + _SPARE_AXES) + 1)) for n in widths]
         for _ in range(_SKETCH_PASSES):
-            bases = [np.linalg.qr(image)[0] for image in images]
-            given = list(placed(self.model, dict(enumerate(bases))).values())  # type: ignore[arg-type]
-            totals, count = [0] * len(bases), 0
-            for batch, _ in self.batches(rows):
-                found = multiply(layers, net, self.frozen, batch, given)
-                totals, count = (
-                    [a + b for a, b in zip(totals, found, strict=True)],
-                    count + batch.rows,
-                )
-            means = [self.checked(total) / count for total in totals]
-            images = [mean[:, :-1] for mean in means]
-        axes, bands = {}, {}
-        for number, (basis, mean) in enumerate(zip(bases, means, strict=True)):
+            bases = [np.linalg.qr(mean[:, :-1])[0] for mean in means]
+            means = self.times_moments(layers, net, rows, bases)
+        axes, bands, others = {}, {}, self.times_moments(layers, net, fresh, bases)
+        for number, (basis, mean, other) in enumerate(zip(bases, means, others, strict=True)):
             values, turn = np.linalg.eigh(basis.T @ mean[:, :-1])
-            axes[str(number)] = (basis @ turn)[:, ::-1][:, :_RANK].copy()
-            bands[str(number)] = _bands(np.maximum(values[::-1][:_RANK], 0), mean[:, -1])
+            values, turn = values[::-1][:_RANK], turn[:, ::-1][:, :_RANK]
+            again = np.sum(turn * (basis.T @ other[:, :-1] @ turn), axis=0)
+            kept = (values < 2 * again) & (again < 2 * values)
+            axes[str(number)] = basis @ turn * kept
+            bands[str(number)] = _bands(values, kept, mean[:, -1])
         return placed(self.model, axes), placed(self.model, bands)
 
-    def features(self, layers: Layers, watcher: Watcher, rows: _Rows) -> np.ndarray:
-        describe = self.model._jit(features)
-        parts = (
-            self.checked(describe(layers, watcher, self.frozen, batch))[-new:]
-            for batch, new in self.batches(rows)
-        )
-        return np.concatenate(list(parts))
-
-    def log_scores(self, detector: Detector, draws: NetDraws, rows: _Rows) -> np.ndarray:
-        """A batch at a time, so that the draws' predictions need no more memory than in serving."""
-        parts, shares = [], draw_weights(draws.posterior)
+    def features(self, layers: Layers, watcher: Watcher, net: Arrays, rows: _Rows) -> list[Any]:
+        """Each row's predicted class, one-hot, and its leverages and directions."""
+        describe, parts = self.model._jit(_features), []
         for batch, new in self.batches(rows):
-            results = prediction.each_draw(draws, batch, self.batch_size, progress_bar=False)
-            mixed = prediction.mixed_at(self.model, shares, results, slice(None))
-            parts.append(
-                self.checked(detector.log_scores(self.model, self.frozen, batch, *mixed))[-new:]
-            )
-        return np.concatenate(parts)
+            found = describe(watcher, layers, net, self.frozen, batch)
+            parts.append([self.checked(values)[-new:] for values in found])
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+
+def _features(model: BaseModel[Any], watcher: Watcher, *arguments: Any) -> list[Any]:
+    outputs, leverages, directions = watcher.features(model, *arguments)
+    xp, probs = model._library.xp, outputs.get("probs")
+    # Unless the net gives each input one class, all count as one.
+    one = probs[0] if probs is not None and probs.ndim == 3 else leverages[:, 0, :1]
+    return [one == xp.max(one, axis=1, keepdims=True), leverages, directions]
 
 
 def _lengths(model: BaseModel[Any], net: Arrays, frozen: Arrays, inputs: Inputs) -> Any:
     """(place in the order, site, width) → the length of each vector that a layer meets."""
-    xp = model._library.xp
 
     def lengths(site: str, given: LayerInput) -> tuple[int, Any]:
-        vectors = given.vectors()
-        return vectors.shape[1], xp.linalg.vector_norm(vectors, axis=1, keepdims=True)
+        return given.vectors().shape[1], given.squared_lengths() ** 0.5
 
-    found = visit_layers(model._network, model._arrays(net, frozen | net), inputs, lengths)
+    found = model._summaries(net, frozen, inputs, lengths)[1]
     return {(n, site, width): one for n, (site, (width, one)) in enumerate(found.items())}
 
 
-def _has_batch_first(before: np.ndarray, after: np.ndarray, rows: int) -> bool | None:
+def _has_batch_first(rows: int, *lengths: np.ndarray) -> bool | None:
     """From a layer's values before and after a rotation. None if neither order explains them."""
+    before, after = lengths
     if before.shape == after.shape and len(before) and not len(before) % rows:
         for first in (True, False):
             expected = np.roll(by_input(before, rows, first), 1, axis=0)
@@ -258,36 +287,47 @@ def _has_batch_first(before: np.ndarray, after: np.ndarray, rows: int) -> bool |
 def _times_moments(
     model: BaseModel[Any], layers: Layers, net: Arrays, frozen: Arrays, inputs: Inputs, bases: Any
 ) -> list[Any]:
-    """For each layer, Σ aaᵀ times its basis, with the diagonal of Σ aaᵀ as one more column."""
+    """The sums over a batch for ``_Fit.times_moments``, in which each input counts once."""
     xp, tokens = model._library.xp, real_tokens(model, inputs)
 
     def multiply(number: int, given: LayerInput) -> Any:
-        basis, vectors = bases[number], given.vectors()
-        vectors = by_input(xp.astype(vectors, basis.dtype), inputs.rows, layers.batch_first[number])
-        vectors = vectors * xp.sqrt(shares_of(tokens, vectors))[..., None]
-        vectors = xp.reshape(vectors, (-1, len(basis)))
-        diagonal = xp.sum(vectors * vectors, axis=0)
+        basis, layout = bases[str(number)], (inputs.rows, layers.batch_first[number])
+        vectors, count = counted(tokens, by_input(xp.astype(given.vectors(), basis.dtype), *layout))
+        vectors = (vectors.reshape(inputs.rows, -1) / count**0.5).reshape(-1, len(basis))
+        diagonal = (vectors * vectors).sum(0)
         return xp.concat([vectors.T @ (vectors @ basis), diagonal[:, None]], axis=1)
 
-    return layers.visit(model, model._arrays(net, frozen | net), inputs, multiply)
+    return layers.visit(model, net, frozen, inputs, multiply)[1]
 
 
-def _bands(values: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
+def _bands(values: np.ndarray, kept: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
     """From C's leading eigenvalues. The spectrum falls fast, so the bands widen geometrically."""
-    rank, others = len(values), len(diagonal) - len(values)
-    damping, count = _DAMPING * diagonal.mean() or 1.0, _BANDS - bool(others)
-    ends = np.round(rank ** (np.arange(1, count + 1) / count))
+    rank, others = len(values), len(diagonal) - kept.sum()
+    damping, count = _DAMPING * diagonal.mean() or 1.0, _BANDS - (len(diagonal) > rank)
+    band = np.searchsorted(
+        np.round(rank ** (np.arange(1, count + 1) / count)), range(rank), "right"
+    )
     bands = np.zeros((rank + 1, _BANDS))
-    bands[np.arange(rank), np.searchsorted(ends, np.arange(rank), "right")] = 1 / (values + damping)
+    bands[np.arange(rank), band] = kept / (np.maximum(values, 0) + damping)
     if others:
         # What is left of a vector's squared length, once its squares along the axes are taken off.
-        bands[:, -1] = 1 / (max(diagonal.sum() - values.sum(), 0) / others + damping)
-        bands[:-1, -1] *= -1
+        rest = 1 / (max(diagonal.sum() - values[kept].sum(), 0) / others + damping)
+        bands[:, -1] += rest * np.append(-1.0 * kept, 1)
     return bands
 
 
+def _groups(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's group, and each row's. The rare classes share group 0."""
+    counts = np.bincount(classes.argmax(1), minlength=classes.shape[1])
+    common = np.argsort(-counts, kind="stable")[: _MOST_GROUPS if len(counts) > 1 else 0]
+    common = np.sort(common[counts[common] >= _LEAST_IN_GROUP])
+    group_of_class = np.zeros(len(counts), np.int32)
+    group_of_class[common] = np.arange(1, len(common) + 1)
+    return group_of_class, group_of_class[classes.argmax(1)]
+
+
 def _gaussians(found: np.ndarray, group: np.ndarray) -> Arrays:
-    """A watcher's, from features laid out (row, layer, feature). Group 0 is fitted to all rows."""
+    """Of leverages laid out (row, layer, feature). Group 0 is fitted to all the rows."""
     shape, flat = found.shape[1:], found.reshape(len(found), -1)
     members = [flat, *(flat[group == number] for number in range(1, group.max() + 1))]
     means = np.array([rows.mean(axis=0) for rows in members])
@@ -303,16 +343,42 @@ def _gaussians(found: np.ndarray, group: np.ndarray) -> Arrays:
         ]
     )
     blocks = np.einsum("glilj->glij", covariances.reshape(-1, *shape, *shape))
-    joint, each = (np.linalg.inv(np.linalg.cholesky(c)).mT for c in (covariances, blocks))
+    joint, each = map(_whitening, (covariances, blocks))
     return {"mean": means.reshape(-1, *shape), "joint": joint, "each": each}
 
 
-def _calibration(scores: np.ndarray) -> Arrays:
-    """The knots of each score's −log p, from those of ordinary inputs, (input, score).
+def _centres(directions: np.ndarray, classes: np.ndarray) -> Arrays:
+    """Of directions laid out (row, layer, axis). The rare classes share the centre of all rows."""
+    direction, common = directions.mean(axis=0), classes[:, classes.sum(0) >= _LEAST_IN_CENTRE]
+    centres = np.tensordot(common / common.sum(axis=0), directions - direction, (0, 0))
+    offsets = (directions - direction - np.tensordot(common, centres, 1)).swapaxes(0, 1)
+    covariances = offsets.mT @ offsets / len(directions)
+    variances = np.einsum("lii->li", covariances)
+    ridge = _SHRINKAGE * variances.sum(axis=1) / np.count_nonzero(variances, axis=1).clip(1) + 1e-6
+    spread = _whitening(covariances + ridge[:, None, None] * np.eye(directions.shape[2]))
+    white = np.einsum("cli,lij->clj", centres, spread).reshape(len(centres), direction.size)
+    return {"direction": direction, "spread": spread, "centres": np.pad(white, ((1, 0), (0, 0)))}
 
-    The last two continue it beyond what was seen, as a Pareto tail with Hill's index.
+
+def _whitening(covariances: np.ndarray) -> np.ndarray:
+    return np.linalg.inv(np.linalg.cholesky(covariances)).mT
+
+
+def _calibration(scores: np.ndarray, lengths: np.ndarray) -> Arrays:
+    """A detector's tables, from ordinary inputs' scores, (input, score), and lengths.
+
+    The last two knots continue −log p beyond what was seen, as a Pareto tail with Hill's index.
     """
-    tail = min(_TAIL_ROWS, len(scores) // 2)
+    tables = {"lengths": np.array([lengths.min(), lengths.max()]), "log_shares": np.log(_SHARES)}
+    count = min(len(np.unique(lengths)), len(scores) // _ROWS_PER_POWER + 1)
+    powers = powers_of(np, tables, lengths) * (np.arange(3) < count)
+    mean = np.linalg.lstsq(powers, scores)[0]
+    # With a floor, or the few residuals that are nearly zero would decide the fit.
+    sizes = abs(residuals := scores - powers @ mean) + 0.3 * residuals.std(axis=0) + 1e-3
+    log_sd = np.linalg.lstsq(powers, np.log(sizes))[0]
+    # Only how it changes with the length: the scores keep their own unit.
+    tables["trend"] = np.stack([mean, log_sd * (np.arange(3) > 0)[:, None]])
+    scores, tail = without_trend(np, tables, scores, lengths), min(_TAIL_ROWS, len(scores) // 2)
     levels = np.log(len(scores) / tail) * np.linspace(0, 1, _KNOTS) ** 2
     knots = np.quantile(scores, 1 - np.exp(-levels), axis=0)
     excess = np.sort(scores, axis=0)[-tail:].mean(axis=0) - knots[-1]
@@ -320,4 +386,4 @@ def _calibration(scores: np.ndarray) -> Arrays:
     # Equal scores, as a single net's variances are, must not be told apart by their rounding.
     gaps = 1e-3 * np.arange(len(knots))[:, None]
     knots = np.maximum.accumulate(knots - gaps, axis=0) + gaps
-    return {"knots": knots, "surprise": np.append(levels, levels[-1] + 1)}
+    return tables | {"knots": knots, "surprise": np.append(levels, levels[-1] + 1)}

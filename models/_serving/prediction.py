@@ -1,6 +1,6 @@
-"""Predictions that stream over draws and inputs, so that only the result grows with either."""
+"""Each draw by itself: its predictions, which stream over draws and inputs, or its net."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,37 +12,71 @@ from pp_bounded._memory import check_fits
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.evaluation._uncertainty import NOVELTY_GROUP
 from pp_bounded.models._net.data import Inputs, windows
-from pp_bounded.models._net.mode import Arrays, Mode
+from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 
 from .detector import Detector, placed
 from .draws import NetDraws, predictions_group
-from .predictor import mixed
+from .features import has_frozen_layers, in_order
+from .predictor import blocks_of, mixed, run_block, shared_frozen
 
 BATCH_SIZE = 128
-_DRAWS_PER_BLOCK = 64
+# A small net's draws come in blocks, or the calls would cost more than the net. Frozen layers run
+# once for a block, so above them it is larger.
+_WEIGHTS_PER_BLOCK, _ABOVE_FROZEN = 2**17, 2**26
 
 
 def predict(
-    model: BaseModel[Any], given: Any, x: Any, batch_size: int, progress_bar: bool
+    model: BaseModel[Any],
+    draws: InferenceData | Mode | Sequence[Any],
+    x: Any,
+    *,
+    batch_size: int = BATCH_SIZE,
+    progress_bar: bool = True,
 ) -> InferenceData:
-    batch_size, draws = whole("batch_size", batch_size), NetDraws.of(model, given)
-    inputs, detector = inputs_to_predict(model, x), Detector.read(model, draws.groups)
-    results = each_draw(draws, inputs, batch_size, progress_bar)
-    groups = {name: group for name, group in draws.groups.items() if name != NOVELTY_GROUP}
+    """What each draw of the weights predicts at each input.
+
+    Args:
+        model: From :func:`as_model`, in either back end.
+        draws: Inference data with the weights in ``posterior`` and, if the chains do not share
+            the model's frozen arrays, theirs in ``frozen``. Or a mode, or a list of modes.
+        x: The inputs, one in each row: an array, or a tuple or dict of arrays. In torch also a
+            data set, or a loader, whose shuffling is undone.
+        batch_size: How many inputs pass through the net at once.
+        progress_bar: Whether to show one.
+
+    Returns:
+        New inference data: the given groups, and ``predictions`` with a classifier's ``probs``
+        (chain, draw, input, class) or a regression's ``mu`` and ``sigma`` (chain, draw, input).
+        After :func:`fit_novelty` it also has ``novelty``, which ``evaluation.novelty`` reads.
+
+    Raises:
+        MemoryError: At the start, if the result cannot fit in memory.
+
+    Example:
+        >>> import jax
+        >>> from pp_bounded.models import MLP, as_model
+        >>> model = as_model(MLP([4, 3], key=jax.random.key(0)))
+        >>> idata = predict(model, model.mode, np.ones((5, 4)), progress_bar=False)
+        >>> dict(idata["predictions"]["probs"].sizes)
+        {'chain': 1, 'draw': 1, 'input': 5, 'class': 3}
+    """
+    batch_size, given = whole("batch_size", batch_size), NetDraws.of(model, draws)
+    inputs, detector = inputs_to_predict(model, x), Detector.read(model, given.groups)
+    results, scores = streamed(given, detector, inputs, batch_size, progress_bar)
+    groups = {name: group for name, group in given.groups.items() if name != NOVELTY_GROUP}
     if detector is not None:
-        groups |= detector.results(
-            _novelty(detector, draws, results, inputs, batch_size, progress_bar)
-        )
-    return assemble(groups | {"predictions": predictions_group(results, draws.posterior)})
+        on_host = detector._replace(tables=model._library.on_host(detector.tables))
+        groups |= detector.results(on_host.calibrated(np, *scores))
+    return assemble(groups | {"predictions": predictions_group(results, given.posterior)})
 
 
-def each_draw(
-    draws: NetDraws, inputs: Any, batch_size: int, progress_bar: bool
-) -> dict[str, np.ndarray]:
-    """``probs``, or ``mu`` and ``sigma``, laid out (chain, draw, input, …)."""
-    model, count = draws.model, draws.shape[0] * draws.shape[1]
-    layout = layout_of(model, inputs)
+def streamed(
+    draws: NetDraws, detector: Detector | None, inputs: Any, batch_size: int, progress_bar: bool
+) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+    """Each draw's results, (chain, draw, input, …), and the detector's ``log_scores``."""
+    model, library, count = draws.model, draws.model._library, draws.shape[0] * draws.shape[1]
+    layout, frozen, run = layout_of(model, inputs), shared_frozen(draws), model._jit(run_block)
     check_fits(
         count * sum(value.nbytes for value in layout.values()),
         f"Predictions of {count:,} draws at {inputs.rows:,} inputs",
@@ -50,56 +84,44 @@ def each_draw(
         "inputs at a time.",
     )
     results = {name: np.empty(draws.shape + v.shape, v.dtype) for name, v in layout.items()}
-    block_size = min(_DRAWS_PER_BLOCK, max(1, model._weights_per_block // model._num_weights))
-    overlap = model._library.fixed_shapes
+    room = _ABOVE_FROZEN if has_frozen_layers(model) else _WEIGHTS_PER_BLOCK
+    size = min(room // model._num_weights, _ABOVE_FROZEN // (batch_size * _width(layout)))
+    batch_size = batch_size if in_order(inputs) else 1
+    batches = list(windows(inputs.rows, batch_size, overlap=library.fixed_shapes))
+    layers, watchers, tables = detector or (None, (), {})
+    watched, seen = [], [list[Any]() for _ in batches]
     style = {"desc": "predict", "unit_scale": True, "disable": not progress_bar}
     with tqdm(total=count * inputs.rows, **style) as bar:
-        for indices in draws.sharing_frozen():
-            frozen = model._like_own(draws.frozen_at(indices[0]))
-            for part, new_draws in windows(len(indices), block_size, overlap=overlap):
-                block, (chains, numbers) = (
-                    draws.weights_at(indices[part]),
-                    np.transpose(indices[part]),
-                )
-                for rows, new_rows, found in _batches(model, block, frozen, inputs, batch_size):
-                    _check_finite(found, [f"Chain {chain}" for chain in chains], rows)
-                    for name, values in found.items():
-                        results[name][chains, numbers, rows] = values
-                    bar.update(new_draws * new_rows)
-    return results
+        for indices, block in blocks_of(draws, watchers, max(size, 1)):
+            watched += [block.watcher] if block.watcher else []
+            for (rows, new), by_watcher in zip(batches, seen, strict=True):
+                found, features = run(layers, block, frozen, inputs.take(rows))
+                by_watcher += [features] if block.watcher else []
+                for name, values in library.on_host(found).items() if indices else ():
+                    _check_finite(name, values, [f"Chain {chain}" for chain, _ in indices], rows)
+                    results[name][*np.transpose(indices), rows] = values
+                bar.update(min(len(indices) * new, bar.total - bar.n))
+    if layers is None:
+        return results, []
+    detector, parts = Detector(layers, tuple(watched), tables), []
+    shares = draw_weights(draws.posterior).ravel()
+    for (rows, new), by_watcher in zip(batches, seen, strict=True):
+        flat = {name: np.concatenate(values[:, :, rows]) for name, values in results.items()}
+        fields = placed(model, mixed(np, shares, flat))
+        found = model._jit(_log_scores)(detector, inputs.take(rows), fields, by_watcher)
+        parts.append([library.numpy(values)[-new:] for values in found])
+        _check_finite("novelty", parts[-1][0][None], ["A mode"], rows)
+    return results, [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
-def mixed_at(model: BaseModel[Any], shares: np.ndarray, results: Arrays, rows: slice) -> list[Any]:
-    """The mixture's mean and total uncertainty at some inputs, in the back end's arrays."""
-    outputs = {name: values[:, :, rows] for name, values in results.items()}
-    mean, total, *_ = mixed(np, shares, outputs)
-    return list(placed(model, {"mean": mean, "total": total}).values())
+def _log_scores(
+    model: BaseModel[Any], detector: Detector, inputs: Inputs, fields: Arrays, seen: list[Any]
+) -> tuple[Any, Any]:
+    return detector.log_scores(model, inputs, fields["mean"], fields["total"], seen)
 
 
-def first_frozen(draws: NetDraws) -> Arrays:
-    return draws.model._like_own(draws.frozen_at((0, 0)))
-
-
-def _novelty(
-    detector: Detector,
-    draws: NetDraws,
-    results: dict[str, np.ndarray],
-    inputs: Any,
-    batch_size: int,
-    progress_bar: bool,
-) -> dict[str, np.ndarray]:
-    model, frozen, parts = draws.model, first_frozen(draws), []
-    shares = draw_weights(draws.posterior)
-    batches = list(windows(inputs.rows, batch_size, overlap=model._library.fixed_shapes))
-    for rows, new in tqdm(batches, desc="novelty", unit="batch", disable=not progress_bar):
-        found = detector.score(
-            model, frozen, inputs.take(rows), *mixed_at(model, shares, results, rows)
-        )
-        parts.append(
-            {name: values[-new:] for name, values in model._library.on_host(found).items()}
-        )
-        _check_finite({"novelty": parts[-1]["novelty"][None]}, ["A mode"], rows)
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def _width(layout: dict[str, np.ndarray]) -> int:
+    return sum(values[0].size for values in layout.values())
 
 
 def inputs_to_predict(model: BaseModel[Any], x: Any) -> Any:
@@ -114,12 +136,10 @@ def inputs_to_predict(model: BaseModel[Any], x: Any) -> Any:
 
 def layout_of(model: BaseModel[Any], inputs: Any) -> dict[str, np.ndarray]:
     """One draw's results, as arrays that take no memory."""
-    block, first = _alone(model.weights), inputs.take(slice(1))
+    first = model._dry_run(lambda: model._summary(*model.mode, inputs.take(slice(2))))
     return {
-        name: np.broadcast_to(np.zeros((), value.dtype), (inputs.rows, *value.shape[2:]))
-        for name, value in model._dry_run(
-            lambda: model._summaries(block, model.frozen, first)
-        ).items()
+        name: np.broadcast_to(np.zeros((), value.dtype), (inputs.rows, *value.shape[1:]))
+        for name, value in first.items()
     }
 
 
@@ -127,35 +147,65 @@ def predict_mode(
     model: BaseModel[Any], mode: Mode, inputs: Any, batch_size: int = BATCH_SIZE
 ) -> dict[str, np.ndarray]:
     """One draw's ``probs``, or ``mu`` and ``sigma``, at inputs that the caller has checked."""
-    results: dict[str, np.ndarray] = {}
-    block = _alone({name: mode.weights[name] for name in model.weights})
-    for rows, _, found in _batches(model, block, mode.frozen, inputs, batch_size):
-        _check_finite(found, ["A draw"], rows)
-        for name, (values,) in found.items():
-            if name not in results:
-                results[name] = np.empty((inputs.rows, *values.shape[1:]), values.dtype)
-            results[name][rows] = values
-    return results
-
-
-def _alone(weights: Arrays) -> Arrays:
-    return {name: value[None] for name, value in weights.items()}
-
-
-def _batches(
-    model: BaseModel[Any], block: Arrays, frozen: Arrays, inputs: Any, batch_size: int
-) -> Iterator[tuple[slice, int, dict[str, np.ndarray]]]:
-    """Each batch's rows, how many of them are new, and what the block's draws predict there."""
-    block, summaries = model._like_own(block), model._jit(type(model)._summaries)
+    run, parts = model._jit(BaseModel._summary), []
+    weights = model._like_own({name: mode.weights[name] for name in model.weights})
     for rows, new in windows(inputs.rows, batch_size, overlap=model._library.fixed_shapes):
-        yield rows, new, model._library.on_host(summaries(block, frozen, inputs.take(rows)))
+        found = model._library.on_host(run(weights, mode.frozen, inputs.take(rows)))
+        parts.append({name: values[-new:] for name, values in found.items()})
+        for name, values in found.items():
+            _check_finite(name, values[None], ["A draw"], rows)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _check_finite(found: dict[str, np.ndarray], sources: list[str], rows: slice) -> None:
-    for name, values in found.items():
-        if not (finite := np.isfinite(values)).all():
-            raise FloatingPointError(
-                f"{sources[np.argwhere(~finite)[0, 0]]} predicts NaN or infinite {name} among "
-                f"inputs {rows.start} to {rows.stop - 1}. Drop a chain that blew up, and scale x "
-                "as in training."
-            )
+def _check_finite(name: str, values: np.ndarray, sources: list[str], rows: slice) -> None:
+    if not (finite := np.isfinite(values)).all():
+        raise FloatingPointError(
+            f"{sources[np.argwhere(~finite)[0, 0]]} predicts NaN or infinite {name} among inputs "
+            f"{rows.start} to {rows.stop - 1}. Drop a chain that blew up, and scale x as in "
+            "training."
+        )
+
+
+class Nets(Sequence[Any]):
+    """The draws, chain after chain, each made into a net when it is asked for.
+
+    Attributes:
+        shares: Each one's share in the mixture.
+        temperature: The calibration, which no net holds. The mixture divides a classifier's logits
+            by it, and multiplies a regression's noise.
+    """
+
+    def __init__(self, draws: NetDraws) -> None:
+        self._draws, self._indices = draws, list(np.ndindex(draws.shape))
+        self.shares = draw_weights(draws.posterior).ravel()
+        self.temperature = float(draws.posterior.attrs.get(CALIBRATION, 1))
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, number: Any) -> Any:
+        if isinstance(number, slice):
+            return [self[one] for one in range(len(self))[number]]
+        model, (chain, draw) = self._draws.model, self._indices[number]
+        weights = {name: one[0] for name, one in self._draws.weights_at([(chain, draw)]).items()}
+        mode = map(model._like_own, (weights, self._draws.frozen_at((chain, draw))))
+        return model._network.net_with(model._arrays(*mode))
+
+    def __repr__(self) -> str:
+        return f"Nets({len(self):,} draws, temperature={self.temperature:.3g})"
+
+
+def as_nets(model: BaseModel[Any], draws: InferenceData | Mode | Sequence[Any]) -> Nets:
+    """The draws as a sequence of ordinary nets of your own class, in evaluation mode.
+
+    Each has its own frozen layers and BatchNorm statistics. For a JAX net that is a function, each
+    is that function's parameters. The arguments are those of :func:`predict`.
+
+    Example:
+        >>> import jax
+        >>> from pp_bounded.models import MLP, as_model
+        >>> model = as_model(MLP([4, 3], key=jax.random.key(0)))
+        >>> [type(net).__name__ for net in as_nets(model, [model.mode, model.mode])]
+        ['MLP', 'MLP']
+    """
+    return Nets(NetDraws.of(model, draws))

@@ -1,9 +1,9 @@
 """What a file says of the net that was sampled, and the check that a given net is that one."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,13 @@ import xarray as xr
 from pp_bounded._io.atomic import PathLike
 from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._ood import Threshold
-from pp_bounded.models._net.mode import NOISE_SITE, Mode, check_arrays
+from pp_bounded.models._net.data import Data
+from pp_bounded.models._net.mode import NOISE_SITE, check_arrays
 from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel
 from pp_bounded.models._net.outputs import Observed, probe_inputs
 
 from .draws import DIGEST, Groups, NetDraws, shapes_of
-from .predictor import Mixture
+from .predictor import Predictor, Rules
 
 _PROBED_VALUES = 64
 
@@ -39,15 +40,29 @@ def describe(model: BaseModel[Any], nets: Sequence[Groups], threshold: Threshold
     except Exception as error:
         warnings.warn(f"{unchecked}: the net refuses made-up inputs ({error}).", stacklevel=3)
         return description
-    if threshold is not None:
-        shape = (
-            outputs[0]["probs"].shape[1:-1] if "probs" in outputs[0] else outputs[0]["mu"].shape[1:]
+    # A sequence's length may differ from batch to batch, so the predictor checks the others.
+    if threshold is not None and threshold.num_outputs == 1:
+        first = outputs[0]
+        threshold._check_outputs(
+            (first["probs"][..., 0] if "probs" in first else first["mu"])[0].size
         )
-        # A sequence's length may differ from batch to batch, so the predictor checks those.
-        if threshold.num_outputs == 1:
-            threshold._check_outputs(math.prod(shape))
     probes = [{name: _compared(name, values) for name, values in o.items()} for o in outputs]
     return description | {"probe": {"inputs": inputs, "outputs": probes}}
+
+
+def idle_layers(model: BaseModel[Any]) -> list[str]:
+    """The frozen weights that made-up inputs do not reach.
+
+    A net need not agree with the sampled one in these: PEFT keeps the head that it has replaced,
+    which is drawn afresh at each loading. Yet real inputs may reach them, so they are stored.
+    """
+    layers = [name for name in model.frozen if name in model._network.sites]
+    if layers and model._observed.inputs is not None:
+        # The net may refuse those inputs, as ``describe`` goes on to say.
+        with suppress(Exception):
+            inputs = probe_inputs(model._observed.inputs).map(model._library.array)
+            return model.replace(layers=layers, prior=STANDARD_NORMAL)._unused_sites(Data(inputs))
+    return []
 
 
 @dataclass(frozen=True)
@@ -59,20 +74,20 @@ class SavedNet:
     number: int
     header: dict[str, Any]
 
-    def mixture(self, as_model: Callable[..., Any], nets: Sequence[Any]) -> Mixture:
+    def predictor(self, as_model: Callable[..., Any], nets: Sequence[Any]) -> Any:
         """``nets`` holds a model, or the arguments from which ``as_model`` makes one."""
         if "posterior" not in self.groups:
             raise ValueError(f"{self.path} has no posterior group. Keep the weights when sampling.")
         draws = NetDraws.checked(self._model(as_model, nets), self.groups)
-        threshold, score = self.header.get("threshold"), self.header.get("score")
-        if threshold is not None:
-            threshold = Threshold(**{"score": score, **threshold})
-        mixture = Mixture.of(draws, threshold, score)
-        if rule := self.header.get("conformal"):
-            mixture = mixture._replace(conformal=Conformal(**rule))
         if probe := self.header.get("model", {}).get("probe"):
             self._check_probe(_probed(draws, probe["inputs"]), probe["outputs"][self.number])
-        return mixture
+        threshold, score, rule = map(self.header.get, ("threshold", "score", "conformal"))
+        if threshold:
+            threshold = Threshold(**{"score": score, **threshold})
+        if rule:
+            by_class = {"limit": tuple(rule["limit"])} if np.ndim(rule["limit"]) else {}
+            rule = Conformal(**rule | by_class)
+        return Predictor.of(draws, Rules(threshold, score, rule))
 
     def _model(self, as_model: Callable[..., Any], nets: Sequence[Any]) -> BaseModel[Any]:
         """The given net as it was sampled. Which of its arrays those were is the file's to say."""
@@ -142,9 +157,9 @@ def _likelihood_of(model: BaseModel[Any]) -> dict[str, Any]:
 def _probed(draws: NetDraws, outline: Any) -> dict[str, np.ndarray]:
     """What the first draw predicts at made-up inputs."""
     model, inputs = draws.model, probe_inputs(outline).map(draws.model._library.array)
-    mode = Mode(*map(model._like_own, (draws.weights_at([(0, 0)]), draws.frozen_at((0, 0)))))
-    found = model._jit(type(model)._summaries)(*mode, inputs)
-    return {name: values[0] for name, values in model._library.on_host(found).items()}
+    first = {name: values[0] for name, values in draws.weights_at([(0, 0)]).items()}
+    mode = map(model._like_own, (first, draws.frozen_at((0, 0))))
+    return model._library.on_host(model._jit(BaseModel._summary)(*mode, inputs))
 
 
 def _compared(name: str, values: np.ndarray) -> np.ndarray:

@@ -4,8 +4,8 @@ Only a call that is given a net uses its back end.
 """
 
 import dataclasses
-import importlib
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,12 +21,16 @@ from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._net.model import BaseModel
 
 from .draws import DIGEST, without_frozen
-from .predictor import check_can_score, checked_conformal, scored_threshold
-from .saved_net import SavedNet, describe
+from .predictor import Rules, back_end
+from .saved_net import SavedNet, describe, idle_layers
 
 Groups = dict[str, xr.Dataset]
 
-_DATA_GROUPS = ("observed_data", "constant_data")
+# These are the user's rows, or give them away: the targets follow from their likelihoods.
+_DATA_GROUPS = {"observed_data", "constant_data", "predictions_constant_data", "log_likelihood"}
+_DATA_GROUPS |= {"posterior_predictive", "prior_predictive"}
+# A net's scores on its training and held-out rows, beside facts about all of them.
+_SCORED_GROUPS = ("training_fit", "held_out")
 
 
 def save(
@@ -37,7 +41,7 @@ def save(
     threshold: Threshold | None = None,
     score: str | None = None,
     conformal: Conformal | None = None,
-    keep_data: bool = False,
+    keep_data: bool | None = None,
     keep_frozen: bool = True,
     overwrite: bool = False,
 ) -> None:
@@ -52,10 +56,11 @@ def save(
         score: For a threshold that was set on plain numbers, what they were: ``"novelty"``, or the
             ``"total"``, ``"aleatoric"`` or ``"epistemic"`` part of the entropy or variance.
         conformal: From ``evaluation.conformal``, for :func:`load_predictor`.
-        keep_data: Whether to store the training data, ``observed_data`` and ``constant_data``.
-            Predictions do not need them; ``evaluation.prior_conflict`` does.
-        keep_frozen: If False, only a digest of the ``model``'s frozen arrays is stored. The net
-            that is given later must then have the same ones, or it is refused.
+        keep_data: Whether to store the training data, and all that has a value for each of its
+            rows. Predictions need none of it; ``evaluation.prior_conflict`` and ``arviz.loo`` do.
+            By default it is left out, and a warning names what was.
+        keep_frozen: If False, the frozen arrays that the ``model`` can supply are left out, and
+            their digest is stored. The net that is given later must have the same, or is refused.
         overwrite: Whether to replace an existing file.
 
     Example:
@@ -69,22 +74,25 @@ def save(
     check_writable(path, overwrite)
     if not isinstance(model, BaseModel | None):
         raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
-    score = scored_threshold(threshold, score)
+    rules, left_out = Rules.of(threshold, score, conformal), list[str]()
     header: dict[str, Any] = {}
     nets: list[Groups] = []
     if threshold is not None:
-        header |= {"threshold": dataclasses.asdict(threshold), "score": score}
-    if (rule := checked_conformal(conformal)) is not None:
-        header["conformal"] = dataclasses.asdict(rule)
+        header |= {"threshold": dataclasses.asdict(threshold), "score": rules.score}
+    if conformal is not None:
+        header["conformal"] = dataclasses.asdict(conformal)
     if model is None and not keep_frozen:
         raise ValueError("keep_frozen=False needs the model whose frozen arrays are left out.")
 
     def stored(groups: Groups) -> Groups:
-        check_can_score(groups, score)
-        kept = {name: group for name, group in groups.items() if name not in _DATA_GROUPS}
-        kept = (groups if keep_data else kept) | _frozen_group(groups, model)
-        nets.append(kept if keep_frozen or model is None else without_frozen(model, kept))
-        return nets[-1]
+        rules.check(groups)
+        kept = (groups if keep_data else _without_data(groups, left_out)) | _frozen_group(
+            groups, model
+        )
+        if model is not None and not keep_frozen:
+            kept = without_frozen(model, kept, idle_layers(model))
+        nets.append(kept)
+        return kept
 
     if hasattr(result, "_to_saved"):
         if header or model is not None:
@@ -102,6 +110,37 @@ def save(
     if model is not None:
         header["model"] = describe(model, nets, threshold)
     netcdf.write(path, groups, header, overwrite=overwrite)
+    if left_out and keep_data is None:
+        warnings.warn(
+            f"{path} is saved without {', '.join(dict.fromkeys(left_out))}, which would give your "
+            "data away. Pass keep_data=True to keep them, or keep_data=False to agree.",
+            stacklevel=2,
+        )
+
+
+def _without_data(groups: Groups, left_out: list[str]) -> Groups:
+    """Without anything that has a value for each row of the data. ``left_out`` gets its names."""
+    observed = groups.get("observed_data", xr.Dataset()).data_vars.values()
+    rows = {max(y.sizes, key=y.sizes.__getitem__): max(y.shape) for y in observed if y.size > 1}
+    kept = {}
+    for path, group in groups.items():
+        if path in _DATA_GROUPS:
+            left_out.append(path)
+            continue
+        by_row = []
+        for name, array in group.data_vars.items():
+            if array.attrs.get("deterministic"):
+                by_row += [name] * (not set(array.shape[2:]).isdisjoint(rows.values()))
+            elif path in _SCORED_GROUPS and "input" in array.dims:
+                by_row.append(name)
+            elif path == "posterior" and rows.keys() & array.dims:
+                raise ValueError(
+                    f"The site {name!r} has a value for each row of the data, which it may give "
+                    "away. Pass keep_data=True to save both, or drop that site from the result."
+                )
+        left_out += [f"{path}[{name!r}]" for name in by_row]
+        kept[path] = group.drop_vars(by_row)
+    return kept
 
 
 def load(path: PathLike) -> Any:
@@ -150,11 +189,8 @@ def load_predictor(
         if params is not None and (is_torch or isinstance(net, BaseModel)):
             raise TypeError("A model or a torch module holds its own weights: leave params out.")
         saved = SavedNet(path, *_chosen(path, contents, member), contents.header)
-        back_end = importlib.import_module(
-            "pp_bounded.models." + ("torch._prediction" if is_torch else "_jax.prediction")
-        )
         nets = [net] if params is None else [net, params]
-        return back_end.Predictor.of(saved.mixture(back_end.as_model, nets))
+        return saved.predictor(back_end(is_torch).as_model, nets)
     finally:
         netcdf.close(contents.groups)
 

@@ -1,24 +1,16 @@
 """Finding a module's layers among the functions that it calls, so that any module will do."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from pp_bounded.models._net.data import Inputs, windows
 from pp_bounded.models._net.mode import Arrays
-from pp_bounded.models._serving.layer_inputs import (
-    LayerInput,
-    Visit,
-    Window,
-    in_parts,
-    visit_layers,
-)
+from pp_bounded.models._serving.layer_inputs import LayerInput, Visit, Window
 
 from ._network import Network
 
@@ -28,44 +20,30 @@ _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "gro
 _CASTS = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 
 
-@visit_layers.register
-def _(network: Network, arrays: Arrays, inputs: Inputs, visit: Visit) -> dict[str, Any]:
-    with _Watching(network, arrays, visit) as watching:
-        network(arrays, inputs)
-    return watching.found
+class Watching(TorchFunctionMode):
+    """While a module runs on the ``arrays``, ``found`` gets ``visit(name, input)`` of each layer.
 
-
-@in_parts.register
-def _(network: Network, function: Callable[[Inputs], Any], inputs: Inputs, rows: int) -> Any:
-    # Each call from Python costs more than a compiled loop's step, so the parts are larger.
-    parts = windows(inputs.rows, 4 * rows, overlap=False)
-    first = function(inputs.take(head := next(parts)[0]))
-    if first.device.type != "cpu" and head.stop < inputs.rows:
-        return torch.cat([first, function(inputs.take(slice(head.stop, None)))])
-    return torch.cat([first, *(function(inputs.take(part)) for part, _ in parts)])
-
-
-class _Watching(TorchFunctionMode):
-    """``fixed`` has each tensor that does not depend on the inputs, and its weights' name if any.
-
+    ``fixed`` has each tensor that does not depend on the inputs, and its weights' name if any.
     It keeps them alive, so that no other tensor gets the same ``id``.
     """
 
-    def __init__(self, network: Network, arrays: Arrays, visit: Visit) -> None:
+    def __init__(self, network: Network, arrays: Arrays, visit: Visit, found: Arrays) -> None:
         super().__init__()
         self.fixed = {id(a): (a, n if n in network.sites else None) for n, a in arrays.items()}
-        self.visit, self.found = visit, dict[str, Any]()
+        self.visit, self.found = visit, found
         self.last: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        tensors = _tensors_in(args[:1] if name in _CASTS else (args, kwargs))
-        sites = [self.site(tensor) for tensor in tensors]
-        is_fixed = all(id(tensor) in self.fixed for tensor in tensors)
+        tensors = tensors_in(args[:1] if name in _CASTS else (*args, *kwargs.values()))
+        sites = [self.site(tensor) for tensor in tensors if id(tensor) in self.fixed]
+        if tensors and not sites:
+            return func(*args, **kwargs)
+        is_fixed = len(sites) == len(tensors)
         if not is_fixed and any(sites):
             self.look_at(name, args, kwargs)
         result = func(*args, **kwargs)
-        for tensor in _tensors_in(args[0] if name == "__setitem__" else result):
+        for tensor in tensors_in([args[0] if name == "__setitem__" else result]):
             if is_fixed:
                 self.fixed.setdefault(id(tensor), (tensor, next(filter(None, sites), None)))
             elif name.endswith("_"):
@@ -88,8 +66,8 @@ class _Watching(TorchFunctionMode):
             left, right = operands[-2:]
             self.dense(right, left, [-1])
             self.dense(left, right, [-min(2, right.ndim)])
-        elif name == "einsum" and isinstance(args[0], str) and len(_tensors_in(args)) == 2:
-            self.einsum(args[0].replace(" ", ""), _tensors_in(args))
+        elif name == "einsum" and isinstance(args[0], str) and len(tensors_in(args)) == 2:
+            self.einsum(args[0].replace(" ", ""), tensors_in(args))
         elif name == "multi_head_attention_forward":
             names = inspect.signature(functional.multi_head_attention_forward).parameters
             given = dict(zip(names, args, strict=False)) | kwargs
@@ -124,8 +102,15 @@ class _Watching(TorchFunctionMode):
         self.found[site] = self.visit(site, given)
 
 
-def _tensors_in(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Those in lists and tuples too. Torch's own search takes longer than a small layer."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
 
 
 def _convolved(given: dict[str, Any], *, transposed: bool) -> LayerInput:
@@ -136,7 +121,7 @@ def _convolved(given: dict[str, Any], *, transposed: bool) -> LayerInput:
         return LayerInput(x)
 
     def for_each_axis(value: Any) -> list[int]:
-        return torch.tensor(value).expand(len(sizes)).tolist()
+        return np.broadcast_to(value, len(sizes)).tolist()
 
     strides, dilations = (for_each_axis(given.get(name, 1)) for name in ("stride", "dilation"))
     windows, padding = tuple(map(Window, sizes, strides, dilations)), given.get("padding", 0)

@@ -1,7 +1,7 @@
 """A module, a prior and a likelihood as an ordinary Pyro model."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from pp_bounded.models._net.data import Data, Inputs, windows
-from pp_bounded.models._net.likelihoods import IGNORED, summarize
+from pp_bounded.models._net.likelihoods import IGNORED
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel, Cut
 from pp_bounded.models._net.priors import Prior
 
 from ._copying import unwrapped
-from ._cutting import cut
+from ._cutting import best_way, cut, each_draw
 from ._density import NetDensity
+from ._layer_inputs import Watching
 from ._library import TORCH
 from ._loaders import read
 from ._network import Network
-from ._replay import each_draw
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,13 +95,19 @@ class NetModel(BaseModel[Network]):
         rows = inputs.take(slice(4))
         return lambda arrays: self._dry_run(lambda: method(self._like_own(arrays), rows))
 
-    def _summaries(self, block: Arrays, frozen: Arrays, inputs: Inputs) -> Arrays:
-        def predict(weights: Arrays, inputs: Inputs) -> Arrays:
-            return summarize(TORCH, self._targets(weights, frozen, inputs))
+    def _summaries(
+        self, draws: Arrays, frozen: Arrays, inputs: Inputs, visit: Any = None
+    ) -> tuple[Arrays, dict[str, Any]]:
+        key, seen = ("way", *draws), dict[str, Any]()
+        if key not in self._compiled and not torch.compiler.is_exporting():
+            trial = partial(self._summary, frozen=frozen, inputs=inputs.take(slice(2)))
+            self._compiled[key] = best_way(trial, {n: v[0] for n, v in draws.items()}, frozen)
 
-        draws = [dict(zip(block, one, strict=True)) for one in zip(*block.values(), strict=True)]
-        found = each_draw(self._network, predict, draws, inputs)
-        return {name: torch.stack([one[name] for one in found]) for name in found[0]}
+        def watching(draw: Arrays) -> Any:
+            return Watching(self._network, frozen | draw, visit, seen) if visit else nullcontext()
+
+        predict = partial(self._summary, frozen=frozen, inputs=inputs)
+        return each_draw(predict, draws, frozen, self._compiled.get(key, "whole"), watching), seen
 
     def _check_net(self, data: Data) -> None:
         if "checked" not in self._compiled and self._head is None:
@@ -162,13 +168,6 @@ class NetModel(BaseModel[Network]):
     @property
     def _learns_statistics(self) -> bool:
         return False
-
-    @property
-    def _weights_per_block(self) -> int:
-        """Frozen layers run once for a whole block."""
-        return (
-            2**26 if len(self._moments) < len(self._network.sites) else super()._weights_per_block
-        )
 
     def _arrays(self, weights: Arrays, frozen: Arrays) -> Arrays:
         return frozen | self._network.with_padding(weights, frozen)

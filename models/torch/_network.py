@@ -36,7 +36,6 @@ class Network:
     Attributes:
         sites: The parameters. One that several layers share has the first of its names.
         padding: An embedding's site → its padding row, and the frozen array that holds that row.
-        replay_trials: Sampled sites → whether the other layers may be skipped for later draws.
         shifts_labels: Whether the net's own loss scores each token on the next label, once known.
     """
 
@@ -52,7 +51,6 @@ class Network:
         module.requires_grad_(False).zero_grad()
         self.sites = {name: _site(module, name) for name in sorted(parameters)}
         self.signature = inspect.signature(module.forward)
-        self.replay_trials: dict[tuple[str, ...], bool] = {}
         self.shifts_labels: bool | None = None
 
         first: dict[int, str] = {}
@@ -114,6 +112,16 @@ class Network:
             for site, (index, row) in self.padding.items()
             if site in weights and row in frozen
         }
+
+    @torch.no_grad()
+    def net_with(self, arrays: Arrays) -> nn.Module:
+        """A module of the user's class that holds these arrays."""
+        net = private_copy(self.module).eval()
+        for name, tensor in (*net.named_parameters(), *net.named_buffers()):
+            tensor.copy_(arrays.get(name, tensor)).requires_grad_(name in self.default_sites)
+            if name in self._max_norms:
+                net.get_submodule(name.rpartition(".")[0]).max_norm = self._max_norms[name][1]  # type: ignore[assignment]
+        return net
 
     def has_channels_first(self, ndim: int) -> bool:
         homes = (type(module).__module__ for module in self.module.modules())

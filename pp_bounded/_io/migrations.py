@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import xarray as xr
 
 FORMAT = 3
@@ -65,6 +66,28 @@ def not_dates(node: Any, number: int) -> Iterator[str]:
 def _outputs_were_logits(file: Opened) -> None:
     """Every output was taken for logits, with the classes last, and no padding row was held."""
     file.header["reading"] = {"activation": "none", "class_axis": -1}
+
+
+@_from_format(2, "inference data", "credal set")
+def _novelty_had_no_directions_or_lengths(file: Opened) -> None:
+    """The score of the directions is added with no share, and that of the lengths with no trend."""
+    for path, group in file.groups.items():
+        if path.rpartition("/")[2] == "novelty_detector":
+            modes, _, layers, _ = group["gaussians.mean"].shape
+            rank = max(array.shape[2] for n, array in group.items() if str(n).startswith("axes."))
+            knots = group["tables.knots"].values
+            added = {
+                "tables.knots": np.insert(knots, 2, np.arange(len(knots)), axis=1),
+                "tables.log_shares": np.array([np.log(1 / 3), np.log(2 / 3), -1e4]),
+                "tables.lengths": np.zeros(2),
+                "tables.trend": np.zeros((2, 3, layers + 3)),
+                "gaussians.direction": np.zeros((modes, layers, rank), "f4"),
+                "gaussians.spread": np.zeros((modes, layers, rank, rank), "f4"),
+                "gaussians.centres": np.zeros((modes, 1, layers * rank), "f4"),
+            }
+            del group["tables.knots"]
+            for name, array in added.items():
+                group[name] = [f"{name}_dim_{axis}" for axis in range(array.ndim)], array
 
 
 # Checkpoints of sample and sample_mixture.

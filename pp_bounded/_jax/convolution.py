@@ -96,6 +96,9 @@ def _fast_form(equation: Any) -> Callable[..., jax.Array] | None:
     if name not in ("conv_general_dilated", "reduce_window_max"):
         return None
     arrays = [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    # An exported program's sizes may be symbols, and it may run on any device.
+    if any(map(jax.export.is_symbolic_dim, arrays[0].shape)):
+        return None
     if not all(array.size and jnp.issubdtype(array.dtype, jnp.floating) for array in arrays):
         return None
     if name == "conv_general_dilated":

@@ -106,7 +106,7 @@ def test_the_search_scores_validation_digits_under_two_distortions(tiny, tmp_pat
     monkeypatch.setattr(search, "scored", recorded)
     assert main(["benchmark", "--search", "--out", str(tmp_path)]) == 0
     table = pd.read_csv(tmp_path / "search.csv")
-    assert table["score"].tolist() == ["entropy", "fragility", "mutual_information", "novelty"]
+    assert table["score"].tolist() == ["entropy", "mutual_information", "novelty"]
     assert table["auc"].between(0, 1).all()
     assert set(seen[0].images["kind"].values) == {"clean", "thickening", "fracture"}
     np.testing.assert_array_equal(seen[0].inputs[:4], tiny_benchmark.strokes("train").x[152:156])

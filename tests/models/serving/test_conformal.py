@@ -16,7 +16,7 @@ MODES = [{"weights": RNG.normal(size=(3, 3))} for _ in range(2)]
 def test_label_sets(nets, tmp_path):
     model = nets.model(lambda w, x: x @ w, np.eye(3))
     idata = nets.predict(model, MODES, X)
-    rule = ev.conformal(idata, X.argmax(1), 0.6)
+    rule = ev.conformal(idata, X.argmax(1), 0.6, by_class=True)
     models.save(idata, tmp_path / "net.nc", model=model, conformal=rule)
     predictor = models.load_predictor(tmp_path / "net.nc", model)
     expected = rule.label_sets(nets.predict(model, MODES, NEW))

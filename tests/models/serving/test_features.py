@@ -40,6 +40,22 @@ def test_the_upper_layers_alone_give_the_whole_nets_output_for_any_rows(nets, la
         )
 
 
+@pytest.mark.parametrize("place", ["below", "above", "squeeze"])
+def test_a_net_that_needs_its_whole_batch_gives_what_it_gives_uncut(nets, place):
+    def apply(p, x):
+        hidden = nets.xp.tanh(x @ p["low"])
+        hidden = hidden - hidden.mean(0) if place == "below" else hidden
+        output = hidden @ p["top"] - 3 * (hidden @ p["top"]).mean(0) * (place == "above")
+        return output.squeeze() if place == "squeeze" else output
+
+    model = nets.model(apply, {name: PARAMS[name] for name in ("low", "top")}, layers="top")
+    data = model._labelled(X, Y, "data")
+    head, features = above_frozen_layers(model, model.frozen, data, 16)
+    found = head._output(*model.mode, features.inputs.take(slice(8, 30)))
+    expected = model._output(*model.mode, data.inputs.take(slice(8, 30)))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_a_net_with_nothing_frozen_below_is_left_whole(nets):
     model = residual(nets, layers="low")
     assert above_frozen_layers(model, model.frozen, model._labelled(X, Y, "data"), 16)[0] is model
@@ -78,5 +94,7 @@ def test_a_file_may_leave_out_frozen_layers_that_the_net_has(nets, tmp_path):
     for use in (lambda: models.load_predictor(path, other), lambda: nets.predict(other, loaded, X)):
         with pytest.raises(ValueError, match="saved without their frozen layers"):
             use()
-    with pytest.raises(ValueError, match="own values of the frozen array 'low'"):
-        models.save(idata, tmp_path / "other.nc", model=other, keep_frozen=False)
+    # Where the model cannot supply an array, the file keeps it.
+    models.save(idata, tmp_path / "other.nc", model=other, keep_frozen=False)
+    assert list(models.load(tmp_path / "other.nc").frozen) == ["low"]
+    np.testing.assert_allclose(models.load_predictor(tmp_path / "other.nc", other)(X).mean, served)

@@ -9,8 +9,7 @@ from flax import nnx
 
 from pp_bounded import evaluation as ev
 from pp_bounded.models import CNN, as_model, as_predictor, fit_novelty, predict
-from pp_bounded.models._net.data import Inputs
-from pp_bounded.models._serving.layer_inputs import in_parts, visit_layers
+from pp_bounded.models._jax.layer_inputs import visit_layers
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 
@@ -47,12 +46,6 @@ def test_the_papers_cnn_has_four_layers_in_order():
         ("hidden.kernel", (2, 128)),
         ("output.kernel", (2, 64)),
     ]
-
-
-def test_a_batch_that_is_scored_in_parts_keeps_its_rows():
-    model, x = as_model(CNN(key=KEY, input_shape=(8, 8, 1))), jnp.arange(11.0)
-    found = in_parts(model._network, lambda part: 2 * part.args[0], Inputs((x,), {}), 3)
-    np.testing.assert_array_equal(found, 2 * x)
 
 
 def test_layers_are_found_under_vmap_jit_and_checkpoint():

@@ -7,8 +7,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from pp_bounded import evaluation as ev
-from pp_bounded.models._net.data import Inputs
-from pp_bounded.models._serving.layer_inputs import in_parts, visit_layers
 from pp_bounded.models.torch import as_model, as_predictor, fit_novelty, predict
 
 
@@ -20,7 +18,8 @@ def seeded():
 def vectors(net, x, visit=lambda one: one.vectors().clone()):
     model = as_model(net)
     inputs = model._read(x, None).inputs
-    return visit_layers(model._network, model._values, inputs, lambda _, one: visit(one))
+    draws = {name: value[None] for name, value in model.weights.items()}
+    return model._summaries(draws, model.frozen, inputs, lambda _, one: visit(one))[1]
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -38,12 +37,7 @@ def test_a_convolution_is_its_patches_times_its_kernel(options):
     given = vectors(net, x, lambda one: one)["weight"]
     for product in (given.vectors() @ kernel, given.times(kernel)):
         torch.testing.assert_close(product, net(x).permute(0, 2, 3, 1).reshape(-1, 4))
-    torch.testing.assert_close(given.squared_lengths(), given.vectors().square().sum(dim=1))
-
-
-def test_a_batch_that_is_scored_in_parts_keeps_its_rows():
-    network, x = as_model(nn.Linear(1, 1))._network, torch.arange(11.0)
-    assert in_parts(network, lambda part: 2 * part.args[0], Inputs((x,), {}), 1).equal(2 * x)
+    torch.testing.assert_close(given.squared_lengths(), given.vectors().square().sum(1, True))
 
 
 class Unusual(nn.Module):
@@ -90,19 +84,3 @@ def test_a_texts_score_depends_neither_on_its_batch_nor_on_its_padding():
         unseen_words = predictor.novelty(tokens[:50] + 10 * (tokens[:50] > 0))
     np.testing.assert_allclose(alone, ev.novelty(predictions), atol=0.01)
     assert unseen_words.median() > 5
-
-
-def test_a_hugging_face_classifier_is_scored_without_its_padding():
-    transformers = pytest.importorskip("transformers")
-    config = transformers.BertConfig(
-        vocab_size=20, hidden_size=8, num_hidden_layers=1, num_attention_heads=2,
-        intermediate_size=8, initializer_range=0.5,
-    )  # fmt: skip
-    model, tokens = (
-        as_model(transformers.BertForSequenceClassification(config)),
-        torch.randint(20, (200, 6)),
-    )
-    batch = {"input_ids": tokens, "attention_mask": (torch.arange(6) < 4).expand(200, 6).long()}
-    predictor = as_predictor(model, fit_novelty(model, model.mode, batch, progress_bar=False))
-    short = {name: values[:, :4] for name, values in batch.items()}
-    np.testing.assert_allclose(predictor.novelty(**batch), predictor.novelty(**short), atol=0.01)

@@ -8,7 +8,7 @@ import pytest
 from pp_bounded import evaluation as ev
 from pp_bounded import models
 from pp_bounded._io.inference_data import groups_of
-from pp_bounded.models._serving.detector import Detector, features
+from pp_bounded.models._serving.detector import Detector
 
 RNG = np.random.default_rng(0)
 # Three classes, near a subspace of 6 dimensions in 100: wider than the sketch.
@@ -88,7 +88,8 @@ def test_the_sketch_gives_the_leverage_of_the_whole_second_moment(run):
     exact = np.einsum("ni,ij,nj->n", x, np.linalg.inv(damped), x)
     detector = Detector.read(run.model, groups_of(run.idata))
     batch = run.model._read(x, None).inputs
-    found = run.model._jit(features)(detector.layers, detector.watchers[0], {}, batch)
+    net = run.model._like_own({name: value[None] for name, value in weights(0).items()})
+    found = detector.watchers[0].features(run.model, detector.layers, net, {}, batch)[1]
     ratios = np.expm1(np.asarray(found))[:, 0, :4].sum(axis=1) / exact
     # Inverting a moment of 512 rows in 100 dimensions overstates by up to 100 / 412.
     assert 1 < ratios.mean() < 1.25
@@ -100,8 +101,8 @@ def test_a_saved_predictor_scores_and_flags_as_predict_does(nets, run, tmp_path)
     expected = run.predict(x)
     models.save(run.idata, tmp_path / "run.nc", model=run.model, threshold=run.threshold)
     predictor = models.load_predictor(tmp_path / "run.nc", *nets.net(run.apply, weights(7)))
-    np.testing.assert_allclose(predictor.novelty(x), ev.novelty(expected), rtol=1e-3, atol=1e-3)
-    _, _, _, _, flagged = predictor(x)
+    _, _, _, _, flagged = prediction = predictor(x)
+    np.testing.assert_allclose(prediction.novelty, ev.novelty(expected), rtol=1e-3, atol=1e-3)
     np.testing.assert_array_equal(flagged, run.threshold.flags(expected))
 
     models.save(expected, tmp_path / "predictions.nc")
@@ -114,6 +115,62 @@ def test_choosing_chains_leaves_the_layers_scores_as_they_were(run):
     x = inputs(128)
     whole, part = run.predict(x), run.predict(x, run.idata.isel(chain=[1]))
     np.testing.assert_allclose(*(ev.novelty(p, by="layer").median() for p in (whole, part)), 0.1)
+    served = models.as_predictor(run.model, run.idata.isel(chain=[1]))(x)
+    np.testing.assert_allclose(served.mean, part["predictions"]["probs"][0, 0], atol=1e-6)
+    np.testing.assert_allclose(served.novelty, ev.novelty(part), rtol=1e-3, atol=1e-3)
+
+
+def test_only_the_chosen_layers_are_watched(nets, run):
+    idata = fit(nets, run.model, run.modes[0], inputs(256), layers="second")
+    assert list(idata["novelty_detector"]["layer"]) == ["second"]
+    with pytest.raises(ValueError, match="unknown layer 'third'"):
+        fit(nets, run.model, run.modes, inputs(256), layers="third")
+
+
+def test_the_axes_do_not_tell_which_rows_were_in_a_small_and_wide_training_set(nets):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(300, 1000)) + 3 * rng.normal(size=(300, 1))).astype(np.float32)
+    model = nets.model(lambda w, x: x @ w, rng.normal(size=(1000, 2)) / 100)
+    idata = fit(nets, model, model.mode, x[:100], held_out=x[100:200])
+    axes = idata["novelty_detector"]["axes.0"].values[0]
+    # The one direction that all rows share is kept. With all 64 axes, a member's share would be 1.
+    assert np.count_nonzero(axes.any(axis=0)) == 1
+    noise = x - x.mean(axis=1, keepdims=True)
+    assert (np.square(noise @ axes).sum(1) / np.square(noise).sum(1)).max() < 0.01
+
+
+def test_false_alarms_are_as_frequent_for_short_sequences_as_for_long_ones():
+    rng = np.random.default_rng(0)
+    params = {"words": rng.normal(size=(50, 8)), "mix": rng.normal(size=(8, 8)) / 3}
+
+    def apply(p, tokens, mask):
+        hidden = abs(p["words"][tokens] @ p["mix"]) * mask[..., None]
+        return hidden.sum(1) / mask.sum(1, keepdims=True) @ p["mix"][:, :3]
+
+    def texts(count):
+        lengths = np.sort(np.geomspace(3, 60, count).astype(int))
+        return rng.integers(50, size=(count, 60)), np.arange(60) < lengths[:, None]
+
+    model, held_out, quiet = models.as_model(apply, params), texts(4000), {"progress_bar": False}
+    idata = models.fit_novelty(model, model.mode, texts(2000), held_out=held_out, **quiet)
+    threshold = ev.ood_threshold(models.predict(model, idata, held_out, **quiet), 0.05)
+    flags = threshold.flags(models.predict(model, idata, texts(10_000), **quiet))
+    # A fifth's rate has an sd of 0.005 from its new rows, and 0.007 from its held-out ones.
+    np.testing.assert_allclose(flags.values.reshape(5, -1).mean(axis=1), 0.05, atol=0.025)
+
+
+def test_an_unseen_class_is_strange_although_each_layers_leverage_is_ordinary(nets):
+    rng = np.random.default_rng(0)
+
+    def near(corners, count):
+        x = 3 * corners[rng.integers(len(corners), size=count)] + rng.normal(size=(count, 16))
+        return x.astype(np.float32)
+
+    seen, unseen = rng.choice([-1, 1], size=(2, 40, 16))
+    model = nets.model(lambda w, x: x @ w, 3.0 * seen.T)
+    idata = fit(nets, model, model.mode, near(seen, 1024), held_out=near(seen, 512))
+    inside, outside = (nets.predict(model, idata, near(c, 256)) for c in (seen, unseen))
+    assert ev.ood_auc(inside, outside) > 0.99
 
 
 def test_each_mode_is_watched_with_its_own_frozen_arrays(nets, run):

@@ -5,6 +5,8 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 import xarray as xr
+from saved_runs import TWO_LAYERS, two_layers
+from saved_runs import X as SAVED_X
 
 from pp_bounded import evaluation as ev
 from pp_bounded._io.inference_data import assemble, with_weights
@@ -63,6 +65,16 @@ def test_a_run_saved_in_each_format_predicts_what_it_did_then(number):
     assert predictor.threshold.false_alarm == 0.5
     assert prediction.flagged.tolist() == predictor.threshold.flags(load(path)).values.tolist()
     assert prediction.flagged.sum() == 1
+
+
+def test_novelty_that_format_2_fitted_on_the_layers_curvature_scores_as_it_did():
+    path = Path(__file__).parents[1] / "pipeline" / "saved" / "format-2-novelty.nc"
+    predictor, then = load_predictor(path, two_layers, TWO_LAYERS), load(path)
+    prediction = predictor(2 * SAVED_X[:8])
+    assert_agrees(prediction, then)
+    np.testing.assert_allclose(prediction.novelty, ev.novelty(then), rtol=1e-4)
+    assert prediction.flagged.tolist() == predictor.threshold.flags(then).values.tolist()
+    assert prediction.label_sets.any(axis=1).all()
 
 
 @pytest.mark.parametrize(

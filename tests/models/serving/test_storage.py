@@ -18,6 +18,8 @@ from pp_bounded._io import atomic, netcdf
 from pp_bounded._io.inference_data import assemble, groups_of
 from pp_bounded.models import load, save
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*is saved without")
+
 SAVED = Path(__file__).parents[1] / "pipeline" / "saved"
 DRAWS = ("chain", "draw")
 
@@ -64,7 +66,7 @@ def assert_same(loaded, original):
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
     path = tmp_path_factory.mktemp("saved") / "run.nc"
-    save(example(), path)
+    save(example(), path, keep_data=False)
     return path
 
 
@@ -76,9 +78,24 @@ def test_groups_types_labels_and_attributes_come_back_as_they_were(tmp_path, mon
     assert_same(idata, example())
 
 
-def test_the_training_data_is_left_out_unless_asked_for(file):
-    assert set(groups_of(load(file))) == {"posterior", "own"}
-    assert np.float64(1234.5).tobytes() not in file.read_bytes()
+def test_nothing_with_a_value_for_each_row_is_saved_unasked_and_the_call_says_so(tmp_path):
+    secret = np.array([[[1234.5, 6.0]]])
+    by_row = xr.Dataset({"y": ((*DRAWS, "input"), secret)}, attrs={"nll": 1.0})
+    derived = {"mu": ((*DRAWS, "mu_dim_0"), secret, {"deterministic": 1})}
+    derived["total"] = DRAWS, [[1.0]], {"deterministic": 1}
+    groups = groups_of(example()) | {"log_likelihood": by_row, "held_out": by_row}
+    groups["posterior"] = xr.Dataset({"w": ((*DRAWS, "w_dim_0"), [[[1.0, 2.0]]]), **derived})
+    message = r"without posterior\['mu'\], .*log_likelihood.*observed_data.*keep_data=True"
+    with pytest.warns(UserWarning, match=message):
+        save(assemble(groups), tmp_path / "run.nc")
+    loaded = groups_of(load(tmp_path / "run.nc"))
+    assert set(loaded) == {"posterior", "own", "held_out"}
+    assert (list(loaded["posterior"]), loaded["held_out"].attrs) == (["w", "total"], {"nll": 1.0})
+    assert np.float64(1234.5).tobytes() not in (tmp_path / "run.nc").read_bytes()
+
+    groups["posterior"] = xr.Dataset({"effect": ((*DRAWS, "n"), secret)})
+    with pytest.raises(ValueError, match=r"'effect' has a value for each row.*keep_data=True"):
+        save(assemble(groups), tmp_path / "effects.nc")
 
 
 def test_plain_arviz_and_xarray_open_the_file(file):

@@ -129,8 +129,8 @@ def test_frozen_layers_run_once_for_all_the_chains_of_a_checkpoint(net):
     rows.clear()
     mean = predictor(x).mean
     probs = predict(model, idata, x, batch_size=4, **QUIET).predictions["probs"]
-    # Single rows are the trials that find the shapes, and that skipping layers is safe.
-    assert [count for count in rows if count > 1] == [7, 4, 3]
+    # Pairs of rows are the trials that find the shapes, and that skipping layers is safe.
+    assert [count for count in rows if count > 2] == [7, 4, 3]
     expected = by_hand(net, idata, x)
     np.testing.assert_allclose(probs.values.reshape(4, 7, 10), expected.detach(), atol=1e-6)
     gradients = [torch.autograd.grad(p[:, 0].sum(), x) for p in (mean, expected.mean(0))]
