@@ -8,3 +8,7 @@ from ._run.convergent import SamplingWarning as SamplingWarning
 from ._run.diagnosis import diagnose as diagnose
 from ._sampler.options import InexactWarning as InexactWarning
 from ._sampler.wall import WallWarning as WallWarning
+from ._workflow.bound import with_priors as with_priors
+from ._workflow.calls import add_groups as add_groups
+from ._workflow.calls import predict as predict
+from ._workflow.calls import sample_prior as sample_prior

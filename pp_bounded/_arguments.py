@@ -83,3 +83,12 @@ def jax_key(key: Any, seed: int | None) -> Any:
             "seed=."
         )
     return key
+
+
+def random_source(library: str, key: Any, seed: int | None) -> Any:
+    """A key for ``"numpyro"``, or a seed for ``"pyro"``."""
+    if library == "numpyro":
+        return jax_key(key, seed)
+    if key is not None or seed is None:
+        raise TypeError("A Pyro model takes seed=, such as seed=0. A key is for NumPyro.")
+    return whole("seed", seed, 0)

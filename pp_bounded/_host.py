@@ -113,16 +113,5 @@ class Host(Protocol):
     def completed(self, draws: Sites) -> Sites:
         """With any deterministic sites that the library's ``MCMC`` does not keep."""
 
-    def observations(self) -> Sites:
-        """The observed values, with NaN where a mask hides them."""
-
     def log_likelihood(self, draws: Sites) -> Sites:
         """Pointwise, of the observed sites and the factors."""
-
-    def log_prior(self, draws: Sites) -> Sites: ...
-
-    def predictive(self, draws: Sites, stream: Stream, name: str) -> Sites:
-        """New observations for each draw. ``name`` is for the progress bar."""
-
-    def prior(self, count: int, stream: Stream) -> Sites:
-        """Draws from the prior, as one chain."""

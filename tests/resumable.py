@@ -10,7 +10,7 @@ import xarray as xr
 
 from pp_bounded import BoundedMALA, sample_mixture
 from pp_bounded._io.inference_data import groups_of
-from pp_bounded.models import MLP, as_model, fit_priors, sample_net
+from pp_bounded.models import MLP, as_model, sample_net
 
 X = np.random.default_rng(0).normal(size=(40, 2)).astype("f4")
 Y = (X[:, 0] > 0).astype("i4")
@@ -48,20 +48,6 @@ def net(model, x=X, y=Y, **options):
 def plain_net():
     """In this process, without a checkpoint."""
     return net(net_model())
-
-
-def line(x, y=None):
-    slope = numpyro.sample("slope", dist.Normal(0, 1))
-    numpyro.sample("y", dist.Normal(slope * x, 1), obs=y)
-
-
-def credal(x=X[:, 0], y=X[:, 1], wide=3.0, names=("own", "wide"), **options):
-    priors = {"own": {}, "wide": {"slope": dist.Normal(0, wide)}}
-    priors = {name: priors[name] for name in names}
-    options = {"num_samples": 6, "prior_predictive": False} | options
-    return fit_priors(
-        priors, x, y, model=line, key=jax.random.key(0), progress_bar=False, **options
-    )
 
 
 def assert_same(found, expected, **tolerance):

@@ -1,6 +1,7 @@
 """The result of a conflict check, and its verdict in words."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import xarray as xr
@@ -29,8 +30,9 @@ class ConflictCheck:
         sites: the sites at fault, worst first. For a net they are layers.
         site_table: for each `site`, its least usual `quantity` with that one's score `z`, the
             prior's central 95% (`prior_low`, `prior_high`), the `posterior` mean, and what the
-            data say alone (`data`, `data_sd`), which is NaN if they say too little. None if the
+            data say alone (`data`, `data_sd`), which is NaN if the fit does not tell. None if the
             sites were not checked.
+        skipped: each site that could not be checked, with the reason.
     """
 
     p_value: float
@@ -40,8 +42,13 @@ class ConflictCheck:
     table: xr.Dataset
     sites: tuple[str, ...] = ()
     site_table: xr.Dataset | None = None
+    skipped: Mapping[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
+        notes = (f"Not checked: {name!r}, {reason}." for name, reason in self.skipped.items())
+        return "\n  ".join([self._finding(), *notes])
+
+    def _finding(self) -> str:
         row, count = self.table.sel(statistic=self.statistic), self.table.sizes["statistic"]
         head = f"p = {self.p_value:.3g} ± {self.mcse:.1g}"
         head += f", adjusted for {count} statistics" if count > 1 else ""

@@ -34,6 +34,11 @@ class NormalScale:
         """Whether small values are as likely as any, as under a half-normal prior."""
         return self._positive and bool(self._knots[0] / _TAIL < 3 * self._knots[4])
 
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the prior is Gaussian as it stands."""
+        return self._line is not None and not self._line[0]
+
     def scores(self, values: np.ndarray) -> np.ndarray:
         if self._line is not None:
             bent, mean, sd = self._line

@@ -27,20 +27,34 @@ from pp_bounded.evaluation._draws import (
 )
 
 from .check import SITE_PREFIX, ConflictCheck, binomial_error, table_of
-from .sites import SiteChecks, at_least_one, can_check_sites, check_sites
+from .sites import (
+    DETERMINISTIC,
+    SiteChecks,
+    at_least_one,
+    can_check_sites,
+    check_sites,
+    unchecked_sites,
+)
 from .statistics import Statistic, summarise
 from .surprise import jackknife_error, p_values
 
 # The sites' part of the false alarms, when the data's statistics are checked too.
 _SITES_SHARE = 0.75
+# Beyond this, a simulated value's square overflows.
+_LARGEST = 1e150
+
+
+def weights_name(site: str) -> str:
+    """The coordinate of `observed_data` that says how many times each observation counts."""
+    return f"{site}_scale"
 
 
 class _Observed(NamedTuple):
-    """An observed site's simulated data sets, its real one, and which entries are not masked."""
+    """An observed site's simulated data sets, its real one, and how often each entry counts."""
 
     simulated: xr.DataArray
     real: np.ndarray
-    counts: np.ndarray
+    weights: np.ndarray
 
 
 def prior_conflict(
@@ -56,7 +70,8 @@ def prior_conflict(
 
     Statistics of the data are compared with those of data sets drawn from the prior. If the
     inference data has `prior` and `posterior` groups, each site is checked as well. Masked
-    observations are left out.
+    observations are left out, and scaled ones count as often as their scale says. What a flat or
+    overflowing prior leaves unchecked is listed in the result's `skipped`.
 
     Args:
         idata: inference data with `prior_predictive` and `observed_data`, or independent
@@ -81,20 +96,59 @@ def prior_conflict(
     by_default = statistic is None and y is None and var_name is None and can_check_sites(groups)
     sites = check_sites(groups) if asked or by_default else None
     if asked and sites is None:
-        raise ValueError("No continuous site has draws in both 'prior' and 'posterior'.")
+        raise ValueError("No continuous site has usable draws in both 'prior' and 'posterior'.")
+    skipped = unchecked_sites(groups) if asked or by_default else {}
     if sites is not None and asked and not others:
         if y is not None or x is not None or var_name is not None:
             raise ValueError(
                 '"sites" reads only the prior and posterior; leave y, x and var_name out.'
             )
-        return _of_sites(sites, groups["prior"].sizes["draw"], false_alarm, false_alarm)
-    observed = _read_observed(idata, y, var_name)
-    if sites is None:
-        return _of_statistics(observed, groups, others, x, false_alarm)
-    level = at_least_one(false_alarm, 1 - _SITES_SHARE)
-    return _joined(
-        _of_statistics(observed, groups, others, x, false_alarm, level), sites, false_alarm
-    )
+    elif statistic is None and (reason := _why_not_simulated(groups, false_alarm)):
+        if sites is None:
+            raise ValueError(f"Nothing can be checked: {reason}. Give narrower, proper priors.")
+        skipped |= {str(name): f"since {reason}" for name in groups["observed_data"]}
+    else:
+        observed = _read_observed(idata, y, var_name)
+        level = false_alarm if sites is None else at_least_one(false_alarm, 1 - _SITES_SHARE)
+        check = _of_statistics(observed, groups, others, x, false_alarm, level)
+        check = check if sites is None else _joined(check, sites, false_alarm)
+        return replace(check, skipped=skipped)
+    check = _of_sites(sites, groups["prior"].sizes["draw"], false_alarm, false_alarm)
+    return replace(check, skipped=skipped)
+
+
+def _least_draws(false_alarm: float) -> float:
+    return float(max(19, np.ceil(1 / false_alarm - 1 - 1e-9)))
+
+
+def _finite_sets(groups: dict[str, xr.Dataset]) -> xr.DataArray:
+    """Which simulated data sets have not overflowed, and come from draws that have not.
+
+    The real one is like them in that, so its rank among these alone is uniform too.
+    """
+    simulated, prior = groups["prior_predictive"], groups.get("prior", xr.Dataset())
+    real = groups.get("observed_data", xr.Dataset())
+    arrays = [_unhidden(v, real[name]) if name in real else v for name, v in simulated.items()]
+    if prior.sizes.get("draw") == simulated.sizes["draw"]:
+        arrays += [v for v in prior.values() if not v.attrs.get(DETERMINISTIC)]
+    finite = xr.ones_like(simulated["draw"], bool)
+    for array in arrays:
+        bound = (
+            min(_LARGEST, float(np.finfo(array.dtype).max)) if array.dtype.kind == "f" else np.inf
+        )
+        finite &= (abs(array) <= bound).all(set(array.dims) - {"draw"})
+    return finite
+
+
+def _why_not_simulated(groups: dict[str, xr.Dataset], false_alarm: float) -> str | None:
+    if not {"prior", "observed_data"} <= set(groups):
+        return None
+    if "prior_predictive" not in groups:
+        return "no data were drawn from the prior, which a flat one does not allow"
+    finite = _finite_sets(groups)
+    if not finite.all() and finite.sum() < _least_draws(false_alarm):
+        return "nearly all the data sets drawn from the prior overflow"
+    return None
 
 
 def _without_sites(statistic: Any) -> tuple[bool, Any]:
@@ -151,12 +205,12 @@ def _of_statistics(
     statistic: Any,
     x: Any,
     false_alarm: float,
-    level: float | None = None,
+    level: float,
 ) -> ConflictCheck:
-    """The verdict is given at ``level``, if that is only a part of ``false_alarm``."""
+    """The verdict is given at ``level``, which may be only a part of ``false_alarm``."""
     weights = draw_weights(next(iter(sites.values())).simulated).ravel()
     num_draws = 1 / np.sum(weights**2)
-    need = max(19, np.ceil(1 / false_alarm - 1 - 1e-9))
+    need = _least_draws(false_alarm)
     if num_draws < need - 1e-6:
         raise ValueError(
             f"Too few prior-predictive draws: {num_draws:.0f}. Supply at least {need:.0f}, laid "
@@ -183,7 +237,7 @@ def _of_statistics(
     single, adjusted = p_values(scored, share)
     p_value = float(adjusted.min())
     error = max(binomial_error(p_value, num_draws), jackknife_error(scored, share))
-    chosen, verdict = _judge(statistics, adjusted, level or false_alarm)
+    chosen, verdict = _judge(statistics, adjusted, level)
     table = table_of([one.name for one in statistics], values[:, 0], single, values[:, 1:])
     table = table.assign_coords(weight=("draw", weights))
     return ConflictCheck(p_value, error, statistics[chosen].name, verdict, table)
@@ -191,21 +245,27 @@ def _of_statistics(
 
 def _read_observed(idata: Any, y: Any, var_name: str | None) -> dict[str, _Observed]:
     groups = groups_of(idata)
+    if groups is not None:
+        simulated = find_group(groups, "prior_predictive")
+        if not (finite := _finite_sets(groups)).all() and finite.any():
+            simulated = simulated.isel(draw=finite.values)
     if y is not None:
-        group = None if groups is None else "prior_predictive"
-        pairs = {"y": (read_draws(idata, var_name, group), y)}
+        pairs = {"y": (read_draws(idata if groups is None else simulated, var_name), y)}
     elif groups is None:
         raise ValueError("Pass the observations as y, or inference data with 'observed_data'.")
     else:
-        simulated, real = (find_group(groups, g) for g in ("prior_predictive", "observed_data"))
+        real = find_group(groups, "observed_data")
         names = [var_name] if var_name else [str(name) for name in real if name in simulated]
         if not names:
             raise ValueError(
                 f"prior_predictive has {list(simulated)} and observed_data {list(real)}. "
                 "Supply the same site in both."
             )
+        found = {n: (find_variable(simulated, n), find_variable(real, n)) for n in names}
         pairs = {
-            name: _pair(find_variable(simulated, name), find_variable(real, name)) for name in names
+            name: (as_draws(_unhidden(draws, data)), data)
+            for name, (draws, data) in found.items()
+            if data.size
         }
     sites = {}
     for name, (draws, data) in pairs.items():
@@ -213,6 +273,7 @@ def _read_observed(idata: Any, y: Any, var_name: str | None) -> dict[str, _Obser
         if isinstance(data, xr.DataArray) and set(data.dims) == set(one.dims):
             data = data.transpose(*one.dims)
         data, counts = unmasked(data)
+        scales = getattr(data, "coords", {}).get(weights_name(str(draws.name)), 1.0)
         observed = as_numbers(data, f"The observed {name!r}")
         # ArviZ stores a scalar observation with shape (1,).
         if observed.shape != one.shape and not observed.size == one.size == 1:
@@ -220,15 +281,15 @@ def _read_observed(idata: Any, y: Any, var_name: str | None) -> dict[str, _Obser
                 f"The observed {name!r} has shape {observed.shape}, but each simulated data set "
                 f"{one.shape}. Draw the prior predictive at the observed inputs."
             )
-        sites[name] = _Observed(draws, observed, counts)
+        sites[name] = _Observed(draws, observed, counts * np.asarray(scales, float))
     return sites
 
 
-def _pair(simulated: xr.DataArray, real: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:
+def _unhidden(simulated: xr.DataArray, real: xr.DataArray) -> xr.DataArray:
     """Under a mask the simulated values may be NaN too."""
     if real.isnull().any() and all(simulated.sizes.get(dim) == n for dim, n in real.sizes.items()):
-        simulated = simulated.where(real.notnull().variable, 0)
-    return as_draws(simulated), real
+        return simulated.where(real.notnull().variable, 0)
+    return simulated
 
 
 def _read_inputs(x: Any, groups: dict[str, xr.Dataset], rows: np.ndarray) -> np.ndarray | None:
@@ -237,12 +298,12 @@ def _read_inputs(x: Any, groups: dict[str, xr.Dataset], rows: np.ndarray) -> np.
     if x is not None:
         if np.shape(x)[:1] != (num_rows,):
             raise ValueError(f"x has shape {np.shape(x)}; supply {num_rows} rows, as y has.")
-        columns = [x]
+        columns = [x] if np.size(x) else []
     else:
         columns = [
             array.values
             for array in groups.get("constant_data", xr.Dataset()).values()
-            if array.shape[:1] == (num_rows,) and array.dtype.kind in "biuf"
+            if array.shape[:1] == (num_rows,) and array.size and array.dtype.kind in "biuf"
         ]
     flat = [as_numbers(as_array(column)[rows], "x").reshape(rows.sum(), -1) for column in columns]
     return np.hstack(flat, dtype=float) if flat else None

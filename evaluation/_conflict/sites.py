@@ -20,6 +20,10 @@ from pp_bounded.evaluation._draws import as_draws, draw_weights, element_names, 
 from .normal_scores import NormalScale
 
 SCORES_GROUP = "site_scores"
+DETERMINISTIC = "deterministic"
+"""The attribute that marks a site which is computed from the others."""
+SCALE = "scaled_by"
+"""The attribute that names the scale of a non-centred hierarchy's offsets in `prior`."""
 
 _ARRAYS_OF_A_LAYER = ("kernel", "weight", "bias", "scale", "embedding")
 _MOST_ELEMENTS = 500
@@ -37,7 +41,7 @@ class _Quantity(NamedTuple):
     prior: np.ndarray
     posterior: np.ndarray
     only_high: bool = False
-    from_gradients: tuple[float, float, float] | None = None  # z, and the data's value and sd
+    known: tuple[float, ...] = (np.nan,) * 3  # from the model: z, and the data's value and sd
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class _Site:
     name: str
     size: int
     scores: list[_Score]
+    scale: str | None
 
     @property
     def worst(self) -> _Score:
@@ -100,9 +105,10 @@ class SiteChecks:
             found.append(site)
         level = false_alarm / len(self._sites)
         parents = [b for b in found if not any(_is_parent(a, b) for a in found)]
-        return tuple(
-            b.name for b in parents if not any(self._explains(a, b, level) for a in parents)
-        )
+        causes = [b for b in parents if not any(self._explains(a, b, level) for a in parents)]
+        # Offsets that are all too large stand in for a scale that its prior holds down.
+        names = (b.scale if b.scale and b.worst.quantity.only_high else b.name for b in causes)
+        return tuple(dict.fromkeys(names))
 
     def _explains(self, a: _Site, b: _Site, level: float) -> bool:
         """Whether ``b`` would be in order if the prior of ``a`` were free to move."""
@@ -160,14 +166,41 @@ def can_check_sites(groups: Mapping[str, xr.Dataset]) -> bool:
     return prior >= _LEAST_PRIOR_DRAWS and posterior > 0
 
 
+def unchecked_sites(groups: Mapping[str, xr.Dataset]) -> dict[str, str]:
+    """The sites whose prior draws say too little, each with the reason."""
+    prior, reasons = groups["prior"], {}
+    for name, draws in groups.get("posterior", xr.Dataset()).items():
+        if not _is_continuous(draws):
+            continue
+        if name not in prior:
+            reasons[str(name)] = "whose prior is flat, or was not drawn from"
+        elif _overflows(prior[name]):
+            reasons[str(name)] = "whose prior is so wide that its draws overflow or round to 0"
+    return reasons
+
+
+def _is_continuous(draws: xr.DataArray) -> bool:
+    return draws.dtype.kind == "f" and draws.size > 0 and not draws.attrs.get(DETERMINISTIC)
+
+
+def _overflows(draws: xr.DataArray) -> bool:
+    values, limits = draws.values, np.finfo(draws.dtype)
+    if not np.isfinite(values).all() or np.abs(values).max() > np.sqrt(limits.max):
+        return True
+    # An entry that is always 0, as in a Cholesky factor, has not been rounded.
+    rounded = (abs(draws) < 1000 * limits.tiny).mean({"chain", "draw"} & set(draws.dims))
+    return bool(((rounded > 0.05) & (rounded < 1)).any())
+
+
 def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
     """None if no site is continuous and has draws from both the prior and the posterior."""
     prior, posterior = find_group(groups, "prior"), find_group(groups, "posterior")
     if not can_check_sites(groups):
         raise ValueError(f"Checking the sites needs at least {_LEAST_PRIOR_DRAWS} prior draws.")
     members: dict[str, list[str]] = {}
+    skipped = unchecked_sites(groups)
     for name in map(str, posterior):
-        if name in prior and posterior[name].dtype.kind == "f":
+        if _is_continuous(posterior[name]) and name not in skipped:
             layer, _, array = name.rpartition(".")
             members.setdefault(layer if layer and array in _ARRAYS_OF_A_LAYER else name, []).append(
                 name
@@ -187,17 +220,20 @@ def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
         if len(varies) == 1 or (not is_layer and len(varies) <= _MOST_ELEMENTS):
             names = [label for one in after for label in element_names(one)]
             stored = groups.get(SCORES_GROUP, xr.Dataset())
-            known = stored[name].values.reshape(3, -1) if name in stored else None
+            known = (
+                stored[name].values.reshape(3, -1)
+                if name in stored
+                else np.full((3, len(names)), np.nan)
+            )
             for at in varies:
-                given = (
-                    tuple(known[:, at]) if known is not None and np.isfinite(known[0, at]) else None
-                )
+                given = tuple(known[:, at])
                 quantities.append(_Quantity(names[at], first[:, at], second[..., at], False, given))
         if quantities:
             # Draws that are not exact, such as a net's, may be too narrow or too wide.
             exact = bool(posterior.attrs.get("exact", 1))
             scores = [_score(one, weights, exact=exact) for one in quantities]
-            sites.append(_Site(name, len(varies), scores))
+            scale = prior[arrays[0]].attrs.get(SCALE)
+            sites.append(_Site(name, len(varies), scores, None if scale in skipped else scale))
     sites.sort(key=lambda site: (site.p_value, -abs(site.worst.z)))
     return SiteChecks(sites, weights.ravel()) if sites else None
 
@@ -244,15 +280,21 @@ def _score(quantity: _Quantity, weights: np.ndarray, *, exact: bool) -> _Score:
     error = np.sqrt(
         noise / information + z**2 * (0.5 / len(prior) + (doubt / information / 2) ** 2)
     )
-    if quantity.from_gradients is not None:
-        z, error = quantity.from_gradients[0], 0.05
+    if np.isfinite(quantity.known[0]):
+        z, error = quantity.known[0], 0.05
     return _Score(quantity, scale, prior, draws, mean, variance, information, z, error)
 
 
 def _is_parent(a: _Site, b: _Site) -> bool:
-    """Whether ``b`` is larger and follows ``a`` under the prior, as groups follow their mean."""
+    """Whether ``b`` is larger and follows ``a``, as groups follow their mean.
+
+    They do so under the prior. Offsets are independent there, and follow under the posterior.
+    """
     if a.size >= b.size:
         return False
+    if b.scale is not None:
+        follows = np.corrcoef(a.worst.posterior, b.worst.posterior)[0, 1]
+        return bool(a.name == b.scale or follows < -0.3)
     cause, effect = a.worst.prior, b.worst.prior
     strength = max(abs(np.corrcoef(cause, part)[0, 1]) for part in (effect, np.abs(effect)))
     return bool(strength > -ndtri(1e-5) / np.sqrt(len(cause)))
@@ -260,13 +302,16 @@ def _is_parent(a: _Site, b: _Site) -> bool:
 
 def _what_the_data_say(score: _Score) -> tuple[float, float]:
     """The posterior with the prior divided out, as a value and its sd in the model's units."""
-    given = score.quantity.from_gradients
-    if given is not None and np.isfinite(given[1]):
+    given = score.quantity.known
+    if np.isfinite(given[1]):
         return given[1], given[2]
     if not 0 < score.variance < 0.7 or score.quantity.only_high:
         return np.nan, np.nan
-    sd = np.sqrt(score.variance / (1 - score.variance))
-    low, middle, high = score.scale.values(
-        score.mean / (1 - score.variance) + sd * np.arange(-1, 2)
-    )
+    sd, mean = np.sqrt(score.variance / (1 - score.variance)), score.mean / (1 - score.variance)
+    # This takes the likelihood for a Gaussian on the prior's scale. Unless that is the model's own
+    # scale, it holds only near the posterior, and where the prior's draws have shown its shape.
+    near = abs(mean - score.mean) < sd and score.prior.min() < mean < score.prior.max()
+    if not (score.scale.is_gaussian or near):
+        return np.nan, np.nan
+    low, middle, high = score.scale.values(mean + sd * np.arange(-1, 2))
     return (middle, (high - low) / 2) if high > low else (np.nan, np.nan)

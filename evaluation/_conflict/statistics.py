@@ -24,17 +24,19 @@ class Statistic(NamedTuple):
 
 
 def summarise(
-    sets: np.ndarray, counts: np.ndarray, x: np.ndarray | None, statistic: Any, is_classifier: bool
+    sets: np.ndarray, weights: np.ndarray, x: np.ndarray | None, statistic: Any, is_classifier: bool
 ) -> list[Statistic]:
     """The statistics asked for, or those that suit the data.
 
-    `counts` is false for a data set's masked entries, and `x` is laid out (row, feature).
+    `weights` say how many times each entry of a data set counts, which is 0 under a mask. `x` is
+    laid out (row, feature).
     """
+    counts = weights > 0
     seen = sets if counts.all() else sets[:, counts]
     num_labels = _count_labels(seen)
     is_labels = num_labels > 0 and (is_classifier or _looks_like_labels(seen, num_labels))
     rows = sets.reshape(len(sets), sets.shape[1] if sets.ndim > 1 else 1, -1)
-    kept = counts.reshape(rows.shape[1:])
+    by_column = weights.reshape(rows.shape[1:])
     directions = {} if x is None else _directions(x)
     if statistic is None:
         statistic = ["frequencies"] if is_labels else ["mean"] + ["spread"] * (rows.shape[1] > 1)
@@ -42,8 +44,8 @@ def summarise(
     found: list[Statistic] = []
     for name, request in _requests(statistic):
         if callable(request):
-            each = sets if counts.all() else (np.ma.array(data, mask=~counts) for data in sets)
-            values = as_numbers([request(data) for data in each], f"The statistic {name!r}")
+            each = (request(_as_counted(data, weights)) for data in sets)
+            values = as_numbers(list(each), f"The statistic {name!r}")
             if values.ndim != 1:
                 raise ValueError(f"The statistic {name!r} must return one number per data set.")
             found.append(Statistic(name, "own", values.astype(float)))
@@ -60,17 +62,31 @@ def summarise(
         for column in range(rows.shape[2]):
             suffix = f" of column {column}" if rows.shape[2] > 1 else ""
             labels = num_labels if is_labels or request == "frequencies" else 0
-            y, own = rows[..., column], directions
-            if not kept[:, column].all():
-                y = y[:, kept[:, column]]
+            y, own, kept = rows[..., column], directions, by_column[:, column] > 0
+            if not kept.all():
+                y = y[:, kept]
                 if y.shape[1] < (2 if request in ("spread", "association") else 1):
                     continue
-                own = {} if x is None else _directions(x[kept[:, column]])
+                own = {} if x is None else _directions(x[kept])
+            share = by_column[kept, column] / by_column[:, column].sum()
             found += [
                 Statistic(label + suffix, kind, values)
-                for label, kind, values in _built_in(request, y, own, labels)
+                for label, kind, values in _built_in(request, y, share, own, labels)
             ]
     return found
+
+
+def _as_counted(data: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """One data set for a user's function, which knows nothing of weights."""
+    counts = weights > 0
+    if np.ptp(weights[counts]) == 0:
+        return data if counts.all() else np.ma.array(data, mask=~counts)
+    if data.ndim > 1 or np.any(weights != np.round(weights)):
+        raise ValueError(
+            "The observations have unequal scales that are not counts of rows, and a function "
+            f"cannot weigh them. Choose from {BUILT_IN}."
+        )
+    return np.repeat(data, weights.astype(int))
 
 
 def _requests(statistic: Any) -> list[tuple[str, str | Callable[[np.ndarray], float]]]:
@@ -93,15 +109,20 @@ def _requests(statistic: Any) -> list[tuple[str, str | Callable[[np.ndarray], fl
 
 
 def _built_in(
-    request: str, y: np.ndarray, directions: dict[str, np.ndarray], num_labels: int
+    request: str,
+    y: np.ndarray,
+    share: np.ndarray,
+    directions: dict[str, np.ndarray],
+    num_labels: int,
 ) -> Iterator[tuple[str, str, np.ndarray]]:
     labels = [1] if num_labels == 2 else range(num_labels)
     if request == "mean":
-        yield "mean", "location", y.mean(1, dtype=float)
+        yield "mean", "location", y @ share
     elif request == "spread":
-        yield "spread", "spread", y.std(1, ddof=1, dtype=float)
+        variance = (y - (y @ share)[:, None]) ** 2 @ share / (1 - share @ share)
+        yield "spread", "spread", np.sqrt(variance)
     elif request == "frequencies":
-        frequency = np.array([(y == label).mean(1) for label in range(num_labels)])
+        frequency = np.array([(y == label) @ share for label in range(num_labels)])
         for label in labels:
             yield f"frequency of label {label}", "frequency", frequency[label]
         if num_labels > 2:
@@ -109,10 +130,11 @@ def _built_in(
     elif directions:
         # The slope, not the correlation: under a wide prior the correlation is always near ±1,
         # and ordinary data would look like a conflict.
-        projection = np.array([x / (x @ x) for x in directions.values()]).T
+        centred = (x - x @ share for x in directions.values())
+        projection = np.array([share * x / (share @ x**2) for x in centred]).T
         targets = ((f" of label {label}", y == label) for label in labels)
         for which, target in targets if num_labels else [("", y)]:
-            slopes = (target - target.mean(1, keepdims=True, dtype=float)) @ projection
+            slopes = (target - (target @ share)[:, None]) @ projection
             for name, slope in zip(directions, slopes.T, strict=True):
                 yield f"association{which}{name}", "location", slope
 

@@ -25,7 +25,7 @@ from pp_bounded.evaluation._draws import (
 from pp_bounded.evaluation._predictions import mean_probs
 
 from .agreement import means_differ
-from .credal_set import check_same_inputs, members_of
+from .credal_set import check_layout, check_same_inputs, members_of
 
 
 def credal_expectation(
@@ -82,6 +82,7 @@ def _mean(draws: xr.DataArray) -> np.ndarray:
 def _apply(
     function: Callable[[Any], Any] | None, member: Any, var_name: str | None, group: str | None
 ) -> xr.DataArray:
+    check_layout(member)
     if groups_of(member) is not None and var_name is None:
         member, group = as_dataset(member, group or "posterior"), None
     if function is None:

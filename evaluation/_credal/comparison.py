@@ -8,12 +8,12 @@ import pandas as pd
 import xarray as xr
 
 from pp_bounded.evaluation._conflict.prior_predictive import prior_conflict
-from pp_bounded.evaluation._conflict.sites import can_check_sites
+from pp_bounded.evaluation._conflict.sites import can_check_sites, check_sites
 from pp_bounded.evaluation._draws import as_dataset, as_draws, element_names, groups_of
 from pp_bounded.evaluation._hdr.dispatch import ihdr
 
 from .agreement import mean_and_error
-from .credal_set import members_of
+from .credal_set import check_layout, members_of
 
 UNION = "union"
 _MOST_QUANTITIES = 500
@@ -79,10 +79,11 @@ def _variables(
     """For each variable, its draws under the priors that have it."""
     found: dict[str, dict[str, Any]] = {}
     for prior, member in members.items():
+        check_layout(member)
         dataset = as_dataset(member, group)
         arrays = {"draws": member} if dataset is None else dict(dataset.data_vars)
         for name, draws in arrays.items():
-            if dataset is None or "draw" in draws.dims:
+            if dataset is None or ("draw" in draws.dims and draws.size):
                 found.setdefault(str(name), {})[prior] = draws
     names = list(
         found if var_name is None else [var_name] if isinstance(var_name, str) else var_name
@@ -108,10 +109,12 @@ def _variables(
 def _verdict(member: Any) -> str:
     groups = groups_of(member) or {}
     text = "not checked"
-    if {"prior_predictive", "observed_data"} <= set(groups) or can_check_sites(groups):
-        with_data = {"prior_predictive", "observed_data"} <= set(groups)
-        check = prior_conflict(member, None if with_data else "sites")
+    if {"prior_predictive", "observed_data"} <= set(groups) or (
+        can_check_sites(groups) and check_sites(groups)
+    ):
+        check = prior_conflict(member, None if "observed_data" in groups else "sites")
         text = check.verdict + (f": {', '.join(check.sites)}" if check.sites else "")
+        text += f" (not checked: {', '.join(check.skipped)})" if check.skipped else ""
     converged = "posterior" not in groups or groups["posterior"].attrs.get("converged", 1)
     return text if converged else f"{text} (not converged)"
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy.special import fdtrc
 
-from pp_bounded.evaluation._draws import SAMPLE_DIMS, chain_modes, groups_of, template_of
+from pp_bounded.evaluation._draws import SAMPLE_DIMS, as_array, chain_modes, groups_of, template_of
 
 _DATA_GROUPS = ("observed_data", "constant_data", "predictions_constant_data")
 _PREDICTIVE_GROUPS = ("predictions", "posterior_predictive", "prior_predictive")
@@ -36,22 +37,29 @@ class CredalSet(Mapping[str, Any]):
 
     @classmethod
     def from_modes(cls, idata: Any) -> "CredalSet":
-        """One member per mode of a mixture, named "mode 0" and so on; their weights are dropped."""
+        """One member per mode of a mixture, named "mode 0" and so on; their weights are dropped.
+
+        Where chains hop between the modes, as those of ``sample`` do, each member has one chain.
+        """
         groups = groups_of(idata) or {}
         marked = {name: dataset for name, dataset in groups.items() if "mode" in dataset.coords}
-        if not marked:
+        hops = groups.get("sample_stats", xr.Dataset()).data_vars.get("mode")
+        if not marked and hops is None:
             raise ValueError(
-                "from_modes needs a mixture's inference data, whose chains have a 'mode' "
-                "coordinate. For separate fits, use CredalSet({name: idata})."
+                "from_modes needs inference data that says which mode each chain or draw is of. "
+                "For separate fits, use CredalSet({name: idata})."
             )
         members = {}
-        for mode in np.unique(chain_modes(next(iter(marked.values())))):
-            own = groups | {
-                name: dataset.isel(chain=chain_modes(dataset) == mode).drop_vars(
-                    ["mode", "chain_weight"], errors="ignore"
-                )
-                for name, dataset in marked.items()
-            }
+        for mode in np.unique(chain_modes(next(iter(marked.values()))) if hops is None else hops):
+            if hops is None:
+                parts = {name: _chains_of(dataset, mode) for name, dataset in marked.items()}
+            else:
+                parts = {
+                    name: _draws_where(dataset, hops.values == mode)
+                    for name, dataset in groups.items()
+                    if "draw" in dataset.dims and name not in ("prior", "prior_predictive")
+                }
+            own = groups | parts
             members[f"mode {mode}"] = (
                 xr.DataTree.from_dict(own) if isinstance(idata, xr.DataTree) else type(idata)(**own)
             )
@@ -96,6 +104,17 @@ class CredalSet(Mapping[str, Any]):
         return f"CredalSet({list(self)}{walls}{doubts})"
 
 
+def _chains_of(dataset: xr.Dataset, mode: int) -> xr.Dataset:
+    own = dataset.isel(chain=chain_modes(dataset) == mode)
+    return own.drop_vars(["mode", "chain_weight"], errors="ignore")
+
+
+def _draws_where(dataset: xr.Dataset, chosen: np.ndarray) -> xr.Dataset:
+    chain, draw = (xr.DataArray(at, dims="draw") for at in np.nonzero(chosen))
+    unlabelled = dataset.drop_vars(SAMPLE_DIMS, errors="ignore")
+    return unlabelled.isel(chain=chain, draw=draw).expand_dims(chain=[0])
+
+
 def members_of(members: Any) -> dict[str, Any]:
     """Name → member, checked, from a credal set, a mapping or a list."""
     if isinstance(members, CredalSet):
@@ -118,6 +137,37 @@ def members_of(members: Any) -> dict[str, Any]:
     _check_same_data({name: groups_of(member) or {} for name, member in named.items()})
     _check_same_shape(named)
     return named
+
+
+def check_layout(draws: Any) -> None:
+    """Refuse a plain array whose first two axes are (draw, input), and not (chain, draw).
+
+    Chains are independent, so that no draw's number tells anything of its value. An input's does.
+    """
+    if isinstance(draws, xr.DataArray) or len(getattr(draws, "shape", ())) < 2:
+        return
+    rows, columns = draws.shape[:2]
+    if min(rows, columns) < 2 or 0 in draws.shape:
+        return
+    first = as_array(draws).reshape(rows, columns, -1)[..., 0].astype(float)
+    if not np.isfinite(first).all():
+        return
+    if rows > max(columns, 19) or any(map(_columns_differ, (first, np.abs(first - first.mean())))):
+        raise ValueError(
+            f"The array of shape {tuple(draws.shape)} seems to be laid out (draw, input, ...), as "
+            "Predictive gives it, but plain arrays are read as (chain, draw, ...). Pass "
+            "draws[None]. If the first axis does hold chains, name the axes in an xarray.DataArray."
+        )
+
+
+def _columns_differ(values: np.ndarray) -> bool:
+    """A two-way analysis of variance. Autocorrelation lowers the p-value, but not the ratio."""
+    rows, columns = values.shape
+    centred = values - values.mean(1, keepdims=True)
+    between = rows * np.mean(centred.mean(0) ** 2)
+    within = centred.var(0, ddof=1).mean()
+    ratio = between / within if within > 0 else 0.0
+    return bool(ratio > 3 and fdtrc(columns - 1, (rows - 1) * (columns - 1), ratio) < 1e-6)
 
 
 def check_same_inputs(arrays: Mapping[str, xr.DataArray], what: str = "") -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded.evaluation._credal.agreement import chance_gap, labels_agree
-from pp_bounded.evaluation._credal.credal_set import check_same_inputs, members_of
+from pp_bounded.evaluation._credal.credal_set import check_layout, check_same_inputs, members_of
 from pp_bounded.evaluation._draws import (
     as_numbers,
     check_share,
@@ -57,6 +57,8 @@ def hdr(
         _refuse("a distribution", sigma=sigma, weights=weights, var_name=var_name, group=group)
         return HDR._from_batch(distribution_hdr(draws, prob, support), xr.DataArray(0.0), prob)
 
+    if weights is None:
+        check_layout(draws)
     array, sd = read_values(draws, sigma, weights, var_name, group)
     if _are_probs(array):
         _refuse("class probabilities", sigma=sigma, bounds=bounds)

@@ -1,34 +1,37 @@
 """One call that fits a model under each of a set of priors."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from tqdm.auto import tqdm
 
-from pp_bounded._arguments import one_of, whole
+from pp_bounded._arguments import one_of, random_source, refuse_foreign, whole
 from pp_bounded._io.atomic import PathLike
-from pp_bounded._io.groups import Request
+from pp_bounded._io.groups import Groups, Request
 from pp_bounded._io.inference_data import assemble, groups_of
 from pp_bounded._io.labels import DRAWS
-from pp_bounded._run.checkpoint import opened, saved_settings
+from pp_bounded._io.migrations import member_folder
+from pp_bounded._memory import check_fits
+from pp_bounded._run.checkpoint import RESULT, opened, saved_settings
 from pp_bounded._run.fingerprint import Fingerprint
-from pp_bounded._run.jobs import checked_executor
-from pp_bounded._run.schedule import Schedule
-from pp_bounded._sampler.options import PAPER_BETA
+from pp_bounded._run.jobs import checked_executor, run_jobs
+from pp_bounded._workflow.bound import Model
+from pp_bounded._workflow.predictions import predictions
 from pp_bounded.evaluation import CredalSet
+from pp_bounded.models._net.mode import Mode
 
-from .fitting import Fitting
-from .methods import Chains, Method
-from .problem import Model, Problem, Start
+from .fitting import LENGTHS, Fitting, judged, new_inputs
+from .problem import Problem, Start, problems_of
 
-_METHODS = ("auto", "bounded_mala", "nuts", "vi")
-_LENGTHS = {"num_warmup": 500, "num_samples": 1000, "thinning": 1, "num_chains": 4}
-_MOST_LOG_DENSITIES = 2**24
-_MOST_ATTEMPTS = 3
+_METHODS = ("auto", "bounded_mala", "langevin", "nuts", "vi")
+# Weights times rows. Up to here, a gradient on all the data takes about a millisecond.
+_MOST_EXACT_WORK = 2**23
 
 
 def fit_priors(
@@ -54,30 +57,30 @@ def fit_priors(
 ) -> CredalSet:
     """Fit the same data under each prior, and return the posteriors as a credal set.
 
-    Chains that have not converged are run again, 4 and then 16 times as long. If that fails there
-    is a warning, and the prior is listed in the set's ``unconverged``.
+    If a member's chains have not converged there is a warning, and its name is in the set's
+    ``unconverged``.
 
     Args:
         priors: Name → a model; or site → distribution, in place of those of ``model``; or, for a
             net, a :class:`GaussianPrior` or :class:`ConflictingPrior`.
         *model_args: The models' positional arguments.
-        key: The random key, for NumPyro models and JAX nets. A fit's draws depend on it and on its
-            prior's name alone.
-        seed: In place of ``key``, for Pyro models and torch nets.
+        key: A JAX key in place of ``seed``, for NumPyro models and JAX nets.
+        seed: The seed. A member's draws depend on it and on its prior's name alone.
         model: The model whose priors are replaced.
-        method: ``"auto"`` is ``sample_net`` for a net's priors, with four nets trained under each,
-            and otherwise ``"bounded_mala"``. NumPyro also has ``"nuts"``, which takes all the data
-            at each step, and ``"vi"``, the mean-field approximation of :func:`fit_vi`.
-        options: The keywords of ``BoundedMALA``, ``sample_net`` or ``NUTS``; for VI,
-            ``num_steps``, ``learning_rate``, ``initial_sd`` and ``kl_scale``.
-        start: Site → value, or a mode: where each fit begins. ``sample_net`` takes it as its one
-            trained mode.
-        num_warmup: As for ``MCMC``; 500 by default. A net's lengths are those of ``sample_net``.
-        num_samples: As for ``MCMC``, or the draws from VI; 1,000 by default.
-        num_chains: 4 by default; for a net, the chains in each mode. They run one after another.
-        thinning: As for ``MCMC``.
+        method: ``"bounded_mala"`` is :func:`pp_bounded.sample`. ``"langevin"`` is ``sample_net``'s
+            untested chain on mini-batches, with no wall, from four nets trained under each prior.
+            ``"auto"`` is that for a large net, and otherwise the first. NumPyro also has
+            ``"nuts"``, and ``"vi"``, the mean-field approximation of :func:`fit_vi`.
+        options: The keywords of ``sample``, ``sample_net`` or ``NUTS``; for VI, ``num_steps``,
+            ``learning_rate``, ``initial_sd`` and ``kl_scale``. For any sampled net, ``modes`` is
+            the number of separate starts.
+        start: Site → value, or a net's mode: where each fit begins.
+        num_warmup: As for ``sample`` or ``sample_net``; for NUTS, 1,000 by default.
+        num_samples: Likewise, or the number of draws from VI.
+        num_chains: Likewise, and for NUTS 4. Under ``"langevin"``, the chains from each start.
+        thinning: Keep every so-manyth draw.
         predict_at: Adds ``predictions``. For a net, new inputs. For another model, a tuple of its
-            positional arguments at new inputs, without the observations.
+            positional arguments at new inputs, as for :func:`pp_bounded.predict`.
         extend: A credal set for the same data, whose members join the result as they are.
         model_kwargs: The models' keyword arguments.
         executor: Runs the fits as jobs: a ``concurrent.futures.Executor`` or a Dask ``Client``.
@@ -89,26 +92,20 @@ def fit_priors(
             ``constant_data`` defaults to the array arguments that are not observations.
 
     Example:
-        >>> import jax, numpyro, numpyro.distributions as dist
+        >>> import numpyro, numpyro.distributions as dist
         >>> def model(y):
         ...     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=y)
         >>> priors = {"own": {}, "high": {"mean": dist.Normal(8, 1)}}
-        >>> credal = fit_priors(priors, np.full(3, 4.0), model=model, key=jax.random.key(0),
-        ...                     progress_bar=False)
+        >>> credal = fit_priors(priors, np.full(3, 4.0), model=model, seed=0, progress_bar=False)
         >>> {name: round(float(fit["posterior"]["mean"].mean())) for name, fit in credal.items()}
         {'own': 3, 'high': 5}
     """
     one_of("method", method, _METHODS)
-    # A run that an earlier release began goes on under the choices made then.
-    begun = saved_settings(checkpoint)
-    of_format_1 = "method" in begun and "attempts" not in begun
-    if of_format_1:
-        method = begun["method"] if method == "auto" else method
-        num_chains = 1 if num_chains is None and method != "vi" else num_chains
-        groups = {"log_likelihood": False, "log_prior": False} | groups
-    kind, key = _library(key, seed, method)
+    refuse_foreign([*groups, *(options or ())])
+    if method == "auto":
+        method = saved_settings(checkpoint).get("auto", method)
     executor, options = checked_executor(executor), dict(options or {})
-    given = zip(_LENGTHS, (num_warmup, num_samples, thinning, num_chains), strict=True)
+    given = zip(LENGTHS, (num_warmup, num_samples, thinning, num_chains), strict=True)
     lengths = {
         name: whole(name, n, int(name != "num_warmup")) for name, n in given if n is not None
     }
@@ -116,46 +113,50 @@ def fit_priors(
         raise ValueError(f"Give start or the option {clash.pop()}, not both.")
 
     # Whatever can be refused is refused before the first fit.
-    problems = kind.each(priors, model, model_args, model_kwargs)
-    # Members that were fitted in different ways would seem to disagree about the prior.
-    by_recipe = method == "auto" and all(one.net and not one.by_site for one in problems.values())
-    walled = of_format_1 and method == "bounded_mala" and "radius" not in options
-    wall = {"beta": PAPER_BETA} if walled else {}
-    methods = {
-        name: None if by_recipe else _method(one, method, wall | options, lengths)
-        for name, one in problems.items()
-    }
-    if chains := [one for one in methods.values() if isinstance(one, Chains) and not one.nuts]:
-        chains[0].sampler_options().for_kernel()
-    requests = {
-        name: problem.request(_default_groups(problem, methods[name], options) | groups, key)
-        for name, problem in problems.items()
-    }
-    for problem in problems.values():
+    problems = problems_of(priors, model, model_args, model_kwargs)
+    chosen = _chosen_method(method, problems)
+    if chosen == "vi":
+        options = _vi_settings(options, lengths)
+    for name, problem in problems.items():
         problem.start_values(start)
-        problem.check_new_inputs(predict_at)
+        if problem.net and isinstance(start, Mode):
+            problems[name] = problem = problem.with_net(mode=start)
+        if problem.net and (method, chosen) == ("auto", "bounded_mala") and not problem.by_site:
+            problems[name] = problem.with_net(batch_size=None)
+    key = random_source(problem.library, key, seed)
+    requests = {}
+    for name, problem in problems.items():
+        defaults = _default_groups(problem, chosen, options)
+        requests[name] = problem.request(defaults | groups, key)
+        _check_request(problem, requests[name], predict_at)
     _check_same_data(problems, requests, extend, predict_at)
+    _check_room(problems, requests, lengths, stored=checkpoint is not None, method=chosen)
 
-    net_lengths = {n.replace("num_chains", "chains_per_mode"): v for n, v in lengths.items()}
     fitting = Fitting(
         problems=problems,
         requests=requests,
-        methods=methods,
-        net_options=options | net_lengths,
-        most_attempts=1 if of_format_1 else _MOST_ATTEMPTS,
-        key=key,
+        by_default=set(defaults) - set(groups),
+        method=chosen,
+        options=options,
+        lengths=lengths,
         start=start,
         predict_at=predict_at,
-        progress_bar=progress_bar,
+        key=key,
+        progress_bar=progress_bar and executor is None,
     )
     if checkpoint is None:
-        fits = fitting.run(executor)
+        fits = _run(fitting, list(problems), executor, progress_bar)
     else:
-        with opened(
-            checkpoint, "fit_priors", _fingerprint(fitting, method, options, lengths)
-        ) as run:
-            fits = replace(fitting, checkpoint=run).run(executor)
-    credal = CredalSet(dict(extend or {}) | {name: assemble(fit) for name, fit in fits.items()})
+        with opened(checkpoint, "fit_priors", _fingerprint(fitting, method, groups)) as run:
+            folders = {
+                name: run.inner(member_folder(run.folder, fitting.folder_name(name)))
+                for name in problems
+            }
+            missing = [name for name, folder in folders.items() if not folder.has(RESULT)]
+            _run(replace(fitting, checkpoint=run), missing, executor, progress_bar)
+            fits = {name: folder.read(RESULT).groups for name, folder in folders.items()}
+    members = {name: assemble(judged(one, fits[name])) for name, one in problems.items()}
+    credal = CredalSet(dict(extend or {}) | members)
     if unconverged := [name for name in credal.unconverged if name in fits]:
         advisor = "arviz.summary" if method == "nuts" else "pp_bounded.diagnose"
         warnings.warn(
@@ -166,84 +167,125 @@ def fit_priors(
     return credal
 
 
-def _library(key: Any, seed: int | None, method: str) -> tuple[type[Problem], Any]:
-    """Only the library in use is imported."""
-    if (key is None) == (seed is None):
-        raise TypeError("Give key=jax.random.key(…) for NumPyro, or seed=… for Pyro; one of them.")
-    if seed is None:
-        from .numpyro_problem import NumPyroProblem
+def _run(fitting: Fitting, names: list[str], executor: Any, shown: bool) -> dict[str, Groups]:
+    done = run_jobs(Fitting.job, fitting, {name: name for name in names}, executor=executor)
+    return dict(tqdm(done, "priors", len(names), unit="prior", disable=not shown))
 
-        return NumPyroProblem, NumPyroProblem.checked_key(key)
-    if method in ("nuts", "vi"):
+
+def _chosen_method(method: str, problems: Mapping[str, Problem]) -> str:
+    every = problems.values()
+    if len({problem.library for problem in every}) > 1:
+        raise ValueError(
+            "Some models are NumPyro's and some Pyro's. Fit each kind in its own call."
+        )
+    if method in ("nuts", "vi") and any(problem.library == "pyro" for problem in every):
         raise ValueError(f"method={method!r} is for NumPyro models. For Pyro, leave it out.")
-    from .pyro_problem import PyroProblem
-
-    return PyroProblem, whole("seed", seed, 0)
-
-
-def _method(
-    problem: Problem, name: str, options: dict[str, Any], lengths: dict[str, int]
-) -> Method:
-    if name == "vi":
-        from .variational import Variational
-
-        if extra := [length for length in lengths if length != "num_samples"]:
-            raise ValueError(
-                f"{' and '.join(extra)} cannot apply to VI. Leave method out to sample, or give "
-                'options={"num_steps": …}.'
-            )
-        return Variational.of(options, (_LENGTHS | lengths)["num_samples"])
-    *schedule, count = (_LENGTHS | lengths).values()
-    chains = Chains(options, Schedule(*schedule), count, nuts=name == "nuts")
-    chains.check(problem)
-    return chains
+    nets = all(problem.net and not problem.by_site for problem in every)
+    if method == "langevin" and not nets:
+        raise ValueError('method="langevin" is for nets whose priors are not given by site.')
+    if method != "auto":
+        return method
+    return "langevin" if nets and any(map(_is_large, every)) else "bounded_mala"
 
 
-def _default_groups(
-    problem: Problem, method: Method | None, options: dict[str, Any]
-) -> dict[str, bool]:
-    """The log densities are what ArviZ's power-scaling and ``loo`` read."""
-    structure = problem.structure
-    densities = (
-        isinstance(method, Chains)
-        and not (problem.net or structure.enumeration)
-        and bool(np.prod(method.shape) * structure.num_terms <= _MOST_LOG_DENSITIES)
-    )
-    predictives = {
-        "prior_predictive": True,
-        "posterior_predictive": options.get("keep_weights", True),
+def _is_large(net: Problem) -> bool:
+    """Whether gradients on all the data would cost too much, and a batch's far less."""
+    structure = net.structure
+    if structure.plate and structure.plate.size <= 2 * structure.plate.batch_size:
+        return False
+    return bool(net.host.density.layout.size * structure.num_terms > _MOST_EXACT_WORK)
+
+
+def _vi_settings(options: Mapping[str, Any], lengths: Mapping[str, int]) -> dict[str, Any]:
+    from .variational import Settings
+
+    if extra := [length for length in lengths if length != "num_samples"]:
+        raise ValueError(
+            f"{' and '.join(extra)} cannot apply to VI. Leave method out to sample, or give "
+            'options={"num_steps": …}.'
+        )
+    return asdict(Settings.of(options))
+
+
+def _default_groups(problem: Problem, method: str, options: Mapping[str, Any]) -> dict[str, bool]:
+    """All that the model can give. ArviZ's power-scaling and ``loo`` read the log densities."""
+    summed = problem.structure.enumeration
+    local = summed is None or summed.observed is not None
+    densities = method != "vi" and not problem.net and local
+    return {
+        "prior_predictive": local,
+        "posterior_predictive": local and options.get("keep_weights", True),
+        "log_likelihood": densities,
+        "log_prior": densities,
     }
-    return predictives | {"log_likelihood": densities, "log_prior": densities}
 
 
-def _fingerprint(
-    fitting: Fitting, method: str, options: dict[str, Any], lengths: dict[str, int]
-) -> Fingerprint:
-    name, problem = min(fitting.problems.items())
-    own: Any = fitting.methods[name]
-    settings = problem.host(fitting.key).identity(
+def _check_request(problem: Problem, request: Request, predict_at: Any) -> None:
+    structure = problem.structure
+    if not structure.observed:
+        raise ValueError("The model observes nothing. Pass the observations.")
+    request.check(structure, structure.latent)
+    if predict_at is None:
+        return
+    if problem.net:
+        if "frozen" in problem.kwargs:
+            raise ValueError("To predict, put frozen in the model: model.replace(mode=mode).")
+        return
+    if not isinstance(predict_at, tuple):
+        raise TypeError("predict_at must be a tuple of the model's arguments, such as (new_x,).")
+    # A rehearsal, on one point of the model's space.
+    point = problem.host.constrain(np.zeros((1, problem.host.density.layout.size), np.float32))
+    posterior = request.labels(problem.host).dataset({n: v[None] for n, v in point.items()}, DRAWS)
+    fit = {"posterior": posterior} | problem.data_groups(request)
+    predictions(replace(problem, args=predict_at), fit, Request(key=request.key))
+
+
+def _check_room(
+    problems: Mapping[str, Problem],
+    requests: Mapping[str, Request],
+    lengths: Mapping[str, int],
+    *,
+    stored: bool,
+    method: str,
+) -> None:
+    """A checkpoint takes each member out of memory. ``sample_net`` checks its own draws."""
+    if method == "langevin":
+        return
+    full = LENGTHS | ({"num_chains": 1} if method == "vi" else {}) | dict(lengths)
+    count = full["num_chains"] * math.ceil(full["num_samples"] / full["thinning"])
+    sizes = []
+    for name, problem in problems.items():
+        predictive = Request(posterior_predictive=requests[name].posterior_predictive, key=0)
+        sizes.append(problem.host.density.stored_bytes() + predictive.derived_bytes(problem.host))
+    remedy = "Lower num_samples, pass posterior_predictive=False, or give checkpoint=FOLDER."
+    check_fits(count * (max(sizes) if stored else sum(sizes)), f"Keeping {count:,} draws", remedy)
+
+
+def _fingerprint(fitting: Fitting, method: str, groups: Mapping[str, Any]) -> Fingerprint:
+    """Arguments count by name if they were given, and as a whole, which shows one left out."""
+    problem = min(fitting.problems.items())[1]
+    settings = problem.host.identity(
+        **{"seed" if problem.library == "pyro" else "key": fitting.key},
         priors=sorted(fitting.problems),
         data=(problem.args, problem.kwargs),
         method=method,
-        options=own.settings if method == "vi" else options,
+        options=fitting.options,
         start=fitting.start,
-        attempts=fitting.most_attempts,
-        **_LENGTHS | ({"num_chains": 1} if method == "vi" else {}) | lengths,
+        lengths=fitting.lengths,
+        **fitting.lengths,
     )
     probes: dict[str, Any] = {}
     for prior, one in fitting.problems.items():
-        probes[f"the model under the prior {prior!r}"] = one.host().probe()
+        probes[f"the model under the prior {prior!r}"] = one.host.probe()
         if one.net:
-            probes["the net's initial values"] = one.host().to_numpy(
-                one.net.weights | one.net.frozen
-            )
-    output = fitting.requests[name].output | {"predict_at": fitting.predict_at}
+            probes["the net's initial values"] = one.host.to_numpy(one.net.weights | one.net.frozen)
+    output = {**groups, "groups": sorted(groups), "predict_at": fitting.predict_at}
     return Fingerprint(settings, probes, output)
 
 
 def _check_same_data(
     problems: Mapping[str, Problem],
-    requests: dict[str, Request],
+    requests: Mapping[str, Request],
     extend: CredalSet | None,
     predict_at: Any,
 ) -> None:
@@ -254,17 +296,10 @@ def _check_same_data(
         raise ValueError(f"The set already has the members {taken}. Give only the new priors.")
     data = {}
     for name, member in (extend or {}).items():
-        if isinstance(member, xr.DataTree) or callable(getattr(member, "groups", None)):
+        if hasattr(member, "groups"):
             data[name] = {k: v for k, v in groups_of(member).items() if k.endswith("_data")}
     for name, problem in problems.items():
-        if not problem.structure.observed:
-            raise ValueError(f"The model of {name!r} observes nothing. Pass the observations.")
-        host, request = problem.host(), requests[name]
-        labels = request.labels(host)
-        data[name] = problem.new_inputs(predict_at) | {
-            "observed_data": labels.dataset(host.observations(), ()),
-            "constant_data": labels.dataset(host.to_numpy(dict(request.constant_data or {})), ()),
-        }
+        data[name] = new_inputs(problem, predict_at) | problem.data_groups(requests[name])
     if any(one.prior_predictive or one.posterior_predictive for one in requests.values()):
         # The predictives will have the observations' dimensions, whose names must then agree.
         for groups in data.values():

@@ -1,179 +1,248 @@
-"""The work of :func:`fit_priors`: a job for each prior, run again for longer if it must be."""
+"""One member of a credal set: its fit by each method, and the groups that are added to it."""
 
+import importlib
+import math
+import shutil
+import warnings
 import zlib
-from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from tqdm.auto import tqdm
 
+import pp_bounded
 from pp_bounded._io.groups import Groups, Request
 from pp_bounded._io.inference_data import assemble, groups_of
-from pp_bounded._io.labels import DRAWS, Labels, storable
-from pp_bounded._io.windows import write_windows
-from pp_bounded._memory import check_fits
+from pp_bounded._io.labels import storable
+from pp_bounded._progress import late_bars
 from pp_bounded._run.checkpoint import RESULT, Checkpoint
-from pp_bounded._run.jobs import Workers
-from pp_bounded._run.mixing import MIN_ESS, mixing_of
-from pp_bounded._run.store import CHAIN_FILES
-from pp_bounded.evaluation._conflict.sites import SCORES_GROUP
+from pp_bounded._run.mixing import mixing_of_draws
+from pp_bounded._workflow.bound import REPLACED, along, without_prior
+from pp_bounded._workflow.predictions import predictions
+from pp_bounded.evaluation._conflict.sites import SCORES_GROUP, can_check_sites, check_sites
+from pp_bounded.models._net.mode import Mode
 
-from .methods import Chains, Export, Job, Method, fit_net
 from .problem import Problem, Start
 from .site_scores import site_scores
 
-_LONGER = 4
+LENGTHS = {"num_warmup": 1000, "num_samples": 1000, "thinning": 1, "num_chains": 4}
+
+_CORE = {"numpyro": "pp_bounded", "pyro": "pp_bounded.pyro"}
+_NETS = {"numpyro": "pp_bounded.models", "pyro": "pp_bounded.models.torch"}
+_STRATEGIES = {"numpyro": "numpyro.infer", "pyro": "pyro.infer.autoguide"}
+_NET_MODES = 4
 _MOST_DIVERGENT = 0.001  # of the draws
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """``method`` is None for a net that goes to ``sample_net``."""
-
-    prior: str
-    method: Method | None
-    number: int = 0
+_FALSE_ALARM = 0.05
+_MOST_LOG_DENSITIES = 2**24
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fitting:
-    """The checked arguments of :func:`fit_priors`, which all its jobs share."""
+    """The checked arguments of :func:`fit_priors`. ``lengths`` has only those that were given."""
 
     problems: dict[str, Problem]
     requests: dict[str, Request]
-    methods: dict[str, Method | None]
-    net_options: dict[str, Any]
-    most_attempts: int
-    key: Any
+    by_default: set[str]
+    method: str
+    options: dict[str, Any]
+    lengths: dict[str, int]
     start: Start
     predict_at: Any
+    key: Any
     progress_bar: bool
     checkpoint: Checkpoint | None = None
 
-    def run(self, executor: Executor | None) -> dict[str, Groups]:
-        """Each prior's groups. A sampled posterior's attributes say whether it ``converged``."""
-        self._check_room()
-        shared = replace(self, progress_bar=self.progress_bar and executor is None)
-        pending = {name: Attempt(name, method) for name, method in self.methods.items()}
-        fits: dict[str, Groups] = {}
-        with Workers(executor, shared) as workers:
-            while pending:
-                missing = {n: one for n, one in pending.items() if not self._is_saved(one)}
-                hidden = executor is None or not self.progress_bar
-                done = workers.run(Fitting.fit, missing)
-                fits |= dict(tqdm(done, "fitting", len(missing), unit="prior", disable=hidden))
-                if self.checkpoint:
-                    fits |= {n: self._folder(a).read(RESULT).groups for n, a in pending.items()}
-                again = {name: self._judge(one, fits[name]) for name, one in pending.items()}
-                pending = {name: one for name, one in again.items() if one is not None}
-        return {name: self._with_scores(name, fits[name]) for name in self.problems}
+    def folder_name(self, name: str) -> str:
+        return f"prior-{sorted(self.problems).index(name) + 1}"
 
-    def fit(self, attempt: Attempt) -> Groups:
-        """The groups of one fit; none if they go to the checkpoint."""
-        name, method = attempt.prior, attempt.method
-        problem = self.problems[name]
-        fit_key, export_key, predict_key = problem.keys(self.key, zlib.crc32(name.encode()))
-        label = f"the prior {name!r}" + ", for longer" * bool(attempt.number)
-        request = replace(self.requests[name], key=export_key)
-        job = Job(problem, fit_key, request, self.start, label, self.progress_bar)
-
-        def part(fit: Export, length: int, window: slice) -> Groups:
-            return self._with_predictions(problem, fit(window), predict_key, window, length)
-
-        def net(job: Job) -> Groups:
-            groups = fit_net(job, self.net_options, self.predict_at)
-            return groups | problem.new_inputs(self.predict_at)
-
+    def job(self, name: str) -> Groups:
+        """A member's groups; none if they go to the checkpoint."""
         if self.checkpoint is None:
-            if method is None:
-                return net(job)
-            return part(method.fit(job), method.shape[1], slice(0, method.shape[1]))
-        with self.checkpoint.job(self._folder(attempt).folder.name) as folder:
-            job = replace(job, checkpoint=folder)
-            if not folder.has(RESULT) and method is None:
-                folder.write(RESULT, net(job), {})
-            elif not folder.has(RESULT) and method is not None:
-                chains, length = method.shape
-                size = chains * self._bytes_per_draw(name)
-                write_windows(folder, RESULT, length, size, partial(part, method.fit(job), length))
-            folder.remove(*CHAIN_FILES)
+            return self._member(name, None)
+        with self.checkpoint.job(self.folder_name(name)) as own:
+            if not own.has(RESULT):
+                own.write(RESULT, self._member(name, own.folder / "fit"), {})
+                shutil.rmtree(own.folder / "fit", ignore_errors=True)
         return {}
 
-    def _judge(self, attempt: Attempt, groups: Groups) -> Attempt | None:
-        """Note how the chains mixed, and give the next attempt if one is called for."""
-        method, net = attempt.method, self.problems[attempt.prior].net
-        if not isinstance(method, Chains):
-            return None
-        # No chain mixes over a net's weights, which can trade places, so its density is judged.
-        posterior = groups["posterior"]
-        watched = xr.Dataset() if net else groups.get("scale", posterior)
-        mixing = mixing_of(groups | {"scale": watched}, [np.arange(method.count)])
-        diverged = bool(groups["sample_stats"]["diverging"].mean() > _MOST_DIVERGENT)
-        converged = mixing is not None and mixing.good and not diverged
-        posterior.attrs["converged"] = int(converged)
-        if mixing is not None:
-            posterior.attrs |= {"r_hat": mixing.r_hat, "ess": min(mixing.ess, mixing.tail_ess)}
-        # However long the chains, so few draws could not pass.
-        hopeless = np.prod(method.shape) < 1.5 * MIN_ESS
-        if converged or hopeless or net or attempt.number + 1 == self.most_attempts:
-            return None
-        return Attempt(attempt.prior, method.longer(_LONGER, diverged=diverged), attempt.number + 1)
-
-    def _with_scores(self, name: str, groups: Groups) -> Groups:
+    def _member(self, name: str, folder: Path | None) -> Groups:
         problem = self.problems[name]
-        if not isinstance(self.methods[name], Chains) or problem.net or "prior" not in groups:
-            return groups
-        scores = site_scores(problem, groups, self.requests[name].labels(problem.host()))
-        return groups if scores is None else groups | {SCORES_GROUP: scores}
+        own = problem.host.derived_key(self.key, zlib.crc32(name.encode()))
+        fit_key, key = (problem.host.derived_key(own, number) for number in range(2))
+        request = replace(self.requests[name], key=key)
+        fit = {
+            "bounded_mala": self._sampled,
+            "langevin": self._langevin,
+            "nuts": self._nuts,
+            "vi": self._variational,
+        }[self.method]
+        groups = fit(problem, fit_key, request, folder)
+        posterior = groups.setdefault("posterior", xr.Dataset())
+        for site in set(map(storable, problem.by_site)) & set(posterior):
+            posterior[site].attrs[REPLACED] = 1
+        size = math.prod(posterior.sizes.get(dim, 0) for dim in ("chain", "draw"))
+        if size * problem.structure.num_terms > _MOST_LOG_DENSITIES:
+            unasked: Any = dict.fromkeys(self.by_default & {"log_likelihood", "log_prior"}, False)
+            request = replace(request, **unasked)
+        with late_bars(shown=self.progress_bar):
+            groups = judged(problem, _added(problem, groups, request) | groups)
+            if SCORES_GROUP in groups:
+                self._ask_the_data(problem, groups, key)
+            return groups | self._predictions(problem, groups, key)
 
-    def _folder(self, attempt: Attempt) -> Checkpoint:
-        assert self.checkpoint is not None
-        name = f"prior-{sorted(self.problems).index(attempt.prior) + 1}"
-        return self.checkpoint.inner(name + f"-longer-{attempt.number}" * bool(attempt.number))
+    def _ask_the_data(self, problem: Problem, groups: Groups, key: Any) -> None:
+        """For each constrained site at fault, what a refit under a flat prior says of it.
 
-    def _is_saved(self, attempt: Attempt) -> bool:
-        return self.checkpoint is not None and self._folder(attempt).has(RESULT)
+        Its likelihood is far from Gaussian, so that no formula can take the prior out.
+        """
+        usable = can_check_sites(groups) and problem.host.constrained and check_sites(groups)
+        at_fault = usable.at_fault(_FALSE_ALARM) if usable else ()
+        lengths = {"max_samples": 2 * LENGTHS["num_samples"]}
+        brief = replace(self, lengths=lengths, options={}, start=None)
+        for name in (name for name in problem.host.constrained if storable(name) in at_fault):
+            flat = replace(problem, model=without_prior(problem.model, name, problem.library))
+            with warnings.catch_warnings(action="ignore"):
+                refit = brief._sampled(flat, key, Request(), None)
+            # It cannot converge if the data leave the site unbounded.
+            if judged(flat, refit)["posterior"].attrs["converged"]:
+                low, middle, high = np.quantile(
+                    refit["posterior"][storable(name)], [0.16, 0.5, 0.84], axis=(0, 1)
+                )
+                groups[SCORES_GROUP][storable(name)][1:] = np.stack([middle, (high - low) / 2])
 
-    def _check_room(self) -> None:
-        """For every fit, and for one more while it is being exported."""
-        counts = {
-            name: int(np.prod(method.shape))
-            for name, method in self.methods.items()
-            if method is not None and not self._is_saved(Attempt(name, method))
-        }
-        sizes = [count * self._bytes_per_draw(name) for name, count in counts.items()]
-        size, what = sum(sizes) + max(sizes, default=0), f"Keeping {sum(counts.values()):,} draws"
-        if self.checkpoint is not None:
-            self.checkpoint.check_room(size, what)
-            return
-        remedy = "Lower num_samples, pass posterior_predictive=False, or give checkpoint=FOLDER."
-        check_fits(size, what, remedy)
+    def _init_strategy(self, problem: Problem) -> dict[str, Any]:
+        if self.start is None:
+            return {}
+        values = problem.start_values(self.start)
+        if problem.library == "pyro":
+            like = problem.host.density.layout.zeros()
+            values = {name: like.new_tensor(problem.host.to_numpy(v)) for name, v in values.items()}
+        strategies = importlib.import_module(_STRATEGIES[problem.library])
+        return {"init_strategy": strategies.init_to_value(values=values)}
 
-    def _bytes_per_draw(self, name: str) -> int:
-        problem = self.problems[name]
-        host = problem.host()
-        size = host.density.stored_bytes() + self.requests[name].derived_bytes(host)
+    def _sampled(self, problem: Problem, key: Any, request: Request, folder: Any) -> Groups:
+        options = self.lengths | self.options | self._init_strategy(problem)
+        thinning = options.pop("thinning", 1)
+        with warnings.catch_warnings():
+            if problem.net:
+                # No chain mixes over weights that can trade places, however long it runs.
+                warnings.simplefilter("ignore", pp_bounded.SamplingWarning)
+                options.setdefault("max_samples", (LENGTHS | options)["num_samples"])
+                if "modes" in options:
+                    options["num_chains"] = options.pop("modes")
+            idata = importlib.import_module(_CORE[problem.library]).sample(
+                problem.model,
+                *problem.args,
+                model_kwargs=problem.kwargs,
+                checkpoint=folder,
+                progress_bar=self.progress_bar,
+                **_seed(problem, key) | _labels(request) | options,
+            )
+        kept = {"draw": slice(thinning - 1, None, thinning)}
+        return {name: g.isel(kept, missing_dims="ignore") for name, g in groups_of(idata).items()}
+
+    def _langevin(self, problem: Problem, key: Any, request: Request, folder: Any) -> Groups:
+        # The net's own weights know nothing of this prior, so it is trained under it.
+        options: dict[str, Any] = {"modes": _NET_MODES, "preset": "steady", "beta": "auto"}
+        options |= {n.replace("num_chains", "chains_per_mode"): v for n, v in self.lengths.items()}
+        if self.start is not None:
+            weights = problem.net.weights | problem.start_values(self.start)
+            options["modes"] = [Mode(weights, problem.net.frozen)]
+        idata = importlib.import_module(_NETS[problem.library]).sample_net(
+            problem.net,
+            *problem.args,
+            checkpoint=folder,
+            progress_bar=self.progress_bar,
+            **_seed(problem, key) | dict(problem.kwargs) | options | self.options,
+        )
+        return groups_of(idata)
+
+    def _nuts(self, problem: Problem, key: Any, request: Request, folder: Any) -> Groups:
+        from numpyro.infer import MCMC, NUTS
+
+        from pp_bounded._jax.sites import Repeatable
+
+        # That handler gives a subsampled plate all its rows.
+        kernel = NUTS(Repeatable(problem.model), **self.options | self._init_strategy(problem))
+        lengths: Any = LENGTHS | self.lengths
+        mcmc = MCMC(kernel, **lengths, chain_method="sequential", progress_bar=self.progress_bar)
+        mcmc.run(key, *problem.args, extra_fields=["potential_energy"], **problem.kwargs)
+        return groups_of(pp_bounded.to_inference_data(mcmc, **_labels(request)))
+
+    def _variational(self, problem: Problem, key: Any, request: Request, folder: Any) -> Groups:
+        from .variational import Settings, fitted
+
+        settings, count = Settings(**self.options), (LENGTHS | self.lengths)["num_samples"]
+        return fitted(problem, settings, key, self.start, count, request, self.progress_bar)
+
+    def _predictions(self, problem: Problem, groups: Groups, key: Any) -> Groups:
         if self.predict_at is None:
-            return size
-        if problem.net:
-            # Ten outputs for each input: the number decides only the length of a window.
-            return size + 40 * len(self.predict_at)
-        return size + replace(problem, args=self.predict_at).host().density.stored_bytes()
+            return {}
+        if not problem.net:
+            new = replace(problem, args=self.predict_at)
+            return {"predictions": predictions(new, groups, Request(key=key))}
+        predict = importlib.import_module(_NETS[problem.library]).predict
+        found = predict(
+            problem.net, assemble(groups), self.predict_at, progress_bar=self.progress_bar
+        )
+        return groups_of(found) | new_inputs(problem, self.predict_at)
 
-    def _with_predictions(
-        self, problem: Problem, fit: Groups, key: Any, window: slice, length: int
-    ) -> Groups:
-        inputs = self.predict_at
-        if inputs is None:
-            return fit
-        if problem.net:
-            idata = assemble(fit | problem.new_inputs(inputs))
-            return groups_of(problem.net_predictions(idata, inputs, progress_bar=self.progress_bar))
-        structure, posterior = problem.structure, fit["posterior"]
-        draws = {name: posterior[storable(name)].values for name in structure.latent}
-        values = problem.predictions(draws, inputs, key, window, length)
-        predictions = Labels(plates=structure.dims).dataset(values, DRAWS)
-        return fit | {"predictions": predictions.assign_attrs(posterior.attrs)}
+
+def judged(problem: Problem, groups: Groups) -> Groups:
+    """With a note of how any tested chains mixed, and the scores that the check of a site reads."""
+    posterior, stats = groups.get("posterior"), groups.get("sample_stats", xr.Dataset())
+    if posterior is None or "diverging" not in stats or "converged" in posterior.attrs:
+        return groups
+    # No chain mixes over a net's weights, which can trade places, so its density is judged.
+    watched = () if problem.net else problem.structure.latent
+    draws = {name: posterior[storable(name)].values for name in watched}
+    mixing = mixing_of_draws(stats["lp"].values, draws)
+    diverged = stats["diverging"].mean() > _MOST_DIVERGENT
+    posterior.attrs["converged"] = int(mixing is not None and mixing.good and not diverged)
+    if mixing is not None:
+        posterior.attrs |= {"r_hat": mixing.r_hat, "ess": mixing.least}
+    if watched and "prior" in groups:
+        return groups | {SCORES_GROUP: site_scores(problem, posterior)}
+    return groups
+
+
+def _seed(problem: Problem, key: Any) -> dict[str, Any]:
+    return {"seed" if problem.library == "pyro" else "key": key}
+
+
+def _labels(request: Request) -> dict[str, Any]:
+    return {name: getattr(request, name) for name in ("coords", "dims", "constant_data")}
+
+
+def new_inputs(problem: Problem, predict_at: Any) -> Groups:
+    if not (problem.net and hasattr(predict_at, "__dlpack__")):
+        return {}
+    labels = Request(dims={"x": ["input"]}).labels(None)
+    inputs = labels.dataset({"x": problem.host.to_numpy(predict_at)}, ())
+    return {"predictions_constant_data": inputs}
+
+
+def _added(problem: Problem, groups: Groups, request: Request) -> Groups:
+    """The groups of the request. Each chain of a net may have its own BatchNorm statistics."""
+    posterior, frozen = groups["posterior"], groups.get("frozen", xr.Dataset())
+    if not any("chain" in array.dims for array in frozen.values()):
+        return problem.groups(groups, request)
+    parts = []
+    for chain in np.arange(posterior.sizes["chain"]):
+        arrays = frozen.isel(chain=chain)
+        own = {n: arrays[storable(n)].values for n in problem.net.frozen if storable(n) in arrays}
+        wanted = replace(
+            request,
+            key=problem.host.derived_key(request.key, int(chain)),
+            prior_predictive=False if chain else request.prior_predictive,
+        )
+        fit = groups | {"posterior": posterior.isel(chain=[chain])}
+        net = problem.with_net(mode=Mode(problem.net.weights, problem.net.frozen | own))
+        parts.append(net.groups(fit, wanted))
+    by_chain = {"posterior_predictive", "log_likelihood", "log_prior"} & set(parts[0])
+    return parts[0] | {
+        name: along(posterior, xr.concat([part[name] for part in parts], "chain"))
+        for name in by_chain
+    }

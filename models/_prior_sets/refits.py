@@ -1,30 +1,36 @@
 """The refits behind the prior-to-posterior divergence check of Nott et al."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import xarray as xr
+from numpyro import handlers
+from numpyro.infer.util import compute_log_probs
 from tqdm.auto import tqdm
 
-from pp_bounded._arguments import whole
-from pp_bounded._jax import simulation, sites
-from pp_bounded._jax.density import Density
+from pp_bounded._arguments import jax_key, whole
+from pp_bounded._io.groups import Request
+from pp_bounded._io.labels import storable
+from pp_bounded._workflow.bound import Model
 from pp_bounded.evaluation import ConflictCheck, divergence_conflict
 from pp_bounded.evaluation._conflict.divergence import refitted_conflict
 
-from .elbo import surprises
-from .numpyro_problem import NumPyroProblem
-from .problem import Start
-from .svi import Settings, optimise, warn_of_unfinished
+from .problem import Problem, Start
+from .variational import MeanField, Settings, Units, numpyro_problem, units_of, warn_of_unfinished
+
+_DRAWS_FOR_KL = 256
 
 
 def refit_conflict(
-    model: Callable[..., Any],
+    model: Model,
     *model_args: Any,
-    key: jax.Array,
+    key: Any = None,
+    seed: int | None = None,
     num_refits: int = 99,
     options: Mapping[str, Any] | None = None,
     start: Start = None,
@@ -41,7 +47,8 @@ def refit_conflict(
     Args:
         model: Any NumPyro model with a proper prior on continuous sites.
         *model_args: Its positional arguments, the observations among them.
-        key: The random key.
+        key: A JAX key in place of ``seed``.
+        seed: The seed.
         num_refits: The number of simulated data sets. The least p-value is 1/(num_refits + 1).
         options: ``num_steps``, ``learning_rate``, ``initial_sd`` and ``kl_scale``, as for
             :func:`fit_vi`.
@@ -54,18 +61,17 @@ def refit_conflict(
         >>> import numpyro, numpyro.distributions as dist
         >>> def model(y):
         ...     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=y)
-        >>> check = refit_conflict(model, np.full(10, 6.0), key=jax.random.key(0), num_refits=19,
-        ...                        progress_bar=False)
+        >>> y = np.full(10, 6.0)
+        >>> check = refit_conflict(model, y, seed=0, num_refits=19, progress_bar=False)
         >>> check.p_value, check.verdict
         (0.05, 'misplaced')
     """
-    NumPyroProblem.checked_key(key)
+    key = jax_key(key, seed)
     whole("num_refits", num_refits)
     # Refuses too few refits for this false_alarm before any is made.
     divergence_conflict(0.0, np.zeros(num_refits), false_alarm=false_alarm)
     settings = Settings.of(options or {})
-    problem = NumPyroProblem.of(model, model_args, model_kwargs)
-    problem.check()
+    problem = numpyro_problem(model, model_args, model_kwargs)
     if not (problem.structure.observed and problem.structure.simulable):
         raise ValueError(
             "Refits need observed sites that can be drawn from. Pass the observations, and write "
@@ -74,51 +80,74 @@ def refit_conflict(
     fits = _refits(problem, settings, key, start, num_refits)
     bar = tqdm(fits, "refits", num_refits + 1, unit="fit", disable=not progress_bar)
     divergences, by_site = map(np.array, zip(*bar, strict=True))
-    by_name = dict(zip(problem.density.layout.names, by_site.T, strict=True))
+    by_name = dict(zip(problem.structure.latent, by_site.T, strict=True))
     return refitted_conflict(divergences, by_name, false_alarm)
 
 
+def _data_sets(problem: Problem, count: int, key: Any) -> list[dict[str, Any]]:
+    """The real observations, and then those of each draw from the prior, all of one type."""
+    groups = problem.groups({"posterior": xr.Dataset()}, Request(prior_predictive=count, key=key))
+    if "prior_predictive" not in groups:
+        raise ValueError("An improper prior cannot be drawn from. Make it proper.")
+    stacks = {}
+    for name in problem.structure.observed:
+        simulated = groups["prior_predictive"][storable(name)].values[0]
+        real = groups["observed_data"][storable(name)].values
+        # The model's masks hide the same entries of every data set, whatever stands there.
+        real = np.where(np.isnan(real), simulated[0], real)
+        if np.array_equal(real, same_type := real.astype(simulated.dtype)):
+            real = same_type
+        stacks[name] = np.concatenate([real[None], simulated])
+    return [{n: jnp.asarray(stack[at]) for n, stack in stacks.items()} for at in range(count + 1)]
+
+
+def _observing(model: Model, data: Mapping[str, Any]) -> Model:
+    def value(site: Any) -> Any:
+        if site["type"] == "sample" and site["name"] in data:
+            return numpyro.subsample(data[site["name"]], site["fn"].event_dim)
+        return None
+
+    return handlers.substitute(model, substitute_fn=value)
+
+
 def _refits(
-    problem: NumPyroProblem, settings: Settings, key: jax.Array, start: Start, num_refits: int
+    problem: Problem, settings: Settings, key: Any, start: Start, num_refits: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The surprises of the real data, and then those of each simulated data set."""
-    binder, density = problem.program.binder, problem.density
-    start_key, kl_key, key = jax.random.split(key, 3)
-    point = problem.first_point(start_key, problem.start_values(start))
-    simulate, score = binder.jit("simulate", _simulate), binder.jit("surprises", surprises)
-    # Before any fit, so that an improper prior is refused at once.
-    shapes = simulate.eval_shape(density, key)
-    # With its placeholders: the model's masks hide the same entries of every data set.
-    real = binder.jit("given", simulation.observations)(density)
-    unfinished: set[str] = set()
-    for number in range(num_refits + 1):
-        data_key, fit_key = jax.random.split(jax.random.fold_in(key, number))
-        data = simulate(density, data_key) if number else _like(real, shapes)
-        overrides = dataclasses.replace(problem.overrides, observations=data)
+    """KL(fit ‖ prior) and each site's −E log prior: of the real data, then of the simulated."""
+    data_key, start_key, kl_key, key = jax.random.split(key, 4)
+    host: Any = problem.host
+    point = host.constrain(jnp.zeros((1, host.density.layout.size)))
+    real = MeanField(problem, settings, point)
+
+    def model_of(data: Any, *args: Any, **kwargs: Any) -> None:
+        _observing(problem.model, data)(*args, **kwargs)
+
+    @jax.jit
+    def fit(data: Any, key: Any, units: Units) -> Any:
+        field = real.with_model(partial(model_of, data))
+        params, losses = field.run(key, units, progress_bar=False)
+
+        def log_densities(key: Any) -> tuple[Any, Any]:
+            own, trace = compute_log_probs(handlers.seed(field.guide, key), (), {}, params)
+            draw = {name: trace[name]["value"] for name in problem.structure.latent}
+            prior = compute_log_probs(field.on_rows, (), {}, draw)[0]
+            return sum(own.values()), jnp.stack([prior[name] for name in draw])
+
+        own, prior = jax.vmap(log_densities)(jax.random.split(kl_key, _DRAWS_FOR_KL))
+        ends = field.flat(params, "loc"), field.flat(params, "scale"), losses
+        return ends, ((own - prior.sum(1)).mean(), -prior.mean(0))
+
+    binder, unfinished = type(host.binder)(), set[str]()
+    for number, data in enumerate(_data_sets(problem, num_refits, data_key)):
         try:
-            optimum = optimise(
-                dataclasses.replace(problem, overrides=overrides), settings, fit_key, point
-            )
+            observing = host.of(model_of, (data, *problem.args), problem.kwargs, binder=binder)
+            units = units_of(problem, settings, start_key, start, observing)
+            ends, surprises = jax.device_get(fit(data, jax.random.fold_in(key, number), units))
+            unfinished.update(real.unfinished(units, *ends))
         except (FloatingPointError, ValueError) as error:
             if number:
                 error.add_note("These data were drawn from the prior, which may be far too wide.")
             raise
-        unfinished.update(optimum.unfinished)
-        yield jax.device_get(score(density, optimum.field, kl_key))
+        yield surprises
     if unfinished:
         warn_of_unfinished(sorted(unfinished), "Some of the fits")
-
-
-def _like(real: sites.Values, shapes: sites.Values) -> sites.Values:
-    """The real data in the form of simulated data, so that both share one compiled program."""
-    return {
-        name: jnp.broadcast_to(value, shapes[name].shape).astype(
-            jnp.result_type(value, shapes[name].dtype)
-        )
-        for name, value in real.items()
-    }
-
-
-def _simulate(density: Density, key: jax.Array) -> sites.Values:
-    prior_key, data_key = jax.random.split(key)
-    return simulation.predictive(density, (simulation.prior(density, prior_key), data_key))

@@ -4,10 +4,11 @@ Such a prior hardly moves, however wrong it is, and the move is lost in Monte Ca
 score comes precisely from the slope of the rest of the model, which pulls against it.
 """
 
+from contextlib import suppress
+
 import numpy as np
 import xarray as xr
 
-from pp_bounded._io.groups import Groups
 from pp_bounded._io.labels import Labels, storable
 
 from .problem import Problem
@@ -21,39 +22,33 @@ _MOST_CONTRACTION = 0.7
 _MOST_UNEVENNESS = 0.6
 
 
-def site_scores(problem: Problem, groups: Groups, labels: Labels) -> xr.Dataset | None:
+def site_scores(problem: Problem, posterior: xr.Dataset) -> xr.Dataset:
     """Each parameter's score ``z``, and the ``estimate`` and ``sd`` of the data alone.
 
-    They are NaN where the method does not apply. The result is None for a large model.
+    They are NaN where the method does not apply, as in a large model.
     """
-    host = problem.host()
-    structure, slices, size = host.density.structure, host.density.slices, host.density.layout.size
-    if (
-        structure.enumeration
-        or size * structure.num_terms > _MOST_WORK
-        or len(slices) * size**2 > _MOST_ENTRIES
-    ):
-        return None
-    posterior = groups["posterior"]
+    host, slices = problem.host, problem.host.density.slices
     chosen = np.linspace(0, posterior.sizes["draw"] - 1, max(_DRAWS // posterior.sizes["chain"], 1))
     draws = {name: posterior[storable(name)][:, chosen.astype(int)].values for name in slices}
-    free = draws | (dict(host.unconstrain(draws)) if host.constrained else {})
-    positions = np.hstack([free[name].reshape(-1, s.stop - s.start) for name, s in slices.items()])
-    try:
-        gradient, hessian = problem.derivatives(positions)
-    except (NotImplementedError, TypeError, RuntimeError):
+    by_site = {name: np.full((3, *values.shape[2:]), np.nan) for name, values in draws.items()}
+    size = host.density.layout.size
+    small = (
+        size * problem.structure.num_terms <= _MOST_WORK and len(slices) * size**2 <= _MOST_ENTRIES
+    )
+    if small and not problem.structure.enumeration:
+        free = draws | (dict(host.unconstrain(draws)) if host.constrained else {})
+        count = posterior.sizes["chain"] * len(chosen)
+        positions = np.hstack([free[n].reshape(count, -1) for n in slices if free[n].size])
+        part, real = np.empty(size, int), np.empty(size, bool)
+        for number, (name, own) in enumerate(slices.items()):
+            part[own], real[own] = number + 1, name not in host.constrained
         # The sampler needs only first derivatives, so a model may have no others.
-        return None
-    part, real = np.empty(size, int), np.empty(size, bool)
-    for number, (name, own) in enumerate(slices.items()):
-        part[own], real[own] = number + 1, name not in host.constrained
-    with np.errstate(all="ignore"):
-        scores = _scores(positions, gradient.astype(float), hessian.astype(float), part, real)
-    by_site = {
-        name: scores[:, own].reshape(3, *draws[name].shape[2:])
-        for name, own in slices.items()
-        if free[name].shape == draws[name].shape
-    }
+        with suppress(TypeError, RuntimeError), np.errstate(all="ignore"):
+            gradient, hessian = problem.simulator.derivatives(positions)
+            scores = _scores(positions, gradient.astype(float), hessian.astype(float), part, real)
+            for name in (name for name in slices if free[name].shape == draws[name].shape):
+                by_site[name] = scores[:, slices[name]].reshape(by_site[name].shape)
+    (labels := Labels()).adopt(posterior)
     return labels.dataset(by_site, ("moment",)).assign_coords(moment=["z", "estimate", "sd"])
 
 

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pp_bounded._arguments import random_source
 from pp_bounded._host import Host, Sites
 from pp_bounded._sampler.options import Options
 
@@ -19,9 +20,6 @@ from .groups import (
 from .inference_data import InferenceData, assemble
 
 NO_DRAWS = "The MCMC has no draws yet. Call run() first."
-IMPROPER_PRIOR = (
-    "An improper prior cannot be drawn from. Make it proper, or leave prior_predictive out."
-)
 
 _READERS = {"numpyro": "pp_bounded._jax.kernel", "pyro": "pp_bounded.pyro._kernel"}
 
@@ -59,13 +57,14 @@ def groups_of_finished(run: Finished, request: Request) -> Groups:
     host, draws, fields, options, summary = run
     labels = request.labels(host)
     groups = draw_groups(host, draws, labels, request)
-    groups["posterior"].attrs["exact"] = int(options is None or options.exact)
-    if not draws:
-        del groups["posterior"]
     if fields:
         groups["sample_stats"] = sample_stats(fields)
     if host is not None and options is not None and summary is not None:
         groups |= region_groups(host, options.describe(), summary, draws, labels)
+    cut = "region" in groups and bool(groups["region"]["binds"].any())
+    groups["posterior"].attrs["exact"] = int((options is None or options.exact) and not cut)
+    if not draws:
+        del groups["posterior"]
     labels.warn_of_unused()
     return groups
 
@@ -98,12 +97,10 @@ def to_inference_data(
         log_prior: Add each latent site's log prior density.
         prior_predictive: Add the prior and its predictive: 1,000 draws, or this many.
         posterior_predictive: Add new observations for each draw.
-        key: The JAX key for the predictives of a NumPyro run.
-        seed: The seed for those of a Pyro run.
+        key: A JAX key in place of ``seed``, for a NumPyro run.
+        seed: The seed of the predictives.
     """
-    own, foreign = (seed, key) if _host_of(mcmc) == "pyro" else (key, seed)
-    if foreign is not None:
-        raise TypeError("key is for a NumPyro run and seed for a Pyro run. Give the other one.")
+    own = None if key is None and seed is None else random_source(_host_of(mcmc), key, seed)
     request = Request(
         coords, dims, constant_data, log_likelihood, log_prior, prior_predictive,
         posterior_predictive, own,

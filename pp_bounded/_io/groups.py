@@ -15,6 +15,7 @@ from pp_bounded._sampler import wall
 from pp_bounded._sampler.state import FIELDS, Averages, ChainState
 
 from .labels import DRAWS, Labels, storable
+from .simulated import marked, observed_group, prior_groups, simulator_of
 
 Groups = dict[str, xr.Dataset]
 
@@ -46,10 +47,7 @@ class Request:
         if not isinstance(self.prior_predictive, bool):
             whole("prior_predictive (unless it is True or False)", self.prior_predictive)
         if (self.prior_predictive or self.posterior_predictive) and self.key is None:
-            raise ValueError(
-                "Predictive draws are random. Pass key=jax.random.key(seed) for a NumPyro run, or "
-                "a seed for a Pyro run."
-            )
+            raise ValueError("Predictive draws are random. Pass a seed, such as seed=0.")
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], key: Any) -> Self:
@@ -116,34 +114,43 @@ def draw_groups(
     structure = host.density.structure if host else None
     request.check(structure, draws)
     groups = {"posterior": labels.dataset(host.completed(draws) if host else draws, DRAWS)}
+    if structure is not None:
+        marked(groups["posterior"], structure.latent)
+    return groups | model_groups(host, draws, labels, request, window, length)
+
+
+def model_groups(
+    host: Host | None,
+    draws: Sites,
+    labels: Labels,
+    request: Request,
+    window: slice | None = None,
+    length: int = 0,
+) -> Groups:
+    """All those of :func:`draw_groups` but ``posterior``."""
+    groups = {}
     if request.constant_data:
         constants = dict(request.constant_data)
         groups["constant_data"] = labels.dataset(
             host.to_numpy(constants) if host else constants, ()
         )
-    if host is None or structure is None:
+    if host is None or (structure := host.density.structure) is None:
         return groups
-
+    simulator = simulator_of(host)
     if structure.observed:
-        groups["observed_data"] = labels.dataset(host.observations(), ())
+        groups["observed_data"] = observed_group(simulator, labels)
     latent = {name: draws[name] for name in structure.latent if name in draws}
     if request.log_likelihood:
-        groups["log_likelihood"] = labels.dataset(
-            host.log_likelihood(latent), DRAWS, space="density"
-        )
+        values = simulator.log_likelihood(latent)
+        groups["log_likelihood"] = labels.dataset(values, DRAWS, space="density")
     if request.log_prior:
-        groups["log_prior"] = labels.dataset(host.log_prior(latent), DRAWS, space="density")
-
-    def add_predictive(name: str, given: Sites, stream: Stream) -> None:
-        groups[name] = labels.dataset(host.predictive(given, stream, name), DRAWS)
-
+        groups["log_prior"] = labels.dataset(simulator.log_prior(latent), DRAWS, space="density")
     if request.posterior_predictive:
-        add_predictive("posterior_predictive", latent, Stream(request.key, 0, window, length))
+        stream = Stream(request.key, 0, window, length)
+        values = simulator.predictive(latent, stream, "posterior_predictive")
+        groups["posterior_predictive"] = labels.dataset(values, DRAWS)
     if request.prior_predictive and not (window and window.start):
-        prior = host.prior(request.prior_draws, Stream(request.key, 1))
-        groups["prior"] = labels.dataset(prior, DRAWS)
-        if structure.observed:
-            add_predictive("prior_predictive", prior, Stream(request.key, 2))
+        groups |= prior_groups(host, latent, labels, request.prior_draws, request.key)
     return groups
 
 

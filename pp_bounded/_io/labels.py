@@ -25,6 +25,14 @@ class Labels:
     plates: Mapping[str, Sequence[str | None]] = field(default_factory=dict)
     _seen: set[str] = field(default_factory=set)
 
+    def adopt(self, group: xr.Dataset) -> None:
+        """Where the user has given no labels, take those that a finished group has."""
+        own = {str(n): [str(d) for d in v.dims if d not in DRAWS] for n, v in group.items()}
+        coords = {str(d): group[d].values for d in group.dims if d not in DRAWS}
+        self.plates = {storable(name): dims for name, dims in self.plates.items()} | own
+        self.coords = {**coords, **self.coords}
+        self._seen.update(own, coords)
+
     def _axes(self, name: str, ndim: int, *, prefix: bool) -> list[str]:
         given = self.dims.get(name, self.dims.get(storable(name)))
         if given is not None and (isinstance(given, str) or (len(given) > ndim and not prefix)):
@@ -33,7 +41,8 @@ class Labels:
                 f"not {given!r}."
             )
         taken = {*self.plates, *DRAWS}
-        plates = [None if plate in taken else plate for plate in self.plates.get(name, ())]
+        suggested = self.plates.get(name, self.plates.get(storable(name), ()))
+        plates = [None if plate in taken else plate for plate in suggested]
         names = [*(plates if given is None else given), *[None] * ndim][:ndim]
         return [storable(axis or f"{name}_dim_{i}") for i, axis in enumerate(names)]
 

@@ -3,6 +3,7 @@
 Saved results, checkpoints and table runs share one format number. The file itself is not changed.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -97,6 +98,38 @@ def _novelty_had_no_directions_or_lengths(file: Opened) -> None:
 
 
 # Checkpoints of fit_priors.
+
+
+@_from_format(1, "checkpoint")
+def _priors_had_another_default(file: Opened) -> None:
+    """The default method was VI, and members that were fitted otherwise would seem to disagree."""
+    if (settings := file.header.get("settings", {})).get("function") == "fit_priors":
+        settings["auto"] = settings["method"]
+
+
+@_from_format(2, "inference data", "credal set")
+def _exact_was_within_the_wall(file: Opened) -> None:
+    """Draws were marked exact even where a wall cut the posterior."""
+    for path, region in file.groups.items():
+        if path.endswith("region") and "binds" in region and region["binds"].any():
+            for name in ("posterior", "predictions"):
+                if (group := file.groups.get(path.removesuffix("region") + name)) is not None:
+                    group.attrs["exact"] = 0
+
+
+def member_folder(run: Path, name: str) -> str:
+    """The folder of a prior's result. Format 2 had one for each longer attempt, of which the last
+    counts. Formats 1 and 2 kept unfinished fits in a form that nothing now goes on from.
+    """
+    finished = sorted(run.glob(f"{name}-longer-*/result.nc"))
+    unfinished = [*(run / name).glob("chain-*.nc"), *(run / name).glob("net/*")]
+    if unfinished and not (run / name / "result.nc").exists():
+        warnings.warn(
+            f"An earlier release left the fit in {run / name} unfinished, so it begins again. Its "
+            "files stay as they are, and the finished priors are kept.",
+            stacklevel=3,
+        )
+    return finished[-1].parent.name if finished else name
 
 
 # Estimators and table runs.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pp_bounded._host import Collect, Sites, Stream
+from pp_bounded._host import Collect, Sites
 from pp_bounded._placement.mode_search import Mode
 from pp_bounded._placement.placement import Origin, Placement, around
 from pp_bounded._run.driver import Chain, Codec
@@ -245,27 +245,5 @@ class Host:
     def completed(self, draws: Sites) -> Sites:
         return draws
 
-    def observations(self) -> Sites:
-        return jax.device_get(self.binder.jit("observations", simulation.unmasked)(self.density))
-
     def log_likelihood(self, draws: Sites) -> Sites:
         return self._over_draws(simulation.log_likelihood, draws, "log_likelihood")
-
-    def log_prior(self, draws: Sites) -> Sites:
-        return self._over_draws(simulation.log_prior, draws, "log_prior")
-
-    def predictive(self, draws: Sites, stream: Stream, name: str) -> Sites:
-        shape = jax.tree.leaves(draws)[0].shape[:2]
-        return self._over_draws(simulation.predictive, (draws, _keys(stream, shape)), name)
-
-    def prior(self, count: int, stream: Stream) -> Sites:
-        return self._over_draws(simulation.prior, _keys(stream, (1, count)), "prior")
-
-
-def _keys(stream: Stream, shape: tuple[int, ...]) -> jax.Array:
-    """One for each draw, whichever window it is simulated in."""
-    typed = jax.random.wrap_key_data(jax.random.key_data(stream.key))
-    key = jax.random.fold_in(typed, stream.number)
-    if stream.window is None:
-        return jax.random.split(key, shape)
-    return jax.random.split(key, (shape[0], stream.length))[:, stream.window]

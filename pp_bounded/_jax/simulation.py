@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from pp_bounded._io.export import IMPROPER_PRIOR
+from pp_bounded._host import Sites, Stream
+from pp_bounded._io.simulated import Outline
 from pp_bounded._memory import check_fits
 from pp_bounded._progress import late_bar
 
@@ -22,17 +25,38 @@ from .density import Density
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2**25, 4096
 
-PerDraw = Callable[[Density, Any], sites.Values]
+PerDraw = Callable[[Any, Any], sites.Values]
 
 
-class _Unobserved(Messenger):
-    """Draw the observed sites anew, in the shape of their observations."""
+class Intercepting(Messenger):
+    """Shows each sample site to a function, which may change it."""
+
+    def __init__(self, change: Callable[[Any], None], fn: sites.Model | None = None) -> None:
+        super().__init__(fn)
+        self.change = change
 
     def process_message(self, msg: Any) -> None:
-        if msg["type"] == "sample" and msg["is_observed"] and not sites.is_factor(msg):
-            shape = jnp.broadcast_shapes(jnp.shape(msg["value"]), msg["fn"].shape())
-            msg["fn"] = msg["fn"].expand(shape[: len(shape) - msg["fn"].event_dim])
-            msg["value"], msg["is_observed"] = None, False
+        if msg["type"] == "sample":
+            self.change(msg)
+
+
+def _unobserve(site: Any) -> None:
+    """Have an observed site drawn anew, in the shape of its observations."""
+    if site["is_observed"] and not sites.is_factor(site):
+        shape = jnp.broadcast_shapes(jnp.shape(site["value"]), site["fn"].shape())
+        site["fn"] = site["fn"].expand(shape[: len(shape) - site["fn"].event_dim])
+        site["value"], site["is_observed"] = None, False
+
+
+def _scale(site: Mapping[str, Any], plate: Any = None) -> Any:
+    """What ``handlers.scale`` gave a site, without the factor of a subsampled ``plate``."""
+    scale = 1 if site["scale"] is None else site["scale"]
+    batches = [f.size for f in site["cond_indep_stack"] if plate and f.name == plate.name]
+    return scale / (plate.size / batches[0]) if batches else scale
+
+
+def _log_density(site: Mapping[str, Any], plate: Any = None) -> Any:
+    return _scale(site, plate) * sites.log_prob(site)
 
 
 def _observed(density: Density, model: sites.Model, key: jax.Array | None) -> sites.Values:
@@ -45,11 +69,11 @@ def _observed(density: Density, model: sites.Model, key: jax.Array | None) -> si
     def on_rows(number: Any) -> sites.Values:
         run = sites.Repeatable(model, density.chunk(number).indices if plate else None)
         if key is not None:
-            run = handlers.seed(_Unobserved(run), jax.random.fold_in(key, number))
+            run = handlers.seed(Intercepting(_unobserve, run), jax.random.fold_in(key, number))
         trace, found = sites.run(run, density.arguments), {}
         for name in structure.observed + (structure.factors if key is None else ()):
             site = trace[name]
-            found[name] = sites.log_prob(site) if key is None else site["value"]
+            found[name] = _log_density(site, plate) if key is None else site["value"]
             for frame in site["cond_indep_stack"]:
                 if plate and frame.name == plate.name:
                     axes[name] = frame.dim - (0 if key is None else site["fn"].event_dim)
@@ -79,7 +103,7 @@ def log_likelihood(density: Density, values: sites.Values) -> sites.Values:
         sites.Repeatable(_at(density, values)), density.arguments, summed.nesting
     )
     scored = structure.observed + structure.factors
-    found = {name: sites.log_prob(trace[name]) for name in scored + summed.sites}
+    found = {name: _log_density(trace[name]) for name in scored + summed.sites}
     marginal = summed.marginal(jax.nn.logsumexp, found)
     return {name: marginal if name == summed.observed else found[name] for name in scored}
 
@@ -92,7 +116,7 @@ def predictive(density: Density, draw: tuple[sites.Values, jax.Array]) -> sites.
 def log_prior(density: Density, values: sites.Values) -> sites.Values:
     model = handlers.substitute(density.target.completed, values)
     trace = sites.run(sites.Repeatable(model), density.arguments)
-    return {name: sites.log_prob(trace[name]) for name in values}
+    return {name: _log_density(trace[name]) for name in values}
 
 
 def unconstrained(density: Density, values: sites.Values) -> sites.Values:
@@ -101,33 +125,156 @@ def unconstrained(density: Density, values: sites.Values) -> sites.Values:
     return {name: free[name] for name, site in density.structure.latent.items() if site.constrained}
 
 
+def _fill_if_flat(site: Any) -> None:
+    if site["value"] is not None:
+        return
+    parts = sites._wrappers(site["fn"])
+    masked = any(getattr(part, "_mask", True) is False for part in parts)
+    if masked or isinstance(parts[-1], dist.ImproperUniform) or not sites._can_simulate(site):
+        site["value"] = jnp.full(site["fn"].shape(site["kwargs"]["sample_shape"]), jnp.nan)
+
+
 def prior(density: Density, key: jax.Array) -> sites.Values:
-    model = handlers.seed(sites.Repeatable(density.target.function), key)
-    try:
-        trace = sites.run(model, density.arguments)
-    except NotImplementedError as error:
-        raise ValueError(IMPROPER_PRIOR) from error
-    return {name: site["value"] for name, site in trace.items() if sites.is_latent(site)}
-
-
-def _observed_sites(density: Density) -> dict[str, Any]:
-    trace = sites.run(sites.filled(density.target.function, jax.random.key(0)), density.arguments)
     assert density.structure is not None
-    return {name: trace[name] for name in density.structure.observed}
+    model = Intercepting(_fill_if_flat, sites.Repeatable(density.target.function))
+    trace = sites.run(handlers.seed(model, key), density.arguments)
+    return {
+        name: site["value"]
+        for name, site in trace.items()
+        if name in density.structure.latent or _kind(site) == "deterministic"
+    }
 
 
-def observations(density: Density) -> sites.Values:
-    """As the model was given them, with whatever stands under a mask."""
-    return {name: site["value"] for name, site in _observed_sites(density).items()}
+def observations(density: Density) -> tuple[sites.Values, sites.Values]:
+    assert density.structure is not None
+    trace = sites.run(sites.filled(density.target.function, jax.random.key(0)), density.arguments)
+    observed = {name: trace[name] for name in density.structure.observed}
+    scales = {
+        name: jnp.asarray(_scale(site))[(..., *[None] * site["fn"].event_dim)]
+        for name, site in observed.items()
+    }
+    values = {name: sites.unmasked(site) for name, site in observed.items()}
+    return values, scales
 
 
-def unmasked(density: Density) -> sites.Values:
-    return {name: sites.unmasked(site) for name, site in _observed_sites(density).items()}
+def _derivatives(density: Density, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    priors = [(name, f"_{name}_log_det") for name in density.layout.names]
+
+    def likelihood(position: jax.Array) -> jax.Array:
+        terms = density.site_terms(position, None)
+        rest = [v.sum() for name, v in terms.items() if not any(name in own for own in priors)]
+        return jnp.stack(rest).sum(keepdims=True)
+
+    def prior(position: jax.Array) -> jax.Array:
+        terms = density.site_terms(position, None, "prior")
+        return jnp.stack([sum(terms[n].sum() for n in own if n in terms) for own in priors])
+
+    def gradients(position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        stack = jnp.concatenate([jax.jacrev(part)(position) for part in (likelihood, prior)])
+        return stack, stack
+
+    return jax.lax.map(jax.jacfwd(gradients, has_aux=True), positions)[::-1]
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """See ``pp_bounded._io.simulated.Simulator``."""
+
+    host: Any
+
+    def _over_draws(self, function: PerDraw, draws: Any, name: str) -> Sites:
+        shape = jax.tree.leaves(draws)[0].shape[:2]
+        return over_draws(function, self.host.density, draws, shape, name, self.host.binder)
+
+    def observations(self) -> tuple[Sites, Sites]:
+        return jax.device_get(self.host.binder.jit("scaled", observations)(self.host.density))
+
+    def log_likelihood(self, draws: Sites) -> Sites:
+        return self._over_draws(log_likelihood, draws, "log_likelihood")
+
+    def log_prior(self, draws: Sites) -> Sites:
+        return self._over_draws(log_prior, draws, "log_prior")
+
+    def predictive(self, draws: Sites, stream: Stream, name: str) -> Sites:
+        shape = jax.tree.leaves(draws)[0].shape[:2]
+        return self._over_draws(predictive, (draws, _keys(stream, shape)), name)
+
+    def prior(self, count: int, stream: Stream) -> Sites:
+        return self._over_draws(prior, _keys(stream, (1, count)), "prior")
+
+    def derivatives(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        compiled = self.host.binder.jit("parts", _derivatives)
+        return jax.device_get(compiled(self.host.density, positions))
+
+
+def _keys(stream: Stream, shape: tuple[int, ...]) -> np.ndarray:
+    """A raw key for each draw, whichever window it is simulated in. NumPy need not compile."""
+    generator = np.random.default_rng([stream.number, *jax.random.key_data(stream.key).tolist()])
+    length = shape[1] if stream.window is None else stream.length
+    keys = generator.integers(2**32, size=(shape[0], length, 2), dtype=np.uint32)
+    return keys[:, stream.window or slice(None)]
+
+
+def host_of(model: sites.Model, args: Any, kwargs: Any, key: Any = None) -> Any:
+    # Here, because the host imports this module.
+    from .host import Host
+
+    return Host.of(model, args, kwargs, key)
+
+
+def _kind(site: Mapping[str, Any]) -> str | None:
+    if site["type"] == "deterministic" and hasattr(site["value"], "shape"):
+        return "deterministic"
+    if site["type"] != "sample" or sites.is_factor(site):
+        return None
+    return (
+        "observed" if site["is_observed"] else "continuous" if sites.is_latent(site) else "discrete"
+    )
+
+
+def outline(model: sites.Model, args: Any, kwargs: Any) -> dict[str, Outline]:
+    found = {}
+
+    def look() -> None:
+        trace = handlers.trace(sites.filled(model, jax.random.key(0))).get_trace(*args, **kwargs)
+        for name, site in trace.items():
+            if kind := _kind(site):
+                joint = 0 if kind == "deterministic" else sites._wrappers(site["fn"])[-1].event_dim
+                found[name] = Outline(kind, jnp.shape(site["value"]), joint, sites._dims(site))
+
+    jax.eval_shape(look)
+    return found
+
+
+def predictions(
+    model: sites.Model, args: Any, kwargs: Any, draws: Sites, names: list[str], stream: Stream
+) -> Sites:
+    """The named sites, with ``draws`` as the first entries of their own sites."""
+
+    def one(_: None, draw: tuple[sites.Values, jax.Array]) -> sites.Values:
+        values, key = draw
+
+        def complete(site: Any) -> None:
+            _unobserve(site)
+            given = values.get(site["name"])
+            # A scan goes on by itself where the given values end.
+            if given is None or site.get("_control_flow_done") or given.shape == site["fn"].shape():
+                return
+            fresh = site["fn"].sample(jax.random.fold_in(key, sorted(values).index(site["name"])))
+            site["value"] = fresh.at[tuple(map(slice, given.shape))].set(given)
+
+        run = Intercepting(complete, sites.Repeatable(handlers.substitute(model, values)))
+        seeded = handlers.seed(run, jax.random.fold_in(key, len(values)))
+        trace = handlers.trace(seeded).get_trace(*args, **kwargs)
+        return {name: trace[name]["value"] for name in names}
+
+    shape = jax.tree.leaves(draws)[0].shape[:2]
+    return over_draws(one, None, (draws, _keys(stream, shape)), shape, "predictions")
 
 
 def over_draws(
     function: PerDraw,
-    density: Density,
+    density: Density | None,
     draws: Any,
     shape: tuple[int, int],
     name: str,
@@ -144,7 +291,7 @@ def over_draws(
 
     check_fits(count * size(outputs), f"The {name} of {count:,} draws", "Thin the draws first.")
     results = {n: np.empty((count, *leaf.shape), leaf.dtype) for n, leaf in outputs.items()}
-    block = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (size(first) + size(outputs))))
+    block = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (size(first) + size(outputs) + 1)))
     compiled = (binder or Binder()).jit(function, partial(blocks.mapped, function))
     for begin in late_bar(range(0, count, block), name):
         part, length = slice(begin, begin + block), min(block, count - begin)

@@ -11,7 +11,7 @@ import pyro
 import torch
 from torch.distributions import Transform
 
-from pp_bounded._host import STRETCH, Collect, Sites, Stream
+from pp_bounded._host import STRETCH, Collect, Sites
 from pp_bounded._io.groups import stacked, statistics
 from pp_bounded._placement.cell import Cell
 from pp_bounded._placement.mode_search import Mode
@@ -231,22 +231,5 @@ class Host:
             function = partial(_simulation.deterministic, names)
             return {**draws, **(self._over_draws(function, draws, "posterior") if names else {})}
 
-    def observations(self) -> Sites:
-        with seeded(0):
-            return to_numpy(_simulation.observations(self._model))
-
     def log_likelihood(self, draws: Sites) -> Sites:
         return self._over_draws(_simulation.log_likelihood, draws, "log_likelihood")
-
-    def log_prior(self, draws: Sites) -> Sites:
-        with seeded(0):
-            return self._over_draws(_simulation.log_prior, draws, "log_prior")
-
-    def predictive(self, draws: Sites, stream: Stream, name: str) -> Sites:
-        window = [stream.window.start] if stream.window else []
-        with seeded(stream.key, stream.number, *window):
-            return self._over_draws(_simulation.predictive, draws, name)
-
-    def prior(self, count: int, stream: Stream) -> Sites:
-        with seeded(stream.key, stream.number):
-            return _simulation.over_draws(_simulation.prior, self._model, {}, (1, count), "prior")

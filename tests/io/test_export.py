@@ -123,7 +123,7 @@ def test_arviz_converts_runs_of_models_and_potentials_itself():
 
 
 def test_bad_requests_are_refused(mcmc):
-    with pytest.raises(ValueError, match="Pass key="):
+    with pytest.raises(ValueError, match="Pass a seed"):
         to_inference_data(mcmc, posterior_predictive=True)
     with pytest.raises(ValueError, match="give 30 labels"):
         to_inference_data(mcmc, coords={"row": [1, 2]})

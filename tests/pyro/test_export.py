@@ -68,7 +68,7 @@ def test_the_statistics_describe_the_draws(idata, mcmc):
     np.testing.assert_allclose(
         found["distance"], np.hypot(*offsets) / idata.region["radius"], atol=1e-5
     )
-    assert idata.posterior.attrs["exact"] == 1
+    assert idata.posterior.attrs["exact"] == 0, "the wall cuts the posterior"
     assert diagnose(mcmc) == diagnose(idata)
     assert diagnose(idata).shared_mode
 
@@ -131,7 +131,7 @@ def test_what_cannot_be_exported_is_refused(mcmc):
         to_inference_data(MCMC(BoundedMALA(pair), 5))
     with pytest.raises(TypeError, match=r"pyro\.infer\.MCMC, not BoundedMALA"):
         to_inference_data(mcmc.kernel)
-    with pytest.raises(ValueError, match="a seed for a Pyro run"):
+    with pytest.raises(ValueError, match="Pass a seed"):
         to_inference_data(mcmc, prior_predictive=True)
     with pytest.raises(TypeError, match="seed for a Pyro run"):
         to_inference_data(mcmc, key=0)

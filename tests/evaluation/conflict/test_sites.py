@@ -86,7 +86,9 @@ def test_a_site_is_judged_on_its_priors_own_scale(make_idata, rng, prior, value,
     before, after = prior.rvs((1, 1000), rng), value * rng.normal(1, 0.02, (2, 500))
     found = check(make_idata, {"a": before}, {"a": after})
     assert bool(found.sites) == named
-    assert found.site_table["data"].item() == pytest.approx(value, rel=0.05)
+    # Beyond its draws, a prior's pull is not known.
+    expected = value if before.min() < value < before.max() else np.nan
+    assert found.site_table["data"].item() == pytest.approx(expected, rel=0.05, nan_ok=True)
 
 
 def test_sites_that_the_data_do_not_inform_raise_no_alarm(make_idata, rng, autoregressive):

@@ -69,5 +69,14 @@ def test_a_mixtures_modes_become_members_even_at_zero_weight(make_idata, member)
     assert type(credal["mode 1"]) is type(idata)
     assert credal["mode 1"]["observed_data"]["y"].item() == 1
     assert ev.credal_expectation(credal).expectation.values.tolist() == [2, 10]
-    with pytest.raises(ValueError, match="'mode' coordinate"):
+    with pytest.raises(ValueError, match="which mode"):
         ev.CredalSet.from_modes(member())
+
+
+def test_chains_that_hop_between_modes_are_split_by_draw(make_idata):
+    mode = np.array([[0, 1, 1], [1, 0, 1]])
+    idata = make_idata(posterior={"x": 10.0 * mode}, sample_stats={"mode": mode})
+    found = {
+        n: m["posterior"]["x"].values.tolist() for n, m in ev.CredalSet.from_modes(idata).items()
+    }
+    assert found == {"mode 0": [[0, 0]], "mode 1": [[10] * 4]}

@@ -154,3 +154,16 @@ def test_masked_observations_count_in_no_score(form):
     labels, probs = form(np.array([0, np.nan, 1])), np.tile([0.97, 0.03], (1, 1, 3, 1))
     assert ev.label_set(probs).coverage(labels) == 0.5
     assert ev.classification_metrics(probs, labels).accuracy == 0.5
+
+
+@pytest.mark.parametrize(("draws", "inputs"), [(1000, 5), (100, 300), (10, 50)])
+def test_an_array_laid_out_by_draw_and_input_is_refused_and_not_pooled(rng, draws, inputs):
+    for mean, sd in [(np.linspace(0, 20, inputs), 1), (0, np.geomspace(0.1, 10, inputs) ** 2)]:
+        values = rng.normal(mean, sd, (draws, inputs))
+        for call in (ev.hdr, lambda v: ev.ihdr([v]), lambda v: ev.compare_priors([v])):
+            with pytest.raises(ValueError, match=r"\(draw, input, ...\).*draws\[None\]"):
+                call(values)
+
+
+def test_many_slow_chains_are_not_taken_for_inputs(autoregressive):
+    assert ev.hdr(autoregressive(0.99, (32, 100))).intervals.ndim == 2

@@ -1,7 +1,5 @@
 """The same results on a cluster, from a checkpoint, and on sharded data."""
 
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -17,7 +15,7 @@ from pp_bounded._jax.binding import Binder
 from pp_bounded._mixture.jobs import Found, run_modes
 from pp_bounded._mixture.join import ModeRun
 from pp_bounded._placement.region import Region
-from pp_bounded._run import store, worker
+from pp_bounded._run import worker
 from pp_bounded._run.jobs import run_jobs
 
 pytestmark = [
@@ -26,7 +24,6 @@ pytestmark = [
 ]
 
 MIXTURE = {"posterior_predictive": True, "mode_weights": "evidence"}
-VI = {"method": "vi", "options": {"num_steps": 250}, "predict_at": (X[:2, 0],)}
 
 
 @pytest.fixture(scope="module")
@@ -63,24 +60,11 @@ def mixture():
     return resumable.mixture(**MIXTURE)
 
 
-@pytest.fixture(scope="module")
-def credal():
-    return resumable.credal(**VI)
-
-
 def test_a_worker_gives_a_nets_modes_as_they_are_here_and_compiles_once(
     client, model, net, tmp_path
 ):
     assert_same(resumable.net(model, executor=client, checkpoint=tmp_path), net)
     assert compilations(client, "steps") == 1
-
-
-def test_a_worker_gives_the_members_as_they_are_here(client, credal):
-    with pytest.warns(UserWarning, match="VI may have stopped"):
-        remote = resumable.credal(**VI, executor=client.get_executor())
-    assert list(remote) == list(credal)
-    for name in credal:
-        assert_same(remote[name], credal[name])
 
 
 def test_a_worker_takes_the_callers_precision_for_the_job_only(client):
@@ -127,50 +111,6 @@ def test_merging_and_failures_do_not_depend_on_the_order_of_the_jobs():
             assert [str(one.message)[:6] for one in caught] == ["Mode 1", "Mode 4"]
 
 
-def press_ctrl_c_at_step(patch, number):
-    """Returns how many blocks of steps have been made, as a list."""
-    blocks = []
-
-    def due(_):
-        blocks.append(1)
-        if len(blocks) == number:
-            os.kill(os.getpid(), signal.SIGINT)
-
-    patch.setattr(store.Journal, "due", property(due))
-    return blocks
-
-
-def test_an_interrupted_vi_fit_goes_on_to_the_same_members(credal, tmp_path, monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW_BYTES", 600)
-    blocks = press_ctrl_c_at_step(monkeypatch, 4)
-    with pytest.raises(KeyboardInterrupt):
-        resumable.credal(**VI, checkpoint=tmp_path)
-    with pytest.raises(ValueError, match="differs in the model under the prior 'wide'"):
-        resumable.credal(**VI, wide=3.1, checkpoint=tmp_path)
-    resumed = resumable.credal(**VI, checkpoint=tmp_path)
-    assert len(blocks) == 5
-    for name in credal:
-        assert_same(resumed[name], credal[name])
-
-
-@pytest.mark.parametrize(
-    ("method", "options"),
-    [("nuts", {}), ("bounded_mala", {"radius": np.inf, "num_steps": 1, "curvature": 0.2})],
-)
-def test_a_sampler_with_a_checkpoint_gives_the_chains_that_mcmc_does(
-    method, options, tmp_path, monkeypatch
-):
-    run = {"method": method, "options": options, "num_warmup": 3, "num_chains": 2, "thinning": 2}
-    run |= {"names": ["wide"], "posterior_predictive": False}
-    if method == "nuts":
-        # The other's state is resumed in the tests of nets.
-        press_ctrl_c_at_step(monkeypatch, 9)
-        with pytest.raises(KeyboardInterrupt):
-            resumable.credal(**run, checkpoint=tmp_path)
-    resumed = resumable.credal(**run, checkpoint=tmp_path)
-    assert_same(resumed["wide"], resumable.credal(**run)["wide"], rtol=1e-3, atol=1e-4)
-
-
 def sharded(*arrays):
     mesh = jax.make_mesh((2,), ("rows",))
     return jax.device_put(arrays, jax.NamedSharding(mesh, jax.P("rows")))
@@ -212,8 +152,3 @@ def test_any_model_on_sharded_rows_gives_the_same_draws(mixture, programs):
     (y,) = sharded(resumable.OBSERVED)
     assert_same(resumable.mixture(y=y, **MIXTURE), mixture, rtol=1e-3, atol=1e-4)
     assert_stays_sharded(programs[0], "f32[7]", "f32[14]")
-
-
-def test_vi_on_sharded_rows_gives_the_same_members(credal):
-    found = resumable.credal(*sharded(X[:, 0], X[:, 1]), **VI, names=["own"])
-    assert_same(found["own"], credal["own"], rtol=1e-3, atol=1e-4)

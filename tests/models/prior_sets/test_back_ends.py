@@ -92,7 +92,8 @@ def test_a_net_is_trained_under_each_prior_and_the_layer_at_fault_is_named(nets)
     priors = {"wide": GaussianPrior(1.5), "narrow": GaussianPrior({"first": 1.5, "second": 0.02})}
     credal = fit_priors(
         priors, x, y, model=model, **nets.seed, options={"modes": 1}, predict_at=x[:20],
-        prior_predictive=200, progress_bar=False,
+        num_warmup=20, num_samples=20, prior_predictive=200, progress_bar=False,
+        method="langevin",
     )  # fmt: skip
     mean = credal["wide"]["predictions"]["mu"].mean(["chain", "draw"])
     np.testing.assert_allclose(mean, 3 * np.tanh(x[:20, 0]), atol=0.3)

@@ -1,14 +1,17 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy.stats import norm
+from scipy.stats import chi2, norm
 from targets import assert_normal
 
+from pp_bounded import add_groups, with_priors
 from pp_bounded import evaluation as ev
-from pp_bounded._jax import chain
 from pp_bounded.models import MLP, ConflictingPrior, GaussianPrior, as_model, fit_priors
+from pp_bounded.models._prior_sets.fitting import Fitting
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -44,7 +47,6 @@ def credal(quick_compilation):
 @pytest.mark.parametrize("name", MOMENTS)
 def test_each_member_has_its_own_prior_posterior_and_predictives(credal, name):
     member, (mean, sd) = credal[name], exact(*MOMENTS[name])
-    assert member["posterior"]["slope"].shape == (4, 1000)
     assert member["posterior"].attrs["converged"]
     assert_normal(member["posterior"]["slope"], mean, sd)
     assert_normal(member["prior"]["slope"], *MOMENTS[name])
@@ -78,28 +80,24 @@ def test_members_hold_the_densities_that_power_scaling_reads(credal):
     np.testing.assert_allclose(member["log_likelihood"]["y"], expected[1], atol=1e-4)
 
 
-def test_priors_of_one_family_are_traced_no_more_often_than_one_is(monkeypatch):
-    traces, steps = [], chain.steps
-    monkeypatch.setattr(chain, "steps", lambda *args: traces.append(1) or steps(*args))
-    with pytest.warns(UserWarning, match=r"\['own', 'wrong', 'right'\] have not converged"):
-        credal = fit({"own": {}} | PRIORS, num_warmup=5, num_samples=10, **BARE)
-    assert len(traces) == 1
-    assert credal.unconverged == ("own", "wrong", "right")
+def test_members_that_have_not_converged_are_named():
+    short = {"num_warmup": 5, "num_samples": 10, "options": {"max_samples": 10}}
+    with pytest.warns(UserWarning, match=r"\['own'\] have not converged"):
+        credal = fit({"own": {}}, **short, **BARE)
+    assert credal.unconverged == ("own",)
 
 
-def test_chains_that_have_not_converged_are_run_for_longer():
-    # Steps of half an sd leave 2,000 draws worth about 120.
-    slow = {"num_steps": 1, "step_size": 0.5, "adapt_step_size": False}
-    member = fit({"right": PRIORS["right"]}, options=slow, num_samples=500, **BARE)["right"]
-    assert member["posterior"].attrs["converged"]
-    assert member["posterior"]["slope"].shape == (4, 500)
-    assert member["sample_stats"]["num_gradients"][:, 1:].min() >= 4
-    assert_normal(member["posterior"]["slope"], *exact(*MOMENTS["right"]))
+def test_a_replaced_prior_is_not_taken_for_the_models_own_after_the_fit(credal):
+    with pytest.raises(ValueError, match=r"other priors for \['slope'\].*with_priors"):
+        add_groups(line, credal, X, Y, log_prior=True)
+    again = add_groups(with_priors(line, PRIORS["wrong"]), credal["wrong"], X, Y, log_prior=True)
+    assert again["log_prior"].equals(credal["wrong"]["log_prior"])
 
 
 def test_adding_a_prior_keeps_the_others_and_gives_the_same_member_as_one_call(credal):
     first = ev.CredalSet({"wrong": credal["wrong"]})
-    grown = fit({"right": PRIORS["right"]}, extend=first, **BARE)
+    shown = {"method": "auto", "thinning": 1, "key": None, "seed": 0}
+    grown = fit({"right": PRIORS["right"]}, extend=first, **shown, **BARE)
     assert list(grown) == ["wrong", "right"]
     assert grown["wrong"] is credal["wrong"]
     assert grown["right"]["posterior"]["slope"].equals(credal["right"]["posterior"]["slope"])
@@ -124,6 +122,7 @@ def test_a_member_that_the_wall_truncates_is_named():
             **BARE,
         )
     assert credal.truncated == ("right",)
+    assert credal["right"]["posterior"].attrs["exact"] == 0
     mean, sd = exact(*MOMENTS["right"])
     z = (credal["right"]["posterior"]["slope"].values - mean) / sd
     assert_normal(z, 0, 0.2911**0.5)
@@ -178,15 +177,15 @@ def other_data(x, y):
         (PRIORS, {"method": "laplace"}, ValueError, "bounded_mala"),
         (PRIORS, {"method": "vi", "num_warmup": 10}, ValueError, "num_warmup cannot apply"),
         (PRIORS, {"method": "vi", "options": {"beta": 1}}, TypeError, "no options"),
-        (PRIORS, {"options": {"learning_rate": 0.1}}, TypeError, 'method="vi"'),
+        (PRIORS, {"method": "langevin"}, ValueError, "for nets"),
+        (PRIORS, {"draws": 10}, TypeError, "num_samples= in place of draws="),
         (PRIORS, {"seed": 0}, TypeError, "one of them"),
         (PRIORS, {"key": None}, TypeError, "one of them"),
         (PRIORS, {"predict_at": NEW_X}, TypeError, "tuple"),
-        (PRIORS, {"predict_at": (X, Y)}, ValueError, "Leave their data out"),
     ],
 )
 def test_bad_input_is_refused_before_any_fit(priors, options, error, message, monkeypatch):
-    monkeypatch.delattr("pp_bounded.models._prior_sets.fitting.Fitting.fit")
+    monkeypatch.delattr("pp_bounded.models._prior_sets.fitting.Fitting.job")
     with pytest.raises(error, match=message):
         fit(priors, **options)
 
@@ -196,3 +195,39 @@ def test_a_set_is_extended_only_by_new_names_on_the_same_data(credal):
         fit(PRIORS, extend=credal)
     with pytest.raises(ValueError, match=r"differ.*constant_data"):
         fit({"new": {}}, 2 * X, Y, extend=credal)
+
+
+def test_what_the_data_say_of_a_scale_is_what_its_likelihood_says():
+    def model(y):
+        numpyro.sample("y", dist.Normal(0, numpyro.sample("sd", dist.HalfNormal(1))), obs=y)
+
+    y = 11 * norm.ppf(np.arange(0.5, 50) / 50)
+    member = fit({"own": {}}, y, model=model, posterior_predictive=False)["own"]
+    assert member["posterior"]["sd"].mean() < 8
+    row = ev.prior_conflict(member).site_table.sel(site="sd")
+    # Under a flat prior, Σy²/sd² is χ² with 49 degrees of freedom. The median's error is 0.05.
+    assert row["data"].item() == pytest.approx(np.sqrt(y @ y / chi2(49).median()), abs=0.2)
+    assert row["data_sd"].item() == pytest.approx(1.12, rel=0.15)
+
+
+def test_a_stopped_call_goes_on_in_a_worker_to_the_same_members(credal, tmp_path, monkeypatch):
+    made, member = [], Fitting._member
+
+    def stopping(fitting, name, folder):
+        made.append(name)
+        if len(made) == 2:
+            raise KeyboardInterrupt
+        return member(fitting, name, folder)
+
+    monkeypatch.setattr(Fitting, "_member", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        fit(PRIORS, checkpoint=tmp_path, **BARE)
+    with pytest.raises(ValueError, match="differs in the model under the prior 'right'"):
+        fit(PRIORS | {"right": {"slope": dist.Normal(2, 1.1)}}, checkpoint=tmp_path, **BARE)
+    with ThreadPoolExecutor(1) as threads:
+        resumed = fit(PRIORS, checkpoint=tmp_path, executor=threads, **BARE)
+    assert made == ["wrong", "right", "right"]
+    for name, found in resumed.items():
+        np.testing.assert_array_equal(
+            found["posterior"]["slope"], credal[name]["posterior"]["slope"]
+        )

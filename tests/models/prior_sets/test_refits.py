@@ -6,13 +6,11 @@ import pytest
 from scipy import stats
 
 from pp_bounded.models import refit_conflict
-from pp_bounded.models._prior_sets.numpyro_problem import Program
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 KEY = jax.random.key(0)
 N = 10
-QUICK = {"num_steps": 200, "learning_rate": 0.1, "initial_sd": 0.3}
 
 
 def normal_mean(y, batch_size=None):
@@ -43,19 +41,12 @@ def test_divergences_and_the_p_value_match_the_conjugate_model_in_mini_batches()
     )
 
 
-def test_p_values_are_uniform_without_conflict(monkeypatch):
-    # One compiled program for all the checks.
-    program = Program.of(normal_mean)
-    monkeypatch.setattr(Program, "of", lambda model: program)
-    rng = np.random.default_rng(0)
-    p_values = [
-        check(
-            rng.normal(rng.normal(), size=N), key=key, num_refits=4, false_alarm=0.2, options=QUICK
-        ).p_value
-        for key in jax.random.split(KEY, 120)
-    ]
-    counts = np.bincount(np.rint(5 * np.array(p_values)).astype(int), minlength=6)[1:]
-    assert stats.chisquare(counts).pvalue > 0.001
+@pytest.mark.filterwarnings("ignore:Some of the fits")
+def test_the_real_data_are_fitted_as_the_simulated_are_however_roughly():
+    rough = {"num_refits": 19, "options": {"num_steps": 20, "initial_sd": 0.3}}
+    table = check(np.zeros(N), **rough).table
+    # Unfinished fits are too narrow, which adds about 0.7 to the least divergence of 0.74.
+    assert 1.2 < table["observed"].item() == pytest.approx(table["reference"].min().item(), abs=0.1)
 
 
 def with_factor(y):

@@ -128,7 +128,7 @@ def far(y):
 
 def test_a_fit_that_is_still_moving_warns():
     with pytest.warns(UserWarning, match=r"stopped short.*'mean'"):
-        fit(far, np.full(3, 1e4), num_steps=20)
+        fit(far, np.full(3, 100.0), num_steps=20)
 
 
 def discrete(y):
@@ -139,7 +139,7 @@ def discrete(y):
 @pytest.mark.parametrize(
     ("model", "y", "options", "error", "message"),
     [
-        (far, 1.0, {"kl_scale": "1/N"}, ValueError, '"batches"'),
+        (far, 1.0, {"kl_scale": "1/N"}, ValueError, "'batches'"),
         (far, 1.0, {"num_steps": 0}, ValueError, "num_steps"),
         (far, 1.0, {"initial_sd": -1}, ValueError, "initial_sd"),
         (far, 1.0, {"batch": 3}, TypeError, "model_kwargs"),

@@ -1,0 +1,1 @@
+"""Before and after a fit, for either host: other priors, further groups and predictions."""
