@@ -5,16 +5,14 @@ Usage: python benchmarks/conflict.py [--sets 200] [--models regression logistic 
 In each data set one site has an informative prior, and the others have wide ones. That prior's sd
 is from a quarter to four times the sd of what the data say. Without conflict, the truth is drawn
 from the priors. With conflict, the informative prior lies four sds of the gap from the truth.
-
-The chains are those of `fit_priors`, compiled whole so that hundreds of fits are quick. They are
-not run again when they have not converged. `--through-fit-priors` calls that function itself.
+Every fit is a call of `fit_priors` with its defaults.
 """
 
 import argparse
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -23,20 +21,17 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
-from numpyro.infer import MCMC
 from tqdm.auto import trange
 
-from pp_bounded import BoundedMALA
 from pp_bounded import evaluation as ev
-from pp_bounded._io.groups import Request, draw_groups
-from pp_bounded._io.inference_data import assemble
 from pp_bounded.models import MLP, GaussianPrior, as_model, fit_priors
-from pp_bounded.models._prior_sets.numpyro_problem import NumPyroProblem
-from pp_bounded.models._prior_sets.site_scores import site_scores
 
 LEVEL = 0.05
 SCALES = ("sigma", "tau")
 GROUPS = 12
+UNUSED = dict.fromkeys(
+    ["posterior_predictive", "log_likelihood", "log_prior", "progress_bar"], False
+)
 
 Priors = dict[str, tuple[Any, Any]]
 """Site → mean and sd; for a scale, those of its logarithm."""
@@ -104,34 +99,9 @@ def cases(rng: np.random.Generator) -> dict[str, Case]:
     }
 
 
-def fitter(case: Case) -> Callable[..., Any]:
-    """What gives one member, from a key, priors and observations."""
-
-    @jax.jit
-    def chain(key: jax.Array, priors: Priors, y: jax.Array) -> Any:
-        mcmc = MCMC(BoundedMALA(case.model), num_warmup=500, num_samples=1000, progress_bar=False)
-        mcmc.run(key, priors, case.x, y)
-        return mcmc.get_samples()
-
-    shared = NumPyroProblem.of(case.model, (), {})
-
+def measure(case: Case, count: int, rng: np.random.Generator) -> dict[str, int]:
     def fit(key: jax.Array, priors: Priors, y: jax.Array) -> Any:
-        chains = [chain(one, priors, y) for one in jax.random.split(key, 4)]
-        draws = jax.tree.map(lambda *parts: np.stack(parts), *chains)
-        problem = replace(shared, args=(priors, case.x, y))
-        request = Request(constant_data={"x": case.x}, prior_predictive=True, key=key)
-        labels = request.labels(host := problem.host())
-        groups = draw_groups(host, draws, labels, request)
-        return assemble(groups | {"site_scores": site_scores(problem, groups, labels)})
-
-    return fit
-
-
-def measure(case: Case, count: int, rng: np.random.Generator, *, plain: bool) -> dict[str, int]:
-    def by_fit_priors(key: jax.Array, priors: Priors, y: jax.Array) -> Any:
-        return fit_priors({"": case.model}, priors, case.x, y, key=key, progress_bar=False)[""]
-
-    fit = by_fit_priors if plain else fitter(case)
+        return fit_priors({"": case.model}, priors, case.x, y, key=key, **UNUSED)[""]
 
     @jax.jit
     def simulate(key: jax.Array, priors: Priors) -> jax.Array:
@@ -163,20 +133,16 @@ def measure(case: Case, count: int, rng: np.random.Generator, *, plain: bool) ->
     return found
 
 
-def measure_net(count: int, modes: int | None, rng: np.random.Generator) -> dict[str, int]:
+def measure_net(count: int, rng: np.random.Generator) -> dict[str, int]:
     """Each data set comes from a net that is drawn from the prior."""
     prior, x = GaussianPrior(1.0, fan_in=True), rng.normal(size=(100, 2)).astype("f4")
     net = MLP([2, 16, 1], key=jax.random.key(0))
     model = as_model(net, likelihood="gaussian", sigma=0.2, prior=prior)
-    options = {} if modes is None else {"modes": modes}
     alarms = 0
     for _ in trange(count, leave=False, mininterval=20):
         data_key, key = jax.random.split(jax.random.key(rng.integers(2**31)))
         y = handlers.trace(handlers.seed(model, data_key)).get_trace(x)["y"]["value"]
-        credal = fit_priors(
-            {"": model}, x, y, key=key, options=options, posterior_predictive=False,
-            progress_bar=False,
-        )  # fmt: skip
+        credal = fit_priors({"": model}, x, y, key=key, **UNUSED)
         alarms += ev.prior_conflict(credal[""]).p_value <= LEVEL
     return {"false alarms": alarms}
 
@@ -186,17 +152,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", type=int, default=200)
     parser.add_argument("--models", nargs="+", choices=names, default=names)
-    parser.add_argument("--net-modes", type=int, help="in place of the default")
-    parser.add_argument("--through-fit-priors", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
     for name in args.models:
         rng, start = np.random.default_rng([args.seed, names.index(name)]), time.process_time()
         if name == "net":
-            found = measure_net(args.sets, args.net_modes, rng)
+            found = measure_net(args.sets, rng)
         else:
-            found = measure(cases(rng)[name], args.sets, rng, plain=args.through_fit_priors)
+            found = measure(cases(rng)[name], args.sets, rng)
         shares = ", ".join(f"{what} {number / args.sets:.1%}" for what, number in found.items())
         print(f"{name}: {shares} ({time.process_time() - start:.0f} CPU s)", flush=True)
 

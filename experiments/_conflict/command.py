@@ -4,14 +4,14 @@ import argparse
 import sys
 from concurrent.futures import Executor
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from pp_bounded.experiments._cluster import add_scheduler_argument, executor_at
 from pp_bounded.experiments._options import add_seed, add_study
 
-from .plan import PRESETS, Preset, Run, cases, runs
+from .plan import PRESETS, Preset, runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +27,10 @@ def run(args: argparse.Namespace) -> None:
 
 def run_study(out: Path, preset: Preset, seed: int, executor: Executor | None = None) -> Path:
     """Make the fits that ``out`` lacks, and return the path of the report."""
+    import xarray as xr
     from tqdm.auto import tqdm
 
-    from pp_bounded._run.jobs import Workers
+    from pp_bounded._run.jobs import run_jobs
     from pp_bounded.experiments._folder import StudyFolder
 
     sizes = {name: value for name, value in asdict(preset).items() if name != "minutes"}
@@ -44,39 +45,24 @@ def run_study(out: Path, preset: Preset, seed: int, executor: Executor | None = 
     )
 
     # Late, so that --help and a refused folder need not wait for JAX.
-    from .fits import Fitter
+    from . import fits
     from .report import report
     from .scores import Study
 
-    fitter = Fitter(preset, seed)
-
-    def stored(name: str, made: Any = None) -> Any:
-        return folder.result(name, lambda: made)
-
-    def earlier(one: Run) -> Any:
-        after = one.case.after
-        return stored(one._replace(case=cases(preset)[after]).name) if after else None
-
-    with tqdm(total=len(planned), initial=saved, desc="teacher", unit="fit", smoothing=0) as bar:
-        data = folder.result("data", fitter.data)
-        missing = [one for one in planned if not folder.has(one.name)]
-        with Workers(executor, (fitter, data)) as workers:
-            # The samplers start from the VI fits.
-            for method, samples in (("VI", False), ("BoundedMALA", True)):
-                bar.set_description(method)
-                ready = [one for one in missing if bool(one.case.after) == samples]
-                for name, fit in workers.run(
-                    _fit, {one.name: (one, earlier(one)) for one in ready}
-                ):
-                    stored(name, fit)
-                    bar.update()
-    fits = {one.name: stored(one.name) for one in planned}
+    with tqdm(total=len(planned), initial=saved, desc="fitting", unit="fit", smoothing=0) as bar:
+        data = {
+            name: folder.result(
+                f"teacher-{'-'.join(map(str, case.hidden))}",
+                partial(fits.teacher_data, preset, case.hidden, seed),
+            )
+            for name, case in preset.cases.items()
+        }
+        missing = {one.name: one for one in planned if not folder.has(one.name)}
+        for name, fit in run_jobs(fits.fit, (preset, seed, data), missing, executor=executor):
+            folder.result(name, fit.copy)
+            bar.update()
+    made = {one.name: folder.result(one.name, xr.DataTree) for one in planned}
     print("Scoring the fits and drawing the report.", file=sys.stderr)
-    study = Study(preset, seed, data, fits)
+    study = Study(preset, seed, data, made)
     folder.write_text("scores.csv", study.scores.to_csv(index=False))
     return folder.write_text("report.html", report(study).html())
-
-
-def _fit(shared: tuple[Any, Any], job: tuple[Run, Any]) -> Any:
-    (fitter, data), (one, earlier) = shared, job
-    return fitter.fit(one, data, earlier)
