@@ -105,7 +105,10 @@ def prior_conflict(
             )
     elif statistic is None and (reason := _why_not_simulated(groups, false_alarm)):
         if sites is None:
-            raise ValueError(f"Nothing can be checked: {reason}. Give narrower, proper priors.")
+            raise ValueError(
+                f"Nothing can be checked: not the sites {list(skipped)}, and not the data, since "
+                f"{reason}. Give narrower, proper priors."
+            )
         skipped |= {str(name): f"since {reason}" for name in groups["observed_data"]}
     else:
         observed = _read_observed(idata, y, var_name)

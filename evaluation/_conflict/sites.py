@@ -22,8 +22,8 @@ from .normal_scores import NormalScale
 SCORES_GROUP = "site_scores"
 DETERMINISTIC = "deterministic"
 """The attribute that marks a site which is computed from the others."""
-SCALE = "scaled_by"
-"""The attribute that names the scale of a non-centred hierarchy's offsets in `prior`."""
+SCALE, LOCATION = "scaled_by", "shifted_by"
+"""The attributes of a non-centred hierarchy's offsets in `prior`, which name its other sites."""
 
 _ARRAYS_OF_A_LAYER = ("kernel", "weight", "bias", "scale", "embedding")
 _MOST_ELEMENTS = 500
@@ -40,7 +40,7 @@ class _Quantity(NamedTuple):
     name: str
     prior: np.ndarray
     posterior: np.ndarray
-    only_high: bool = False
+    role: str = ""  # of a summary: LOCATION for the mean, and SCALE for the spread
     known: tuple[float, ...] = (np.nan,) * 3  # from the model: z, and the data's value and sd
 
 
@@ -58,7 +58,7 @@ class _Score:
 
     def p_value(self, z: float | None = None) -> float:
         z = self.z if z is None else z
-        one_sided = self.quantity.only_high or self.scale.dense_at_zero
+        one_sided = self.quantity.role == SCALE or self.scale.dense_at_zero
         return float(ndtr(-z) if one_sided else 2 * ndtr(-abs(z)))
 
 
@@ -67,7 +67,7 @@ class _Site:
     name: str
     size: int
     scores: list[_Score]
-    scale: str | None
+    hierarchy: Mapping[str, str]
 
     @property
     def worst(self) -> _Score:
@@ -106,8 +106,8 @@ class SiteChecks:
         level = false_alarm / len(self._sites)
         parents = [b for b in found if not any(_is_parent(a, b) for a in found)]
         causes = [b for b in parents if not any(self._explains(a, b, level) for a in parents)]
-        # Offsets that are all too large stand in for a scale that its prior holds down.
-        names = (b.scale if b.scale and b.worst.quantity.only_high else b.name for b in causes)
+        # Offsets that all lean one way, or are all too large, stand in for a site that cannot move.
+        names = (b.hierarchy.get(b.worst.quantity.role, b.name) for b in causes)
         return tuple(dict.fromkeys(names))
 
     def _explains(self, a: _Site, b: _Site, level: float) -> bool:
@@ -227,13 +227,14 @@ def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
             )
             for at in varies:
                 given = tuple(known[:, at])
-                quantities.append(_Quantity(names[at], first[:, at], second[..., at], False, given))
+                quantities.append(_Quantity(names[at], first[:, at], second[..., at], known=given))
         if quantities:
             # Draws that are not exact, such as a net's, may be too narrow or too wide.
             exact = bool(posterior.attrs.get("exact", 1))
             scores = [_score(one, weights, exact=exact) for one in quantities]
-            scale = prior[arrays[0]].attrs.get(SCALE)
-            sites.append(_Site(name, len(varies), scores, None if scale in skipped else scale))
+            roles = {role: prior[arrays[0]].attrs.get(role) for role in (SCALE, LOCATION)}
+            hierarchy = {role: site for role, site in roles.items() if site in members}
+            sites.append(_Site(name, len(varies), scores, hierarchy))
     sites.sort(key=lambda site: (site.p_value, -abs(site.worst.z)))
     return SiteChecks(sites, weights.ravel()) if sites else None
 
@@ -251,7 +252,7 @@ def _summaries(
     weight = (1 / width / np.sum(1 / width)).astype(prior.dtype)
     means = prior @ weight
     if np.std(means) > 1e-4 * width.min() / np.sqrt(len(width)):  # a simplex's mean is fixed
-        yield _Quantity(f"mean of {name}", means, posterior @ weight)
+        yield _Quantity(f"mean of {name}", means, posterior @ weight, LOCATION)
 
     def distance(draws: np.ndarray) -> np.ndarray:
         return np.sqrt((draws - center.astype(draws.dtype)) ** 2 @ weight**2 * len(weight))
@@ -260,7 +261,7 @@ def _summaries(
     spread = distance(prior)
     spread[: len(fitted)] *= np.median(spread[len(fitted) :]) / np.median(spread[: len(fitted)])
     label = f"rms distance of {name} from its prior's centre"
-    yield _Quantity(label, spread, distance(posterior), only_high=True)
+    yield _Quantity(label, spread, distance(posterior), SCALE)
 
 
 def _score(quantity: _Quantity, weights: np.ndarray, *, exact: bool) -> _Score:
@@ -286,15 +287,11 @@ def _score(quantity: _Quantity, weights: np.ndarray, *, exact: bool) -> _Score:
 
 
 def _is_parent(a: _Site, b: _Site) -> bool:
-    """Whether ``b`` is larger and follows ``a``, as groups follow their mean.
-
-    They do so under the prior. Offsets are independent there, and follow under the posterior.
-    """
+    """Whether ``b`` has the offsets of ``a``, or follows it under the prior as its groups do."""
     if a.size >= b.size:
         return False
-    if b.scale is not None:
-        follows = np.corrcoef(a.worst.posterior, b.worst.posterior)[0, 1]
-        return bool(a.name == b.scale or follows < -0.3)
+    if a.name in b.hierarchy.values():
+        return True
     cause, effect = a.worst.prior, b.worst.prior
     strength = max(abs(np.corrcoef(cause, part)[0, 1]) for part in (effect, np.abs(effect)))
     return bool(strength > -ndtri(1e-5) / np.sqrt(len(cause)))
@@ -305,7 +302,7 @@ def _what_the_data_say(score: _Score) -> tuple[float, float]:
     given = score.quantity.known
     if np.isfinite(given[1]):
         return given[1], given[2]
-    if not 0 < score.variance < 0.7 or score.quantity.only_high:
+    if not 0 < score.variance < 0.7 or score.quantity.role == SCALE:
         return np.nan, np.nan
     sd, mean = np.sqrt(score.variance / (1 - score.variance)), score.mean / (1 - score.variance)
     # This takes the likelihood for a Gaussian on the prior's scale. Unless that is the model's own

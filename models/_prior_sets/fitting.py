@@ -35,6 +35,7 @@ _STRATEGIES = {"numpyro": "numpyro.infer", "pyro": "pyro.infer.autoguide"}
 _NET_MODES = 4
 _MOST_DIVERGENT = 0.001  # of the draws
 _FALSE_ALARM = 0.05
+_MOST_REFITTED = 20  # elements of a site. A larger one is judged as a whole.
 _MOST_LOG_DENSITIES = 2**24
 
 
@@ -93,24 +94,25 @@ class Fitting:
             return groups | self._predictions(problem, groups, key)
 
     def _ask_the_data(self, problem: Problem, groups: Groups, key: Any) -> None:
-        """For each constrained site at fault, what a refit under a flat prior says of it.
+        """For each site at fault, what a refit under a flat prior says of it.
 
-        Its likelihood is far from Gaussian, so that no formula can take the prior out.
+        No formula takes a prior out of a posterior that it has dragged far from the likelihood.
         """
-        usable = can_check_sites(groups) and problem.host.constrained and check_sites(groups)
-        at_fault = usable.at_fault(_FALSE_ALARM) if usable else ()
+        checks = check_sites(groups) if can_check_sites(groups) else None
+        at_fault = checks.at_fault(_FALSE_ALARM) if checks else ()
         lengths = {"max_samples": 2 * LENGTHS["num_samples"]}
         brief = replace(self, lengths=lengths, options={}, start=None)
-        for name in (name for name in problem.host.constrained if storable(name) in at_fault):
+        for name, site in problem.structure.latent.items():
+            if storable(name) not in at_fault or math.prod(site.shape) > _MOST_REFITTED:
+                continue
             flat = replace(problem, model=without_prior(problem.model, name, problem.library))
             with warnings.catch_warnings(action="ignore"):
                 refit = brief._sampled(flat, key, Request(), None)
             # It cannot converge if the data leave the site unbounded.
             if judged(flat, refit)["posterior"].attrs["converged"]:
-                low, middle, high = np.quantile(
-                    refit["posterior"][storable(name)], [0.16, 0.5, 0.84], axis=(0, 1)
-                )
-                groups[SCORES_GROUP][storable(name)][1:] = np.stack([middle, (high - low) / 2])
+                draws = refit["posterior"][storable(name)].values
+                moments = np.stack([np.median(draws, (0, 1)), np.std(draws, (0, 1))])
+                groups[SCORES_GROUP][storable(name)][1:] = moments
 
     def _init_strategy(self, problem: Problem) -> dict[str, Any]:
         if self.start is None:

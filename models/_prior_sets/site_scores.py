@@ -23,9 +23,9 @@ _MOST_UNEVENNESS = 0.6
 
 
 def site_scores(problem: Problem, posterior: xr.Dataset) -> xr.Dataset:
-    """Each parameter's score ``z``, and the ``estimate`` and ``sd`` of the data alone.
+    """Each parameter's score ``z``, with room for the ``estimate`` and ``sd`` of the data alone.
 
-    They are NaN where the method does not apply, as in a large model.
+    It is NaN where the method does not apply, as in a large model.
     """
     host, slices = problem.host, problem.host.density.slices
     chosen = np.linspace(0, posterior.sizes["draw"] - 1, max(_DRAWS // posterior.sizes["chain"], 1))
@@ -45,24 +45,20 @@ def site_scores(problem: Problem, posterior: xr.Dataset) -> xr.Dataset:
         # The sampler needs only first derivatives, so a model may have no others.
         with suppress(TypeError, RuntimeError), np.errstate(all="ignore"):
             gradient, hessian = problem.simulator.derivatives(positions)
-            scores = _scores(positions, gradient.astype(float), hessian.astype(float), part, real)
+            scores = _scores(gradient.astype(float), hessian.astype(float), part, real)
             for name in (name for name in slices if free[name].shape == draws[name].shape):
-                by_site[name] = scores[:, slices[name]].reshape(by_site[name].shape)
+                by_site[name][0] = scores[slices[name]].reshape(draws[name].shape[2:])
     (labels := Labels()).adopt(posterior)
     return labels.dataset(by_site, ("moment",)).assign_coords(moment=["z", "estimate", "sd"])
 
 
 def _scores(
-    positions: np.ndarray,
-    gradient: np.ndarray,
-    hessian: np.ndarray,
-    part: np.ndarray,
-    real: np.ndarray,
+    gradient: np.ndarray, hessian: np.ndarray, part: np.ndarray, real: np.ndarray
 ) -> np.ndarray:
     """With g the slope of all but a parameter's own prior, H its curvature and P the posterior's,
     the score is E g and its variance is H − H P⁻¹ H.
     """
-    scores = np.full((3, len(part)), np.nan)
+    scores = np.full(len(part), np.nan)
     if not (np.isfinite(gradient).all() and np.isfinite(hessian).all()):
         return scores
     slope, precision = gradient.mean(0), hessian.mean(0).sum(0)
@@ -83,11 +79,6 @@ def _scores(
         step = covariance @ slope.sum(0)[moving]
         score = row @ step - slope[others, at].sum()
         information = rows[:, at].mean() - row @ covariance @ row
-        if not 1e-4 * rows[:, at].mean() < information < _MOST_CONTRACTION * prior.mean():
-            continue
-        scores[0, at] = score / np.sqrt(information)
-        if real[at]:
-            variance = 1 / information - 1 / prior.mean()
-            mean = positions[:, at].mean() - step[moving == at].item()
-            scores[1:, at] = mean + score * variance, np.sqrt(variance)
+        if 1e-4 * rows[:, at].mean() < information < _MOST_CONTRACTION * prior.mean():
+            scores[at] = score / np.sqrt(information)
     return scores

@@ -3,7 +3,7 @@
 import importlib
 import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ import xarray as xr
 
 from pp_bounded._host import Host, Sites, Stream
 from pp_bounded.evaluation._conflict.prior_predictive import weights_name
-from pp_bounded.evaluation._conflict.sites import DETERMINISTIC, SCALE
+from pp_bounded.evaluation._conflict.sites import DETERMINISTIC, LOCATION, SCALE
 
 from .labels import DRAWS, Labels, storable
 
@@ -99,32 +99,34 @@ def prior_groups(
         simulated = simulator.predictive(latent, Stream(key, 2), "prior_predictive")
         groups["prior_predictive"] = labels.dataset(simulated, DRAWS)
     if structure.observed and set(posterior) == set(structure.latent):
-        for offsets, scale in _scales_of_offsets(simulator, host.constrained, posterior).items():
+        draw = {name: values[0, 0] for name, values in posterior.items()}
+        for offsets, role, site in _hierarchies(simulator, host.constrained, draw):
             if offsets in drawn:
-                groups["prior"][storable(offsets)].attrs[SCALE] = storable(scale)
+                groups["prior"][storable(offsets)].attrs[role] = storable(site)
     return groups
 
 
-def _scales_of_offsets(
-    simulator: Simulator, constrained: list[str], posterior: Sites
-) -> dict[str, str]:
-    """Non-centred hierarchies: twice the offsets and half the scale give the same likelihood."""
-    draw = {name: values[0, 0] for name, values in posterior.items()}
-    pairs = [
-        (offsets, scale)
-        for offsets, scale in itertools.product(draw, constrained)
-        if offsets not in constrained
-        and 0 < draw[scale].size < draw[offsets].size
-        and (draw[scale] > 0).all()
-    ]
-    if not pairs:
-        return {}
-    points = [draw]
-    for offsets, scale in pairs:
-        doubled = draw | {offsets: 2 * draw[offsets]}
-        points += [doubled, doubled | {scale: draw[scale] / 2}]
-    stack = {name: np.stack([point[name] for point in points])[None] for name in draw}
-    found = simulator.log_likelihood(stack).values()
-    terms = np.hstack([values[0].reshape(len(points), -1) for values in found])
-    same = np.isclose(terms[1:], terms[0], rtol=1e-4, atol=1e-5).all(axis=1).reshape(-1, 2)
-    return dict(pair for pair, (alone, both) in zip(pairs, same, strict=True) if both and not alone)
+def _hierarchies(
+    simulator: Simulator, constrained: list[str], draw: Sites
+) -> Iterator[tuple[str, str, str]]:
+    """Offsets, a role and the site that has it, in each non-centred hierarchy.
+
+    The likelihood sees only location + scale × offsets, so either can undo a change of the offsets.
+    """
+
+    def undone(change: Sites, amends: Sites) -> bool:
+        points = [draw, {**draw, **change}, {**draw, **change, **amends}]
+        stack = {name: np.stack([point[name] for point in points])[None] for name in draw}
+        found = simulator.log_likelihood(stack).values()
+        first, *others = np.hstack([values[0].reshape(len(points), -1) for values in found])
+        changed, amended = (np.abs(terms - first).sum() for terms in others)
+        return bool(amended < 1e-3 * changed)
+
+    real = [name for name in draw if name not in constrained]
+    for offsets, scale in itertools.product(real, constrained):
+        z, sd = draw[offsets], draw[scale]
+        if 0 < sd.size < z.size and (sd > 0).all() and undone({offsets: 2 * z}, {scale: sd / 2}):
+            yield offsets, SCALE, scale
+            for name in (name for name in real if draw[name].shape == sd.shape):
+                if undone({offsets: z - 1}, {name: draw[name] + sd}):
+                    yield offsets, LOCATION, name

@@ -22,6 +22,7 @@ from . import blocks, sites
 from .binding import Binder
 from .convolution import loop_safe
 from .density import Density
+from .sharding import compiler_sharded
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2**25, 4096
 
@@ -213,6 +214,11 @@ def _keys(stream: Stream, shape: tuple[int, ...]) -> np.ndarray:
     length = shape[1] if stream.window is None else stream.length
     keys = generator.integers(2**32, size=(shape[0], length, 2), dtype=np.uint32)
     return keys[:, stream.window or slice(None)]
+
+
+def placed(arguments: Any) -> Any:
+    """With any sharding left to the compiler, so that a model can index them."""
+    return compiler_sharded(arguments)
 
 
 def host_of(model: sites.Model, args: Any, kwargs: Any, key: Any = None) -> Any:

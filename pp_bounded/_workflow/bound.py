@@ -149,7 +149,8 @@ class Bound:
 
     @classmethod
     def of(cls, model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Self:
-        return cls(model, args, dict(kwargs or {}), library_of(model, args, kwargs or {}))
+        library = library_of(model, args, kwargs or {})
+        return cls(model, *simulation(library).placed((args, dict(kwargs or {}))), library)
 
     @cached_property
     def host(self) -> Host:

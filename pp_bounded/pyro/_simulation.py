@@ -280,6 +280,10 @@ class Simulator:
         return to_numpy(torch.stack(first)), to_numpy(torch.stack(second))
 
 
+def placed(arguments: Any) -> Any:
+    return arguments
+
+
 def host_of(model: Callable[..., Any], args: Any, kwargs: Any, seed: int | None = None) -> Any:
     # Here, because the host imports this module.
     from ._host import Host

@@ -151,6 +151,20 @@ def test_a_non_centred_hierarchy_blames_its_scale_and_not_its_offsets(host):
     assert np.isnan(check.site_table["data"].sel(site="tau"))
 
 
+def test_offsets_that_all_lean_one_way_are_put_down_to_their_mean(host):
+    def model(y):
+        mean = host.ppl.sample("mean", host.dist.Normal(0.0, 0.01))
+        tau = host.ppl.sample("tau", host.dist.LogNormal(0.0, 0.01))
+        with host.ppl.plate("groups", len(y)):
+            offset = host.ppl.sample("offset", host.dist.Normal(0.0, 1.0))
+            host.ppl.sample("y", host.dist.Normal(mean + tau * offset, 0.1), obs=y)
+
+    y, (mean, tau) = 1.5 + 0.3 * X, RNG.normal([0, 1], 0.01, (300, 2)).T
+    fit = fit_of(mean=mean, tau=tau, offset=RNG.normal(y, 0.1, (300, 12)))
+    fit = ppb.add_groups(model, fit, host.array(y), prior_predictive=300, seed=0)
+    assert ev.prior_conflict(fit).sites == ("mean",)
+
+
 def test_flat_overflowing_and_empty_sites_leave_the_others_checked(host):
     def model(x, y, flat):
         wide = host.dist.Normal(0.0, 1.0).mask(False) if flat else host.dist.Normal(0.0, 10.0)

@@ -68,8 +68,9 @@ def test_a_prior_too_narrow_to_move_is_named_with_what_the_data_say(member):
     check = ev.prior_conflict(member)
     row, sd = check.site_table.sel(site="school"), covariance[0, 0] ** 0.5
     assert check.sites == ("school",)
-    assert row["data"].item() == pytest.approx(mean[0], abs=0.05 * sd)
-    assert row["data_sd"].item() == pytest.approx(sd, rel=0.02)
+    # From a refit, whose draws are worth at least 1,000: four standard errors of each.
+    assert row["data"].item() == pytest.approx(mean[0], abs=0.16 * sd)
+    assert row["data_sd"].item() == pytest.approx(sd, rel=0.09)
     assert row["z"].item() == pytest.approx((mean[0] + 10) / np.hypot(sd, 0.2), rel=0.02)
 
 

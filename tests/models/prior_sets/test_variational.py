@@ -152,3 +152,10 @@ def discrete(y):
 def test_bad_input_is_refused_with_its_cause(model, y, options, error, message):
     with pytest.raises(error, match=message):
         fit(model, y, **options)
+
+
+def test_sharded_rows_give_the_same_fit(batched):
+    mesh = jax.make_mesh((2,), ("rows",))
+    x, y = jax.device_put((X, Y), jax.NamedSharding(mesh, jax.P("rows")))
+    found = fit(regression, x, y, model_kwargs={"batch_size": 30})["variational"]["slope"]
+    np.testing.assert_allclose(found, batched["variational"]["slope"], rtol=1e-3)
