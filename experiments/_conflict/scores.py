@@ -42,7 +42,7 @@ class Study:
         """One row for each repeat of each case and method."""
         return pd.DataFrame(
             {"case": name, "method": method, "title": f"{case.title}: {METHODS[method]}"}
-            | _scores(self.pair(name, method, repeat), self.data[name]["grid"]["teacher"].values)
+            | _scores(self.pair(name, method, repeat), np.asarray(self.data[name]["grid/teacher"]))
             for name, case in self.preset.cases.items()
             for method in case.methods
             for repeat in range(self.preset.repeats)
@@ -82,7 +82,7 @@ def coverage(region: ev.HDR, truth: np.ndarray) -> float:
 def _scores(pair: dict[str, xr.DataTree], truth: np.ndarray) -> dict[str, Any]:
     union, scores, means, variances = ev.ihdr(pair, PROB), dict[str, Any](), [], []
     for prior, fit in pair.items():
-        mu = fit["predictions"]["mu"].values.astype(float)
+        mu = np.asarray(fit["predictions/mu"], float)
         means.append(mu.mean(axis=(0, 1)))
         variances.append(ev.layer_summary(gaussian(fit), ev.Gaussian(0, 1))["variance"].values)
         own = {

@@ -150,7 +150,8 @@ class Bound:
     @classmethod
     def of(cls, model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Self:
         library = library_of(model, args, kwargs or {})
-        return cls(model, *simulation(library).placed((args, dict(kwargs or {}))), library)
+        args, keywords = simulation(library).placed((args, dict(kwargs or {})))
+        return cls(model, args, keywords, library)
 
     @cached_property
     def host(self) -> Host:
