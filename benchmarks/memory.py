@@ -46,12 +46,12 @@ def prediction(draws: int, inputs: int) -> int:
 
 
 def resnet(draws: int) -> int:
-    """A Fisher region around one checkpoint. Memory does not depend on the chain's length."""
+    """Cycles around one checkpoint. Memory does not depend on their length."""
     model, x = as_model(ResNet18(key=KEY)), images(4096)
     y = np.arange(len(x)) % 10
     idata = sample_net(
-        model, x, y, key=KEY, modes=model.mode, num_steps=2, num_warmup=2, num_samples=draws,
-        thinning=1, curvature="fisher", progress_bar=False,
+        model, x, y, key=KEY, modes=model.mode, beta=0.1, cycles=draws - 1, cycle_epochs=0.03,
+        progress_bar=False,
     )  # fmt: skip
     result = predict(model, idata, x[:512], progress_bar=False)
     return int(result["posterior"].nbytes)

@@ -1,13 +1,14 @@
 """A step of ``sample_net`` on the CNN and on ResNet18, against the net's bare gradient.
 
-    python benchmarks/net_step.py [jax | torch] [CNN | ResNet18] [--preset steady]
+    python benchmarks/net_step.py [jax | torch] [CNN | ResNet18]
 
-The step is timed inside ``sample_net`` itself, with its noise, its wall and its statistics. The
+The step is timed inside ``sample_net`` itself, with its optimiser, its flights and its wall. The
 bare gradient is that of the cross-entropy alone, on batches of 64 random images, with BatchNorm in
 the same mode. The two take turns, and times are processor seconds.
 """
 
 import argparse
+import itertools
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,14 +17,14 @@ from unittest import mock
 
 import numpy as np
 
-from pp_bounded._run.driver import Chain
+from pp_bounded.models._pipeline.training import STRETCH, Training
 
 ROUNDS = {"CNN": 7, "ResNet18": 2}
 RNG = np.random.default_rng(0)
 X, Y = RNG.random((128, 28, 28, 1), np.float32), np.arange(128) % 10
 
 
-def in_jax(name: str, normalizes: bool) -> tuple[Callable[..., Any], Callable[[int], Any]]:
+def in_jax(name: str) -> tuple[Callable[..., Any], Callable[[int], Any]]:
     """A call of ``sample_net``, and a function that takes so many bare gradients."""
     import jax
     import optax
@@ -32,7 +33,7 @@ def in_jax(name: str, normalizes: bool) -> tuple[Callable[..., Any], Callable[[i
 
     key = jax.random.key(0)
     model = models.as_model(getattr(models, name)(key=key), batch_size=64)
-    network = ((normalizes and model._normalizing()) or model)._network
+    network = model._in_training(None, dropout=False, normalize=True)._network
 
     @jax.jit
     def descend(weights: Any, x: jax.Array, y: jax.Array, count: int) -> Any:
@@ -54,7 +55,7 @@ def in_jax(name: str, normalizes: bool) -> tuple[Callable[..., Any], Callable[[i
     )
 
 
-def in_torch(name: str, normalizes: bool) -> tuple[Callable[..., Any], Callable[[int], Any]]:
+def in_torch(name: str) -> tuple[Callable[..., Any], Callable[[int], Any]]:
     import torch
     from pyro_resnet import ResNet18
     from torch import nn
@@ -73,7 +74,7 @@ def in_torch(name: str, normalizes: bool) -> tuple[Callable[..., Any], Callable[
     else:
         net, x = ResNet18(), x.repeat(1, 3, 1, 1)
         net.fc = nn.Linear(512, 10)
-    model = as_model(net.train(normalizes), batch_size=64)
+    model = as_model(net, batch_size=64)
 
     def gradients(count: int) -> None:
         for rows in torch.randint(len(y), (count, 64)):
@@ -87,40 +88,45 @@ class Measured(BaseException):
     """Ends the run, past the pipeline's own handlers."""
 
 
-def compare(back_end: str, name: str, preset: str) -> None:
-    sample, gradients = {"jax": in_jax, "torch": in_torch}[back_end](name, preset == "cycles")
+def compare(back_end: str, name: str) -> None:
+    sample, gradients = {"jax": in_jax, "torch": in_torch}[back_end](name)
 
-    def timed(chain: Chain, *_: Any) -> None:
-        """In place of the driver. The first transitions compile, and begin a cycle."""
-        state, times = chain.advance(chain.state, 1), []
-        state = chain.advance(state, 1) if preset == "cycles" else state
-        steps = int(state.num_gradients)
+    def timed(_: Any, descent: Any, batches: Any, total: int, visit: Any, visits: int) -> None:
+        """In place of a cycle's loop. The first stretch compiles."""
+
+        def stretch() -> None:
+            loss = descent.advance(list(itertools.islice(batches, STRETCH)), np.full(STRETCH, 0.1))
+            visit(descent, 0.1)
+            assert np.isfinite([loss, float(next(iter(descent.trained.values())).sum())]).all()
+
+        stretch()
         gradients(1)
+        times = []
         for _ in range(ROUNDS[name]):
             began = time.process_time()
-            state = chain.codec.ready(chain.advance(state, 1))
+            stretch()
             middle = time.process_time()
-            gradients(steps)
+            gradients(STRETCH)
             times.append((middle - began, time.process_time() - middle))
-        assert np.isfinite(float(state.potential_energy))
-        step, bare = np.transpose(times) / steps
+        step, bare = np.transpose(times) / STRETCH
         print(
-            f"{back_end}, {name}, {preset}: a gradient takes {1e3 * np.median(bare):.1f} ms, and a "
-            f"step {np.median(step / bare):.2f} times that",
+            f"{back_end}, {name}: a gradient takes {1e3 * np.median(bare):.1f} ms, and a step "
+            f"{np.median(step / bare):.2f} times that",
             flush=True,
         )
         raise Measured
 
-    length = {"cycles": 1, "cycle_epochs": 500} if preset == "cycles" else {"num_samples": 15}
-    with mock.patch("pp_bounded._mixture.plan.run_chain", timed), suppress(Measured):
-        sample(preset=preset, progress_bar=False, **length)
+    no_trial = mock.patch(
+        "pp_bounded.models._pipeline.cycles._Cycling.pace", return_value=(0.06, 999)
+    )
+    with no_trial, mock.patch.object(Training, "_descend", timed), suppress(Measured):
+        sample(beta=1, progress_bar=False)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*")
-    parser.add_argument("--preset", choices=["cycles", "steady"], default="cycles")
     args = parser.parse_args()
     for back_end in [one for one in ("jax", "torch") if one in args.only] or ["jax", "torch"]:
         for name in [one for one in ROUNDS if one in args.only] or ROUNDS:
-            compare(back_end, name, args.preset)
+            compare(back_end, name)

@@ -2,44 +2,40 @@
 
     python benchmarks/nets.py --data-dir FOLDER --out FOLDER
 
-The data folder holds mnist/, fashion-mnist/ and uci/{airfoil,bikesharing}.csv. It needs the
-``pyro`` extra, huggingface_hub, safetensors and laplace-torch. Each finished piece is kept in
-``--out``, so a second call goes on from there. The means over the seeds are printed at the end.
+The data folder holds mnist/, fashion-mnist/, uci/{airfoil,bikesharing}.csv and
+clinc150/queries.csv.gz. It needs the extras ``pyro``, ``test-torch`` and ``benchmarks``. Each
+finished piece is kept in ``--out``, so a second call goes on from there. The means over the seeds
+are printed at the end.
 """
 
 import argparse
 import itertools
 import json
-import time
+import pickle
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
-from flax import nnx
-from net_tasks import BATCH_SIZE, TASKS, Rows, trainer
+from net_tasks import TASKS, Owner
+from scipy import special
 from scipy.optimize import minimize_scalar
 
 from pp_bounded import evaluation as ev
-from pp_bounded.models import Mode, as_model, best_draws, fit_posterior, predict, sample_net
+from pp_bounded.models import Mode, fit_posterior, predict
+from pp_bounded.models._pipeline.training import Training
 
-Predictor = Callable[[np.ndarray], xr.Dataset]
+Predictor = Callable[[str], xr.Dataset]
+"""From the name of a split to the predictions there."""
+
 MEMBERS = 5
-
-
-def scores(predictor: Predictor, rows: Rows) -> dict[str, float]:
-    found = predictor(rows[0])
-    if "probs" in found:
-        fit = ev.classification_metrics(found, rows[1])
-        return {"nll": fit.nll, "accuracy": fit.accuracy}
-    errors = ev.regression_metrics(found, rows[1], 0.9)
-    return {"nll": errors.nll, "rmse": errors.rmse, "coverage": errors.coverage}
+DIMS = ("chain", "draw", "input")
 
 
 def warmer(found: xr.Dataset, temperature: float) -> xr.Dataset:
@@ -50,152 +46,123 @@ def warmer(found: xr.Dataset, temperature: float) -> xr.Dataset:
 
 
 class Study:
-    """One task. Each method takes a seed, and gives a predictor and its cost in trainings."""
+    """One task. Each method takes a seed, and gives a predictor."""
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self.task = task = TASKS[name]
-        self.splits = task.splits(folder)
-        self.fit = trainer(task, self.splits.train)
-        net = task.net(nnx.Rngs(0))
-        self.model = as_model(net, likelihood=task.likelihood, batch_size=BATCH_SIZE)
-        self.net, self.run = cache(self._net), cache(self._run)
+    def __init__(self, owner: Owner, prefix: Path) -> None:
+        self.owner, self._prefix = owner, prefix
+        self.member = cache(lambda number: self.predictor(self.mode(number)))
 
-    @cached_property
-    def owners_settings(self) -> tuple[float, float]:
-        """The rate and the weight decay that do best on the held-out rows."""
-
-        def nll(settings: tuple[float, float]) -> float:
-            net = self.fit(self.task.net(nnx.Rngs(99)), 99, self.task.epochs, *settings)
-            return scores(self.predictor([self.mode(net)]), self.splits.held_out)["nll"]
-
-        return min(itertools.product((0.003, 0.01), (0.02, 0.2)), key=nll)
-
-    def _net(self, seed: int, member: int = 0) -> Any:
-        seed = MEMBERS * seed + member
-        return self.fit(
-            self.task.net(nnx.Rngs(seed)), seed, self.task.epochs, *self.owners_settings
-        )
-
-    def mode(self, net: Any) -> Mode:
-        """A regression's noise is the size of its residuals on the training data."""
-        mode = as_model(net, likelihood=self.task.likelihood).mode
-        if "sigma" in mode.weights:
-            error = scores(self.predictor(mode), self.splits.train)["rmse"]
-            mode.weights["sigma"] = np.float32(error)
-        return mode
-
-    def modes(self, seed: int, count: int) -> list[Mode]:
-        return [self.mode(self.net(seed, member)) for member in range(count)]
+    def mode(self, number: int) -> Mode:
+        path = Path(f"{self._prefix}-net-{number}.pickle")
+        if not path.exists():
+            path.write_bytes(pickle.dumps(self.owner.trained(number)))
+        return pickle.loads(path.read_bytes())
 
     def predictor(self, draws: Any) -> Predictor:
-        def predictions(x: np.ndarray) -> xr.Dataset:
-            found = predict(self.model, draws, x, batch_size=500, progress_bar=False)["predictions"]
+        @cache
+        def predictions(split: str) -> xr.Dataset:
+            x = self.owner.inputs(split)
+            found = predict(self.owner.model, draws, x, progress_bar=False)["predictions"]
             return found.to_dataset() if isinstance(found, xr.DataTree) else found
 
         return predictions
 
-    def trained(self, count: int, seed: int) -> tuple[Predictor, float]:
-        return self.predictor(self.modes(seed, count)), count - 1
+    def scores(self, found: xr.Dataset, split: str) -> dict[str, float]:
+        y = getattr(self.owner.splits, split)[1]
+        if "probs" in found:
+            fit = ev.classification_metrics(found, y)
+            return {"nll": fit.nll, "error": 1 - fit.accuracy}
+        errors = ev.regression_metrics(found, y, 0.9)
+        return {"nll": errors.nll, "error": errors.rmse, "coverage": errors.coverage}
 
-    def scaled(self, count: int, seed: int) -> tuple[Predictor, float]:
-        plain, held_out = self.trained(count, seed)[0], self.splits.held_out
-        found = plain(held_out[0])
-        best = minimize_scalar(
-            lambda t: scores(lambda _: warmer(found, t), held_out)["nll"], bounds=(0.3, 8)
-        )
-        return lambda x: warmer(plain(x), best.x), count - 1
+    def calibrated(self, *candidates: Predictor) -> Predictor:
+        """The candidate and the temperature that do best on the held-out rows."""
 
-    def _run(self, seed: int, count: int, held_out: bool, **options: Any) -> Any:
-        return sample_net(
-            self.model, *self.splits.train, key=jax.random.key(seed), modes=self.modes(seed, count),
-            held_out=self.splits.held_out if held_out else None, progress_bar=False, **options,
-        )  # fmt: skip
+        def nll(candidate: Predictor, temperature: float) -> float:
+            return self.scores(warmer(candidate("held_out"), temperature), "held_out")["nll"]
 
-    def sampled(self, count: int, held_out: bool, seed: int, **options: Any) -> Any:
-        idata = self.run(seed, count, held_out, **options)
-        region = idata["region"]
-        steps = region.sizes["chain"] * region.attrs["cycles"] * region.attrs["steps_per_cycle"]
-        rows = self.task.epochs * len(self.splits.train[1])
-        return self.predictor(idata), count - 1 + steps * BATCH_SIZE / rows
+        fits = {one: minimize_scalar(partial(nll, one), bounds=(0.3, 8)) for one in candidates}
+        chosen = min(fits, key=lambda one: fits[one].fun)
+        return lambda split: warmer(chosen(split), fits[chosen].x)
 
-    def best(self, count: int, seed: int) -> tuple[Predictor, float]:
-        idata = self.run(seed, 1, True)
-        count = min(count, idata["posterior"].sizes["draw"])
-        few = best_draws(self.model, idata, self.splits.held_out, count=count, progress_bar=False)
-        return self.predictor(few), self.sampled(1, True, seed)[1]
+    def ensemble(self, seed: int) -> Predictor:
+        members = [self.member(number) for number in self.owner.members(seed, MEMBERS)]
 
-    def further(self, seed: int) -> tuple[Predictor, float]:
-        net = self.fit(self.net(seed, 0), seed, 4 * self.task.epochs, *self.owners_settings)
-        return self.predictor(self.mode(net)), 4
+        def together(split: str) -> xr.Dataset:
+            parts = [one(split).drop_vars(["mode", "chain_weight", "chain"]) for one in members]
+            return xr.concat(parts, "chain")
 
-    def swag(self, seed: int) -> tuple[Predictor, float]:
-        """A training's length at each of two rates, of which the held-out rows choose one."""
-        found = []
-        for rate in (0.05, 0.01) if self.task.likelihood == "categorical" else (0.002, 0.0005):
+        return self.calibrated(together)
+
+    def checkpoint(self, seed: int) -> Predictor:
+        return self.member(self.owner.members(seed, MEMBERS)[0])
+
+    def _mode(self, seed: int) -> Mode:
+        return self.mode(self.owner.members(seed, MEMBERS)[0])
+
+    def sampled(self, seed: int, *, held_out: bool = True, **options: Any) -> Predictor:
+        return self.predictor(self.owner.sample(self._mode(seed), seed, held_out, **options))
+
+    def swag(self, seed: int) -> Predictor:
+        """A training's length at each of two rates."""
+        owner, found = self.owner, []
+        for rate in (0.05, 0.01) if owner.model.likelihood == "categorical" else (0.002, 0.0005):
             with suppress(FloatingPointError):
                 draws = fit_posterior(
-                    self.model, *self.splits.train, method="swag", key=jax.random.key(seed),
-                    modes=self.modes(seed, 1), swag_epochs=self.task.epochs, learning_rate=rate,
-                    num_draws=16, progress_bar=False,
+                    owner.model, *owner.given, method="swag", seed=seed, modes=self._mode(seed),
+                    swag_epochs=owner.steps * 64 / owner.rows, learning_rate=rate, num_draws=16,
+                    progress_bar=False,
                 )  # fmt: skip
-                found.append((scores(self.predictor(draws), self.splits.held_out)["nll"], draws))
-        return self.predictor(min(found, key=lambda pair: pair[0])[1]), 2
+                found.append(self.predictor(draws))
+        return self.calibrated(*found)
 
-    def laplace(self, seed: int) -> tuple[Predictor, float]:
-        """Of the last layer, by laplace-torch. The held-out rows choose the prior's precision."""
-        import torch
-        from laplace import Laplace
+    def laplace(self, seed: int) -> Predictor:
+        """Of the last layer, with Kronecker factors and the probit rule."""
+        mode = self._mode(seed)
+        last = cache(partial(self.owner.last_layer, mode))
+        features, outputs = last("train")
+        noise = float(mode.weights.get("sigma", 0))
+        probs = special.softmax(outputs, axis=1)
+        hessian = [[noise**-2]] if noise else np.diag(probs.mean(0)) - probs.T @ probs / len(probs)
+        of_inputs, inward = np.linalg.eigh(features.T @ features)
+        of_outputs, outward = np.linalg.eigh(hessian)
 
-        net, (x, y) = nnx.clone(self.net(seed, 0)), self.splits.train
-        net.eval()
-        kernel, bias = (np.array(p[...]) for p in (net.output.kernel, net.output.bias))
-        last, regression = torch.nn.Linear(*kernel.shape), self.task.likelihood == "gaussian"
-        last.load_state_dict({"weight": torch.tensor(kernel.T), "bias": torch.tensor(bias)})
-        noise = float(self.modes(seed, 1)[0].weights["sigma"]) if regression else 1.0
-        kind = "regression" if regression else "classification"
-        head = torch.nn.Sequential(torch.nn.Identity(), last)
-        fitted = Laplace(head, kind, "last_layer", "kron", sigma_noise=noise)
+        def predictions(precision: float, split: str) -> xr.Dataset:
+            features, outputs = last(split)
+            variances = 1 / (np.outer(of_inputs, of_outputs).clip(0) + precision)
+            spread = (features @ inward) ** 2 @ variances @ outward.T**2
+            if noise:
+                parts = {"mu": outputs, "sigma": np.sqrt(spread + noise**2)}
+                return xr.Dataset({n: (DIMS, part.reshape(1, 1, -1)) for n, part in parts.items()})
+            probs = special.softmax(outputs / np.sqrt(1 + np.pi / 8 * spread), axis=1)
+            return xr.Dataset({"probs": ((*DIMS, "class"), probs[None, None])})
 
-        def features(x: np.ndarray) -> Any:
-            return torch.tensor(np.asarray(net.features(x)))
+        return self.calibrated(*(cache(partial(predictions, p)) for p in np.logspace(-1, 4, 6)))
 
-        targets = torch.tensor(y)[:, None] if regression else torch.tensor(y).long()
-        rows = torch.utils.data.TensorDataset(features(x), targets)
-        fitted.fit(torch.utils.data.DataLoader(rows, 2000))
-
-        def predictions(precision: float, x: np.ndarray) -> xr.Dataset:
-            fitted.prior_precision = precision
-            parts, dims = (
-                [fitted(part) for part in features(x).split(250)],
-                ("chain", "draw", "input"),
-            )
-            if not regression:
-                return xr.Dataset(
-                    {"probs": ((*dims, "class"), torch.cat(parts).numpy()[None, None])}
-                )
-            mu, spread = (
-                torch.cat(one).numpy().reshape(1, 1, -1) for one in zip(*parts, strict=True)
-            )
-            return xr.Dataset({"mu": (dims, mu), "sigma": (dims, np.sqrt(spread + noise**2))})
-
-        tried = [partial(predictions, precision) for precision in np.logspace(-1, 4, 6).tolist()]
-        return min(tried, key=lambda one: scores(one, self.splits.held_out)["nll"]), 0
-
-    def methods(self) -> dict[str, Callable[[int], tuple[Predictor, float]]]:
-        return {
-            "checkpoint": partial(self.trained, 1),
-            "checkpoint, scaled": partial(self.scaled, 1),
-            "ensemble": partial(self.trained, MEMBERS),
-            "ensemble, scaled": partial(self.scaled, MEMBERS),
-            "sample_net": partial(self.sampled, 1, False),
-            "sample_net, held_out": partial(self.sampled, 1, True),
-            "sample_net, five modes, held_out": partial(self.sampled, MEMBERS, True),
-            "sample_net, no wall": partial(self.sampled, 1, False, radius=float("inf")),
-            "further training": self.further,
-            "SWAG": self.swag,
+    def methods(self) -> dict[str, Callable[[int], Predictor]]:
+        methods = {
+            "checkpoint": self.checkpoint,
+            "checkpoint, calibrated": lambda seed: self.calibrated(self.checkpoint(seed)),
+            "ensemble": self.ensemble,
+            "sample_net": self.sampled,
+            "sample_net, no wall": partial(self.sampled, beta=float("inf")),
+            "sample_net, no held_out": partial(self.sampled, held_out=False),
             "Laplace": self.laplace,
-            **{f"best {count}": partial(self.best, count) for count in (1, 2, 4, 8)},
         }
+        return methods | ({"SWAG": self.swag} if self.owner.in_jax else {})
+
+
+@contextmanager
+def counted_steps() -> Iterator[list[int]]:
+    """The length of each training that the library runs, its trials included."""
+    steps, descend = list[int](), Training._descend
+
+    def counted(training: Training, descent: Any, batches: Any, total: int, *rest: Any) -> None:
+        steps.append(total)
+        descend(training, descent, batches, total, *rest)
+
+    with mock.patch.object(Training, "_descend", counted):
+        yield steps
 
 
 def main() -> None:
@@ -208,21 +175,21 @@ def main() -> None:
     parser.add_argument("--split", choices=["test", "development"], default="test")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    warnings.filterwarnings("ignore", "Sampling did not help")
+    warnings.filterwarnings("ignore", "Sampling did not help|Without held_out")
 
     for name in args.tasks:
-        study = Study(name, args.data_dir)
+        study = Study(TASKS[name](args.data_dir), args.out / name)
         for seed, (method, run) in itertools.product(range(args.seeds), study.methods().items()):
             path = args.out / f"{args.split}-{name}-{seed}-{method}.json"
             if path.exists() or method not in (args.methods or [method]):
                 continue
-            began = time.process_time()
-            predictor, cost = run(seed)
-            row = {"task": name, "method": method, "seed": seed, "trainings": cost}
-            row |= {"seconds": time.process_time() - began}
-            row |= scores(predictor, getattr(study.splits, args.split))
-            if args.split == "test":
-                row |= {"shifted_nll": scores(predictor, study.splits.shifted)["nll"]}
+            with counted_steps() as steps:
+                predictor = run(seed)
+            row = {"task": name, "method": method, "seed": seed}
+            row["trainings"] = (
+                MEMBERS - 1 if method == "ensemble" else sum(steps) / study.owner.steps
+            )
+            row |= study.scores(predictor(args.split), args.split)
             path.write_text(json.dumps(row))
             print(*(f"{v:.4g}" if isinstance(v, float) else v for v in row.values()), flush=True)
 

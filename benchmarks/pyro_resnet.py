@@ -1,30 +1,8 @@
-"""A pretrained ResNet18 from Hugging Face, with only its last block sampled.
+"""ResNet18 in torch, and ImageNet's weights for it from Hugging Face, a download of 47 MB."""
 
-The ImageNet net gets a new head for scikit-learn's digits, enlarged to 32 pixels. The chain is
-short: this shows that the pipeline works at 4.7 million weights and what it costs, not how well it
-can do. Needs the ``pyro`` extra, huggingface_hub and safetensors; it downloads 47 MB.
-
-    python benchmarks/pyro_resnet.py
-"""
-
-import copy
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
-from sklearn.datasets import load_digits
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
-
-from pp_bounded import evaluation as ev
-from pp_bounded.models import GaussianPrior
-from pp_bounded.models.torch import as_model, as_predictor, sample_net
-
-TRAINING, TEST = slice(512), slice(512, 640)
 
 
 class Block(nn.Module):
@@ -67,59 +45,3 @@ def encoder() -> ResNet18:
     net.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     net.fc = nn.Identity()
     return net
-
-
-@torch.no_grad()
-def pretrained(x: Tensor, y: Tensor) -> nn.Module:
-    net = encoder()
-    fit = LogisticRegression(max_iter=1000).fit(net(x).numpy(), y.numpy())
-    net.fc = nn.Linear(512, 10)
-    net.fc.load_state_dict(
-        {"weight": torch.tensor(fit.coef_), "bias": torch.tensor(fit.intercept_)}
-    )
-    return net
-
-
-@contextmanager
-def timed(what: str) -> Iterator[None]:
-    begin = time.process_time()
-    yield
-    print(f"{what}: {time.process_time() - begin:.1f} s", flush=True)
-
-
-def main() -> None:
-    torch.set_num_threads(1)
-    digits = load_digits()
-    images, y = torch.tensor(digits.images[:, None] / 4 - 2).float(), torch.tensor(digits.target)
-    x = nn.functional.interpolate(images, 32, mode="bilinear").expand(-1, 3, -1, -1)
-    net = pretrained(x[TRAINING], y[TRAINING])
-    before = copy.deepcopy(net.state_dict())
-
-    model = as_model(net, layers="layer4.1")
-    model = model.replace(prior=GaussianPrior(0.02, center=model.weights))
-    print(model)
-    loader = DataLoader(TensorDataset(x[TRAINING], y[TRAINING]), 32, shuffle=True)
-    with timed("The curvature, and 70 steps for 6 draws"):
-        idata = sample_net(
-            model, loader, seed=0, num_steps=10, num_warmup=1, num_samples=6, thinning=1
-        )
-    print("Distance of the draws, in radii:", idata.sample_stats["distance"].values.round(2))
-
-    predictor = as_predictor(model, idata)
-    predictor(x[:1])
-    with timed("The checkpoint at 128 inputs"), torch.no_grad():
-        single = net(x[TEST]).softmax(-1)
-    with timed("All 6 draws at those inputs"):
-        mixture = predictor(x[TEST])
-    for name, probs in (("checkpoint", single), ("mixture", mixture.mean)):
-        accuracy = (probs.argmax(-1) == y[TEST]).float().mean()
-        nll = nn.functional.nll_loss(probs.log(), y[TEST])
-        print(f"{name}: accuracy {accuracy:.3f}, NLL {nll:.3f}")
-    flipped = predictor(x[TEST].transpose(2, 3))
-    auc = ev.ood_auc(mixture.total.numpy(), flipped.total.numpy())
-    print(f"Epistemic entropy {mixture.epistemic.mean():.4f}; AUC on transposed digits {auc:.3f}")
-    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
-
-
-if __name__ == "__main__":
-    main()

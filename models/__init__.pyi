@@ -7,14 +7,14 @@ from ._jax.architectures import ResNet18 as ResNet18
 from ._jax.model import NetModel as NetModel
 from ._jax.model import as_model as as_model
 from ._jax.pipeline import choose_settings as choose_settings
+from ._jax.pipeline import fine_tune as fine_tune
 from ._jax.pipeline import sample_net as sample_net
-from ._jax.training import fine_tune as fine_tune
-from ._jax.training import train as train
+from ._jax.pipeline import train as train
 from ._net.mode import Mode as Mode
 from ._net.priors import ConflictingPrior as ConflictingPrior
 from ._net.priors import GaussianPrior as GaussianPrior
-from ._pipeline.calibration import NoGainWarning as NoGainWarning
 from ._pipeline.calibration import best_draws as best_draws
+from ._pipeline.selection import NoGainWarning as NoGainWarning
 from ._prior_sets.fit_priors import fit_priors as fit_priors
 from ._prior_sets.refits import refit_conflict as refit_conflict
 from ._prior_sets.variational import fit_vi as fit_vi

@@ -23,7 +23,7 @@ class BackEnd:
         return self.api.sample_net(*arguments, **self.seed, progress_bar=False, **options)
 
     def sample_briefly(self, *arguments, **options):
-        short = {"num_warmup": 1, "num_samples": 3, "thinning": 1, "num_steps": 2}
+        short = {"cycles": 2, "cycle_epochs": 2, "beta": 0.1}
         return self.sample(*arguments, **short | options)
 
     def predict(self, *arguments, **options):

@@ -39,8 +39,8 @@ def net_model():
 
 
 def net(model, x=X, y=Y, **options):
-    sizes = {"modes": 2, "epochs": 3, "num_warmup": 2, "num_samples": 6, "thinning": 2}
-    options = sizes | {"chains_per_mode": 2, "num_steps": 2, "predict_at": X[:3]} | options
+    sizes = {"modes": 2, "epochs": 3, "cycles": 2, "cycle_epochs": 6, "chains_per_mode": 2}
+    options = sizes | {"predict_at": X[:3], "held_out": (-X, 1 - Y)} | options
     return sample_net(model, x, y, key=jax.random.key(0), progress_bar=False, **options)
 
 

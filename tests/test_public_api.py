@@ -22,7 +22,7 @@ TORCH_SIDE = {"pp_bounded.pyro": "pp_bounded", "pp_bounded.models.torch": "pp_bo
 MADE_BY_US = {"NetModel", "HDR", "LabelSet", "ConflictCheck", "Threshold"}
 UNNAMED_RESULTS = [
     "pp_bounded._run.diagnosis.Diagnosis",
-    "pp_bounded.models._pipeline.tuning.Choice",
+    "pp_bounded.models._pipeline.selection.Choice",
     "pp_bounded.models._serving.predictor.Prediction",
     "pp_bounded.evaluation._metrics.ClassificationMetrics",
     "pp_bounded.evaluation._metrics.RegressionMetrics",
@@ -122,8 +122,9 @@ def test_namesakes_differ_only_in_a_seed_for_the_key_and_in_how_data_and_nets_co
     for name, rest in calls(torch_side).items():
         if name != "as_predictor":
             same = rest.replace("seed", "key").replace(" y=None", " y")
-            only_jax = r" params=None,|, forward_mode_differentiation=False"
-            assert same == re.sub(only_jax, "", ours[name]).replace(" y=None", " y"), name
+            only_jax = r" params=None,|, train_fn=None|, forward_mode_differentiation=False"
+            own = re.sub(only_jax, "", ours[name]).replace("key=None, seed=None", "key")
+            assert same == own.replace(" y=None", " y"), name
 
 
 if __name__ == "__main__":

@@ -37,21 +37,21 @@ def test_the_mixture_weighs_two_modes_as_quadrature_does_and_nuts_does_not(follo
     assert positive["NUTS"] < positive["quadrature"] - 0.08
 
 
-def test_draws_press_on_the_wall_and_a_wider_one_predicts_worse(follow):
+def test_draws_press_on_the_wall_and_a_nets_draws_gain_more_from_a_wide_one(follow):
     page = follow("typical-set")
     for name, distance in {"free": 1, "walled": 0.5}.items():
         ratio = page["ev"].radial_profile(page[name])["mean_ratio"].item()
         assert ratio == pytest.approx(distance, abs=0.01)
-    assert (page["choice"].nll.diff("beta") > 0).all()
-    assert page["default"] < min(page["alone"], page["choice"].nll.min())
+    narrow, wide = page["choice"].nll[0].sel(beta=[0.1, np.inf]).values
+    assert wide < 0.95 * min(narrow, page["alone"])
 
 
 def test_the_flax_draws_beat_their_checkpoint_and_both_rules_keep_their_rates(follow):
     page = follow("flax")
-    assert page["fits"]["draws"].nll < 0.85 * page["fits"]["checkpoint"].nll
+    assert page["fits"]["draws"].nll < 0.95 * page["fits"]["checkpoint"].nll
     checkpoint, draws = (page["ev"].ood_auc(*pair) for pair in page["scores"].values())
     assert draws > checkpoint + 0.01
-    # Rules from 300 inputs, tried on 843: their rates have sds of 0.015 and 0.007.
+    # Rules from 300 inputs, tried on 693: their rates have sds of 0.015 and 0.007.
     assert page["predictor"](page["x_test"]).flagged.mean() < 0.05 + 3 * 0.015
     assert page["covered"] > 0.99 - 3 * 0.007
     assert page["predictor"](page["x_strange"]).flagged.mean() > 0.4

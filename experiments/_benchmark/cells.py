@@ -79,7 +79,7 @@ def scored(sources: Sources, fit: Fit, idata: InferenceData) -> Iterator[xr.Data
     entropy = ev.entropy(probs)
     scores = {"entropy": entropy["total"]}
     if probs.sizes["chain"] * probs.sizes["draw"] > 1:
-        scores |= {"mutual_information": entropy["epistemic"]}
+        scores["mutual_information"] = entropy["epistemic"]
     seconds = time.process_time() - begin
     metrics = ev.classification_metrics(probs.isel(input=slice(len(images.y))), images.y)
     attrs = {name: getattr(metrics, name) for name in ("accuracy", "nll", "ece")}

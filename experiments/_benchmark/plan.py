@@ -111,7 +111,7 @@ PRESETS = {
 }
 
 TUNED: dict[str, dict[str, Any]] = {
-    "laplace": {"curvature": "layers", "beta": 0.06},
+    "laplace": {"curvature": "fisher", "beta": 0.03},
     "knn": {"k": 1},
     "vim": {"share": 0.75},
     "gram": {"orders": 3, "image": True},
@@ -149,7 +149,8 @@ def options_of(method: str, budget: Budget) -> dict[str, Any]:
         "laplace_fixed": {"num_draws": each},
         "mala": chain,
         "lbmala_paper": chain,
-        "bounded_mala": {"cycles": budget.cycles, "cycle_epochs": budget.cycle_epochs},
+        # The modes were trained on these very rows, so the wide wall is safe.
+        "bounded_mala": {"beta": 1.0, "cycles": budget.cycles, "cycle_epochs": budget.cycle_epochs},
         "fine_tuned": tuning,
     }
     return options.get(method, {}) | TUNED.get(method, {})

@@ -9,7 +9,8 @@ import numpy as np
 
 from pp_bounded.experiments._data import LabeledImages
 from pp_bounded.models import CNN, GaussianPrior, NetModel, ResNet18, as_model
-from pp_bounded.models._pipeline.recipes import BATCH_SIZE, SGD
+from pp_bounded.models._net.data import BATCH_SIZE
+from pp_bounded.models._pipeline.training import SGD
 
 from .plan import CLOTHES, KNOWN_CLASSES, TRAINING_DIGITS, Budget
 

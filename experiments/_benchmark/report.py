@@ -198,12 +198,9 @@ def _add_scores(page: Page, rows: pd.DataFrame, name: str) -> None:
         caption = "The method's AUC minus the deep ensemble's by entropy, in the same seed."
         _table(page, scores, _AUCS, caption, paired_differences)
     column = _main_column(scores)
-    theirs = rows[rows["score"].isin(["fragility", "mutual_information"])]
-    others = {score: summary(part)[column] for score, part in theirs.groupby("score")}
-    if others:
-        headings = {str(score): (str(score).replace("_", " ").capitalize(), 3) for score in others}
-        caption = f"{_AUCS[column][0]}, by the two other scores that several draws allow."
-        _table(page, pd.DataFrame(others), headings, caption)
+    if len(theirs := rows[rows["score"] == "mutual_information"]):
+        caption = f"{_AUCS[column][0]}, by the score that several draws allow."
+        _table(page, summary(theirs), {column: ("Mutual information", 3)}, caption)
     fitted = scores.drop(
         index=[*NOVELTIES, "max_softmax", "energy"], level="method", errors="ignore"
     )

@@ -47,7 +47,7 @@ TRIALS = {
     **{f"multiswag-{rate}": _trial("multiswag", learning_rate=rate) for rate in (0.01, 0.03, 0.1)},
     **{
         f"laplace-{beta}": _trial("laplace", beta=beta, mode_weights="equal", num_draws=2)
-        for beta in (0.06, None)
+        for beta in (0.01, 0.03, 0.1)
     },
 }
 

@@ -1,35 +1,24 @@
 """Laplace draws and bounded chains around one mode of a classifier, at each distance β."""
 
-from dataclasses import replace
+import math
+import warnings
 from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
-from tqdm.auto import tqdm
+from jax.flatten_util import ravel_pytree
+from numpyro.infer import MCMC
 
+from pp_bounded import BoundedMALA, InexactWarning, to_inference_data
 from pp_bounded import evaluation as ev
-from pp_bounded._jax.start import Keys
-from pp_bounded._progress import heartbeat
-from pp_bounded._run.driver import run_chain
-from pp_bounded._run.schedule import Schedule
-from pp_bounded._run.store import Draws, Record
-from pp_bounded._sampler.options import Options
-from pp_bounded._sampler.sampler import Sampler
 from pp_bounded.experiments._data import LabeledImages
 from pp_bounded.models import Mode, NetModel, predict
-from pp_bounded.models._jax.pipeline import host_of
-from pp_bounded.models._pipeline.placing import Placer
 
-from .plan import LEAST_PROB, STEPS_PER_TRAJECTORY, Preset
+from .plan import LEAST_PROB, PRIOR_SD, STEPS_PER_TRAJECTORY, Preset
 
-_OPTIONS = Options(
-    beta=1.0,
-    region="ellipsoid",
-    curvature="fisher",
-    correction="none",
-    num_steps=STEPS_PER_TRAJECTORY,
-)
+# What the noise of batches may add to the mean loss of a row, in nats.
+_EXCESS_LOSS = 0.0025
 
 
 def scores(model: NetModel, draws: list[dict[str, Any]], test: LabeledImages) -> xr.Dataset:
@@ -49,7 +38,7 @@ def scores(model: NetModel, draws: list[dict[str, Any]], test: LabeledImages) ->
 
 
 class Sweep:
-    """One curvature, one step and one compiled chain serve every β, which only moves the wall."""
+    """One curvature and one step serve every β, which only moves the wall."""
 
     def __init__(
         self,
@@ -60,50 +49,53 @@ class Sweep:
         preset: Preset,
         key: jax.Array,
     ) -> None:
-        start_key, self._noise_key = jax.random.split(key)
-        self._model, self._test, length = model, test, preset.num_samples
-        self._schedule = Schedule(length, length, length // preset.num_draws)
-        data = model._labelled(*train, "The training data")
-        self._host = host_of(model, data, start_key)
-        # The step is the longest at which the mini-batches' noise does little harm.
-        placer = Placer(model, data, _OPTIONS, by_layers=False)
-        with heartbeat("Finding the curvature", shown=True):
-            self._placement = placer.place(mode, self._host)
+        self._key, self._noise_key = jax.random.split(key)
+        self._model, self._center, self._preset = model, mode.weights, preset
+        self._train, self._test = train, test
+        fitted = self._run(1, 1, None, beta=1.0, curvature="fisher", step_size=1e-9)
+        self._sds = {n: sd.values[0] for n, sd in to_inference_data(fitted)["scale"].items()}
 
     def at(self, beta: float) -> xr.DataTree:
         """The :func:`scores` of ``laplace`` and ``bounded``, with each draw's ``distance``."""
-        layout, region, groups = self._host.density.layout, self._placement.region, {}
-        noise = np.asarray(jax.random.normal(self._noise_key, (self._schedule.kept, layout.size)))
-        offsets = {"laplace": beta * noise, "bounded": self._chain(beta, noise[0])}
-        for method, rows in offsets.items():
-            draws = [layout.unflatten(region.position(row)) for row in rows]
-            distance = ("draw", np.sqrt(np.mean(rows**2, axis=1)))
-            groups[method] = scores(self._model, draws, self._test).assign(distance=distance)
+        center, unflatten = ravel_pytree(self._center)
+        sds, groups = ravel_pytree(self._sds)[0], {}
+        noise = jax.random.normal(self._noise_key, (self._preset.num_draws, len(center)))
+        # The chain starts at a Laplace draw. From the mode, a short one would score well merely by
+        # not having gone far.
+        start = center + 0.999 * min(beta, 1) * sds * noise[0] / np.sqrt(np.mean(noise[0] ** 2))
+        length = self._preset.num_samples
+        chain = self._run(
+            length, length // len(noise), unflatten(start), beta=beta, curvature=self._sds,
+            step_size=self._quiet_step(np.asarray(sds)),
+        )  # fmt: skip
+        if to_inference_data(chain)["sample_stats"]["diverging"].any():
+            raise FloatingPointError(f"The chain at β = {beta:g} blew up. Try another seed.")
+        bounded = jax.vmap(lambda draw: ravel_pytree(draw)[0])(chain.get_samples())
+        for method, rows in {"laplace": center + beta * sds * noise, "bounded": bounded}.items():
+            distance = ("draw", np.sqrt(np.mean(np.square((rows - center) / sds), axis=1)))
+            found = scores(self._model, [unflatten(row) for row in rows], self._test)
+            groups[method] = found.assign(distance=distance)
         return xr.DataTree.from_dict(groups)
 
-    def _chain(self, beta: float, noise: np.ndarray) -> np.ndarray:
-        """Whitened offsets from the mode.
+    def _quiet_step(self, sds: np.ndarray) -> float:
+        """The longest step, in Laplace sds, at which the noise of batches does little harm.
 
-        The chain starts at a Laplace draw. From the mode, a short one would score well merely by
-        not having gone far.
+        With k weights that the data inform, N rows, batches of B and L steps of ε to a trajectory,
+        that noise adds an energy of ε²LkN / 4B. It may be neither more than the thermal energy,
+        k/2, nor more than ``_EXCESS_LOSS`` a row.
         """
-        schedule, annulus = self._schedule, self._placement.fit.annulus
-        placement = self._placement._replace(
-            region=self._placement.region._replace(radius=beta * annulus),
-            offset=0.999 * min(beta, 1) * annulus * noise / np.linalg.norm(noise),
-        )
+        informed, rows = np.clip(1 - (sds / PRIOR_SD) ** 2, 0, 1).sum(), len(self._train.y)
+        budget = min(2 / rows, 4 * _EXCESS_LOSS / max(informed, 1))
+        return math.sqrt(min(self._model.batch_size or rows, rows) * budget / STEPS_PER_TRAJECTORY)
 
-        def keep(_: int, state: Any) -> Record:
-            if state.diverging:
-                raise FloatingPointError(f"The chain at β = {beta:g} blew up. Try another seed.")
-            return {"draws": {"offset": state.point.offset}}
-
-        draws = Draws((1, schedule.kept), None)
-        with (
-            tqdm(total=schedule.length, desc=f"β = {beta:g}") as bar,
-            self._host.chain(Sampler.of(_OPTIONS), placement, schedule, 0, 1) as chain,
-        ):
-            # The random numbers that MCMC would draw from this key.
-            state = replace(chain.state, rng_key=Keys.of(self._host.key).chain)
-            run_chain(chain._replace(state=state), schedule, draws, 0, keep, bar)
-        return draws.read(slice(0, schedule.kept))["draws"]["offset"][0]
+    def _run(self, length: int, thinning: int, start: Any, **settings: Any) -> MCMC:
+        # A test on all the rows would cost more than the trajectory, and the report says so.
+        with warnings.catch_warnings(action="ignore", category=InexactWarning):
+            kernel = BoundedMALA(
+                self._model, center=self._center, region="ellipsoid", correction="none",
+                num_steps=STEPS_PER_TRAJECTORY, adapt_step_size=False, adapt_mass_matrix=False,
+                **settings,
+            )  # fmt: skip
+            mcmc = MCMC(kernel, num_warmup=length, num_samples=length, thinning=thinning)
+            mcmc.run(self._key, *self._train, init_params=start)
+        return mcmc

@@ -5,20 +5,40 @@ mask serves a whole batch.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass, fields
 from typing import Any
 
 import jax
-import numpy as np
 
 from pp_bounded._arguments import positive
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded.models._jax.model import NetModel
+from pp_bounded.models._jax.network import SEED
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.layers import belongs, check_layers
 from pp_bounded.models._net.mode import Arrays, Mode
+from pp_bounded.models._pipeline.training import Training
 
 from .task import Task, mixture
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Dropping(NetModel):
+    """In training, it drops a share ``rate`` of the units that these ``kernels`` read."""
+
+    kernels: list[str]
+    rate: float
+
+    def masked(self, weights: Arrays, seed: Any) -> Arrays:
+        keys, masked = jax.random.split(jax.random.key(seed), len(self.kernels)), dict(weights)
+        for name, key in zip(self.kernels, keys, strict=True):
+            kept = jax.random.bernoulli(key, 1 - self.rate, _mask_shape(self, name))
+            masked[name] = weights[name] * kept / (1 - self.rate)
+        return masked
+
+    def _output(self, weights: Arrays, frozen: Arrays, inputs: Inputs, *, y: Any = None) -> Any:
+        masked = self.masked(weights, frozen[SEED]) if SEED in frozen else weights
+        return super()._output(masked, frozen, inputs, y=y)
 
 
 def dropout(
@@ -31,21 +51,15 @@ def dropout(
     model = task.model
     if positive("rate", rate, "The paper's is 0.3.") >= 1:
         raise ValueError(f"rate is the share of units to drop, so it must be under 1, not {rate}.")
-    shapes = {name: _mask_shape(model, name) for name in _kernels(model, task.data.inputs, layers)}
-
-    def masks(generator: np.random.Generator, count: int) -> Arrays:
-        return {
-            name: (generator.random((count, *shape)) >= rate) / np.float32(1 - rate)
-            for name, shape in shapes.items()
-        }
-
-    chains = []
-    for number in range(len(task.wanted.given)):
-        draw_masks = partial(masks, task.generator(number))
-        weights, frozen = task.train(number, optimizer, draw_masks)
-        drawn = draw_masks(task.num_draws).items()
-        masked = [{name: weights[name] * m[i] for name, m in drawn} for i in range(task.num_draws)]
-        chains.append([Mode(weights | part, frozen) for part in masked])
+    own = {field.name: getattr(model, field.name) for field in fields(model) if field.init}
+    dropping = _Dropping(**own, kernels=_kernels(model, task.data.inputs, layers), rate=rate)
+    training = Training(task.epochs, optimizer=optimizer, progress_bar=task.progress_bar)
+    masked, chains = dropping._jit(_Dropping.masked), []
+    for number, given in enumerate(task.wanted.given):
+        start = given or task.wanted.start
+        weights, frozen = training.run(dropping, task.data, task.generator(number, 0), start)
+        seeds = task.generator(number).integers(2**31, size=task.num_draws)
+        chains.append([Mode(masked(weights, seed), frozen) for seed in seeds])
     return mixture(chains)
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy.special import softmax
@@ -10,43 +11,40 @@ from tqdm.auto import tqdm
 
 from pp_bounded._arguments import one_of, positive
 from pp_bounded._io.inference_data import InferenceData
+from pp_bounded._jax.host import Host
 from pp_bounded._mixture.weights import log_evidence
-from pp_bounded.models._jax.pipeline import host_of
-from pp_bounded.models._jax.training import constrained
+from pp_bounded._sampler.options import Options
 from pp_bounded.models._net.mode import NOISE_SITE, Mode
-from pp_bounded.models._pipeline.placing import Placer
-from pp_bounded.models._pipeline.recipes import PRESETS
+from pp_bounded.models._pipeline.training import as_mode
 
 from .task import Task, mixture
 
 
 def laplace(
-    task: Task, *, curvature: Any = "auto", beta: float | None = 1.0, mode_weights: str = "evidence"
+    task: Task, *, curvature: Any = "auto", beta: float = 1.0, mode_weights: str = "evidence"
 ) -> InferenceData:
-    """Draws lie at β times the distance of the approximation's own; None is sample_net's rule."""
+    """Draws lie at β times the distance of the approximation's own."""
     one_of("mode_weights", mode_weights, ("evidence", "equal"))
-    model, settings = task.model, {"curvature": curvature}
-    if beta is not None:
-        settings["beta"] = positive("beta", beta, "The approximation's own is 1.")
-    placer = Placer.of(model, task.data, PRESETS["steady"], settings)
-    shared = host_of(model, task.data, task.method_key(0))
-    layout = shared.density.layout
+    model, beta = task.model, positive("beta", beta, "The approximation's own is 1.")
+    options, key = Options(beta=beta, curvature=curvature), jax.random.key(task.seed(0))
+    data, binder = task.data.settled(), None
 
     chains, evidences = [], []
     modes = tqdm(task.modes(), desc="Laplace", unit="mode", disable=not task.progress_bar)
     for number, mode in enumerate(modes):
-        host = shared.for_mode(number, frozen=mode.frozen)
-        region, scale, fit, *_ = placement = placer.place(mode, host)
+        host = Host.of(model, (data,), {"frozen": mode.frozen}, key, binder=binder)
+        binder, layout = host.binder, host.density.layout
+        region, scale, *_ = placement = host.place(options, mode.weights)
         if placement.faults and placement.faults.singular:
             raise ValueError(
                 f"The curvature at mode {number + 1} is singular or not finite, so it has no "
                 'Laplace approximation. Try curvature="fisher", or train it again.'
             )
-        chain, generator, share = [], task.generator(number), float(region.radius / fit.annulus)
+        chain, generator = [], task.generator(number)
         for _ in range(task.num_draws):
-            offset = jnp.asarray(share * generator.standard_normal(layout.size), layout.dtype)
-            values = mode.frozen | layout.split(region.center + scale.times(offset))
-            chain.append(Mode(constrained(model, values).weights, mode.frozen))
+            offset = jnp.asarray(beta * generator.standard_normal(layout.size), layout.dtype)
+            values = layout.split(region.center + scale.times(offset))
+            chain.append(Mode(as_mode(model, values).weights, mode.frozen))
         chains.append(chain)
         if mode_weights == "evidence":
             potential = host.energies(np.asarray(region.center)[None])[0][0]

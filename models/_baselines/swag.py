@@ -3,18 +3,22 @@
 import math
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from pp_bounded._arguments import positive, whole
 from pp_bounded._io.inference_data import InferenceData
-from pp_bounded._jax.layout import Layout
-from pp_bounded.models._jax.stochastic import shuffled_batches
-from pp_bounded.models._jax.training import OptaxDescent, constrained, statistics_at
 from pp_bounded.models._net.mode import Mode
-from pp_bounded.models._pipeline.recipes import SGD
-from pp_bounded.models._pipeline.training import Training
+from pp_bounded.models._pipeline.training import (
+    SGD,
+    Training,
+    as_mode,
+    batch_size_of,
+    with_statistics,
+)
 
 from .task import Task, mixture
 
@@ -55,29 +59,25 @@ def swag(
     beta: float = 1.0,
 ) -> InferenceData:
     model, data = task.model, task.data
-    batch_size = min(model.batch_size or data.size, data.size)
+    batch_size = batch_size_of(model, data)
     rank, beta = whole("rank", rank, 2), positive("beta", beta, "SWAG's own is 1.")
     optimizer = SGD(positive("learning_rate", learning_rate, "The paper's is 0.01."), momentum=0.9)
     if positive("swag_epochs", swag_epochs, "Try 10.") * data.size <= batch_size:
         raise ValueError("SWAG needs at least two steps to find a spread. Raise swag_epochs.")
-    layout = Layout.of(model.weights)
+    flat, unflatten = ravel_pytree(model.weights)
     training = Training(swag_epochs, optimizer=optimizer, progress_bar=task.progress_bar)
 
     def draws(number: int, mode: Mode) -> Iterator[Mode]:
-        iterates, generator = Iterates(layout.size, rank), task.generator(number)
-        key = task.method_key(number)
-        training.run(
-            OptaxDescent, model, data, key, mode, visits=max(rank, math.ceil(swag_epochs)),
-            visit=lambda weights: iterates.add(np.asarray(layout.flatten(weights))),
-        )  # fmt: skip
-        batches = shuffled_batches(key, data.size, batch_size)
+        iterates, generator = Iterates(flat.size, rank), task.generator(number)
+
+        def collect(descent: Any, _: float) -> None:
+            iterates.add(np.asarray(ravel_pytree(descent.trained)[0]))
+
+        training.run(model, data, generator, mode, collect, max(rank, math.ceil(swag_epochs)))
         for _ in range(task.num_draws):
-            position = iterates.mean + beta * iterates.deviation(generator)
-            values = mode.frozen | layout.split(jnp.asarray(position, layout.dtype))
-            if model._learns_statistics:
-                # The mode's statistics do not fit weights that SGD has carried away from it.
-                yield constrained(model, values | statistics_at(model, values, data, batches))
-            else:
-                yield Mode(constrained(model, values).weights, mode.frozen)
+            position = jnp.asarray(iterates.mean + beta * iterates.deviation(generator), flat.dtype)
+            draw = Mode(as_mode(model, unflatten(position)).weights, mode.frozen)
+            # The mode's statistics do not fit weights that SGD has carried away from it.
+            yield with_statistics(model, draw, data, batch_size) if model._changes_buffers else draw
 
     return mixture([list(draws(number, mode)) for number, mode in enumerate(task.modes())])

@@ -1,20 +1,16 @@
 """What every method of :func:`fit_posterior` is given, and how it hands back its draws."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded.models._jax.model import NetModel
-from pp_bounded.models._jax.stochastic import generator_of
-from pp_bounded.models._jax.training import OptaxDescent
 from pp_bounded.models._net.data import Data
-from pp_bounded.models._net.mode import Arrays, Mode
-from pp_bounded.models._pipeline.modes import Modes, with_fitted_noise
+from pp_bounded.models._net.mode import Mode
+from pp_bounded.models._pipeline.modes import Modes, has_own_noise, with_fitted_noise
 from pp_bounded.models._pipeline.training import Training
 from pp_bounded.models._serving.draws import groups_of_chains
 
@@ -23,34 +19,29 @@ from pp_bounded.models._serving.draws import groups_of_chains
 class Task:
     model: NetModel
     data: Data
-    key: jax.Array
+    entropy: list[int]
     wanted: Modes
     epochs: float | None
     num_draws: int
     progress_bar: bool
 
-    def method_key(self, number: int) -> jax.Array:
-        return jax.random.fold_in(jax.random.fold_in(self.key, 1), number)
+    def generator(self, number: int, stream: int = 1) -> np.random.Generator:
+        """A mode's own. Its training has the stream 0."""
+        return np.random.default_rng([*self.entropy, stream, number])
 
-    def generator(self, number: int) -> np.random.Generator:
-        return generator_of(jax.random.fold_in(jax.random.fold_in(self.key, 2), number))
+    def seed(self, number: int) -> int:
+        return int(self.generator(number, 2).integers(2**31))
 
     def modes(self) -> list[Mode]:
         """The same for every method, under the same key."""
-        return [
-            self.train(number) if mode is None else with_fitted_noise(self.model, mode, self.data)
-            for number, mode in enumerate(self.wanted.given)
-        ]
-
-    def train(
-        self, number: int, optimizer: Any = None, masks: Callable[[int], Arrays] = lambda count: {}
-    ) -> Mode:
-        """A mode that is given is where training starts."""
-        key = jax.random.fold_in(jax.random.fold_in(self.key, 0), number)
-        rate = self.wanted.learning_rate if optimizer is None else None
-        training = Training(self.epochs, None, rate, optimizer, self.progress_bar)
-        start = self.wanted.given[number] or self.wanted.start
-        return training.run(partial(OptaxDescent, masks=masks), self.model, self.data, key, start)
+        model, data, modes = self.model, self.data, []
+        training = Training(self.epochs, progress_bar=self.progress_bar)
+        for number, mode in enumerate(self.wanted.given):
+            mode = mode or self.wanted.trained(model, data, training, self.generator(number, 0))
+            modes.append(
+                mode if has_own_noise(model, mode) else with_fitted_noise(model, mode, data)
+            )
+        return modes
 
 
 def mixture(

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pp_bounded._arguments import whole
-
-from .checks import check_key
+from pp_bounded._arguments import jax_key, whole
 
 _CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
 _ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
@@ -159,7 +157,7 @@ class _ResidualBlock(nnx.Module):
 
 
 def _rngs(key: jax.Array) -> nnx.Rngs:
-    check_key(key)
+    jax_key(key, None)
     return nnx.Rngs(key)
 
 

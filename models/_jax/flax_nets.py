@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays
 
 from .network import Leaf, Network, assemble, name_of
@@ -19,12 +20,7 @@ def from_module(module: Any) -> tuple[Network, Arrays]:
     module.eval()
     graphdef, state = nnx.split(module)
 
-    norms = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.BatchNorm)]
-    for norm in norms:
-        # Without momentum, the stored statistics are those of the last batch alone.
-        norm.use_running_average, norm.momentum = False, 0.0
-    normalize = partial(_normalize, nnx.graphdef(module)) if norms else None
-
+    has_norms = any(isinstance(node, nnx.BatchNorm) for _, node in nnx.iter_graph(module))
     nodes = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
     leaves = [
         Leaf(
@@ -38,7 +34,8 @@ def from_module(module: Any) -> tuple[Network, Arrays]:
     while isinstance(first, nnx.Sequential) and first.layers:
         first = first.layers[0]
     signature, treedef = inspect.signature(first), jax.tree.structure(state)
-    network, arrays = assemble(partial(_evaluate, graphdef), normalize, signature, treedef, leaves)
+    calls = partial(_evaluate, graphdef), partial(_train, graphdef), has_norms
+    network, arrays = assemble(calls, signature, treedef, leaves)
     return replace(network, merge=partial(nnx.merge, graphdef)), arrays
 
 
@@ -57,6 +54,16 @@ def _evaluate(graphdef: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
     return output
 
 
-def _normalize(graphdef: Any, state: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+def _train(graphdef: Any, state: Any, key: Any, normalize: bool, inputs: Inputs) -> tuple[Any, Any]:
     module = nnx.merge(graphdef, state)
-    return module(*args, **kwargs), nnx.state(module)
+    for number, (_, node) in enumerate(list(nnx.iter_graph(module))):
+        if normalize and isinstance(node, nnx.BatchNorm):
+            # Without momentum, the stored statistics are those of the last batch alone.
+            node.use_running_average, node.momentum = False, 0.0
+        elif key is not None and isinstance(node, nnx.RngKey):
+            keys = jax.random.split(jax.random.fold_in(key, number), node.shape or 1)
+            node.set_value(keys.reshape(node.shape))
+        elif key is not None and hasattr(node, "deterministic"):
+            # A layer that is handed its random numbers at each call cannot have any here.
+            node.deterministic = getattr(node, "rngs", True) is None
+    return module(*inputs.args, **inputs.kwargs), nnx.state(module)

@@ -11,8 +11,9 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
+from pp_bounded._jax import backend
 from pp_bounded._jax.sharding import rows_sharded_like
-from pp_bounded.models._net.library import Adam, Library, refuse_site
+from pp_bounded.models._net.library import Library, refuse_site
 from pp_bounded.models._net.mode import PLATE
 
 
@@ -51,9 +52,11 @@ def _in_support(predicted: dist.Distribution, y: np.ndarray) -> np.ndarray | Non
         return np.asarray(support(y))
 
 
-def _adam(at: Adam, gradient: Any, rate: Any, shares: Any, decay: float) -> Adam:
-    first, second = 0.9 * at.first + 0.1 * gradient, decay * at.second + (1 - decay) * gradient**2
-    return Adam(at.position - rate * shares * first / (jnp.sqrt(second) + 1e-5), first, second)
+def _normal(seed: Any, like: dict[str, Any]) -> dict[str, Any]:
+    """Drawn as one vector, because each call would be compiled by itself."""
+    ends = np.cumsum([value.size for value in like.values()])
+    parts = jnp.split(jax.random.normal(jax.random.key(seed), (ends[-1],)), ends[:-1])
+    return {name: part.reshape(like[name].shape) for name, part in zip(like, parts, strict=True)}
 
 
 JAX = Library(
@@ -74,7 +77,9 @@ JAX = Library(
     in_support=_in_support,
     without_sites=_NoSites,
     map=jax.lax.map,
-    adam=_adam,
+    normal=_normal,
+    value_and_gradient=lambda function, at: jax.value_and_grad(function)(at),
+    backend=lambda _: backend.JAX,
     spread_like=rows_sharded_like,
     unwraps_dicts=False,
     fixed_shapes=True,

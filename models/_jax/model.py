@@ -1,7 +1,7 @@
 """A JAX net, a prior and a likelihood as an ordinary NumPyro model."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,12 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.infer import MCMC
 
+from pp_bounded import BoundedMALA, to_inference_data
 from pp_bounded._jax.sharding import compiler_sharded
-from pp_bounded.models._net.data import Data, Inputs, from_arrays
-from pp_bounded.models._net.mode import Arrays
+from pp_bounded._memory import check_fits
+from pp_bounded.models._net.data import Data, Fresh, Inputs, from_arrays
+from pp_bounded.models._net.likelihoods import initial_noise
+from pp_bounded.models._net.mode import NOISE_SITE, Arrays
 from pp_bounded.models._net.mode import Mode as Mode
-from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel, Cut
+from pp_bounded.models._net.model import BaseModel, Cut
 from pp_bounded.models._net.outputs import outline, probe_inputs
 from pp_bounded.models._net.priors import Prior
 
@@ -22,6 +26,7 @@ from .cutting import cut, each_draw
 from .layer_inputs import visit_layers
 from .library import JAX
 from .network import Network, from_function
+from .training import OptaxDescent, joined
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,16 +43,49 @@ class NetModel(BaseModel[Network]):
         return jnp.asarray(value, float if jnp.issubdtype(like.dtype, jnp.floating) else like.dtype)
 
     def _read(self, x: Any, y: Any, *, scan: bool = True) -> Data:
+        if callable(x):
+            return self._from_epochs(x, y)
         # A scan happens only while tracing, so it is always affordable.
         return compiler_sharded(from_arrays(JAX, self._network.signature, x, y, scan=True))
 
+    def _from_epochs(self, epoch: Callable[[jax.Array], Any], y: Any) -> Data:
+        """The rows of one epoch, and a way to read more. Each shape would be compiled anew."""
+        if y is not None:
+            raise TypeError("A function's batches bring their own targets. Leave y out.")
+
+        def batches(seed: Any) -> Iterator[Data]:
+            for batch in epoch(jax.random.key(seed)):
+                pair = (
+                    batch if isinstance(batch, tuple | list) and len(batch) == 2 else (batch, None)
+                )
+                yield from_arrays(JAX, self._network.signature, *pair, scan=True)
+
+        first, held = list[Data](), 0
+        for batch in batches(0):
+            first.append(batch)
+            held += sum(array.nbytes for array in batch.inputs.arrays)
+            if len(first) % 100 == 0:
+                check_fits(held, "Joining an epoch's batches", "Let the function end after one.")
+        if len({tuple(a.shape[1:] for a in batch.inputs.arrays) for batch in first}) != 1:
+            raise ValueError("The function must give some batches, with all rows of one shape.")
+        size = first[0].size
+
+        def read(_: Any, generator: np.random.Generator) -> Iterator[Data]:
+            return (batch for batch in batches(generator.integers(2**31)) if batch.size == size)
+
+        return joined(first)._replace(batch_size=size, fresh=Fresh(read))
+
     def _placed(self, data: Data, predicted: Any) -> Data:
         y, weights = data.y, data.weights
-        return Data(
-            data.inputs.map(jnp.asarray),
-            None if y is None else jnp.asarray(y),
-            None if weights is None else jnp.asarray(weights, float),
+        return data._replace(
+            inputs=data.inputs.map(jnp.asarray),
+            y=None if y is None else jnp.asarray(y),
+            weights=None if weights is None else jnp.asarray(weights, float),
         )
+
+    def _digest(self, data: Data) -> Any:
+        arrays = [*data.inputs.arrays, *([] if data.y is None else [jnp.asarray(data.y)])]
+        return arrays[0] if len(arrays) == 1 else arrays
 
     def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """Compiled once, and freed with the model."""
@@ -90,21 +128,36 @@ class NetModel(BaseModel[Network]):
         gradients = zip(sorted(weights), jaxpr.outvars, strict=True)
         return [name for name, gradient in gradients if id(gradient) not in reached]
 
-    def _pullback(self, weights: Arrays, frozen: Arrays, inputs: Inputs) -> tuple[Any, Any]:
-        logits, pull = jax.vjp(lambda w: self._output(w, frozen, inputs).astype(float), weights)
-        return logits, lambda cotangent: pull(cotangent)[0]
-
     def _cut(self, frozen: Arrays, batch: Inputs) -> Cut | None:
         key = "cut", tuple((array.shape[1:], array.dtype) for array in batch.arrays)
         if key not in self._compiled:
             self._compiled[key] = cut(self._output, self.mode, self._network.sites, batch)
         return self._compiled[key]
 
-    def _normalizing(self) -> "NetModel | None":
-        if self._network.normalize is not None and "normalizing" not in self._compiled:
-            network = self._network.on_batch_statistics()
-            self._compiled["normalizing"] = replace(self, _network=network)
-        return self._compiled.get("normalizing")
+    def _fresh_weights(self, generator: np.random.Generator) -> Arrays:
+        """Every layer, sampled or not."""
+        weights = self._jit(_initial_weights)(generator.integers(2**31), self._values)
+        if self._learns_noise:
+            weights[NOISE_SITE] = jnp.asarray(initial_noise(JAX, self.sigma), float)
+        return weights
+
+    def _in_training(self, data: Data, *, dropout: bool, normalize: bool) -> "NetModel":
+        if self._head or self._network.train is None or not (dropout or normalize):
+            return self
+        if (key := ("training", dropout, normalize)) not in self._compiled:
+            network = replace(self._network, dropout=dropout, normalize=normalize)
+            self._compiled[key] = replace(self, _network=network)
+        return self._compiled[key]
+
+    def _descent(self, *arguments: Any) -> OptaxDescent:
+        return OptaxDescent(self, *arguments)
+
+    def _mcmc(
+        self, data: Data, mode: Mode, seed: int, kernel: Arrays, lengths: Arrays, shown: bool
+    ) -> Any:
+        mcmc = MCMC(BoundedMALA(self, center=mode.weights, **kernel), **lengths, progress_bar=shown)
+        mcmc.run(jax.random.key(seed), data.settled(), frozen=mode.frozen)
+        return to_inference_data(mcmc)
 
     def _statistics(self, mode: Mode, inputs: Any, batches: np.ndarray) -> Arrays:
         return mode.frozen | self._jit(_average_statistics)(
@@ -113,13 +166,15 @@ class NetModel(BaseModel[Network]):
 
     @property
     def _learns_statistics(self) -> bool:
-        return self._network.normalize is not None and len(self._moments) == len(
-            self._network.sites
-        )
+        return self._changes_buffers
 
     def _check(self, x: Any, y: Any) -> None:
         """Let the model see the data's values once; compiled code hides them."""
         self._labelled(x, y, "The data")
+
+
+def _initial_weights(model: NetModel, seed: jax.Array, present: Arrays) -> Arrays:
+    return model._network.initial_weights(jax.random.key(seed), present)
 
 
 def _average_statistics(model: NetModel, values: Arrays, inputs: Inputs, rows: jax.Array) -> Arrays:
@@ -135,11 +190,13 @@ def as_model(
     *,
     likelihood: str | Callable[..., Any] = "categorical",
     sigma: Any = None,
-    prior: Prior = STANDARD_NORMAL,
+    prior: Prior | None = None,
     layers: str | Sequence[str] | None = None,
     batch_size: int | None = None,
     class_weight: Any = None,
     class_axis: int | None = None,
+    pretrained: Any = None,
+    train_fn: Callable[..., Any] | None = None,
 ) -> NetModel:
     """Turn a net into a NumPyro model ``model(x, y=None)``. The net itself is left unchanged.
 
@@ -154,13 +211,17 @@ def as_model(
         sigma: The noise's sd if it is known, or the prior under which it is learned as the
             site ``sigma``; by default LogNormal(0, 1). Given with a likelihood of your own, the
             sd is that function's second argument.
-        prior: The prior of the sampled weights. Unless it is given, ``sample_net``'s default recipe
-            takes it from the trained net, and all else takes N(0, 1).
+        prior: The prior of the sampled weights. Without one, ``sample_net``'s cycles take theirs
+            from the trained net, and all else takes N(0, 1).
         layers: The layers to sample; by default all. The others keep their values.
         batch_size: Subsample the data in batches of this size.
         class_weight: The weights of the classes in the loss that the net was trained on: one for
             each class, class → weight, or ``"balanced"``. Only their ratios count.
         class_axis: The axis of the output that holds the classes, where shapes do not show it.
+        pretrained: The module or the params from which the net was fine-tuned. The wall and the
+            default prior are then centred on them, in units of what the fine-tuning changed.
+        train_fn: For a function, its form in training, ``train_fn(params, key, x)``, with dropout
+            on. An NNX module needs none.
 
     Example:
         >>> from pp_bounded.models import MLP
@@ -170,13 +231,17 @@ def as_model(
     """
     nnx = sys.modules.get("flax.nnx")
     if nnx is not None and isinstance(net, nnx.Module):
-        if params is not None:
-            raise TypeError("An NNX module holds its own weights: leave params out.")
+        if params is not None or train_fn is not None:
+            raise TypeError(
+                "An NNX module has its own weights and modes. Drop params and train_fn."
+            )
         from .flax_nets import from_module
 
         network, values = from_module(net)
+        base = None if pretrained is None else from_module(pretrained)[1]
     elif callable(net) and params is not None:
-        network, values = from_function(net, params)
+        network, values = from_function(net, params, train_fn)
+        base = None if pretrained is None else from_function(net, pretrained)[1]
     else:
         raise TypeError(
             f"net must be an NNX module, or a function with its params; got {type(net).__name__}"
@@ -185,5 +250,5 @@ def as_model(
         )
     return NetModel._of(
         network, values, likelihood, sigma, prior=prior, layers=layers, batch_size=batch_size,
-        class_weight=class_weight, class_axis=class_axis,
+        class_weight=class_weight, class_axis=class_axis, pretrained=base,
     )  # fmt: skip

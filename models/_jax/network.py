@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +29,9 @@ _AFTER_ACTIVATION = (
 # Where a call keeps its program. From JAX 0.12, softmax has a derivative of its own.
 _CALLED = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
+SEED = "dropout seed"
+"""Among the arrays that a net in training is given, the whole number that seeds this step."""
+
 
 class Leaf(NamedTuple):
     """A leaf of a net's tree. One without a ``name`` is a constant, whatever its type."""
@@ -44,24 +47,28 @@ class Network:
 
     Attributes:
         evaluate: ``(tree, *args, **kwargs) -> output``, in evaluation mode.
-        normalize: As that, but with BatchNorm on the batch's own statistics. It also returns a
-            tree that holds them. None if there are none to update.
+        train: ``(tree, key, normalize, inputs) -> (output, tree)``, with dropout if there is a key,
+            and with BatchNorm on the batch's own statistics, which the new tree holds. It is None
+            for a function that has no such form.
         treedef: Rebuilds the tree from its leaves.
         names: The name of each leaf; None for a leaf that is no array.
         constants: By position, the leaves that are no floating-point arrays.
-        factors: By which some arrays are multiplied, as under dropout.
         merge: Makes the user's module of the tree.
+        dropout: Whether it is called in training, with dropout.
+        normalize: And with BatchNorm on each batch's own statistics.
     """
 
     evaluate: Callable[..., Any]
-    normalize: Callable[..., Any] | None
+    train: Callable[..., Any] | None
+    has_norms: bool
     signature: inspect.Signature
     treedef: Any
     names: tuple[str | None, ...]
     constants: Mapping[int, Any]
     sites: Mapping[str, Site]
-    factors: Arrays = field(default_factory=dict)
     merge: Callable[[Any], Any] = lambda tree: tree
+    dropout: bool = False
+    normalize: bool = False
 
     @property
     def aliases(self) -> Mapping[str, str]:
@@ -94,6 +101,9 @@ class Network:
 
     def apply(self, arrays: Arrays, inputs: Inputs) -> Any:
         """The output, with the net's convolutions as it wrote them."""
+        key = jax.random.key(arrays[SEED]) if self.dropout and SEED in arrays else None
+        if self.train and (self.normalize or key is not None):
+            return logits_in(self.train(self._tree(arrays), key, self.normalize, inputs)[0])
         return logits_in(self.evaluate(self._tree(arrays), *inputs.args, **inputs.kwargs))
 
     def before_activation(self, arrays: Arrays, inputs: Inputs) -> jax.Array | None:
@@ -104,15 +114,10 @@ class Network:
             None if logits is None or logits.size != output.size else logits.reshape(output.shape)
         )
 
-    def on_batch_statistics(self) -> "Network":
-        """This net, with BatchNorm on each batch's own statistics."""
-        normalize: Any = self.normalize
-        return replace(self, evaluate=lambda *args, **kwargs: normalize(*args, **kwargs)[0])
-
     def batch_statistics(self, arrays: Arrays, inputs: Inputs) -> Arrays:
         def run(arrays: Arrays, inputs: Inputs) -> Arrays:
-            assert self.normalize is not None
-            tree = self.normalize(self._tree(arrays), *inputs.args, **inputs.kwargs)[1]
+            assert self.train is not None
+            tree = self.train(self._tree(arrays), None, True, inputs)[1]
             leaves, fixed = zip(self.names, jax.tree.leaves(tree), strict=True), self.optional
             return {n: leaf for n, leaf in leaves if n and n not in self.sites and n not in fixed}
 
@@ -137,30 +142,38 @@ class Network:
         return weights
 
     def _tree(self, arrays: Arrays) -> Any:
-        arrays = arrays | {name: arrays[name] * factor for name, factor in self.factors.items()}
         return self.treedef.unflatten(
             arrays[name] if name in arrays else self.constants[i]  # type: ignore[index]
             for i, name in enumerate(self.names)
         )
 
 
-def from_function(apply_fn: Callable[..., Any], params: Any) -> tuple[Network, Arrays]:
+def from_function(
+    apply_fn: Callable[..., Any], params: Any, train_fn: Any = None
+) -> tuple[Network, Arrays]:
     """Name the leaves of ``params``. Of Linen's collections, only "params" holds weights."""
     collections = isinstance(params, Mapping) and "params" in params
     with_paths, treedef = jax.tree.flatten_with_path(params)
-    leaves = []
+    leaves, switched = [], []
     for path, leaf in with_paths:
         is_weight = not collections or name_of(path[:1]) == "params"
         name = name_of(path[1:] if collections and is_weight else path) or "weights"
         # Equinox's layers keep the switch for evaluation mode in a leaf of this name.
         switch = leaf is False and name_of(path[-1:]) == "inference"
         leaves.append(Leaf(name, True if switch else leaf, is_weight))
-    return assemble(apply_fn, None, _signature_after_params(apply_fn), treedef, leaves)
+        switched.append(switch)
+
+    def train(tree: Any, key: Any, normalize: bool, inputs: Inputs) -> tuple[Any, Any]:
+        pairs = zip(jax.tree.leaves(tree), switched, strict=True)
+        tree = jax.tree.unflatten(treedef, [False if switch else leaf for leaf, switch in pairs])
+        return train_fn(tree, key, *inputs.args, **inputs.kwargs), tree
+
+    calls = apply_fn, train_fn and train, False
+    return assemble(calls, _signature_after_params(apply_fn), treedef, leaves)
 
 
 def assemble(
-    evaluate: Callable[..., Any],
-    normalize: Callable[..., Any] | None,
+    calls: tuple[Callable[..., Any], Any, bool],
     signature: inspect.Signature,
     treedef: Any,
     leaves: Iterable[Leaf],
@@ -184,7 +197,7 @@ def assemble(
             sites[name] = _site(name, leaf.shape)
     if not sites:
         raise ValueError("The net has no floating-point arrays of weights, so nothing to sample.")
-    return Network(evaluate, normalize, signature, treedef, tuple(names), constants, sites), arrays
+    return Network(*calls, signature, treedef, tuple(names), constants, sites), arrays
 
 
 def name_of(path: tuple[Any, ...]) -> str:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from .library import Library
 
+BATCH_SIZE = 64
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
 _VALUES_PER_SCAN = 2**20
@@ -66,20 +68,91 @@ class Data(NamedTuple):
         y: The targets, if there are any.
         weights: How much each row, or each of a row's targets, counts; None if all count once.
         batch_size: That of the loader from which the rows came.
+        fresh: Reads the rows anew, if they are augmented or a batch does not keep their order.
     """
 
     inputs: Any
     y: Any = None
     weights: Any = None
     batch_size: int | None = None
+    fresh: "Fresh | None" = None
 
     @property
     def size(self) -> int:
         return self.inputs.rows
 
+    @property
+    def reread(self) -> bool:
+        """Whether each batch must bring its own targets, since ``y`` might not match its inputs."""
+        return self.fresh is not None and not isinstance(self.inputs, Inputs)
+
     def take(self, rows: Any) -> "Data":
+        if self.fresh and self.reread:
+            (batch,) = self.fresh([np.arange(self.size)[rows]], None)
+            return batch
+        return self._with_inputs(self.inputs.take(rows), rows)
+
+    def part(self, rows: np.ndarray) -> "Data":
+        """As ``take``, but inputs that are not in memory stay where they are."""
+        if isinstance(self.inputs, Inputs):
+            return self.take(rows)
+        part, fresh = self._with_inputs(_Part(self.inputs, rows), rows), self.fresh
+        if fresh is None:
+            return part
+        return part._replace(fresh=Fresh(lambda asked, rng: fresh([rows[r] for r in asked], rng)))
+
+    def settled(self) -> "Data":
+        """With one reading for good, as a density needs."""
+        return self.take(slice(None)) if self.reread else self._replace(fresh=None)
+
+    def _with_inputs(self, inputs: Any, rows: Any) -> "Data":
         y, weights = (None if part is None else part[rows] for part in (self.y, self.weights))
-        return Data(self.inputs.take(rows), y, weights)
+        return Data(inputs, y, weights)
+
+
+@dataclass(frozen=True)
+class Fresh:
+    """``read`` gives an epoch's batches, with their targets, from the rows that each should hold.
+
+    Unless it is ``in_order``, a batch may have them in another order, or be of other rows.
+    """
+
+    read: Callable[[list[np.ndarray], Any], Iterator[Data]]
+    in_order: bool = False
+
+    def __call__(self, rows: list[np.ndarray], generator: Any) -> Iterator[Data]:
+        return self.read(rows, generator)
+
+    def then(self, change: Callable[[Data], Data]) -> "Fresh":
+        return Fresh(lambda *asked: map(change, self.read(*asked)), self.in_order)
+
+
+class _Part(NamedTuple):
+    whole: Any
+    chosen: np.ndarray
+
+    @property
+    def rows(self) -> int:
+        return len(self.chosen)
+
+    def take(self, rows: Any) -> Inputs:
+        return self.whole.take(np.atleast_1d(self.chosen[rows]))
+
+
+def with_row_weights(data: Data, weights: Any) -> Data:
+    if (fresh := data.fresh) is None:
+        return data._replace(weights=weights)
+    if not fresh.in_order:
+        raise ValueError(
+            "These batches do not keep their rows in order, so the rows' weights cannot follow "
+            "them. Weigh the classes with class_weight, or give a loader that keeps the order."
+        )
+
+    def read(asked: list[np.ndarray], generator: Any) -> Iterator[Data]:
+        for rows, batch in zip(asked, fresh(asked, generator), strict=True):
+            yield batch._replace(weights=weights[rows])
+
+    return data._replace(weights=weights, fresh=Fresh(read, in_order=True))
 
 
 def is_array(value: Any) -> bool:

@@ -3,17 +3,9 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-
-
-class Adam(NamedTuple):
-    """A flat vector, with the running means of its gradients and of their squares."""
-
-    position: Any
-    first: Any
-    second: Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +28,9 @@ class Library:
         in_support: Whether each value is possible; None if that depends on the net's output.
         without_sites: A context in which declaring a site is an error.
         map: Applies a function to each entry of a vector in turn, and stacks the results.
-        adam: One step from an ``Adam``, a gradient, a rate, each entry's share of that rate, and
-            the decay of the squares. It may use up the first two.
+        normal: Standard normal noise like each of a dict's arrays, from a whole number as the seed.
+        value_and_gradient: Of a function from one array to a number, at an array.
+        backend: The sampler's ``Backend`` for arrays like the given one.
         spread_like: The first array, with its rows spread over devices as the second's are.
         unwraps_dicts: Whether a net gets the only array of a dict in place of that dict.
         fixed_shapes: Whether each new shape of batch costs a compilation.
@@ -60,7 +53,9 @@ class Library:
     in_support: Callable[[Any, np.ndarray], np.ndarray | None]
     without_sites: Callable[[], AbstractContextManager[Any]]
     map: Callable[[Callable[[Any], Any], Any], Any]
-    adam: Callable[[Adam, Any, Any, Any, float], Adam]
+    normal: Callable[[Any, dict[str, Any]], dict[str, Any]]
+    value_and_gradient: Callable[[Callable[[Any], Any], Any], tuple[Any, Any]]
+    backend: Callable[[Any], Any]
     spread_like: Callable[[Any, Any], Any]
     unwraps_dicts: bool
     fixed_shapes: bool

@@ -270,10 +270,20 @@ def are_weights(values: np.ndarray) -> bool:
     return bool(np.isfinite(values).all() and values.min() >= 0 and values.max() > 0)
 
 
+class Balanced:
+    """``"balanced"`` for rows that are read anew: the counts are those of the first reading."""
+
+    totals: Any = None
+
+
 def _class_weights(xp: Any, class_weight: Any, totals: Any) -> Any:
     """``totals`` says how often each class occurs."""
     count = totals.shape[-1]
-    if isinstance(class_weight, str):
+    if isinstance(class_weight, Balanced):
+        totals = class_weight.totals = (
+            totals if class_weight.totals is None else class_weight.totals
+        )
+    if isinstance(class_weight, str | Balanced):
         return xp.sum(totals, axis=-1, keepdims=True) / xp.where(totals > 0, totals, xp.inf)
     if isinstance(class_weight, dict) and set(class_weight) <= set(range(count)):
         return xp.asarray([float(class_weight.get(label, 1)) for label in range(count)])

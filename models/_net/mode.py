@@ -51,6 +51,9 @@ def check_arrays(
             "a model of the same net, with the same layers sampled."
         )
     for name, value in given.items():
+        # A model has one noise until its data show that there are several targets.
+        if name == NOISE_SITE and (np.ndim(value), np.ndim(expected[name])) == (1, 0):
+            continue
         if tuple(np.shape(value)) != tuple(np.shape(expected[name])):
             raise ValueError(
                 f"{what} has {name!r} of shape {tuple(np.shape(value))}, but the model's has shape "

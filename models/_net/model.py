@@ -15,7 +15,7 @@ import numpy as np
 from pp_bounded._arguments import whole
 
 from . import likelihoods, outputs
-from .data import Data, Inputs, as_rows, inputs_of
+from .data import Data, Inputs, as_rows, inputs_of, with_row_weights
 from .layers import belongs, check_layers
 from .library import Library
 from .mode import (
@@ -28,9 +28,9 @@ from .mode import (
     check_arrays,
     count_of,
 )
-from .priors import DefaultPrior, Moments, Prior, Site, check_prior
+from .priors import GaussianPrior, Moments, Prior, Site, check_prior, spreads_of
 
-STANDARD_NORMAL = DefaultPrior()
+STANDARD_NORMAL = GaussianPrior()
 
 
 class Net(Protocol):
@@ -54,6 +54,10 @@ class Net(Protocol):
 
     @property
     def signature(self) -> Signature: ...
+
+    @property
+    def has_norms(self) -> bool:
+        """Whether it has layers, such as BatchNorm, whose statistics training can renew."""
 
     def has_channels_first(self, ndim: int) -> bool:
         """Whether, by its library's custom, an output with so many axes may have them first."""
@@ -97,11 +101,12 @@ class BaseModel(ABC, Generic[AnyNet]):
     _values: Arrays
     likelihood: Any
     sigma: Any
-    prior: Prior
+    prior: Prior | None
     layers: Any
     batch_size: int | None
     class_weight: Any
     class_axis: int | None
+    pretrained: Arrays | None = None
     _observed: outputs.Observed = field(default_factory=outputs.Observed)
     _head: Callable[[Arrays, Arrays, Any], Any] | None = None
     _moments: dict[str, Moments] = field(init=False)
@@ -123,10 +128,15 @@ class BaseModel(ABC, Generic[AnyNet]):
             raise ValueError(
                 f"The model needs the name {clash[0]!r} itself. Rename the net's array."
             )
+        if rest.get("pretrained") is not None:
+            rest["pretrained"] = _matched(library, rest["pretrained"], values, network.sites)
         return cls(network, values | learned, likelihood, sigma, **rest)
 
     def __post_init__(self) -> None:
-        check_prior(self.prior, "prior")
+        if self.prior is not None:
+            check_prior(self.prior, "prior")
+        if self._learns_noise and (shape := self._values[NOISE_SITE].shape) != self.sigma.shape():
+            object.__setattr__(self, "sigma", self.sigma.expand(shape).to_event())
         if self.batch_size is not None:
             whole("batch_size", self.batch_size)
         if self.class_axis is not None:
@@ -143,7 +153,10 @@ class BaseModel(ABC, Generic[AnyNet]):
             chosen = {s for n, s in network.aliases.items() if any(belongs(n, k) for k in layers)}
             object.__setattr__(self, "layers", layers)
         sites = {name: site for name, site in network.sites.items() if name in chosen}
-        object.__setattr__(self, "_moments", self.prior._moments(sites))
+        object.__setattr__(self, "_moments", (self.prior or STANDARD_NORMAL)._moments(sites))
+        if self.prior is None and self.pretrained:
+            spreads = self._spreads(self._values)
+            self._moments.update({n: spreads[n] for n in sites if n in self.pretrained})
         class_weight = likelihoods.checked_class_weight(self._likelihood, self.class_weight)
         object.__setattr__(self, "class_weight", class_weight)
 
@@ -156,7 +169,8 @@ class BaseModel(ABC, Generic[AnyNet]):
         """
         frozen, checked = self._checked_frozen(frozen, "frozen"), isinstance(x, Data)
         data = x if checked else self._weighted(self._read(x, y, scan=False), sample_weight)
-        self._run(data, frozen, None if data.y is None else self.batch_size, checked=checked)
+        batch_size = None if data.y is None else self.batch_size
+        self._run(data.settled(), frozen, batch_size, checked=checked)
 
     @property
     def weights(self) -> Arrays:
@@ -220,6 +234,10 @@ class BaseModel(ABC, Generic[AnyNet]):
         """The data in the types and places from which batches are taken fastest."""
 
     @abstractmethod
+    def _digest(self, data: Data) -> Any:
+        """What a checkpoint knows the data by. It is a part of the format."""
+
+    @abstractmethod
     def _jit(self, function: Callable[..., Any]) -> Any:
         """``function(self, …)`` for repeated calls that need no gradient."""
 
@@ -252,28 +270,40 @@ class BaseModel(ABC, Generic[AnyNet]):
         """The sampled arrays to which no gradient of the output leads."""
 
     @abstractmethod
-    def _pullback(self, weights: Arrays, frozen: Arrays, inputs: Inputs) -> tuple[Any, Any]:
-        """The logits, and a function from a cotangent of them to the weights' gradient."""
-
-    @abstractmethod
     def _cut(self, frozen: Arrays, batch: Inputs) -> Cut | None:
         """The net cut above its frozen layers, for batches of this size, if that can be done."""
 
     @abstractmethod
-    def _normalizing(self) -> Self | None:
-        """This model with BatchNorm on each batch's own statistics; None if it has no such form."""
+    def _fresh_weights(self, generator: np.random.Generator) -> Arrays:
+        """All that a training from scratch trains, newly initialised."""
+
+    @abstractmethod
+    def _in_training(self, data: Data, *, dropout: bool, normalize: bool) -> Self:
+        """This model with its dropout on, and with BatchNorm on each batch's own statistics."""
+
+    @abstractmethod
+    def _descent(self, *arguments: Any) -> Any:
+        """The trainer's ``Descent``."""
+
+    @abstractmethod
+    def _mcmc(
+        self, data: Data, mode: Mode, seed: int, kernel: Arrays, lengths: Arrays, shown: bool
+    ) -> Any:
+        """Inference data of a chain of ``BoundedMALA`` around a mode, by the host's ``MCMC``."""
 
     @abstractmethod
     def _statistics(self, mode: Mode, inputs: Any, batches: np.ndarray) -> Arrays:
-        """The mode's frozen arrays, with BatchNorm's statistics averaged over these batches.
-
-        Unlike running averages, they owe nothing to earlier weights, however short the run.
-        """
+        """The mode's frozen arrays, with BatchNorm's statistics averaged over these batches."""
 
     @property
     @abstractmethod
     def _learns_statistics(self) -> bool:
-        """Whether training from a mode updates BatchNorm."""
+        """Whether ``train`` updates BatchNorm when it goes on from a mode."""
+
+    @property
+    def _changes_buffers(self) -> bool:
+        """Whether a training may give its end other frozen arrays than its start had."""
+        return self._network.has_norms and len(self._moments) == len(self._network.sites)
 
     def _arrays(self, weights: Arrays, frozen: Arrays) -> Arrays:
         return frozen | weights
@@ -281,23 +311,13 @@ class BaseModel(ABC, Generic[AnyNet]):
     # The statements of the model.
 
     def _run(
-        self,
-        data: Data,
-        frozen: Arrays,
-        batch_size: int | None,
-        *,
-        checked: bool = True,
-        network: Any = None,
+        self, data: Data, frozen: Arrays, batch_size: int | None, *, checked: bool = True
     ) -> None:
-        """Training shares these, with a ``network`` of its own, so that it has the same density."""
         library, weights = self._library, {}
         for name, (mean, sd) in self._moments.items():
             like = self._values[name]
-            flat = math.isinf(sd)
-            prior = library.dist.Normal(
-                self._cast(mean, like), 1.0 if flat else sd, validate_args=False
-            ).expand(like.shape)
-            weights[name] = library.sample(name, (prior.mask(False) if flat else prior).to_event())
+            prior = library.dist.Normal(self._cast(mean, like), sd, validate_args=False)
+            weights[name] = library.sample(name, prior.expand(like.shape).to_event())
         if self._learns_noise:
             weights[NOISE_SITE] = library.sample(NOISE_SITE, self.sigma)
 
@@ -307,9 +327,11 @@ class BaseModel(ABC, Generic[AnyNet]):
             rows = slice(None) if batch_size is None and len(indices) == data.size else indices
             inputs = self._placed(Data(data.inputs), None).inputs.take(rows)
             unchecked = None if checked else data.y
-            predicted = self._targets(weights, frozen, inputs, y=unchecked, network=network)
+            predicted = self._targets(weights, frozen, inputs, y=unchecked)
             if unchecked is not None:
-                data = self._placed(self._with_targets(data, predicted), predicted)
+                data = self._placed(
+                    self._with_targets(data, predicted, self.class_weight), predicted
+                )
             y, counts = (None if part is None else part[rows] for part in (data.y, data.weights))
             self._observe(predicted, y, counts)
 
@@ -339,13 +361,11 @@ class BaseModel(ABC, Generic[AnyNet]):
             )
         return values if values.ndim == 1 else xp.sum(xp.reshape(values, (len(y), -1)), axis=1)
 
-    def _targets(
-        self, weights: Arrays, frozen: Arrays, x: Any, *, y: Any = None, network: Any = None
-    ) -> Any:
+    def _targets(self, weights: Arrays, frozen: Arrays, x: Any, *, y: Any = None) -> Any:
         """The targets' distribution under one setting of the net. ``y`` may show the class axis."""
         inputs = inputs_of(self._library, self._network.signature, x)[0]
         sigma = weights[NOISE_SITE] if self._learns_noise else self.sigma
-        output = self._output(weights, frozen, inputs, y=y, network=network)
+        output = self._output(weights, frozen, inputs, y=y)
         predicted = self._likelihood.distribution(output, sigma)
         if tuple(predicted.batch_shape[:1]) != (inputs.rows,):
             raise ValueError(
@@ -357,13 +377,17 @@ class BaseModel(ABC, Generic[AnyNet]):
             return likelihoods.tempered(self._library, predicted, frozen[CALIBRATION])
         return predicted
 
-    def _output(
-        self, weights: Arrays, frozen: Arrays, inputs: Inputs, *, y: Any = None, network: Any = None
-    ) -> Any:
+    def _own_output(self, weights: Arrays, frozen: Arrays, inputs: Inputs) -> Any:
+        """The output as the net gives it, which is what its owner's loss takes."""
+        if self._head is not None:
+            return self._output(weights, frozen, inputs)
+        return self._network(self._arrays(weights, frozen), inputs)
+
+    def _output(self, weights: Arrays, frozen: Arrays, inputs: Inputs, *, y: Any = None) -> Any:
         """The net's output; of a classifier, the logits, with the classes last."""
         if self._head is not None:
             return self._head(weights, {name: frozen[name] for name in self.frozen}, inputs.args)
-        network, observed = network or self._network, self._observed
+        network, observed = self._network, self._observed
         arrays = self._arrays(weights, frozen)
         if observed.inputs is None:
             observed.inputs = outputs.outline(inputs)
@@ -374,7 +398,8 @@ class BaseModel(ABC, Generic[AnyNet]):
             output = network(arrays, inputs)
             if isinstance(self.likelihood, str):
                 _check_array(output)
-            if observed.activation not in (None, "none"):
+            # A last layer that could be bypassed, and is not there now, is left out in training.
+            if observed.activation not in (None, "none") and not observed.bypassed:
                 output = outputs.inverted(self._library, str(observed.activation), output)
         if self.likelihood != "categorical" or output.ndim < 3:
             return output
@@ -423,20 +448,40 @@ class BaseModel(ABC, Generic[AnyNet]):
         """Data whose targets fit the likelihood. Unless ``weighted``, each counts once or never."""
         if isinstance(x, Data):
             return x
-        data = self._read(x, y)
+        return self._checked(
+            self._weighted(self._read(x, y), sample_weight), name, weighted=weighted
+        )
+
+    def _checked(self, data: Data, name: str, *, weighted: bool = True) -> Data:
         if data.y is None:
             raise ValueError(
                 f"{name} has no targets. Give y, or batches that end with them or name them labels."
             )
-        data = self._weighted(data, sample_weight) if weighted else data._replace(weights=None)
-        found = []
+        classes, found = self.class_weight if weighted else None, []
+        classes = likelihoods.Balanced() if isinstance(classes, str) else classes
 
         def check() -> None:
-            predicted = self._targets(*self.mode, data.inputs.take(slice(2)), y=data.y)
-            found.extend([self._with_targets(data, predicted, weighted=weighted), predicted])
+            found.append(self._targets(*self.mode, data.inputs.take(slice(2)), y=data.y))
+
+        def prepared(rows: Data) -> Data:
+            rows = rows if weighted else rows._replace(weights=None)
+            return self._placed(self._with_targets(rows, like, classes), like)
 
         self._dry_run(check)
-        return self._placed(*found)
+        (like,) = found
+        return prepared(data)._replace(fresh=data.fresh and data.fresh.then(prepared))
+
+    def _for_targets(self, data: Data) -> Self:
+        """With a noise for each target, if there are several and one noise is learned."""
+        shape = tuple(data.y.shape[1:])
+        shared = self._learns_noise and not self.sigma.shape()
+        if not (shared and self.likelihood == "gaussian" and len(shape) == 1):
+            return self
+        if shape not in self._compiled:
+            noise = self._values[NOISE_SITE]
+            values = self._values | {NOISE_SITE: noise * self._cast(np.ones(shape), noise)}
+            self._compiled[shape] = dataclasses.replace(self, _values=values)
+        return self._compiled[shape]
 
     def _weighted(self, data: Data, sample_weight: Any) -> Data:
         if sample_weight is None:
@@ -452,12 +497,11 @@ class BaseModel(ABC, Generic[AnyNet]):
                 f"sample_weight must hold a finite weight for each of the {data.size} rows, none "
                 f"negative and not all zero. It has shape {tuple(weights.shape)}."
             )
-        return data._replace(weights=weights)
+        return with_row_weights(data, weights)
 
-    def _with_targets(self, data: Data, predicted: Any, *, weighted: bool = True) -> Data:
+    def _with_targets(self, data: Data, predicted: Any, class_weight: Any) -> Data:
         """Check all the targets against one batch's distribution, and weigh each."""
         y = given = self._values_or_tracer(data.y)
-        class_weight = self.class_weight if weighted else None
         soft = y.ndim > 2 and self.likelihood == "categorical" and y.ndim == predicted.logits.ndim
         if soft and y.shape[1] > 1 and y.shape[-1] > 1:
             y = y.__array_namespace__().moveaxis(y, self._class_axis(y.shape), -1)
@@ -489,6 +533,13 @@ class BaseModel(ABC, Generic[AnyNet]):
     def _checked_mode(self, mode: Any, what: str) -> Mode:
         """A :class:`Mode`, or its weights alone, as a complete mode that fits this model."""
         weights, frozen = mode if isinstance(mode, Mode) else (mode, None)
+        if isinstance(weights, Mapping) and self._learns_noise and self.sigma.shape():
+            # A mode with one noise serves a model that has one for each target.
+            ones = self._library.xp.ones_like(self._values[NOISE_SITE])
+            weights = {
+                name: self._cast(value, ones) * ones if name == NOISE_SITE else value
+                for name, value in weights.items()
+            }
         check_arrays(weights, self.weights, what)
         mode = Mode(
             self._like_own(weights), self._checked_frozen(frozen, f"The frozen part of {what}")
@@ -514,6 +565,16 @@ class BaseModel(ABC, Generic[AnyNet]):
         own = self._values | {CALIBRATION: self._values[next(iter(self._moments))]}
         return {name: self._cast(value, own[name]) for name, value in arrays.items()}
 
+    def _spreads(self, weights: Arrays) -> dict[str, Moments]:
+        """The centre and the unit of each sampled array, about which a wall's β is measured."""
+        on_host = self._library.on_host({name: weights[name] for name in self._moments})
+        spreads = spreads_of(on_host, self.pretrained or {})
+        return {n: Moments(self._cast(mean, weights[n]), sd) for n, (mean, sd) in spreads.items()}
+
+    @property
+    def _was_fine_tuned(self) -> bool:
+        return bool(self.pretrained) or len(self._moments) < len(self._network.sites)
+
     @property
     def _likelihood(self) -> likelihoods.Likelihood:
         return likelihoods.likelihood_of(self._library, self.likelihood)
@@ -537,6 +598,30 @@ class BaseModel(ABC, Generic[AnyNet]):
             raise TypeError(
                 f"model must come from {package}.as_model(net); got {type(model).__name__}."
             )
+
+
+def _matched(library: Library, base: Arrays, values: Arrays, sites: Collection[str]) -> Arrays:
+    """The pretrained value of each array that has one, whose name may lack the net's prefix."""
+    found = {}
+    for name in sites:
+        parts = name.split(".")
+        whole = (".".join(parts[first:]) for first in range(max(1, len(parts) - 1)))
+        own = next((base[ending] for ending in whole if ending in base), None)
+        if own is not None and tuple(own.shape) == tuple(values[name].shape):
+            found[name] = library.numpy(own).astype(library.numpy(values[name]).dtype, copy=False)
+    if not found:
+        raise ValueError(
+            f"pretrained has none of the net's arrays, such as {next(iter(sites))!r}. Give the "
+            "same architecture, with the weights from which it was fine-tuned."
+        )
+    check_finite(library, found, sites, "pretrained")
+    if all(np.array_equal(own, library.numpy(values[name])) for name, own in found.items()):
+        raise ValueError(
+            "pretrained has the net's present weights. Give those from before the fine-tuning: "
+            "load them again, or copy them first, since training changes a net in place. For "
+            "adapters on a frozen net, leave it out."
+        )
+    return found
 
 
 def _check_array(output: Any) -> Any:

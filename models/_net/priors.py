@@ -112,21 +112,6 @@ class GaussianPrior:
         return float(scale) / math.sqrt(site.fan_in if self.fan_in else 1)
 
 
-class DefaultPrior(GaussianPrior):
-    """What ``as_model`` takes unasked. The cycles put the checkpoint's scales in its place."""
-
-
-class FlatPrior(GaussianPrior):
-    """No term in the density, for a sampler that applies the prior by itself."""
-
-    def _sd(self, name: str, site: Site) -> float:
-        return math.inf
-
-
-def is_default(prior: object) -> bool:
-    return type(prior) is DefaultPrior and repr(prior) == repr(GaussianPrior())
-
-
 @dataclass(frozen=True, eq=False)
 class ConflictingPrior:
     """Another prior, put in the wrong place or made too sure of itself by a stated amount.
@@ -167,6 +152,23 @@ def check_prior(prior: object, argument: str) -> None:
             f"{argument} must be a GaussianPrior or a ConflictingPrior, such as "
             f"GaussianPrior(scale=1.0), not {prior!r}."
         )
+
+
+def spreads_of(weights: Mapping[str, np.ndarray], centers: Mapping[str, Any]) -> dict[str, Moments]:
+    """Each array's centre, and the root mean square of its entries about that.
+
+    An array without one of the ``centers`` has its own mean. Such a bias or scale may have hardly
+    any spread, so it has at least that of a typical matrix, as does any array with none at all.
+    """
+    means = {name: centers.get(name, float(value.mean())) for name, value in weights.items()}
+    sds = {name: float(np.sqrt(np.mean((weights[name] - means[name]) ** 2))) for name in weights}
+    matrices = [sd for name, sd in sds.items() if weights[name].ndim > 1 and sd > 0]
+    sizes = [float(np.sqrt(np.mean(value**2))) for value in weights.values() if value.any()]
+    typical = float(np.median(matrices or sizes or [1.0]))
+    trusted = {
+        name for name, sd in sds.items() if sd > 0 and (weights[name].ndim > 1 or name in centers)
+    }
+    return {n: Moments(means[n], sd if n in trusted else max(sd, typical)) for n, sd in sds.items()}
 
 
 def _is_finite_number(value: Any) -> bool:

@@ -1,6 +1,6 @@
-"""One temperature for all the draws, chosen on held-out data, and the draws that predict best.
+"""Scoring draws on rows, one temperature for all the draws, and the draws that predict best.
 
-It divides a classifier's logits, and multiplies a regression's noise.
+The temperature divides a classifier's logits, and multiplies a regression's noise.
 """
 
 import math
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from scipy import special
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import whole
@@ -18,11 +17,19 @@ from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._io.labels import DRAWS
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.models._net.data import Data, held_out_pair, windows
-from pp_bounded.models._net.likelihoods import tempered
+from pp_bounded.models._net.likelihoods import summarize, tempered
 from pp_bounded.models._net.mode import CALIBRATION, OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
-from pp_bounded.models._serving.draws import DIGEST, Groups, NetDraws, draw_coords, groups_of_chains
-from pp_bounded.models._serving.features import above_frozen_layers
+from pp_bounded.models._serving.draws import (
+    DIGEST,
+    Groups,
+    NetDraws,
+    draw_coords,
+    groups_of_chains,
+)
+from pp_bounded.models._serving.features import above_frozen_layers, in_order
+
+from .selection import NoGainWarning, best, mixture_losses
 
 TEMPERATURES = 2 ** (np.arange(-8, 25) / 8)
 UNTEMPERED = 8
@@ -32,77 +39,82 @@ _BATCH_SIZE = 256
 _TEMPERATURE_SD = 0.5
 
 
-class NoGainWarning(UserWarning):
-    """Sampling did not improve on the net that it began with."""
-
-
 @dataclass(frozen=True)
 class Scorer:
-    """Rows on which draws are scored. If some layers are frozen, they are those given here."""
+    """Rows on which draws are scored. Frozen layers run on them once, if that can be done."""
 
     model: BaseModel[Any]
     data: Data
     batch_size: int
 
     @classmethod
-    def of(cls, model: BaseModel[Any], frozen: Arrays, data: Data) -> "Scorer":
+    def of(cls, model: BaseModel[Any], frozen: Arrays | None, data: Data) -> "Scorer":
+        """``frozen`` has the frozen arrays of every draw, or is None if they differ."""
         # A net that needs small batches for training may not have room for large ones here.
         size = min(_BATCH_SIZE, 4 * (model.batch_size or _BATCH_SIZE), data.size)
-        model, data = above_frozen_layers(model, frozen, data, size)
+        if data.y is None and not in_order(data.inputs):
+            return cls(model, data, 1)
+        if frozen is not None and not data.reread:
+            model, data = above_frozen_layers(model, frozen, data._replace(fresh=None), size)
         return cls(model, data, size)
 
     def plain(self, mode: Mode) -> np.ndarray:
         """Each row's log likelihood."""
-        return self._by_batch(_plain, mode)
+        return self.by_batch(_plain, mode)["plain"]
 
     def tempered(self, mode: Mode) -> np.ndarray:
         """The same at each of the ``TEMPERATURES``, along a first axis."""
-        return self._by_batch(_tempered, mode)
+        return self.by_batch(_tempered, mode)["tempered"].T
 
-    def _by_batch(self, function: Any, mode: Mode) -> np.ndarray:
-        model, library = self.model, self.model._library
-        score = model._jit(function)
-        parts = [
-            library.numpy(score(mode, self.data.take(rows)))[..., -new:]
-            for rows, new in windows(self.data.size, self.batch_size, overlap=library.fixed_shapes)
-        ]
-        return np.concatenate(parts, axis=-1)
+    def predictions(self, mode: Mode) -> dict[str, np.ndarray]:
+        return self.by_batch(_predictions, mode)
 
-
-def _plain(model: BaseModel[Any], mode: Mode, batch: Data) -> Any:
-    return model._log_likelihood(model._targets(*mode, batch.inputs), batch.y, batch.weights)
+    def by_batch(self, function: Any, mode: Mode) -> dict[str, np.ndarray]:
+        """``function(model, mode, batch)`` gives arrays with a row for each input, by name."""
+        library, score, parts = self.model._library, self.model._jit(function), []
+        for rows, new in windows(self.data.size, self.batch_size, overlap=library.fixed_shapes):
+            found = library.on_host(score(mode, self.data.take(rows)))
+            parts.append({name: values[-new:] for name, values in found.items()})
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _tempered(model: BaseModel[Any], mode: Mode, batch: Data) -> Any:
+def _plain(model: BaseModel[Any], mode: Mode, batch: Data) -> Arrays:
+    predicted = model._targets(*mode, batch.inputs)
+    return {"plain": model._log_likelihood(predicted, batch.y, batch.weights)}
+
+
+def _tempered(model: BaseModel[Any], mode: Mode, batch: Data) -> Arrays:
     library, predicted = model._library, model._targets(*mode, batch.inputs)
 
     def at(temperature: Any) -> Any:
         warmer = tempered(library, predicted, temperature)
         return model._log_likelihood(warmer, batch.y, batch.weights)
 
-    return library.map(at, model._cast(TEMPERATURES, next(iter(mode.weights.values()))))
+    temperatures = model._cast(TEMPERATURES, next(iter(mode.weights.values())))
+    return {"tempered": library.map(at, temperatures).T}
+
+
+def _predictions(model: BaseModel[Any], mode: Mode, batch: Data) -> Arrays:
+    return summarize(model._library, model._targets(*mode, batch.inputs))
 
 
 class Fit(NamedTuple):
-    """The best of the ``TEMPERATURES``, by its index, and a mixture's NLL there."""
+    """The best of the ``TEMPERATURES``, by its index, and a mixture's loss on each row there."""
 
     at: int
-    nll: float
+    losses: np.ndarray
 
     @classmethod
-    def of(cls, scores: np.ndarray, shares: Any = None) -> "Fit":
+    def of(cls, scores: Any, shares: Any = None) -> "Fit":
         """``scores`` are laid out (draw, temperature, row)."""
-        nll = mixture_nll(scores, shares)
-        penalty = np.log(TEMPERATURES) ** 2 / (2 * _TEMPERATURE_SD**2 * scores.shape[-1])
-        best = int(np.argmin(np.nan_to_num(nll + penalty, nan=np.inf)))
-        return cls(best, float(nll[best]))
+        losses = mixture_losses(np.asarray(scores), shares)
+        penalty = np.log(TEMPERATURES) ** 2 / (2 * _TEMPERATURE_SD**2 * losses.shape[-1])
+        at = best(losses + penalty[:, None])
+        return cls(at, losses[at])
 
-
-def mixture_nll(scores: np.ndarray, shares: Any = None) -> Any:
-    """From log likelihoods with the draws first and the rows last."""
-    shares = np.full(len(scores), 1 / len(scores)) if shares is None else np.ravel(shares)
-    shares = shares.reshape(-1, *[1] * (scores.ndim - 1))
-    return -special.logsumexp(scores.astype(float), axis=0, b=shares).mean(axis=-1)
+    @property
+    def nll(self) -> float:
+        return float(self.losses.mean())
 
 
 def calibrated(groups: Groups) -> Groups:
@@ -114,18 +126,19 @@ def calibrated(groups: Groups) -> Groups:
     scores = held_out["tempered"].transpose(*DRAWS, ...).values
     shares = draw_weights(held_out).reshape(scores.shape[:2])
     modes, of_modes = scores[:, 0], shares.sum(axis=1)
-    fit, alone = Fit.of(scores.reshape(-1, *scores.shape[2:]), shares), Fit.of(modes, of_modes)
+    fit, alone = Fit.of(np.concatenate(scores), shares), Fit.of(modes, of_modes)
     record = {
-        "checkpoint_nll": float(mixture_nll(modes[:, UNTEMPERED], of_modes)),
+        "checkpoint_nll": float(mixture_losses(modes[:, UNTEMPERED], of_modes).mean()),
         "calibrated_checkpoint_nll": alone.nll,
-        "sampling_helped": int(fit.nll < alone.nll - 1e-6),
+        # Copies of the modes must not win by rounding.
+        "sampling_helped": best([alone.losses - 1e-6, fit.losses]),
     }
     if not record["sampling_helped"]:
         warnings.warn(
             f"Sampling did not help on the held-out data: its draws have an NLL of {fit.nll:.4g}, "
             f"and the calibrated checkpoint {alone.nll:.4g}. The result is that checkpoint.",
             NoGainWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
         fit, scores = alone, scores[:, :1]
         groups = {n: g.isel(draw=slice(1), missing_dims="ignore") for n, g in groups.items()}
@@ -208,13 +221,11 @@ def _weights_at(draws: NetDraws, index: tuple[int, int]) -> Arrays:
 def _greedily(scores: np.ndarray, count: int) -> tuple[list[int], list[Fit]]:
     chosen, fits, mixed = list[int](), [], scores[0]
     for size in range(count):
+        others = [number for number in range(len(scores)) if number not in chosen]
         shares = [size / (size + 1), 1 / (size + 1)]
-        trials = {
-            number: Fit.of(np.stack([mixed, one]), shares)
-            for number, one in enumerate(scores)
-            if number not in chosen
-        }
-        chosen.append(min(trials, key=lambda number: np.nan_to_num(trials[number].nll, nan=np.inf)))
-        fits.append(trials[chosen[-1]])
-        mixed = special.logsumexp(scores[chosen], axis=0) - math.log(size + 1)
+        trials = [Fit.of([mixed, scores[number]], shares) for number in others]
+        at = best([trial.losses for trial in trials])
+        chosen.append(others[at])
+        fits.append(trials[at])
+        mixed = -mixture_losses(scores[chosen])
     return chosen, fits

@@ -1,321 +1,333 @@
-"""The default recipe: where its wall stands, how long it runs, and what happens between cycles.
+"""The default preset. A cycle is one flight out to the wall, and then a training inside it.
 
-Everything takes its scale from the mode. An array's unit is the sd of its own entries there, and β
-is a root mean square over all the weights in those units.
+Each array's prior is a Gaussian with the centre and the spread that its entries have at the mode.
+Without the likelihood, Langevin dynamics under it has an exact solution for any length of time,
+
+    θ ← centre + ρ (θ − centre) + √(1 − ρ²) spread ξ,
+
+which in many dimensions ends √(2 − 2ρ) spreads from its start, as a root mean square. So one such
+flight reaches a wall at β with ρ = 1 − β²/2. Short flights, which fade out, go on during the
+training, and stand in for whatever regularised the mode. No cycle's end is a posterior's draw.
 """
 
 import math
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pp_bounded._arguments import positive, whole
-from pp_bounded._host import Host
-from pp_bounded._placement.placement import Placement, given
-from pp_bounded._placement.region import Region
-from pp_bounded._run.driver import Chain
-from pp_bounded._run.schedule import Schedule
-from pp_bounded._sampler import wall
-from pp_bounded._sampler.scale import Scale
-from pp_bounded._sampler.state import MEANS
 from pp_bounded.models._net.data import Data
-from pp_bounded.models._net.mode import NOISE_SITE, Arrays, Mode
+from pp_bounded.models._net.mode import OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
-from pp_bounded.models._net.priors import FlatPrior, is_default
-from pp_bounded.models._serving.draws import Groups
+from pp_bounded.models._net.priors import Moments
 
-from .calibration import NoGainWarning
-from .cooling import STEPS, CoolingSampler
-from .modes import knows_more_than
-from .search import Cycle, Search, Verdict
+from .calibration import Fit
+from .chain import Chain, Job, Preset, Record, beta_of
+from .modes import with_fitted_noise
+from .selection import BETAS, best
+from .training import STRETCH, Descent, Training, batch_size_of
 
-SETTINGS = ("beta", "radius", "temperature")
-"""Those of ``BoundedMALA`` that mean something here."""
+# Shared among a run's modes. With the trial, they cost about four usual trainings.
+_CYCLES, _LEAST_CYCLES = 7, 2
+# The trial tries these multiples of the usual rate, each for this share of a cycle.
+_TRIAL_FACTORS, _TRIAL_SHARE = (1, 0.4, 2.5), 1 / 8
+# A shorter training needs a higher rate, by the root of the ratio, up to this factor.
+_MOST_HASTE = 4
+# A cycle lasts twice as long as the first trial whose misfit is under this.
+_IN_SIGHT = 2
+_FIRST_TEMPERATURE, _COLDEST, _HOTTEST = 0.25, 1 / 64, 4.0
+# At a temperature of one and β = 1, a cycle's short flights last this long in all. They end at
+# this share of the cycle, so that the rest can settle.
+_HEAT, _HOT_SHARE = 0.5, 0.8
+# Without held-out data, a cycle fails if it fits a target this many nats worse than its mode.
+_MOST_EXCESS_LOSS = 0.5
+# Losses far under this are all alike: the training rows have been learned by heart.
+_SLIGHT_LOSS = 0.002
+_LEAST_NORMALIZED = 8
 
 
 class _Task(NamedTuple):
-    """Adam's peak ``rate`` at β = 1, in an array's units, and the ``misfit`` to steer for."""
+    """Adam's peak ``rate`` at β = 1 in an array's spreads, and the ``misfit`` to steer for.
+
+    A cycle on N rows sees ``rows`` × √N of them, about half as many as a usual training.
+    """
 
     rate: float
     misfit: float
+    rows: float
 
 
 # A mixture of classifiers is less sure than its members, which should make up for that by a closer
 # fit. A regression's training residuals understate its noise, so a closer fit would do harm.
-_CLASSIFICATION, _REGRESSION = _Task(0.06, 0.8), _Task(0.12, 1.2)
-# Cycles for a run's modes together, and the fewest for each: without held-out data, and with it.
-_CYCLES = {False: (8, 2), True: (16, 6)}
-# A net that has learned more than these data could teach it again stays this near its weights.
-_PRETRAINED_BETA = 0.1
-_FIRST_TEMPERATURE = 0.25
-# The unit of learned noise, in which no move of it counts towards the wall.
-_UNBOUNDED = 1e8
-_LEAST_NORMALIZED = 8
-_FLAT = FlatPrior()
-
-Judge = Callable[[Any], Verdict]
-"""Of a chain's state."""
+_CLASSIFICATION, _REGRESSION = _Task(0.06, 0.8, 660), _Task(0.12, 1.2, 2000)
 
 
-@dataclass(frozen=True)
-class CycleSchedule(Schedule):
-    """A cycle has ``thinning`` transitions. The one of the warm-up only keeps the mode."""
+@dataclass(frozen=True, kw_only=True)
+class Cycles(Preset):
+    cycles: int | None = None
+    cycle_epochs: float | None = None
+    beta: float | None = None
+    radius: float | None = None
+    temperature: float | None = None
+    loss: Callable[[Any, Any], Any] | None = None
+    optimizer: Any = None
 
-    @property
-    def kept(self) -> int:
-        return 1 + super().kept
+    name, watched_rows, calibrates = "cycles", 1024, True
 
-    def blocks(self, done: int) -> Iterator[tuple[int, int | None]]:
-        while done < self.length:
-            left = self.thinning - (done - 1) % self.thinning if done else 1
-            count = min(left, math.ceil(self.thinning / 10))
-            done += count
-            yield count, (done - 1) // self.thinning if count == left else None
-
-
-@dataclass(frozen=True)
-class Cycles:
-    """``model`` has the prior that the density is to have. A β of infinity means no wall.
-
-    ``normalizes`` says that BatchNorm works as in training, and each draw gets its own statistics.
-    """
-
-    model: BaseModel[Any]
-    data: Data
-    search: Search
-    schedule: Schedule
-    normalizes: bool
-
-    exact: ClassVar[bool] = False
-    temperature: ClassVar[float] = 1.0
-    """Of the density. Adam's steps would not feel another."""
-
-    @classmethod
-    def of(
-        cls,
-        model: BaseModel[Any],
-        data: Data,
-        settings: Mapping[str, Any],
-        *,
-        first: Mode | None,
-        num_modes: int,
-        held_out: bool,
-        cycles: int | None,
-        cycle_epochs: float | None,
-    ) -> "Cycles":
-        """``first`` is the first mode, or what its training starts from, if that is known."""
-        pretrained = first is not None and knows_more_than(model, first, data)
-        search = _search(model, settings, _PRETRAINED_BETA if pretrained else 1.0)
-        total, least = _CYCLES[held_out]
-        count = max(least, math.ceil(total / num_modes)) if cycles is None else cycles
-        batch_size = min(model.batch_size or data.size, data.size)
-        if cycle_epochs is not None:
-            steps = positive("cycle_epochs", cycle_epochs) * data.size / batch_size
-        elif pretrained:
-            steps = max(data.size / batch_size, 2 * STEPS)
-        else:
-            steps = _steps(data.size, batch_size, model._num_weights)
-        length = max(2, round(steps / STEPS))
-        schedule = CycleSchedule(1, whole("cycles", count) * length, length)
-        flat = model._with(prior=_FLAT) if is_default(model.prior) else model
-        every_layer = len(model._moments) == len(model._network.sites)
-        normalizes = every_layer and not pretrained and batch_size >= _LEAST_NORMALIZED
-        return cls(flat, data, search, schedule, normalizes and flat._normalizing() is not None)
+    def __post_init__(self) -> None:
+        if self.cycle_epochs is not None:
+            positive("cycle_epochs", self.cycle_epochs)
+        if self.temperature:
+            positive("temperature", self.temperature, "0 is allowed too.")
+        if not (self.loss is None or callable(self.loss)):
+            raise TypeError(f"loss must be a function of the output and y, not {self.loss!r}.")
 
     @property
-    def sampler(self) -> CoolingSampler:
-        # Runs of the usual lengths share one compiled program.
-        shape = (max(self.schedule.kept, 32), len(Cycle._fields))
-        return CoolingSampler(
-            "project", "none", STEPS, None, False, adam=self.model._library.adam,
-            history_shape=shape,
+    def training(self) -> Training:  # type: ignore[override]
+        return Training(optimizer=self.optimizer, loss=self.loss, dropout=True)
+
+    def count(self, modes: int) -> int:
+        default = max(_LEAST_CYCLES, math.ceil(_CYCLES / modes))
+        return 1 + whole("cycles", default if self.cycles is None else self.cycles)
+
+    def is_cautious(self, job: Job) -> bool:
+        """Only held-out rows can show whether cycles learn again what the user's weights knew."""
+        return job.validation is None and not job.fresh and self.beta is self.radius is None
+
+    def draws(self, chain: Chain) -> Iterator[Record]:
+        cycling = _Cycling(self, chain)
+        if not chain.done:
+            first = chain.record(chain.mode)
+            if not math.isfinite(loss := cycling.loss_of(first)):
+                raise FloatingPointError(f"Its training loss is {loss}. Train it again.")
+            yield first | {"cycles": _Cycle(0.0, 0.0, 0.0, 0, True, 1.0)._asdict()}
+        if len(chain.done) < chain.job.count:
+            rate, steps = cycling.pace()
+            left = (chain.job.count - len(chain.done)) * (2 if cycling.cautious else 1)
+            chain.bar.total = chain.bar.n + steps * left
+        while len(chain.done) < chain.job.count:
+            yield cycling.cycle(rate, steps)
+
+
+class _Cycle(NamedTuple):
+    """What is recorded of one. Its ``misfit`` is its loss on the training data over the mode's."""
+
+    beta: float
+    temperature: float
+    rate: float
+    steps: int
+    accepted: bool
+    misfit: float
+
+
+class _Cycling:
+    """One chain's cycles. All that they have learned is in the records of its draws."""
+
+    def __init__(self, settings: Cycles, chain: Chain) -> None:
+        self.settings, self.chain, job = settings, chain, chain.job
+        self.model = model = job.model
+        self.size = batch_size_of(model, job.data)
+        self.task = _CLASSIFICATION if model._likelihood.classifies else _REGRESSION
+        self.spreads = model._spreads(chain.mode.weights)
+        cautious, given = settings.is_cautious(job), beta_of(model, settings.beta, settings.radius)
+        self.cautious = cautious
+        self.betas = (given,) if given else BETAS[-1:] if cautious else BETAS
+        # BatchNorm's statistics are a part of what the weights knew.
+        self.training = replace(
+            settings.training, batch_size=self.size, prior=model.prior is not None,
+            normalize=not cautious and self.size >= _LEAST_NORMALIZED, bar=chain.bar, cuts=False,
         )  # fmt: skip
+        data = job.data if settings.loss is None else job.own_data
+        moving = model._in_training(data, dropout=True, normalize=False)
+        upper, rows = self.training.above_frozen_layers(moving, chain.mode.frozen, data, self.size)
+        self.trained: tuple[BaseModel[Any], Data] = (model if upper is moving else upper), rows
+
+    def pace(self) -> tuple[float, int]:
+        """The rate at β = 1 and the length of every cycle, by a short trial."""
+        last, epochs = self.chain.done[-1]["cycles"], self.settings.cycle_epochs
+        if last.get("steps"):
+            return float(last["rate"]), int(last["steps"])
+        usual = self._usual_steps()
+        steps = math.ceil(
+            usual if epochs is None else epochs * self.chain.job.data.size / self.size
+        )
+        # Little is to be learned again after a fine-tuning or inside a narrow wall, and further
+        # steps would only overfit. So the length is doubled until the mode's fit is in sight.
+        searches = epochs is None and (self.model._was_fine_tuned or self.cautious)
+        trial = min(steps, max(STRETCH, round(steps * _TRIAL_SHARE / (4 if searches else 1))))
+
+        def rate(factor: float, steps: int) -> float:
+            haste = 1 if self.cautious else np.clip(math.sqrt(usual / steps), 1, _MOST_HASTE)
+            return float(factor * haste * self.task.rate)
+
+        @cache
+        def tried(factor: float, steps: int) -> np.ndarray:
+            end = self._end(self.betas[0], 0.0, rate(factor, steps), steps, stream=1)
+            return -self.chain.watched.plain(end) if end else np.array([math.inf])
+
+        factor = min(_TRIAL_FACTORS) if self.cautious else 1.0
+        if self.settings.optimizer is None and not self.cautious:
+            factor = _TRIAL_FACTORS[best([tried(one, trial) for one in _TRIAL_FACTORS], margin=2)]
+        while searches and 2 * trial < steps:
+            if (
+                self._misfit(float(tried(factor, trial).mean()) / self._targets_in_a_row)
+                < _IN_SIGHT
+            ):
+                steps = 2 * trial
+            trial *= 2
+        return rate(factor, steps), steps
+
+    def _usual_steps(self) -> float:
+        """Never under 2.5 epochs or 100 steps. A tiny net gets more."""
+        rows = self.chain.job.data.size
+        seen = max(2.5 * rows, self.task.rows * math.sqrt(rows))
+        return max(seen / self.size, min(1500, max(100, 8e6 / self.model._num_weights)))
+
+    def cycle(self, rate: float, steps: int) -> Record:
+        """One that is rejected gives the mode again, as a rejected proposal would."""
+        chain, beta, temperature = self.chain, self._beta(), self._temperature()
+        end = self._end(beta, temperature, rate, steps, stream=2)
+        if end and self.cautious:
+            end = self._without_drift(end, beta, rate, steps)
+        if end and (self.settings.loss is not None or self.model.likelihood == "gaussian"):
+            # The owner's loss has no noise, and dropout would inflate ours.
+            end = with_fitted_noise(self.model, end, chain.job.data)
+        record = chain.record(end) if end else None
+        loss = self.loss_of(record) if record else math.inf
+        first = chain.done[0]
+        if record is None or not math.isfinite(loss):
+            accepted = False
+        elif "held_out" in record:
+            accepted = best([self._held_out([record]), self._held_out([])], margin=2) == 0
+        else:
+            accepted = loss <= self.loss_of(first) + _MOST_EXCESS_LOSS
+        cycle = _Cycle(beta, temperature, rate, steps, accepted, self._misfit(loss))
+        kept = record if record and accepted else chain.record(chain.mode)
+        return kept | {"cycles": cycle._asdict()}
+
+    def _without_drift(self, end: Mode, beta: float, rate: float, steps: int) -> Mode | None:
+        """Less the change that the same training makes without a flight.
+
+        That change fits the rows at hand, at the cost of what else the mode knew. What is left is
+        the part of the flight that those rows could not undo.
+        """
+        mode = self.chain.mode
+        if (idle := self._end(beta, 0.0, rate, steps, stream=2, flies=False)) is None:
+            return None
+        moved = {n: mode.weights[n] + end.weights[n] - idle.weights[n] for n in self.spreads}
+        return end._replace(weights=self._inside(mode.weights | moved, beta))
+
+    def _inside(self, weights: Arrays, beta: float) -> Arrays:
+        radius = beta * math.sqrt(self.model._num_weights)
+        return self.model._jit(_inside)(weights, self.chain.mode.weights, self.spreads, radius)
+
+    def _end(
+        self,
+        beta: float,
+        temperature: float,
+        rate: float,
+        steps: int,
+        stream: int,
+        flies: bool = True,
+    ) -> Mode | None:
+        """None if the training diverges."""
+        job, mode, generator = self.chain.job, self.chain.mode, self.chain.generator(stream)
+        model, reach, visits = self.model, min(beta, 1), math.ceil(steps / STRETCH)
+
+        def flown(weights: Arrays, kept: float) -> Arrays:
+            return model._jit(_flown)(weights, self.spreads, kept, int(generator.integers(2**31)))
+
+        def visit(descent: Descent, done: float) -> None:
+            fading = max(1 - done / _HOT_SHARE, 0) * 2 / (_HOT_SHARE * visits)
+            if time := _HEAT * temperature * reach**2 * fading:
+                descent.trained = flown(descent.trained, math.exp(-time))
+            if math.isfinite(beta):
+                descent.trained = self._inside(descent.trained, beta)
+
+        if self.settings.optimizer is None:
+            units = {name: spread.sd for name, spread in self.spreads.items()}
+            rates = {name: rate * reach * units.get(name, 1.0) for name in mode.weights}
+        else:
+            rates = dict.fromkeys(mode.weights, reach)
+        training = replace(self.training, epochs=steps * self.size / job.data.size, rates=rates)
+        start = Mode(flown(mode.weights, max(1 - beta**2 / 2, 0) if flies else 1.0), mode.frozen)
+        try:
+            return training.run(*self.trained, generator, start, visit, visits)
+        except FloatingPointError:
+            return None
+
+    def _beta(self) -> float:
+        """The widest that serves. A narrower one is tried for as long as the last one wins."""
+        cycles = self.chain.done[1:]
+        if self.chain.job.validation is None:
+            failures = sum(not cycle["cycles"]["accepted"] for cycle in cycles)
+            return self.betas[min(failures, len(self.betas) - 1)]
+        losses, gained = [], False
+        for beta in self.betas:
+            if not (own := [cycle for cycle in cycles if cycle["cycles"]["beta"] == beta]):
+                return beta
+            losses.append(np.mean([self._held_out([cycle]) for cycle in own], axis=0))
+            gained |= bool(best([self._held_out([]) - 1e-6, losses[-1]]))
+            if gained and best(losses, margin=1) < len(losses) - 1:
+                break
+        return self.betas[best(losses, margin=1) if gained else -1]
+
+    def _temperature(self) -> float:
+        """The mode's fit shows how strongly it was regularised, and steering matches that."""
+        if self.settings.temperature is not None or self.cautious:
+            return self.settings.temperature or 0.0
+        if len(self.chain.done) == 1:
+            return _FIRST_TEMPERATURE
+        last = self.chain.done[-1]["cycles"]
+        factor = np.clip(self.task.misfit / last["misfit"], 0.5, 2) ** 2
+        return float(np.clip(last["temperature"] * factor, _COLDEST, _HOTTEST))
+
+    def _held_out(self, records: list[Record]) -> np.ndarray:
+        """Each row's loss under the calibrated mixture of the mode and these draws."""
+        return Fit.of(
+            [one["held_out"]["tempered"] for one in (self.chain.done[0], *records)]
+        ).losses
+
+    def loss_of(self, record: Record) -> float:
+        """Of a training target, on average."""
+        return -float(record["training_fit"][OBSERVED_SITE].mean()) / self._targets_in_a_row
+
+    def _misfit(self, loss: float) -> float:
+        own, loss = self.loss_of(self.chain.done[0]), loss if math.isfinite(loss) else math.inf
+        if self.model._likelihood.classifies:
+            return (loss + _SLIGHT_LOSS) / (own + _SLIGHT_LOSS)
+        # For Gaussian noise this is the ratio of the squared errors.
+        return math.exp(np.clip(2 * (loss - own), -20, 20))
 
     @property
-    def _annulus(self) -> float:
-        return _annulus(self.model)
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "sampler": "cycles", "default_wall": 0, "region": "ellipsoid", "curvature": "prior",
-            "boundary": "project", "num_steps": STEPS, "correction": "none", "exact": 0,
-            "cycles": self.schedule.kept - 1, "steps_per_cycle": self.schedule.thinning * STEPS,
-        }  # fmt: skip
-
-    def identity(self) -> dict[str, Any]:
-        return self.search._asdict()
-
-    def place(self, mode: Mode, host: Host) -> Placement:
-        density, units = host.density, _units(self.model, mode)
-        xp, center = density.backend.xp, density.layout.flatten(_free(self.model, mode.weights))
-
-        def vector(noise: float) -> Any:
-            values = np.empty(center.shape, f"f{center.dtype.itemsize}")
-            for name, part in density.slices.items():
-                values[part] = units.get(name, noise)
-            return density.backend.asarray(values, center)
-
-        radius = self.search.beta * self._annulus * xp.ones_like(center[0])
-        region, prior = Region(center, Scale(vector(_UNBOUNDED)), radius), Scale(vector(0))
-        metric = Scale(vector(1))
-        return given(
-            xp, region, prior, metric=metric, sigma=min(self.search.beta, 1) * metric.factor
-        )
-
-    def supervised(self, chain: Chain, host: Host, judge: Judge) -> Chain:
-        """The chain, sent out anew for each cycle, whose end is kept only if ``judge`` says so."""
-
-        def advance(state: Any, count: int) -> Any:
-            done, length = int(state.clock.done), self.schedule.thinning
-            if not done:
-                return replace(state, clock=state.clock._replace(done=state.clock.done + 1))
-            number, phase = divmod(done - 1, length)
-            state = chain.advance(state if phase else self._sent_out(state, host, number), count)
-            return state if phase + count < length else self._judged(state, host, number, judge)
-
-        return chain._replace(advance=advance)
-
-    def _sent_out(self, state: Any, host: Host, number: int) -> Any:
-        xp, cooling = host.density.backend.xp, state.adapt_state
-        beta, temperature, _ = self.search.next(_history(host, state, number))
-        reach = min(beta, 1)
-        cooling = cooling._replace(
-            step_size=_like(cooling.step_size, _task(self.model).rate * reach),
-            beta=_like(cooling.beta, beta),
-            heat=_like(cooling.heat, temperature * reach**2),
-            first=xp.zeros_like(cooling.mean),
-            second=xp.zeros_like(cooling.mean),
-        )
-        return replace(
-            state,
-            adapt_state=cooling,
-            region=state.region._replace(radius=_like(state.region.radius, beta * self._annulus)),
-            point=state.point._replace(offset=xp.zeros_like(cooling.mean)),
-            num_gradients=_like(state.num_gradients, 0),
-            num_reflections=_like(state.num_reflections, 0),
-        )
-
-    def _judged(self, state: Any, host: Host, number: int, judge: Judge) -> Any:
-        """A rejected cycle leaves the chain at its mode, as a rejected proposal would."""
-        backend, cooling, done = (
-            host.density.backend,
-            state.adapt_state,
-            _history(host, state, number),
-        )
-        offset = host.to_numpy(state.point.offset)
-        finite, distance = np.isfinite(offset).all(), float(np.linalg.norm(offset))
-        verdict = judge(state)
-        accepted = bool(verdict.accepted and finite)
-        if not accepted:
-            at_mode = state.point._replace(offset=backend.xp.zeros_like(cooling.mean))
-            state, distance = replace(state, point=at_mode), 0.0
-        history = np.zeros(cooling.history.shape)
-        history[: number + 1] = [*done, (*self.search.next(done), accepted, *verdict[1:])]
-        share = distance / float(state.region.radius)
-        values = {
-            "acceptance": accepted, "diverging": not finite, "near_wall": share > wall.NEAR,
-            "contact": math.isfinite(self.search.beta), "squared_distance": distance**2,
-            "squared_jump": 2 * distance**2,
-        }  # fmt: skip
-        means = host.to_numpy(state.averages.means)
-        means = means + ([values.get(name, 0) for name in MEANS] - means) / (number + 1)
-        return replace(
-            state,
-            accept_prob=_like(state.accept_prob, accepted),
-            diverging=_like(state.diverging, not finite),
-            distance=_like(state.distance, share),
-            adapt_state=cooling._replace(history=backend.asarray(history, cooling.mean)),
-            averages=state.averages._replace(
-                count=_like(state.averages.count, number + 1),
-                means=backend.asarray(means, cooling.mean),
-            ),
-        )
-
-    def cycle_of(self, host: Host, state: Any) -> dict[str, np.ndarray]:
-        """What is recorded of the cycle that has just ended. The mode's β is zero."""
-        done = _history(host, state, (int(state.clock.done) - 1) // self.schedule.thinning)
-        last = done[-1] if done else Cycle(0.0, 0.0, 0.0, *Verdict(1.0, 1.0))
-        return {name: np.asarray(value) for name, value in last._asdict().items()}
+    def _targets_in_a_row(self) -> float:
+        model, data = self.model, self.chain.watched.data
+        y = model._library.numpy(data.y)
+        soft = model.likelihood == "categorical" and y.dtype.kind == "f"
+        counted = 1 if data.weights is None else (model._library.numpy(data.weights) > 0).mean()
+        return float(counted * math.prod(y.shape[1 : -1 if soft else None]))
 
 
-def with_choices(groups: Groups, search: Search) -> Groups:
-    """With each chain's β and temperature in the end, from what was recorded of its cycles."""
-    columns = [groups["cycles"][name].values[:, 1:] for name in Cycle._fields]
-    chains = [[Cycle(*row) for row in chain] for chain in np.stack(columns, axis=-1)]
-    beta, temperature = np.transpose([search.choice(chain) for chain in chains])
-    region = groups["region"].assign(beta=("chain", beta), temperature=("chain", temperature))
-    region["radius"] = region["beta"] * region["annulus"]
-    means = {"beta": float(beta.mean()), "temperature": float(temperature.mean())}
-    return groups | {"region": region.assign_attrs(means)}
+def _flown(
+    model: BaseModel[Any], weights: Arrays, spreads: dict[str, Moments], kept: Any, seed: Any
+) -> Arrays:
+    """After a flight in which the share ``kept`` of each deviation remains. Noise stays."""
+    moved = {name: weights[name] for name in spreads}
+    noise = model._library.normal(seed, moved)
+    return weights | {
+        name: center + kept * (moved[name] - center) + (1 - kept**2) ** 0.5 * sd * noise[name]
+        for name, (center, sd) in spreads.items()
+    }
 
 
-def warn_if_all_failed(groups: Groups) -> None:
-    if not groups["region"]["acceptance"].any():
-        warnings.warn(
-            "No cycle came back to fit the training data as well as the checkpoint does, so every "
-            "draw is the checkpoint. Give held_out, lower beta, or raise cycle_epochs.",
-            NoGainWarning,
-            stacklevel=4,
-        )
-
-
-def _search(model: BaseModel[Any], settings: Mapping[str, Any], beta: float) -> Search:
-    chosen = {name: value for name, value in settings.items() if value is not None}
-    if {"beta", "radius"} <= set(chosen):
-        raise ValueError("Give beta or radius, not both: the radius is β √(number of weights).")
-    if "beta" in chosen:
-        beta = positive("beta", chosen["beta"], 'Try 0.1 to 1.3. For no wall, radius=float("inf").')
-    elif "radius" in chosen:
-        beta = positive("radius", chosen["radius"], infinite=True) / _annulus(model)
-    temperature = chosen.get("temperature", _FIRST_TEMPERATURE)
-    temperature = temperature and positive("temperature", temperature, "0 is allowed too.")
-    fixed_beta = bool({"beta", "radius"} & set(chosen))
-    return Search(
-        beta, float(temperature), fixed_beta, "temperature" in chosen, _task(model).misfit
-    )
-
-
-def _task(model: BaseModel[Any]) -> _Task:
-    return _CLASSIFICATION if model._likelihood.classifies else _REGRESSION
-
-
-def _annulus(model: BaseModel[Any]) -> float:
-    return math.sqrt(sum(math.prod(model._values[name].shape) for name in model._moments))
-
-
-def _steps(rows: int, batch_size: int, weights: int) -> float:
-    """About half of what it takes to train a net on so many rows. A tiny net gets more."""
-    seen = max(2.5 * rows, 660 * math.sqrt(rows))
-    return max(seen / batch_size, min(1500, max(100, 1e7 / weights)))
-
-
-def _free(model: BaseModel[Any], weights: Arrays) -> Arrays:
-    """With learned noise in the unconstrained space."""
-    if not model._learns_noise:
-        return weights
-    transform = model._library.biject_to(model.sigma.support)
-    return weights | {NOISE_SITE: transform.inv(weights[NOISE_SITE])}
-
-
-def _units(model: BaseModel[Any], mode: Mode) -> dict[str, float]:
-    """A bias or a scale may have hardly any spread, so it has at least that of a typical matrix."""
-    arrays = model._library.on_host({name: mode.weights[name] for name in model._moments})
-    sds = {name: float(values.std()) for name, values in arrays.items()}
-    matrices = [sd for name, sd in sds.items() if arrays[name].ndim > 1 and sd > 0]
-    sizes = [float(np.sqrt(np.mean(values**2))) for values in arrays.values() if values.any()]
-    typical = float(np.median(matrices or sizes or [1.0]))
-    return {n: sd if arrays[n].ndim > 1 and sd > 0 else max(sd, typical) for n, sd in sds.items()}
-
-
-def _history(host: Host, state: Any, count: int) -> list[Cycle]:
-    rows = host.to_numpy(state.adapt_state.history)[:count]
-    # Rounded, so that a setting read back from float32 is the one that was tried.
-    return [Cycle(*(float(f"{value:.6g}") for value in row)) for row in rows]
-
-
-def _like(old: Any, value: Any) -> Any:
-    """A single number of the type that the state has for it."""
-    return np.dtype(old.dtype).type(value)
+def _inside(
+    model: BaseModel[Any], weights: Arrays, mode: Arrays, spreads: dict[str, Moments], radius: Any
+) -> Arrays:
+    """Projected back onto the wall, if they have passed it."""
+    xp, offsets = model._library.xp, {name: weights[name] - mode[name] for name in spreads}
+    squares = sum(xp.sum(offsets[name] ** 2) / sd**2 for name, (_, sd) in spreads.items())
+    share = xp.clip(radius / xp.sqrt(squares), max=1)
+    return weights | {name: mode[name] + share * offset for name, offset in offsets.items()}

@@ -1,364 +1,247 @@
-"""``sample_net``: from a net and its data to a mixture of bounded posteriors."""
+"""``sample_net``: from a net and its data to a mixture of chains, one or more around each mode."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+import warnings
 from concurrent.futures import Executor
-from dataclasses import dataclass, fields, replace
-from functools import partial
-from typing import Any, ClassVar
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
-import xarray as xr
+import numpy as np
+from tqdm.auto import tqdm
 
-from pp_bounded._arguments import one_of, whole
-from pp_bounded._host import Host
+from pp_bounded import ModeWarning
+from pp_bounded._arguments import one_of, positive, whole
+from pp_bounded._io import migrations
 from pp_bounded._io.atomic import PathLike
-from pp_bounded._io.groups import Groups, Request, region_groups
 from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded._io.labels import DRAWS, Labels
-from pp_bounded._mixture.join import ModeRun, combine
-from pp_bounded._mixture.plan import Chains, Plan, Resumable, sample_modes
-from pp_bounded._mixture.weights import check_weighting, log_predictive
-from pp_bounded._run.checkpoint import Checkpoint, saved_settings
+from pp_bounded._memory import check_fits
+from pp_bounded._run.checkpoint import RESULT, Checkpoint, opened
 from pp_bounded._run.fingerprint import Fingerprint
-from pp_bounded._run.jobs import checked_executor
-from pp_bounded._run.store import Record
-from pp_bounded._sampler.refusals import check_correction
-from pp_bounded.models._net.data import Data, held_out_pair
-from pp_bounded.models._net.mode import OBSERVED_SITE, Arrays, Mode
+from pp_bounded._run.jobs import run_jobs
+from pp_bounded.models._net.data import BATCH_SIZE, Data, held_out_pair
+from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
-from pp_bounded.models._serving.draws import predictions_group, stacked
-from pp_bounded.models._serving.prediction import inputs_to_predict, layout_of
+from pp_bounded.models._serving.prediction import inputs_to_predict
 
-from .calibration import TEMPERATURES, UNTEMPERED, calibrated
-from .cycles import SETTINGS, Cycles, warn_if_all_failed, with_choices
-from .mode_host import ModeHost
-from .modes import Modes, warn_of_another_loss, with_fitted_noise
-from .placing import Placer
-from .recipes import PRESETS, Recipe, default_epochs
-from .training import Descent, Training, batch_size_of
+from . import results
+from .calibration import TEMPERATURES, Scorer, calibrated
+from .chain import Chain, Job, Preset, beta_of
+from .cycles import Cycles
+from .markov import Paper, Steady
+from .modes import Modes, has_own_noise, with_fitted_noise
+from .training import Training, batch_size_of, default_epochs
+
+PRESETS: dict[str, type[Preset]] = {preset.name: preset for preset in (Cycles, Steady, Paper)}
 
 _TRAINED = "trained.nc"
+_LEAST_EPOCHS = 8
 
 
-class BackEnd(ABC):
-    """What ``sample_net`` needs of JAX or torch beside the model, with the user's key or seed."""
-
-    descent: ClassVar[type[Descent]]
-
-    @abstractmethod
-    def host(self, model: Any, data: Data, temperature: float, count: int) -> Host:
-        """The model bound to its data, for a run of ``count`` modes."""
-
-    @staticmethod
-    @abstractmethod
-    def rebound(host: Any, model: Any, data: Data, frozen: Arrays) -> Host:
-        """The host, with its random numbers, for another model of the same weights."""
-
-    @abstractmethod
-    def training_seed(self, number: int, count: int) -> Any:
-        """For the training of one of ``count`` modes."""
-
-    @abstractmethod
-    def tuning_seed(self, state: Any) -> Any:
-        """For the fine-tuning of a chain's present draw."""
-
-    @abstractmethod
-    def digest(self, model: Any, data: Data, x: Any, y: Any) -> Any:
-        """What a checkpoint knows ``data`` by, which was read from ``x`` and ``y``."""
-
-    @abstractmethod
-    def identity(self) -> dict[str, Any]:
-        """The key or seed, by its name."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Arguments:
-    """Those of ``sample_net``, as the user gave them."""
-
-    x: Any
-    y: Any
-    sample_weight: Any
-    modes: Any
-    preset: str
-    epochs: float | None
-    num_warmup: int | None
-    num_samples: int | None
-    thinning: int | None
-    cycles: int | None
-    cycle_epochs: float | None
-    chains_per_mode: int
-    fine_tune_epochs: float | None
-    mode_weights: Any
-    held_out: Any
-    predict_at: Any
-    keep_weights: bool
-    executor: Executor | None
-    checkpoint: PathLike | None
-    progress_bar: bool
-    settings: Mapping[str, Any]
-
-
-def sample_net(model: BaseModel[Any], back_end: BackEnd, call: Arguments) -> InferenceData:
-    # A run that an earlier release began goes on under the choices made then.
-    begun = saved_settings(call.checkpoint)
-    of_format_1 = bool(begun) and "buffers" not in begun
-    preset = _preset(call, of_format_1=of_format_1)
-    recipe = PRESETS.get(preset, PRESETS["steady"]).with_epochs(call.epochs, call.fine_tune_epochs)
-    schedule = recipe.schedule(call.num_warmup, call.num_samples, call.thinning)
-    chains = whole("chains_per_mode", call.chains_per_mode)
-    executor = checked_executor(call.executor)
-    if call.predict_at is None and call.held_out is None and not call.keep_weights:
+def sample_net(
+    model: BaseModel[Any],
+    x: Any,
+    y: Any,
+    entropy: list[int],
+    identity: dict[str, Any],
+    *,
+    sample_weight: Any,
+    modes: Any,
+    preset: str,
+    epochs: float | None,
+    chains_per_mode: int,
+    fine_tune_epochs: float | None,
+    mode_weights: Any,
+    held_out: Any,
+    predict_at: Any,
+    keep_weights: bool,
+    executor: Executor | None,
+    checkpoint: PathLike | None,
+    progress_bar: bool,
+    **settings: Any,
+) -> InferenceData:
+    """``entropy`` comes from the user's key or seed, which ``identity`` names for a checkpoint."""
+    one_of("preset", preset, tuple(PRESETS))
+    recipe, chains = PRESETS[preset].of(settings), whole("chains_per_mode", chains_per_mode)
+    beta_of(model, getattr(recipe, "beta", None), getattr(recipe, "radius", None))
+    if predict_at is None and held_out is None and not keep_weights:
         raise ValueError("With keep_weights=False nothing would be kept. Give predict_at.")
-    modes = None if call.modes is None else Modes.of(model, call.modes)
+    shown, tuning = progress_bar and executor is None, recipe.fine_tuning
+    if fine_tune_epochs is not None:
+        length = fine_tune_epochs and positive("fine_tune_epochs", fine_tune_epochs, "0 is none.")
+        tuning = replace(tuning, epochs=length)
 
-    data = model._labelled(call.x, call.y, "The training data", call.sample_weight)
-    if not model.batch_size:
-        model = model._with(batch_size=batch_size_of(model, data))
-    validation = inputs = None
-    if call.held_out is not None:
-        validation = model._labelled(*held_out_pair(call.held_out), "held_out", weighted=False)
-    if call.predict_at is not None:
-        inputs = inputs_to_predict(model, call.predict_at)
-    model._check_net(data)
-
-    if of_format_1 and "by_layers" not in begun:
-        recipe = replace(recipe, prefers_layers=False)
-    if of_format_1 and modes is None:
-        modes = Modes.of(model, recipe.modes if isinstance(begun.get("modes"), int) else model.mode)
-    placer = None if preset == "cycles" else Placer.of(model, data, recipe, call.settings)
-    if modes is None:
-        seed = back_end.training_seed(0, 1)
-        modes = Modes.by_default(model, data, recipe.modes, back_end.descent, seed)
-    modes.check_epochs(call.epochs)
-    count = len(modes.given)
-    check_weighting(call.mode_weights, count, held_out=validation is not None)
-    if modes.given[0] is not None:
-        warn_of_another_loss(model, modes.given[0], data)
-    walk = placer or _cycles(model, data, modes, call)
-
-    job = _Job(
-        back_end=back_end, model=model, walk=walk, recipe=recipe, modes=modes,
-        validation=validation, inputs=inputs, keep_weights=call.keep_weights,
-        of_format_1=of_format_1, watches=preset != "paper" and not of_format_1,
-        chains_per_mode=chains, progress_bar=call.progress_bar and executor is None,
-    )  # fmt: skip
-    base = back_end.host(walk.model, data, walk.temperature, count)
-    if placer:
-        check_correction(placer.options, base.density.plate)
-    host: Any = ModeHost(base, walk, back_end.rebound, validation, inputs, model.frozen)
-    plan = Plan(
-        host=host, sampler=walk.sampler, count=count,
-        schedule=walk.schedule if isinstance(walk, Cycles) else schedule,
-        chains_per_mode=chains, mode_weights=call.mode_weights, progress_bar=call.progress_bar,
-        prepare=job.prepare, keep=job.keep, finish=job.finish,
-    )  # fmt: skip
-    resumable = None
-    if call.checkpoint is not None:
-        resumable = Resumable(call.checkpoint, "sample_net", _fingerprint(call, job, plan, preset))
-
-    def join(runs: list[ModeRun]) -> Groups:
-        groups = combine(runs, call.mode_weights, count, apart=plan.partitioned)
-        region = groups["region"]
-        region.attrs |= {"preset": preset, "trained_modes": sum(m is None for m in modes.given)}
-        if placer and placer.sets_beta:
-            region.attrs["beta"] = float((region["radius"] / region["annulus"]).mean())
-        if "posterior" in groups and model._observed.class_axis:
-            groups["posterior"].attrs["class_axis"] = model._observed.class_axis
-        return groups
-
-    remedy = "Raise thinning" if placer else "Run fewer cycles"
-    groups = sample_modes(
-        plan,
-        join,
-        bytes_per_draw=job.bytes_per_draw(),
-        remedy=f"{remedy}, or keep only predictions: predict_at with keep_weights=False.",
-        executor=executor,
-        resumable=resumable,
+    own_data = x if isinstance(x, Data) else model._weighted(model._read(x, y), sample_weight)
+    data = x if own_data is x else model._checked(own_data, "The training data")
+    model = model._for_targets(data)._with(
+        batch_size=model.batch_size or batch_size_of(model, data)
     )
-    if isinstance(walk, Cycles):
-        groups = with_choices(groups, walk.search)
-        if validation is None:
-            warn_if_all_failed(groups)
-        else:
-            groups = calibrated(groups)
-    return assemble(groups)
+    validation = inputs = None
+    if held_out is not None:
+        validation = model._labelled(*held_out_pair(held_out), "held_out", weighted=False)
+    if predict_at is not None:
+        inputs = inputs_to_predict(model, predict_at)
+    model._check_net(data)
+    wanted = Modes.of(model, data, modes, epochs)
+    count = len(wanted.given)
+    results.check_weights(mode_weights, count, held_out=validation is not None)
 
-
-def _preset(call: Arguments, *, of_format_1: bool) -> str:
-    """By default the cycles, unless the call asks for what only a Markov chain has."""
-    one_of("preset", call.preset, ("default", "cycles", *PRESETS))
-    given = {name: value for name, value in vars(call).items() if value is not None}
-    of_cycles = [name for name in ("cycles", "cycle_epochs") if name in given]
-    of_chains = only_for_chains(given | dict(call.settings))
-    preset = call.preset
-    if preset == "default":
-        preset = "steady" if (of_chains or of_format_1) and not of_cycles else "cycles"
-    if foreign := of_chains if preset == "cycles" else of_cycles:
-        raise TypeError(
-            f'The preset {preset!r} has no {", ".join(foreign)}. The length of "cycles" is set by '
-            "cycles and cycle_epochs, and that of the others by num_warmup, num_samples and "
-            f"thinning. Only those take settings of BoundedMALA beside {', '.join(SETTINGS)}."
-        )
-    return preset
-
-
-def only_for_chains(arguments: Mapping[str, Any]) -> list[str]:
-    """Those of ``sample_net``'s arguments that the cycles cannot honour."""
-    general = {*(field.name for field in fields(Arguments)), *SETTINGS}
-    general -= {"num_warmup", "num_samples", "thinning"}
-    words = {"beta": ("auto",), "mode_weights": ("mass", "evidence")}
-    return [
-        f"{name}={value!r}" if name in general else name
-        for name, value in arguments.items()
-        if name not in general or (isinstance(value, str) and value in words.get(name, ()))
-    ]
-
-
-def _cycles(model: BaseModel[Any], data: Data, modes: Modes, call: Arguments) -> Cycles:
-    return Cycles.of(
-        model, data, call.settings, first=modes.given[0] or modes.start,
-        num_modes=len(modes.given), held_out=call.held_out is not None, cycles=call.cycles,
-        cycle_epochs=call.cycle_epochs,
+    own_data, tuning = own_data._replace(inputs=data.inputs), replace(tuning, progress_bar=shown)
+    job = Job(
+        model, recipe, data, own_data, validation, inputs, keep_weights, tuning,
+        recipe.count(count), wanted.are_fresh, entropy,
     )  # fmt: skip
+    run = _Run(job, wanted, _training(job, epochs, shown), chains, shown)
+    draws = count * chains * job.count
+    size, what = draws * _bytes_per_draw(job), f"Keeping {draws:,} draws"
+    if isinstance(recipe, Cycles) and recipe.is_cautious(job):
+        warnings.warn(
+            "Without held_out the draws stay close to the checkpoint, and understate how unsure "
+            "it is: give held_out for the gain and the true spread, or beta=1 if these are all "
+            "the rows that it was trained on.",
+            stacklevel=3,
+        )
+    if checkpoint is None:
+        remedy = "Keep fewer, give predict_at with keep_weights=False, or give a checkpoint folder."
+        check_fits(size, what, remedy)
+        return assemble(results.joined(job, run.modes(executor, progress_bar), mode_weights))
+    fingerprint = run.fingerprint(identity | {"epochs": epochs}, mode_weights)
+    with opened(checkpoint, "sample_net", fingerprint) as folder:
+        if not folder.has(RESULT):
+            # Twice, because the result is a copy of the draws' own files.
+            folder.check_room(2 * size, what)
+            found = replace(run, checkpoint=folder).modes(executor, progress_bar)
+            results.write(folder, job, found, mode_weights)
+        groups = folder.read(RESULT).groups
+        folder.remove(*(f"mode-*/{name}" for name in ("chain-*", "draws.nc", "finished.nc")))
+    # A result may have been stored before its calibration.
+    return assemble(calibrated(groups) if "tempered" in groups.get("held_out", ()) else groups)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Job:
-    """What is done with each mode and each kept draw, here or on a worker.
+def _training(job: Job, epochs: float | None, shown: bool) -> Training:
+    training = job.preset.training
+    usual = default_epochs(job.data.size, batch_size_of(job.model, job.data))
+    if epochs is None and training.epochs is None and usual < _LEAST_EPOCHS:
+        epochs = _LEAST_EPOCHS
+    return replace(
+        training, epochs=training.epochs if epochs is None else epochs, progress_bar=shown
+    )
 
-    ``model`` is the one that is trained. ``watches`` says to score each draw on some training rows.
-    """
 
-    back_end: BackEnd
-    model: BaseModel[Any]
-    walk: Placer | Cycles
-    recipe: Recipe
-    modes: Modes
-    validation: Data | None
-    inputs: Any
-    keep_weights: bool
-    of_format_1: bool
-    watches: bool
+def _bytes_per_draw(job: Job) -> int:
+    model = job.model
+    size = job.keep_weights * sum(value.nbytes for value in model.weights.values())
+    if job.inputs is not None:
+        first = Scorer.of(model, None, Data(job.inputs.take(slice(1)))).predictions(model.mode)
+        size += job.inputs.rows * sum(values.nbytes for values in first.values())
+    scores = len(TEMPERATURES) if job.preset.calibrates else 1
+    return size + (0 if job.validation is None else 8 * scores * job.validation.size)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The modes as jobs, with the same outcome wherever and in whatever order they run."""
+
+    job: Job
+    wanted: Modes
+    training: Training
     chains_per_mode: int
     progress_bar: bool
+    checkpoint: Checkpoint | None = None
 
-    def prepare(self, number: int, job: Checkpoint | None) -> tuple[Arrays, Callable[[Host], Any]]:
-        mode = self.modes.given[number]
-        if mode is not None:
-            mode = with_fitted_noise(self.model, mode, self.walk.data)
-        elif job and job.has(_TRAINED):
-            mode = self.model._checked_mode(Mode(**job.read_arrays(_TRAINED)[0]), "A saved mode")
-        else:
-            mode = self._trained(number)
-            if job:
-                on_host = Mode(*map(self.model._library.on_host, mode))
-                job.write_arrays(_TRAINED, on_host._asdict())
-        return {"frozen": mode.frozen}, partial(self.walk.place, mode)
+    def modes(self, executor: Executor | None, progress_bar: bool) -> list[results.Sampled | None]:
+        """A mode that blows up is reported and left out, as None, unless all do."""
+        numbers = range(len(self.wanted.given))
+        outcomes = run_jobs(_Run._attempt, self, {n: n for n in numbers}, executor=executor)
+        hidden = executor is None or not progress_bar
+        found = dict(tqdm(outcomes, "sampling", len(numbers), unit="mode", disable=hidden))
+        failures = {n: found.pop(n) for n in numbers if isinstance(found[n], Exception)}
+        if not found:
+            raise failures[0]
+        for number, error in failures.items():
+            text = f"Mode {number + 1} is left out of the mixture. {error}"
+            warnings.warn(text, ModeWarning, stacklevel=4)
+        return [found.get(number) for number in numbers]
 
-    def _trained(self, number: int) -> Mode:
-        options, least = dict(self.recipe.training), self.recipe.least_epochs
-        if default_epochs(self.walk.data.size, self.model.batch_size or 1) < least:
-            options.setdefault("epochs", least)
-        if self.modes.learning_rate and "optimizer" not in options:
-            options["learning_rate"] = self.modes.learning_rate
-        seed = self.back_end.training_seed(number, len(self.modes.given))
-        return self._train(seed, self.modes.start, **options)
+    def _attempt(self, number: int) -> Any:
+        held = self.checkpoint.job(f"mode-{number + 1}") if self.checkpoint else nullcontext()
+        try:
+            with held as folder:
+                mode = self._mode(number, folder)
+                chains = [
+                    self._chain(mode, (number, n), folder) for n in range(self.chains_per_mode)
+                ]
+        except FloatingPointError as error:
+            # Without its traceback, which would keep the mode's arrays alive.
+            return error.with_traceback(None)
+        frozen = self.job.model._library.on_host(mode.frozen)
+        return results.Sampled(frozen, chains, trained=self.wanted.given[number] is None)
 
-    def _train(self, seed: Any, start: Mode | None, **options: Any) -> Mode:
-        training = Training(progress_bar=self.progress_bar, **options)
-        return training.run(self.back_end.descent, self.model, self.walk.data, seed, start)
+    def _mode(self, number: int, folder: Checkpoint | None) -> Mode:
+        job, model, mode = self.job, self.job.model, self.wanted.given[number]
+        if mode is None and folder and folder.has(_TRAINED):
+            mode = model._checked_mode(Mode(**folder.read_arrays(_TRAINED)[0]), "A saved mode")
+        elif mode is None:
+            data = job.data if self.training.loss is None else job.own_data
+            mode = self.wanted.trained(model, data, self.training, job.generator(number))
+            if folder:
+                folder.write_arrays(_TRAINED, Mode(*map(model._library.on_host, mode))._asdict())
+        return mode if has_own_noise(model, mode) else with_fitted_noise(model, mode, job.data)
 
-    def keep(self, host: Any, state: Any) -> Record:
-        model, mode, kept = self.model, host.draw(state), Record()
-        epochs = self.recipe.fine_tune_epochs
-        if epochs:
-            seed = self.back_end.tuning_seed(state)
-            tuned = self._train(seed, mode, epochs=epochs, **self.recipe.fine_tuning)
-            mode = tuned if model._learns_statistics else Mode(tuned.weights, mode.frozen)
-        if self.keep_weights:
-            kept["posterior"] = model._library.on_host(mode.weights)
-            if host.normalizes or (epochs and model._learns_statistics):
-                kept["frozen"] = self._stored(mode.frozen)
-        if self.inputs is not None:
-            kept["predictions"] = host.predictions(mode)
-        if self.watches:
-            kept["training_fit"] = {OBSERVED_SITE: host.watched.plain(mode)}
-        if isinstance(self.walk, Cycles):
-            kept["cycles"] = self.walk.cycle_of(host, state)
-            if self.validation is not None:
-                kept["held_out"] = {"tempered": host.held_out.tempered(mode)}
-        elif self.validation is not None:
-            kept["held_out"] = {OBSERVED_SITE: host.held_out.plain(mode)}
-        return {section: dict(sorted(arrays.items())) for section, arrays in kept.items()}
+    def _chain(self, mode: Mode, numbers: tuple[int, int], folder: Checkpoint | None) -> Any:
+        name = f"mode {numbers[0] + 1} of {len(self.wanted.given)}"
+        with tqdm(desc=name, unit="step", disable=not self.progress_bar) as bar:
+            chain = Chain(self.job, mode, numbers, bar)
 
-    def _stored(self, frozen: Arrays) -> Arrays:
-        left_out = self.model._network.optional if self.of_format_1 else ()
-        return self.model._library.on_host({n: v for n, v in frozen.items() if n not in left_out})
+            def keep(record: dict[str, Arrays]) -> None:
+                if chain.done:
+                    chain.done[-1].pop("state", None)
+                chain.done.append(results.light(record) if folder else record)
 
-    def finish(self, chains: Chains) -> tuple[Groups, Any]:
-        """A mode's groups, and its score for stacking."""
-        host: Any = chains.host
-        kept, labels = chains.kept, Request().labels(host)
-        tuned = {"fine_tuned": 1} if self.recipe.fine_tune_epochs else {}
-        marks = {"exact": int(self.walk.exact and not tuned), **tuned}
-        weights, groups = kept.get("posterior", {}), {}
-        if self.keep_weights:
-            groups["posterior"] = labels.dataset(weights, DRAWS).assign_attrs(marks)
-        y = self.model._library.numpy(self.walk.data.y)
-        groups["observed_data"] = labels.dataset({OBSERVED_SITE: y}, ())
-        groups |= region_groups(host, self.walk.describe(), chains.end, weights, labels)
-        if "frozen" in kept:
-            groups["frozen"] = Labels().dataset(kept["frozen"], DRAWS)
-        elif frozen := self._stored(host.frozen):
-            groups["frozen"] = stacked([frozen] * self.chains_per_mode)
-        if "predictions" in kept:
-            groups["predictions"] = predictions_group(kept["predictions"], xr.Dataset(attrs=marks))
-        rows = Labels(dims={OBSERVED_SITE: ["input"], "tempered": ["calibration", "input"]})
-        for name in ("training_fit", "cycles", "held_out"):
-            groups |= {name: rows.dataset(kept[name], DRAWS)} if name in kept else {}
-        if (scores := kept.get("held_out")) is None:
-            return groups, None
-        plain = scores["tempered"][:, :, UNTEMPERED] if "tempered" in scores else scores["y"]
-        return groups, log_predictive(plain)
+            if folder:
+                earlier = migrations.earlier_net_draws(folder, numbers[1], self.job.count)
+                for number, record in enumerate(earlier):
+                    folder.write_arrays(results.draw_file(numbers[1], number), record)
+                while folder.has(name := results.draw_file(numbers[1], len(chain.done))):
+                    keep(folder.read_arrays(name)[0])
+            for record in self.job.preset.draws(chain):
+                if folder:
+                    folder.write_arrays(results.draw_file(numbers[1], len(chain.done)), record)
+                keep(record)
+        chain.done[-1].pop("state", None)
+        return chain.done, chain.groups
 
-    def bytes_per_draw(self) -> int:
-        size = self.keep_weights * sum(value.nbytes for value in self.model.weights.values())
-        if self.inputs is not None:
-            size += sum(value.nbytes for value in layout_of(self.model, self.inputs).values())
-        scores = len(TEMPERATURES) if isinstance(self.walk, Cycles) else 1
-        return size + (0 if self.validation is None else 8 * scores * self.validation.size)
+    def fingerprint(self, identity: dict[str, Any], mode_weights: Any) -> Fingerprint:
+        """These names are part of the format. One that a checkpoint lacks is not compared."""
+        job, model, library = self.job, self.job.model, self.job.model._library
+        given = [mode for mode in self.wanted.given if mode]
 
+        def part(arrays: Arrays, *, buffers: bool) -> Arrays:
+            optional = model._network.optional
+            return library.on_host({n: v for n, v in arrays.items() if (n in optional) == buffers})
 
-def _fingerprint(call: Arguments, job: _Job, plan: Plan, preset: str) -> Fingerprint:
-    """These names are part of the format. One that a checkpoint lacks is not compared."""
-    model, data, optional = job.model, job.walk.data, job.model._network.optional
+        def digest(data: Data) -> Any:
+            """Rows that differ at each reading are known only by their number."""
+            return data.size if data.fresh else model._digest(data)
 
-    def part(arrays: Arrays, *, buffers: bool) -> Arrays:
-        return model._library.on_host(
-            {n: v for n, v in arrays.items() if (n in optional) == buffers}
-        )
-
-    digest, given = partial(job.back_end.digest, model), [m for m in job.modes.given if m]
-    settings = plan.host.identity(
-        data=digest(data, call.x, call.y),
-        held_out=job.validation and digest(job.validation, *held_out_pair(call.held_out)),
-        predict_at=job.inputs and digest(Data(job.inputs), call.predict_at, None),
-        sample_weight=None if data.weights is None else model._library.numpy(data.weights),
-        batch_size=model.batch_size,
-        preset=call.preset,
-        recipe=preset,
-        modes=[(m.weights, part(m.frozen, buffers=False)) for m in given] or plan.count,
-        buffers=[part(m.frozen, buffers=True) for m in given or [model.mode]],
-        epochs=call.epochs,
-        fine_tune_epochs=job.recipe.fine_tune_epochs,
-        chains_per_mode=plan.chains_per_mode,
-        keep_weights=call.keep_weights,
-        **job.back_end.identity(),
-        **vars(plan.schedule),
-        **job.walk.identity(),
-    )
-    probes = {
-        "the model": plan.host.probe(),
-        "the net's initial values": part(model._values, buffers=False),
-    }
-    return Fingerprint(settings, probes, {"mode_weights": call.mode_weights})
+        modes = [(library.on_host(m.weights), part(m.frozen, buffers=False)) for m in given]
+        settings = identity | {
+            "data": digest(job.own_data if library.fixed_shapes else job.data),
+            "held_out": job.validation and digest(job.validation),
+            "predict_at": job.inputs and digest(Data(job.inputs)),
+            "sample_weight": None if job.data.weights is None else library.numpy(job.data.weights),
+            "the prior": model.prior,
+            "the pretrained weights": model.pretrained,
+            "batch_size": model.batch_size,
+            "recipe": job.preset.name,
+            "modes": modes or len(self.wanted.given),
+            "buffers": [part(mode.frozen, buffers=True) for mode in given or [model.mode]],
+            "fine_tune_epochs": job.fine_tuning.epochs,
+            "chains_per_mode": self.chains_per_mode,
+            "keep_weights": job.keep_weights,
+            **{f"the preset's {name}": value for name, value in vars(job.preset).items()},
+        }
+        first = job.data.part(np.arange(min(job.data.size, BATCH_SIZE)))
+        fit = {} if job.data.fresh else {"y": Scorer.of(model, None, first).plain(model.mode)}
+        values = {n: v for n, v in model._values.items() if n in model._network.sites}
+        probes = {"the net's fit": fit, "the net's weights": library.on_host(values)}
+        return Fingerprint(settings, probes, {"mode_weights": mode_weights})

@@ -1,30 +1,37 @@
-"""MAP training on the density that the sampler sees, and fine-tuning of draws.
+"""The one trainer: modes, cycles, fine-tuning and the baselines all descend through it.
 
-Each array library has one loop, behind :class:`Descent`. All else is here.
+Each array library takes the steps in its own :class:`Descent`. All else is here.
 """
 
 import itertools
 import math
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import positive, whole
 from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded.models._net.data import Data
-from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode
+from pp_bounded.models._net.data import BATCH_SIZE, Data
+from pp_bounded.models._net.mode import CALIBRATION, NOISE_SITE, Arrays, Mode
+from pp_bounded.models._net.model import BaseModel
 from pp_bounded.models._serving.draws import NetDraws, by_draw, draw_coords
 from pp_bounded.models._serving.features import above_frozen_layers
 
-from .recipes import BATCH_SIZE, LEARNING_RATE, PRESETS, SGD, WARMUP_SHARE, default_epochs
+# Unless told otherwise: Adam, whose rate rises over a share of the steps and then falls along a
+# cosine. With the usual decay of 0.999, the first large gradients would damp a short run.
+LEARNING_RATE, FINE_TUNING_RATE = 5e-3, 1e-3
+TRAINING_STEPS = 2500
+SQUARES_DECAY = 0.99
+STRETCH = 25
+"""The most steps that a back end takes at once."""
 
-BATCHES_FOR_STATISTICS = 100
-
+_WARMUP_SHARE = 0.05
+_BATCHES_FOR_STATISTICS = 50
 # These describe the old draws one by one.
 _OUTDATED = (
     "predictions",
@@ -38,151 +45,276 @@ _OUTDATED = (
     "unconstrained_posterior",
 )
 
+Batch = np.ndarray | Data
+"""The numbers of some rows, or rows that have just been read."""
 
-class Steps(NamedTuple):
-    """``optimizer`` is None for Adam, whose peak ``rate`` follows :func:`share_of_rate`."""
 
-    total: int
-    batch_size: int
+class SGD(NamedTuple):
+    """An optimiser that either back end can build."""
+
     rate: float
-    optimizer: Any
+    momentum: float
 
 
-class Descent(ABC):
-    """One run of stochastic gradient descent, from ``start`` or else from fresh weights."""
+class Objective(NamedTuple):
+    """A batch's estimate of the negative log posterior, over the number of rows.
 
-    steps_per_call: ClassVar[int]
-    trains_every_layer_afresh: ClassVar[bool]
+    The owner's ``loss`` stands in for the likelihood. Without ``prior`` the weights have none.
+    """
 
-    @abstractmethod
-    def __init__(self, model: Any, data: Data, seed: Any, start: Mode | None, steps: Steps) -> None:
-        """``seed`` is a JAX key, or an integer for torch."""
+    loss: Callable[[Any, Any], Any] | None = None
+    prior: bool = True
 
-    @abstractmethod
-    def loss(self) -> float:
-        """At the present weights, always on the same batch."""
+    def __call__(
+        self, model: BaseModel[Any], trained: Arrays, fixed: Arrays, batch: Data, rows: Any
+    ) -> Any:
+        """Learned noise is in the unconstrained space."""
+        xp, (weights, frozen) = model._library.xp, as_mode(model, fixed | trained)
+        if self.loss is None:
+            predicted = model._targets(weights, frozen, batch.inputs)
+            value = -xp.mean(model._log_likelihood(predicted, batch.y, batch.weights))
+        else:
+            value = self.loss(model._own_output(weights, frozen, batch.inputs), batch.y)
+            if getattr(value, "shape", None) != ():
+                raise TypeError("loss(output, y) must return one number, the batch's mean loss.")
+        if model._learns_noise and self.loss is None:
+            free, sigma = trained[NOISE_SITE], weights[NOISE_SITE]
+            stretch = model._library.biject_to(model.sigma.support).log_abs_det_jacobian(
+                free, sigma
+            )
+            value = value - (xp.sum(model.sigma.log_prob(sigma)) + xp.sum(stretch)) / rows
+        for name, (mean, sd) in model._moments.items() if self.prior else ():
+            deviation = weights[name] - model._cast(mean, weights[name])
+            value = value + xp.sum(deviation**2) / (2 * sd**2 * rows)
+        return value
 
-    @abstractmethod
-    def advance(self, count: int) -> float:
-        """Take so many steps, and give their mean loss."""
 
-    @abstractmethod
-    def position(self) -> Arrays:
-        """A copy on the host of all that is trained, in the unconstrained space."""
+class Descent(Protocol):
+    """An optimiser at work on the ``trained`` arrays, which a caller may also set.
 
-    @abstractmethod
-    def mode(self) -> Mode:
-        """The present weights, with BatchNorm's statistics at them if training updates those."""
+    ``BaseModel._descent`` begins one. Adam and ``SGD`` have a rate of one, and each array's steps
+    are multiplied by its entry in ``rates``.
+    """
+
+    trained: Arrays
+
+    @property
+    def fixed(self) -> Arrays:
+        """The net's other arrays. Those that training has not changed are the ones given."""
+
+    def loss(self, batch: Batch) -> float: ...
+
+    def advance(self, batches: list[Batch], shares: np.ndarray) -> float:
+        """Take a step on each batch, at that share of the rate, and give the mean loss."""
 
 
 @dataclass(frozen=True)
 class Training:
-    """The arguments of ``train`` that say how to train."""
+    """How to train. The first five are the arguments of ``train``.
+
+    Attributes:
+        loss: From the net's output and the targets to a batch's mean loss, in place of the
+            likelihood. Rows that have weights are then drawn by those.
+        prior: Whether the weights' prior is part of the loss.
+        dropout: Whether the net is in training mode, BatchNorm aside.
+        normalize: Whether BatchNorm learns, if every layer is trained. By default it does from
+            fresh weights, and otherwise as is the back end's custom.
+        rates: Each array's peak rate, or for an ``optimizer`` its share of that one's own. Any
+            optimiser then follows the schedule.
+        bar: A caller's progress bar, in place of one for this training.
+        cuts: Whether to try to run frozen layers only once, which a caller may have tried itself.
+    """
 
     epochs: float | None = None
     batch_size: int | None = None
     learning_rate: float | None = None
     optimizer: Any = None
     progress_bar: bool = True
+    loss: Callable[[Any, Any], Any] | None = None
+    prior: bool = True
+    dropout: bool = False
+    normalize: bool | None = None
+    rates: Mapping[str, float] | None = None
+    bar: Any = None
+    cuts: bool = True
 
     def run(
         self,
-        begin: Callable[..., Descent],
-        model: Any,
+        model: BaseModel[Any],
         data: Data,
-        seed: Any,
-        start: Any,
-        visit: Callable[[Arrays], None] | None = None,
+        generator: np.random.Generator,
+        start: Any = None,
+        visit: Callable[[Descent, float], None] | None = None,
         visits: int = 1,
     ) -> Mode:
-        """``visit`` sees the position at ``visits`` evenly spaced steps, the last included."""
-        steps = self._steps(model, data)
-        start = None if start is None else model._checked_mode(start, "start")
-        # Anything but a plain descent, such as dropout's, may change what frozen layers give.
-        plain = isinstance(begin, type) and issubclass(begin, Descent)
-        fixed = plain and (start or not begin.trains_every_layer_afresh)  # type: ignore[attr-defined]
-        if fixed and steps.total * steps.batch_size > 2 * data.size:
-            frozen = (start or model.mode).frozen
-            model, data = above_frozen_layers(model, frozen, data, steps.batch_size)
-        descent = begin(model, data, seed, start, steps)
-        is_untuned = self.epochs is None and self.learning_rate is None and self.optimizer is None
-        origin = descent.position() if is_untuned else {}
-        if not math.isfinite(first := descent.loss()):
+        """Train from the mode ``start``, or else from fresh weights.
+
+        ``visit`` is given the descent and the share of it that is done, after ``visits`` evenly
+        spaced steps, the last included.
+        """
+        size, total = self._length(model, data)
+        if start is None:
+            trained = model._fresh_weights(generator)
+            fixed = {name: value for name, value in model.frozen.items() if name not in trained}
+        else:
+            trained, fixed = model._checked_mode(start, "start")
+        wanted = start is None or model._learns_statistics
+        normalize = wanted if self.normalize is None else self.normalize
+        normalize = normalize and model._network.has_norms and {*model._network.sites} <= {*trained}
+        moving, rows = model._in_training(data, dropout=self.dropout, normalize=normalize), data
+        if self.cuts and len(trained) == len(model.weights) and total * size > 2 * data.size:
+            moving, rows = self.above_frozen_layers(moving, fixed, data, size)
+
+        origin, rates = unconstrained(model, trained), self._rates(trained)
+        objective = Objective(self.loss, self.prior)
+        descent = moving._descent(objective, origin, fixed, rows, self.optimizer, rates, generator)
+        batches = self._batches(rows, size, generator)
+        self._descend(descent, batches, total, visit, visits)
+        if self.epochs is None and self.learning_rate is None and self.optimizer is None:
+            _warn_if_still_moving(model, origin, descent.trained, LEARNING_RATE * total / 2)
+        mode = as_mode(model, descent.fixed | descent.trained)
+        return with_statistics(model, mode, data, size) if normalize else mode
+
+    def above_frozen_layers(
+        self, model: BaseModel[Any], frozen: Arrays, data: Data, size: int
+    ) -> tuple[BaseModel[Any], Data]:
+        """The upper layers alone, unless the rows are read anew or the loss needs the whole net."""
+        as_it_is = model._observed.activation in (None, "none") and (
+            model.likelihood != "categorical" or data.y.ndim == 1
+        )
+        if data.fresh or not (self.loss is None or as_it_is):
+            return model, data
+        return above_frozen_layers(model, frozen, data, size)
+
+    def _length(self, model: BaseModel[Any], data: Data) -> tuple[int, int]:
+        """The rows in a batch, and the number of steps."""
+        size = batch_size_of(model, data) if self.batch_size is None else self.batch_size
+        size = min(whole("batch_size", size), data.size)
+        epochs = default_epochs(data.size, size) if self.epochs is None else self.epochs
+        return size, math.ceil(round(positive("epochs", epochs) * data.size / size, 6))
+
+    def _rates(self, trained: Arrays) -> Mapping[str, float]:
+        if self.learning_rate is not None and self.optimizer is not None:
+            raise ValueError("Give learning_rate or optimizer, not both: that has its own rate.")
+        if self.optimizer is not None:
+            rate = self.optimizer.rate if isinstance(self.optimizer, SGD) else 1.0
+        else:
+            rate = LEARNING_RATE if self.learning_rate is None else self.learning_rate
+        return self.rates or dict.fromkeys(trained, positive("learning_rate", rate))
+
+    def _batches(self, data: Data, size: int, generator: np.random.Generator) -> Iterator[Batch]:
+        rows = shuffled_batches(generator, data.size, size)
+        if self.loss is not None and data.weights is not None:
+            chances = np.array(data.weights.tolist())
+            chances /= chances.sum()
+            rows = (generator.choice(data.size, size, p=chances) for _ in itertools.count())
+        while data.fresh:
+            epoch = data.fresh(list(itertools.islice(rows, data.size // size)), generator)
+            if (first := next(epoch, None)) is None:
+                raise ValueError("A later epoch gave no batches. Give data that can be read again.")
+            yield from itertools.chain([first], epoch)
+        yield from rows
+
+    def _descend(
+        self, descent: Descent, batches: Iterator[Batch], total: int, visit: Any, visits: int
+    ) -> None:
+        if not math.isfinite(first := descent.loss(watched := next(batches))):
             raise FloatingPointError(
                 f"The loss is {first} before the first step. Standardise x and y, and check that "
                 "the likelihood gets valid parameters from any output of the net."
             )
-        seen = {math.ceil(steps.total * (i + 1) / visits) for i in range(visits)}
-        stops = sorted({*range(0, steps.total, descent.steps_per_call), *seen})
-        with tqdm(
-            total=steps.total, desc="train", unit="step", disable=not self.progress_bar
-        ) as bar:
+        batches = itertools.chain([watched], batches)
+        seen = {math.ceil(total * (number + 1) / visits) for number in range(visits)}
+        stops = [0]
+        for stop in sorted(seen):
+            stops += [*range(stops[-1] + STRETCH, stop, STRETCH), stop]
+        style = {"desc": "train", "unit": "step", "disable": not self.progress_bar}
+        with tqdm(total=total, **style) if self.bar is None else nullcontext(self.bar) as bar:
             for done, stop in itertools.pairwise(stops):
-                if not math.isfinite(loss := descent.advance(stop - done)):
+                steps = np.arange(done, stop)
+                scheduled = self.optimizer is None or self.rates is not None
+                shares = _share_of_rate(steps, total) if scheduled else np.ones(len(steps))
+                loss = descent.advance(list(itertools.islice(batches, len(steps))), shares)
+                if not math.isfinite(loss):
                     raise _diverged(first, loss, stop)
                 if visit and stop in seen:
-                    visit(descent.position())
+                    visit(descent, stop / total)
                 bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
-                bar.update(stop - done)
+                bar.update(len(steps))
         # Adam's steps are bounded, so its divergence stays finite. The same batch shows it.
-        if not (last := descent.loss()) <= first + 10 * max(1.0, abs(first)):
-            raise _diverged(first, last, steps.total)
-        if is_untuned:
-            _warn_if_still_moving(origin, descent.position(), reach=steps.rate * steps.total / 2)
-        return descent.mode()
-
-    def _steps(self, model: Any, data: Data) -> Steps:
-        batch_size = batch_size_of(model, data) if self.batch_size is None else self.batch_size
-        batch_size = min(whole("batch_size", batch_size), data.size)
-        epochs = default_epochs(data.size, batch_size) if self.epochs is None else self.epochs
-        count = math.ceil(positive("epochs", epochs) * data.size / batch_size)
-        if self.learning_rate is None:
-            rate = self.optimizer.rate if isinstance(self.optimizer, SGD) else LEARNING_RATE
-        elif self.optimizer is None:
-            rate = positive("learning_rate", self.learning_rate)
-        else:
-            raise ValueError(
-                "Give learning_rate or optimizer, not both: an optimizer has its own rate."
-            )
-        return Steps(count, batch_size, rate, self.optimizer)
+        if not (last := descent.loss(watched)) <= first + 10 * max(1.0, abs(first)):
+            raise _diverged(first, last, total)
 
 
-def batch_size_of(model: Any, data: Data) -> int:
-    return model.batch_size or data.batch_size or BATCH_SIZE
+def batch_size_of(model: BaseModel[Any], data: Data) -> int:
+    return min(model.batch_size or data.batch_size or BATCH_SIZE, data.size)
 
 
-def share_of_rate(xp: Any, step: Any, num_steps: Any) -> Any:
-    """Adam's schedule: a short rise, and a cosine down to zero."""
-    rise = xp.minimum(1.0, (step + 1) / (WARMUP_SHARE * num_steps))
-    return rise * (1 + xp.cos(xp.pi * step / num_steps)) / 2
+def default_epochs(rows: int, batch_size: int) -> int:
+    return math.ceil(TRAINING_STEPS * batch_size / rows)
+
+
+def shuffled_batches(generator: np.random.Generator, rows: int, size: int) -> Iterator[np.ndarray]:
+    """Shuffled epochs end to end, so that every batch is full and no row is dropped."""
+    order = np.empty(0, int)
+    while True:
+        if len(order) < size:
+            order = np.concatenate([order, generator.permutation(rows)])
+        yield order[:size]
+        order = order[size:]
+
+
+def some_rows(data: Data, most: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(data.size)[:most]
+
+
+def unconstrained(model: BaseModel[Any], weights: Arrays) -> Arrays:
+    if not model._learns_noise:
+        return weights
+    transform = model._library.biject_to(model.sigma.support)
+    return weights | {NOISE_SITE: transform.inv(weights[NOISE_SITE])}
+
+
+def as_mode(model: BaseModel[Any], arrays: Arrays) -> Mode:
+    """From all of a net's arrays, whose learned noise is in the unconstrained space."""
+    weights = {name: arrays[name] for name in model.weights}
+    if model._learns_noise:
+        weights[NOISE_SITE] = model._library.biject_to(model.sigma.support)(weights[NOISE_SITE])
+    return Mode(weights, {name: value for name, value in arrays.items() if name not in weights})
+
+
+def with_statistics(model: BaseModel[Any], mode: Mode, data: Data, size: int) -> Mode:
+    """With BatchNorm's statistics at these weights. Running averages would recall earlier ones."""
+    rows = some_rows(data, min(data.size // size, _BATCHES_FOR_STATISTICS) * size)
+    return Mode(mode.weights, model._statistics(mode, data.inputs, rows.reshape(-1, size)))
+
+
+def train(model: BaseModel[Any], data: Data, training: Training, entropy: Any, start: Any) -> Mode:
+    return training.run(model._for_targets(data), data, np.random.default_rng(entropy), start)
 
 
 def fine_tune(
-    draws: NetDraws,
-    data: Data,
-    num_draws: int,
-    training: Training,
-    begin: type[Descent],
-    seed_of: Callable[[int], Any],
+    model: BaseModel[Any], given: Any, data: Data, training: Training, entropy: Any, num_draws: int
 ) -> InferenceData:
-    """Keep evenly spaced draws of each chain, each trained under the seed for its number."""
-    model, (chains, length) = draws.model, draws.shape
+    """Keep evenly spaced draws of each chain, and train each further."""
+    draws = NetDraws.of(model, given)
+    chains, length = draws.shape
     if whole("num_draws", num_draws) > length:
         raise ValueError(f"num_draws is {num_draws}, but each chain has only {length} draws.")
     if training.learning_rate is None and training.optimizer is None:
-        training = replace(training, **PRESETS["steady"].fine_tuning)
+        training = replace(training, learning_rate=FINE_TUNING_RATE)
     chosen = np.arange(1, num_draws + 1) * length // num_draws - 1
     tuned = draws.posterior[list(model.weights)].isel(draw=chosen).transpose("chain", "draw", ...)
     tuned = tuned.copy(deep=True).assign_attrs(exact=0, fine_tuned=1)
     tuned.attrs.pop(CALIBRATION, None)
-    statistics = []
-    for number, (chain, draw) in enumerate(np.ndindex(chains, num_draws)):
+    generator, statistics = np.random.default_rng(entropy), []
+    for chain, draw in np.ndindex(chains, num_draws):
         weights = {name: tuned[name].values[chain, draw] for name in model.weights}
         start = Mode(weights, draws.frozen_at((chain, int(chosen[draw]))))
-        mode = training.run(begin, model, data, seed_of(number), start)
+        mode = training.run(model, data, generator, start)
         for name, value in model._library.on_host(mode.weights).items():
             tuned[name].values[chain, draw] = value
-        statistics += [mode.frozen] if model._learns_statistics else []
+        statistics += [model._library.on_host(mode.frozen)] if model._changes_buffers else []
 
     groups = {name: group for name, group in draws.groups.items() if name not in _OUTDATED}
     if statistics:
@@ -192,6 +324,11 @@ def fine_tune(
     return assemble(groups | {"posterior": tuned})
 
 
+def _share_of_rate(steps: np.ndarray, total: int) -> np.ndarray:
+    rise = np.minimum(1.0, (steps + 1) / (_WARMUP_SHARE * total))
+    return rise * (1 + np.cos(np.pi * steps / total)) / 2
+
+
 def _diverged(first_loss: float, loss: float, step: int) -> FloatingPointError:
     return FloatingPointError(
         f"Training diverged: the loss went from {first_loss:.4g} to {loss:.4g} by step {step}. "
@@ -199,13 +336,16 @@ def _diverged(first_loss: float, loss: float, step: int) -> FloatingPointError:
     )
 
 
-def _warn_if_still_moving(start: Arrays, end: Arrays, reach: float) -> None:
+def _warn_if_still_moving(model: BaseModel[Any], start: Arrays, end: Arrays, reach: float) -> None:
     """Adam moves a weight by about the rate at each step, and less when batches disagree."""
     for name, value in end.items():
-        if np.abs(value - start[name]).max() > 0.6 * reach:
+        if (
+            np.abs(model._library.numpy(value) - model._library.numpy(start[name])).max()
+            > 0.6 * reach
+        ):
             warnings.warn(
                 f"Training may have stopped short of the mode: {name!r} moved about as far as the "
                 "default settings allow. Standardise x and y, or raise learning_rate or epochs.",
-                stacklevel=4,
+                stacklevel=5,
             )
             return

@@ -147,7 +147,7 @@ class Fitting:
 
     def _langevin(self, problem: Problem, key: Any, request: Request, folder: Any) -> Groups:
         # The net's own weights know nothing of this prior, so it is trained under it.
-        options: dict[str, Any] = {"modes": _NET_MODES, "preset": "steady", "beta": "auto"}
+        options: dict[str, Any] = {"modes": _NET_MODES, "preset": "steady", "beta": math.inf}
         options |= {n.replace("num_chains", "chains_per_mode"): v for n, v in self.lengths.items()}
         if self.start is not None:
             weights = problem.net.weights | problem.start_values(self.start)

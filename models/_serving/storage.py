@@ -18,6 +18,7 @@ from pp_bounded._memory import check_fits
 from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._credal.credal_set import CredalSet
 from pp_bounded.evaluation._ood import Threshold
+from pp_bounded.models._net.mode import NOISE_SITE
 from pp_bounded.models._net.model import BaseModel
 
 from .draws import DIGEST, without_frozen
@@ -259,7 +260,11 @@ def _frozen_group(groups: Mapping[str, xr.Dataset], model: Any) -> Groups:
         return {}
     posterior = groups.get("posterior", xr.Dataset())
     for name, value in model.weights.items():
-        if name not in posterior or posterior[name].shape[2:] != tuple(value.shape):
+        # A model's one noise stands for a noise for each target.
+        fits = name in posterior and (
+            name == NOISE_SITE or posterior[name].shape[2:] == value.shape
+        )
+        if not fits:
             raise ValueError(
                 f"The posterior has no draws of the model's {name!r}, of shape "
                 f"{tuple(value.shape)}. Give the model that was sampled, and keep the weights."

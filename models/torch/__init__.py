@@ -11,8 +11,7 @@ from pp_bounded.models._serving.prediction import as_nets, predict
 from pp_bounded.models._serving.predictor import as_predictor
 
 from ._model import NetModel, as_model
-from ._pipeline import choose_settings, sample_net
-from ._training import fine_tune, train
+from ._pipeline import choose_settings, fine_tune, sample_net, train
 
 __all__ = [
     "NetModel",

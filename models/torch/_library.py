@@ -12,8 +12,9 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import biject_to, constraints
 
-from pp_bounded.models._net.library import Adam, Library, refuse_site
+from pp_bounded.models._net.library import Library, refuse_site
 from pp_bounded.models._net.mode import PLATE
+from pp_bounded.pyro._backend import backend_for
 from pp_bounded.pyro._sites import has_fixed_bounds
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -58,14 +59,15 @@ def _in_support(predicted: Any, y: np.ndarray) -> np.ndarray | None:
     return _known(predicted.support.check(_tensor(y))) if fixed else None
 
 
-def _adam(at: Adam, gradient: Tensor, rate: Any, shares: Tensor, decay: float) -> Adam:
-    """In place, because a new vector of a large net costs several times the arithmetic."""
-    # The floor keeps the means of a weight without gradient from sinking to subnormal numbers.
-    at.first.lerp_(gradient.add_(1e-17), 0.1)
-    at.second.lerp_(gradient.square_(), 1 - decay)
-    size = torch.sqrt(at.second, out=gradient).add_(1e-5).div_(shares)
-    at.position.addcdiv_(at.first, size, value=-float(rate))
-    return at
+def _normal(seed: int, like: dict[str, Tensor]) -> dict[str, Tensor]:
+    generator = torch.Generator(next(iter(like.values())).device).manual_seed(seed)
+    return {name: torch.empty_like(x).normal_(generator=generator) for name, x in like.items()}
+
+
+def _value_and_gradient(function: Callable[[Tensor], Tensor], at: Tensor) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False), torch.enable_grad():
+        value = function(leaf := at.clone().requires_grad_())
+        return value.detach(), torch.autograd.grad(value, leaf)[0]
 
 
 TORCH = Library(
@@ -86,7 +88,9 @@ TORCH = Library(
     in_support=_in_support,
     without_sites=_NoSites,
     map=lambda function, values: torch.stack([function(value) for value in values]),
-    adam=_adam,
+    normal=_normal,
+    value_and_gradient=_value_and_gradient,
+    backend=lambda like: backend_for(like.dtype, like.device),
     spread_like=lambda array, _: array,
     unwraps_dicts=True,
     fixed_shapes=False,

@@ -2,12 +2,13 @@
 
 A loader is asked for each of its rows once, through a copy of it that differs only in its sampler.
 So its workers, its ``collate_fn`` and a subclass's ``__iter__`` all do what they do for the user.
+If a second reading gives other values or another order, training reads it anew at each epoch.
 """
 
 import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Signature
 from typing import Any, NamedTuple
 
@@ -19,19 +20,22 @@ from tqdm.auto import tqdm
 
 from pp_bounded._memory import available_bytes, check_fits
 from pp_bounded.models._net.data import (
+    BATCH_SIZE,
     Data,
+    Fresh,
     Inputs,
     checked_batch,
     from_arrays,
     inputs_of,
     is_array,
     required_arguments,
+    with_row_weights,
 )
 from pp_bounded.models._net.likelihoods import IGNORED
-from pp_bounded.models._pipeline.recipes import BATCH_SIZE
 
 from ._library import TORCH
 
+_EXAMINED_ROWS = 64
 _PLAIN_LOADER = "Give a plain DataLoader of the data set, and any weights as sample_weight."
 
 
@@ -45,7 +49,7 @@ def read(x: Any, y: Any, signature: Signature, *, scan: bool = True, pad_id: int
     if y is not None:
         raise TypeError("A loader brings its own targets. Leave y out.")
     reader = _Reader(signature, pad_id)
-    return reader.from_loader(x) if isinstance(x, loading.DataLoader) else reader.from_batches(x)
+    return reader.from_loader(x) if isinstance(x, loading.DataLoader) else reader.from_stream(x)
 
 
 def _gives_batches(x: Any) -> bool:
@@ -116,7 +120,7 @@ def _changed(loader: Any, **changes: Any) -> Any:
     other = copy.copy(loader)
     # Its own generator, because it draws a seed for its workers at each pass.
     fresh = {"generator": torch.Generator().manual_seed(0), "_iterator": None, "in_order": True}
-    vars(other).update(fresh, persistent_workers=False, drop_last=False, **changes)
+    vars(other).update(fresh | {"persistent_workers": False, "drop_last": False} | changes)
     return other
 
 
@@ -136,7 +140,7 @@ class _Reader:
         if isinstance(loader.dataset, loading.IterableDataset):
             # In this process: each worker would repeat a stream that does not share itself out.
             whole = _changed(loader, num_workers=0)
-            return self.from_batches(whole)._replace(batch_size=size)
+            return self.from_stream(whole)
         # Its draws must not disturb the caller's random numbers.
         with torch.random.fork_rng(devices=[]):
             indices, weights = _rows_of(sampler)
@@ -144,12 +148,12 @@ class _Reader:
             # Each of the data set's items is a batch.
             if weights is not None:
                 raise ValueError(f"The loader's sampler weighs whole batches. {_PLAIN_LOADER}")
-            return self.from_batches(_asked_for(loader, _Requests(indices)))
+            return self.from_stream(_asked_for(loader, _Requests(indices)))
         step = size or BATCH_SIZE
         requests = _Requests(list(indices[i : i + step]) for i in range(0, len(indices), step))
         batches = iter(_asked_for(loader, requests))
         first = list(itertools.islice(batches, 1))
-        source = _InDataSet(self, loader, indices) if requests.used else None
+        source = _InDataSet(self, loader, indices).examined() if requests.used and first else None
         data = self.from_batches(itertools.chain(first, batches), source)
         # A loader that goes its own way shows only by its count that it covers the same rows.
         if data.size != len(indices) and (weights is not None or source is None):
@@ -161,7 +165,27 @@ class _Reader:
             raise ValueError(
                 f"The {type(loader).__name__} draws its rows by weight. {_PLAIN_LOADER}"
             )
-        return data._replace(weights=weights, batch_size=size)
+        if source is None:
+            data = self.with_passes(data, loader)
+        data = data._replace(batch_size=size)
+        return data if weights is None else with_row_weights(data, weights)
+
+    def from_stream(self, batches: Iterable[Any]) -> Data:
+        return self.with_passes(self.from_batches(batches), batches)
+
+    def with_passes(self, data: Data, batches: Iterable[Any]) -> Data:
+        """Batches that cannot be asked for by row are trained on as they come, if they vary."""
+        if isinstance(batches, Iterator) or data.y is None:
+            return data
+        first, again = (Data(*self.split(next(iter(batches)))) for _ in range(2))
+        data = data._replace(batch_size=first.size)
+        if _are_equal(first, again) or data.y.shape[1:] != first.y.shape[1:]:
+            return data
+        return data._replace(fresh=Fresh(lambda *_: map(self.checked, batches)))
+
+    def checked(self, batch: Any) -> Data:
+        inputs, y = self.split(batch)
+        return Data(inputs, checked_batch(TORCH, inputs, y, None))
 
     def from_batches(self, batches: Iterable[Any], source: "_InDataSet | None" = None) -> Data:
         """One pass. Inputs that are too large, or differ in shape, stay in their ``source``."""
@@ -175,13 +199,15 @@ class _Reader:
             if kept is None:
                 continue
             kept.append(inputs)
-            if source and (_is_ragged([kept[0], inputs]) or held * source.rows > room * size):
+            awkward = _is_ragged([kept[0], inputs]) or not (source is None or source.in_order)
+            if source and (awkward or held * source.rows > room * size):
                 kept = None
             elif held > room:
                 check_fits(held, "Joining the stream's rows", "Give a data set with __getitem__.")
         if not size:
             raise ValueError("The loader gave no batches. Give at least one row.")
         labelled = targets[0] is not None
+        fresh = source.fresh if source and labelled else None
         if kept is None:
             assert source is not None
             if size != source.rows:
@@ -192,7 +218,7 @@ class _Reader:
             if labelled and len({y.shape[1:] for y in targets}) > 1:
                 # A label for each token: only the loader knows on which side it pads.
                 return Data(*source.at_once())
-            return Data(source, torch.cat(targets).detach() if labelled else None)
+            return Data(source, torch.cat(targets).detach() if labelled else None, fresh=fresh)
         if _is_ragged(kept) and "attention_mask" not in kept[0].kwargs:
             raise ValueError(
                 "The batches differ in shape, and have no attention_mask under which to pad them. "
@@ -201,9 +227,8 @@ class _Reader:
         columns = zip(*(inputs.named for inputs in kept), strict=True)
         fills = {"input_ids": self.pad_id}
         joined = iter([_joined([x for _, x in c], fills.get(c[0][0], 0)) for c in columns])
-        return Data(
-            kept[0].map(lambda _: next(joined)), _joined(targets, IGNORED) if labelled else None
-        )
+        y = _joined(targets, IGNORED) if labelled else None
+        return Data(kept[0].map(lambda _: next(joined)), y, fresh=fresh)
 
     def split(self, batch: Any) -> tuple[Inputs, Any]:
         """Of a tuple, the last entry is the targets, unless the net needs it."""
@@ -218,23 +243,50 @@ class _Reader:
 
 @dataclass(frozen=True)
 class _InDataSet:
-    """Inputs that stay in their data set, and are collated batch by batch."""
+    """Inputs that stay in their data set, and are collated batch by batch.
+
+    Attributes:
+        varies: Whether the same rows come out differently each time, as under augmentation.
+        in_order: Whether a batch has its rows in the order in which they were asked for.
+    """
 
     reader: _Reader
     loader: Any
     indices: Sequence[Any]
+    varies: bool = False
+    in_order: bool = True
 
     @property
     def rows(self) -> int:
         return len(self.indices)
 
-    def take(self, rows: Tensor | slice) -> Inputs:
-        chosen = (
-            self.indices[rows]
-            if isinstance(rows, slice)
-            else [self.indices[i] for i in rows.tolist()]
-        )
-        return self._batch(chosen)[0]
+    @property
+    def fresh(self) -> Fresh | None:
+        return Fresh(self.batches, self.in_order) if self.varies or not self.in_order else None
+
+    def examined(self) -> "_InDataSet":
+        """Some rows are read twice, and then backwards. If inputs vary, targets show the order."""
+        rows = np.unique(np.linspace(0, self.rows - 1, _EXAMINED_ROWS, dtype=int))
+        first, again, backwards = self.batches([rows, rows, rows[::-1]], None)
+        turned = backwards.take(np.arange(backwards.size)[::-1].copy())
+        if varies := not _are_equal(first, again):
+            # Targets that vary too, as mixed-up ones do, cannot be matched with their rows.
+            first, turned = (one._replace(inputs=Inputs((), {})) for one in (first, turned))
+        in_order = _are_equal(first, turned)
+        return replace(self, varies=varies, in_order=in_order)
+
+    def batches(self, asked: list[np.ndarray], generator: Any) -> Iterator[Data]:
+        """With a ``generator``, the loader's workers read them under a new seed."""
+        requests = _Requests([self.indices[row] for row in rows.tolist()] for rows in asked)
+        changes: dict[str, Any] = {"num_workers": 0}
+        if generator is not None:
+            changes = {"generator": torch.Generator().manual_seed(int(generator.integers(2**62)))}
+        return map(self.reader.checked, _asked_for(self.loader, requests, **changes))
+
+    def take(self, rows: Any) -> Inputs:
+        asked = np.arange(self.rows)[rows] if isinstance(rows, slice) else rows
+        (batch,) = self.batches([asked], None)
+        return batch.inputs
 
     def in_memory(self) -> Inputs:
         return self.at_once()[0]
@@ -242,12 +294,13 @@ class _InDataSet:
     def at_once(self) -> tuple[Inputs, Any]:
         size = self.rows * sum(x.nbytes for x in self.take(slice(1)).arrays)
         check_fits(2 * size, "Padding all the rows to one length", "Give a part of them at a time.")
-        inputs, y = self._batch(self.indices)
-        return inputs, checked_batch(TORCH, inputs, y, None)
+        (batch,) = self.batches([np.arange(self.rows)], None)
+        return batch.inputs, batch.y
 
-    def _batch(self, indices: Sequence[Any]) -> tuple[Inputs, Any]:
-        (batch,) = _asked_for(self.loader, _Requests([list(indices)]), num_workers=0)
-        return self.reader.split(batch)
+
+def _are_equal(one: Data, other: Data) -> bool:
+    pairs = zip([*one.inputs.arrays, one.y], [*other.inputs.arrays, other.y], strict=True)
+    return all(a is b or torch.equal(TORCH.array(a), TORCH.array(b)) for a, b in pairs)
 
 
 def _is_ragged(batches: list[Inputs]) -> bool:

@@ -1,5 +1,6 @@
 """A module, a prior and a likelihood as an ordinary Pyro model."""
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -7,15 +8,18 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyro.infer
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from pp_bounded.models._net.data import Data, Inputs, windows
-from pp_bounded.models._net.likelihoods import IGNORED
-from pp_bounded.models._net.mode import Arrays, Mode
-from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel, Cut
+from pp_bounded import to_inference_data
+from pp_bounded.models._net.data import BATCH_SIZE, Data, Inputs, windows
+from pp_bounded.models._net.likelihoods import IGNORED, initial_noise
+from pp_bounded.models._net.mode import NOISE_SITE, Arrays, Mode
+from pp_bounded.models._net.model import BaseModel, Cut
 from pp_bounded.models._net.priors import Prior
+from pp_bounded.pyro import BoundedMALA
 
 from ._copying import unwrapped
 from ._cutting import best_way, cut, each_draw
@@ -24,6 +28,7 @@ from ._layer_inputs import Watching
 from ._library import TORCH
 from ._loaders import read
 from ._network import Network
+from ._training import TorchDescent
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,7 +43,8 @@ class NetModel(BaseModel[Network]):
 
     @staticmethod
     def _cast(value: Any, like: Tensor) -> Tensor:
-        return TORCH.array(value).detach().to(like)
+        plain = type(value) is Tensor and not value.requires_grad
+        return (value if plain else TORCH.array(value).detach()).to(like)
 
     @property
     def _like(self) -> Tensor:
@@ -48,8 +54,11 @@ class NetModel(BaseModel[Network]):
     def _read(self, x: Any, y: Any, *, scan: bool = True) -> Data:
         network = self._network
         pad_id = getattr(getattr(network.module, "config", None), "pad_token_id", None) or 0
-        data = read(x, y, network.signature, scan=scan, pad_id=pad_id)
-        per_token = data.y is not None and data.y.ndim == 2 and not data.y.is_floating_point()
+        return read(x, y, network.signature, scan=scan, pad_id=pad_id)
+
+    def _with_targets(self, data: Data, predicted: Any, class_weight: Any) -> Data:
+        network = self._network
+        per_token = data.y.ndim == 2 and not data.y.is_floating_point()
         if (
             per_token
             and self.likelihood == "categorical"
@@ -57,8 +66,8 @@ class NetModel(BaseModel[Network]):
         ):
             if network.shifts_labels is None:
                 network.shifts_labels = self._shifts_labels(data)
-            return data._replace(y=_shifted(data.y)) if network.shifts_labels else data
-        return data
+            data = data._replace(y=_shifted(data.y)) if network.shifts_labels else data
+        return super()._with_targets(data, predicted, class_weight)
 
     @torch.no_grad()
     def _shifts_labels(self, data: Data) -> bool:
@@ -83,6 +92,14 @@ class NetModel(BaseModel[Network]):
         return data._replace(
             y=y.to(like.device, torch.int64 if numbered else like.dtype), weights=weights
         )
+
+    def _digest(self, data: Data) -> int:
+        total = 0
+        for rows, _ in windows(data.size, BATCH_SIZE, overlap=False):
+            batch = data.take(rows)
+            for part in batch.inputs.arrays + ([] if batch.y is None else [batch.y]):
+                total = zlib.crc32(part.double().numpy(force=True).tobytes(), total)
+        return total
 
     def _jit(self, function: Callable[..., Any]) -> Any:
         return torch.no_grad()(partial(function, self))
@@ -135,39 +152,62 @@ class NetModel(BaseModel[Network]):
                 break
         return unused
 
-    def _pullback(self, weights: Arrays, frozen: Arrays, inputs: Inputs) -> tuple[Any, Any]:
-        with _tracking(weights) as leaves:
-            logits = self._output(leaves, frozen, inputs)
-
-        def pull(cotangent: Tensor) -> Arrays:
-            found = torch.autograd.grad(
-                logits, [*leaves.values()], cotangent, materialize_grads=True
-            )
-            return dict(zip(leaves, found, strict=True))
-
-        return logits.detach(), pull
-
     def _cut(self, frozen: Arrays, batch: Inputs) -> Cut | None:
         return cut(self._output, Mode(self.weights, frozen), self._network.sites, batch)
 
-    def _normalizing(self) -> "NetModel | None":
-        if not self._network.norms:
-            return None
-        model = replace(self, _network=self._network.on_batch_statistics())
-        model._compiled["checked"] = True
-        return model
+    @torch.no_grad()
+    def _fresh_weights(self, generator: np.random.Generator) -> Arrays:
+        """Only the sampled layers, so that a pretrained backbone is safe."""
+        torch.manual_seed(generator.integers(2**62))
+        values = self._network.fresh_values()
+        if self._learns_noise:
+            values[NOISE_SITE] = initial_noise(TORCH, self.sigma)
+        return self._like_own({name: values[name] for name in self.weights})
+
+    def _in_training(self, data: Data, *, dropout: bool, normalize: bool) -> "NetModel":
+        """Frozen layers below the sampled ones stay in evaluation mode, to be run but once."""
+        if self._head:
+            return self
+        if (key := ("training", dropout, normalize)) not in self._compiled:
+            layers = []
+            if dropout:
+                with _tracking({name: self._values[name] for name in self._moments}) as leaves:
+                    rows = data.inputs.take(slice(2))
+                    layers = self._network.layers_above(self._values | leaves, rows)
+            network = self._network.in_training(layers, normalize=normalize)
+            self._compiled[key] = replace(self, _network=network)
+        return self._compiled[key]
+
+    def _descent(self, *arguments: Any) -> TorchDescent:
+        return TorchDescent(self, *arguments)
+
+    def _mcmc(
+        self, data: Data, mode: Mode, seed: int, kernel: Arrays, lengths: Arrays, shown: bool
+    ) -> Any:
+        torch.manual_seed(seed)
+        count, thinning = lengths["num_samples"], lengths["thinning"]
+        kept = _Thinned(self, center=mode.weights, **kernel)
+        kept.counts = iter([1] * lengths["num_warmup"] + [thinning] * (count // thinning))
+        mcmc = pyro.infer.MCMC(
+            kept, count // thinning, lengths["num_warmup"], disable_progbar=not shown
+        )
+        mcmc.run(data, frozen=mode.frozen)
+        return to_inference_data(mcmc)
 
     @torch.no_grad()
     def _statistics(self, mode: Mode, inputs: Any, batches: np.ndarray) -> Arrays:
-        network = self._network.averaging()
         frozen = {name: value.clone() for name, value in mode.frozen.items()}
-        for rows in batches:
-            network(self._arrays(mode.weights, frozen), inputs.take(TORCH.array(rows)))
+        for count, rows in enumerate(batches, 1):
+            self._network.averaging(count)(self._arrays(mode.weights, frozen), inputs.take(rows))
         return frozen
 
     @property
     def _learns_statistics(self) -> bool:
         return False
+
+    @property
+    def _changes_buffers(self) -> bool:
+        return super()._changes_buffers or bool(self._network.spectral_norms)
 
     def _arrays(self, weights: Arrays, frozen: Arrays) -> Arrays:
         return frozen | self._network.with_padding(weights, frozen)
@@ -182,7 +222,7 @@ class NetModel(BaseModel[Network]):
         frozen: Arrays | None = None,
     ) -> NetDensity:
         """What ``BoundedMALA`` samples: this model's density, without the cost of Pyro."""
-        data = self._labelled(x, y, "The training data", sample_weight)
+        data = self._labelled(x, y, "The training data", sample_weight).settled()
         self._check_net(data)
         return NetDensity(self, data, self._checked_frozen(frozen, "frozen"), temperature)
 
@@ -198,6 +238,17 @@ class NetModel(BaseModel[Network]):
                 values |= self._network.padding_rows(values)
                 mode = Mode(*({name: values[name] for name in part} for part in self.mode))
         return super()._checked_mode(mode, what)
+
+
+class _Thinned(BoundedMALA):
+    """Each draw takes the next of ``counts`` transitions. Pyro's ``MCMC`` would keep them all."""
+
+    counts: Iterator[int]
+
+    def sample(self, params: Any) -> Any:
+        for _ in range(next(self.counts)):
+            params = super().sample(params)
+        return params
 
 
 @contextmanager
@@ -216,11 +267,12 @@ def as_model(
     *,
     likelihood: str | Callable[..., Any] = "categorical",
     sigma: Any = None,
-    prior: Prior = STANDARD_NORMAL,
+    prior: Prior | None = None,
     layers: str | Sequence[str] | None = None,
     batch_size: int | None = None,
     class_weight: Any = None,
     class_axis: int | None = None,
+    pretrained: nn.Module | Mapping[str, Tensor] | None = None,
 ) -> NetModel:
     """Turn a module into a Pyro model ``model(x, y=None)``. The module itself is left unchanged.
 
@@ -231,6 +283,8 @@ def as_model(
             copy of it is put in evaluation mode, and half precision becomes float32.
         layers: The layers to sample. By default the parameters that require gradients. If none
             does, a PEFT model's adapters, or else all. The others keep their values.
+        pretrained: The module or the ``state_dict`` from which the net was fine-tuned. It may lack
+            the net's head, and the prefix of its names.
 
     Example:
         >>> net = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
@@ -243,8 +297,11 @@ def as_model(
             f"net must be a torch.nn.Module, not {type(net).__name__}. Load a state_dict into its "
             "module first."
         )
+    if not isinstance(pretrained, nn.Module | Mapping | None):
+        raise TypeError(f"pretrained must be a module or a state_dict, not {type(pretrained)}.")
     network = Network(net)
+    base = unwrapped(pretrained).state_dict() if isinstance(pretrained, nn.Module) else pretrained
     return NetModel._of(
         network, network.values, likelihood, sigma, prior=prior, layers=layers,
-        batch_size=batch_size, class_weight=class_weight, class_axis=class_axis,
+        batch_size=batch_size, class_weight=class_weight, class_axis=class_axis, pretrained=base,
     )  # fmt: skip

@@ -14,7 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvTransposeNd
+from torch.nn.utils import parametrize
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays
@@ -28,6 +32,9 @@ IN_USE = threading.RLock()
 """Held while a module has one draw's tensors in place of its own."""
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+
+Switches = list[tuple[nn.Module, str, Any]]
+"""Attributes of layers, and the values that they have while the net is called."""
 
 
 class Network:
@@ -77,6 +84,8 @@ class Network:
     def _make_layers_differentiable(self) -> None:
         self.padding: dict[str, tuple[int, str]] = {}
         self._max_norms: dict[str, tuple[float, float]] = {}
+        self._switches: Switches = []
+        self._recurrent_dropout: dict[nn.Module, float] = {}
         for path, layer in self.module.named_modules():
             site = self.aliases.get(f"{path}.weight".lstrip("."))
             if isinstance(layer, _EMBEDDINGS) and site:
@@ -88,7 +97,11 @@ class Network:
                 layer.sparse, layer.scale_grad_by_freq, layer.max_norm = False, False, None
             elif isinstance(layer, nn.RNNBase):
                 # cuDNN has no backward pass in evaluation mode. Without dropout, the modes agree.
+                self._recurrent_dropout[layer] = layer.dropout
                 layer.training, layer.dropout = True, 0.0
+            if getattr(layer, "gradient_checkpointing", False) is True:
+                # Its second pass would come after the draw's tensors have left the module.
+                layer.gradient_checkpointing = False  # type: ignore[assignment]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_original": (lambda: None, "")}
@@ -148,6 +161,9 @@ class Network:
             return x.to(like.device, like.dtype if x.is_floating_point() else None, copy=True)
 
         with IN_USE, ExitStack() as restoring:
+            for layer, name, value in self._switches:
+                restoring.callback(vars(layer).__setitem__, name, getattr(layer, name))
+                vars(layer)[name] = value
             if self._attends:
                 # The fast path, taken only without gradients, differs at padded positions.
                 attention = torch.backends.mha
@@ -203,33 +219,69 @@ class Network:
         modules = self.module.modules()
         return [m for m in modules if isinstance(m, _NormBase) and m.track_running_stats]
 
+    @property
+    def has_norms(self) -> bool:
+        return bool(self.norms)
+
+    @property
+    def spectral_norms(self) -> list[nn.Module]:
+        """Their buffers follow the weights' largest singular value, but only in training mode."""
+        return [
+            layer
+            for layer in self.module.modules()
+            if isinstance(layer, _SpectralNorm)
+            or any(isinstance(hook, SpectralNorm) for hook in layer._forward_pre_hooks.values())
+        ]
+
     def fresh_values(self) -> Arrays:
         """What each layer's own initialiser gives. A layer that has none keeps its values."""
-        other = self._copy()
-        for module in reversed(list(other.module.modules())):
-            for name in ("reset_parameters", "_reset_parameters"):
-                getattr(module, name, lambda: None)()
-        return other.values
-
-    def on_batch_statistics(self) -> "Network":
-        """A copy that normalises by each batch's statistics, and leaves its own as they are."""
-        other = self._copy()
-        for norm in other.norms:
-            norm.train().track_running_stats = False  # type: ignore[assignment]
-        return other
-
-    def averaging(self) -> "Network":
-        """A copy that normalises by each batch's statistics, and averages them from now on."""
-        other = self._copy()
-        norm: Any
-        for norm in other.norms:
-            norm.train().reset_running_stats()
-            norm.momentum = None
-        return other
-
-    def _copy(self) -> "Network":
         other = copy.copy(self)
         other.module = private_copy(self.module)
+        for layer in reversed(list(other.module.modules())):
+            with parametrize.cached():
+                for name in ("reset_parameters", "_reset_parameters"):
+                    getattr(layer, name, lambda: None)()
+                weight: Any = getattr(layer, "weight", None)
+            # A normalised weight is computed from parameters that the initialiser does not know.
+            if parametrize.is_parametrized(layer, "weight"):
+                layer.weight = weight
+            for name in {"weight_v", "weight_orig"} & set(layer._parameters):
+                getattr(layer, name).copy_(weight)
+        return other.values
+
+    def in_training(self, layers: Collection[nn.Module], *, normalize: bool) -> "Network":
+        """With these layers in training mode. The norms leave their statistics as they are."""
+        norms, recurrent = self.norms, self._recurrent_dropout
+        training = {*layers, *self.spectral_norms} - {*norms}
+        switches: Switches = [(layer, "training", True) for layer in training]
+        switches += [(layer, "dropout", recurrent[layer]) for layer in training & {*recurrent}]
+        for norm in norms if normalize else ():
+            switches += [(norm, "training", True), (norm, "track_running_stats", False)]
+        return self._switched(switches)
+
+    def averaging(self, count: int) -> "Network":
+        """Its norms take the batch's statistics as the ``count``-th into their averages."""
+        settings = {"training": True, "momentum": 1 / count}.items()
+        return self._switched([(norm, *setting) for norm in self.norms for setting in settings])
+
+    def layers_above(self, arrays: Arrays, inputs: Inputs) -> list[nn.Module]:
+        """Those whose output depends on an array that requires gradients."""
+        found = []
+
+        def note(layer: nn.Module, _: Any, output: Any) -> None:
+            parts = pytree.tree_leaves(getattr(output, "__dict__", None) or output)
+            if any(getattr(part, "requires_grad", False) for part in parts):
+                found.append(layer)
+
+        with IN_USE, ExitStack() as hooks:
+            for layer in self.module.modules():
+                hooks.enter_context(layer.register_forward_hook(note))
+            self(arrays, inputs)
+        return found
+
+    def _switched(self, switches: Switches) -> "Network":
+        other = copy.copy(self)
+        other._switches, other._original = switches, self._original
         return other
 
 

@@ -4,6 +4,7 @@ Saved results, checkpoints and table runs share one format number. The file itse
 """
 
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -95,6 +96,44 @@ def _novelty_had_no_directions_or_lengths(file: Opened) -> None:
 
 
 # Checkpoints of sample_net.
+
+
+def earlier_net_draws(folder: Any, chain: int, count: int) -> Iterator[dict[str, Any]]:
+    """Up to ``count`` draws of one chain in a mode's ``Checkpoint``, as group → name → array.
+
+    Until format 2, a finished mode had its groups in one file, and an unfinished chain had records
+    of one size, which the file of its state described.
+    """
+    kept = ("posterior", "frozen", "predictions", "training_fit", "cycles", "held_out")
+    state, records = f"chain-{chain}.nc", folder.folder / f"chain-{chain}.draws"
+    if folder.has("finished.nc") and folder.has("draws.nc"):
+        groups = folder.read("draws.nc").groups
+        drawn = {n: groups[n] for n in kept if n in groups and "draw" in groups[n].dims}
+        for draw in range(min(count, groups["sample_stats"].sizes["draw"])):
+            yield {
+                name: {key: array[chain, draw].values for key, array in group.items()}
+                for name, group in drawn.items()
+            }
+        for group in groups.values():
+            group.close()
+    elif folder.has(state) and records.exists():
+        mark = folder.read_arrays(state)[1]["draws"]
+        stored = records.read_bytes()[: mark["size"]]
+        if zlib.crc32(stored) != mark["crc32"]:
+            raise ValueError(f"{records} is damaged. Delete it to have that chain drawn again.")
+        layout = np.dtype([("", kind, tuple(shape)) for *_, kind, shape in mark["fields"]])
+        rows = np.frombuffer(stored, layout)[:count] if stored else ()
+        if len(rows) < count:
+            warnings.warn(
+                f"An earlier release began {records}. Its {len(rows)} draws are kept, and the rest "
+                "come from this release's sampler.",
+                stacklevel=2,
+            )
+        for row in rows:
+            record: dict[str, Any] = {}
+            for (group, name, *_), value in zip(mark["fields"], row, strict=True):
+                record.setdefault(group, {})[name] = np.array(value)
+            yield {name: arrays for name, arrays in record.items() if name in kept}
 
 
 # Checkpoints of fit_priors.

@@ -14,6 +14,7 @@ from pp_bounded._mixture.modes import count_modes, unconstrained
 from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._sampler import wall
 
+from . import net_diagnosis
 from .mixing import MAX_R_HAT, MIN_ESS, Mixing, mixing_of
 
 _MIN_BFMI = 0.3
@@ -251,6 +252,11 @@ def diagnose(run: Any) -> Diagnosis:
             "of pp_bounded.to_inference_data."
         )
     region, notes = groups["region"], _Notes()
+    if net_diagnosis.is_net(groups):
+        for note in net_diagnosis.notes(groups):
+            notes.add(*note)
+        unjudged = False, 0.0, (), True, True, None, None, None, None, 0
+        return Diagnosis(*unjudged, tuple(notes.findings), tuple(notes.advice))
     labels = region["mode"].values if "mode" in region.coords else np.zeros(region.sizes["chain"])
     modes = [np.flatnonzero(labels == label) for label in np.unique(labels)]
     binds = bool(region["binds"].any())

@@ -62,7 +62,8 @@ def test_a_worker_process_has_the_callers_precision_and_parameters_and_gives_its
         kernel = BoundedMALA(shifted, beta=1)
         with pytest.warns(UserWarning, match="shift"):
             mixture = sample_mixture(kernel, modes=2, **SHORT, **options)
-        net = sample_net(model, x, x[:, 0] > 0, modes=2, epochs=2.5, thinning=5, **SHORT, **options)
+        short = {"seed": 0, "modes": 2, "epochs": 2.5, "cycle_epochs": 3, "progress_bar": False}
+        net = sample_net(model, x, x[:, 0] > 0, **short, **options)
         return mixture.posterior, net.posterior
 
     torch.set_default_dtype(torch.float64)

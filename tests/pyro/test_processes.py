@@ -45,7 +45,7 @@ if __name__ == "__main__":
 
     net, x, y = torch.nn.Linear(2, 2), torch.randn(80, 2), torch.randint(2, (80,))
     model = nets.as_model(net, prior=models.GaussianPrior(2.0))
-    short = {"num_warmup": 0, "num_samples": 2, "thinning": 1, "num_steps": 1}
+    short = {"modes": net, "cycles": 1, "cycle_epochs": 1}
     idata = nets.sample_net(model, x, y, seed=0, **short)
     idata = nets.predict(model, nets.fine_tune(model, idata, x, y, seed=0, num_draws=1), x)
     pp_bounded.evaluation.entropy(idata)

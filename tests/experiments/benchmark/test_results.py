@@ -37,7 +37,12 @@ def test_a_seed_that_lacks_a_method_gives_no_ranks():
 
 
 def test_each_method_is_judged_by_its_first_score():
-    pairs = [("swag", "entropy"), ("swag", "fragility"), ("map", "entropy"), ("ink", "ink")]
+    pairs = [
+        ("swag", "entropy"),
+        ("swag", "mutual_information"),
+        ("map", "entropy"),
+        ("ink", "ink"),
+    ]
     rows = aucs(table({pair: [0.5] for pair in pairs}))
     assert set(zip(rows["method"], rows["score"], strict=True)) == {pairs[0], *pairs[2:]}
 

@@ -127,10 +127,8 @@ def test_dropout_on_a_users_net_drops_whole_hidden_units_and_no_inputs(name):
 def test_methods_train_the_same_modes_under_one_key():
     model = as_model(MLP([2, 2], key=KEY), batch_size=64)
     single, several = (
-        fit_posterior(model, X, Y > 0, method=method, epochs=2.5, **QUIET).posterior[
-            "output.kernel"
-        ]
-        for method in ("map", "ensemble")
+        fit_posterior(model, X, Y > 0, epochs=2.5, **options, **QUIET).posterior["output.kernel"]
+        for options in ({"method": "map", "modes": 1}, {"method": "ensemble"})
     )
     assert several.shape == (5, 1, 2, 2)
     assert [np.array_equal(mode, single[0]) for mode in several] == [True] + 4 * [False]

@@ -108,8 +108,8 @@ import equinox as eqx, jax, numpy as np
 from pp_bounded.models import as_model, fit_posterior, load_predictor, sample_net, save
 key, x = jax.random.key(0), np.linspace(-1, 1, 20)[:, None]
 net = lambda net, x: jax.vmap(net)(x), eqx.nn.Linear(1, 2, key=key)
-model, short = as_model(*net), {"num_warmup": 0, "num_samples": 1, "thinning": 1, "num_steps": 1}
-idata = sample_net(model, x, x[:, 0] > 0, key=key, modes=1, epochs=999, curvature=0.1, **short)
+model, short = as_model(*net), {"cycles": 1, "cycle_epochs": 50}
+idata = sample_net(model, x, x[:, 0] > 0, key=key, modes=1, epochs=999, **short)
 save(idata, "run.nc", model=model)
 print(load_predictor("run.nc", *net)(x[[0, -1]]).mean.argmax(-1))
 """

@@ -4,8 +4,8 @@ import optax
 import pytest
 from flax import nnx
 
-from pp_bounded.models import MLP, as_model, train
-from pp_bounded.models._jax.stochastic import shuffled_batches
+from pp_bounded.models import MLP, as_model, sample_net, train
+from pp_bounded.models._pipeline.training import shuffled_batches
 
 pytestmark = pytest.mark.filterwarnings("error:Training may have stopped short")
 
@@ -62,8 +62,43 @@ def test_fine_tuning_chosen_layers_leaves_the_rest_as_given(normalized):
     assert abs(mode.weights["layers.2.bias"]).max() > 0
 
 
+def test_a_function_of_a_key_is_read_anew_at_each_epoch():
+    keys = []
+
+    def epoch(key):
+        keys.append(tuple(jax.random.key_data(key).tolist()))
+        noise = np.random.default_rng(keys[-1]).normal(size=X.shape).astype("f4")
+        return zip(np.split(X + noise, 4), np.split(Y, 4), strict=True)
+
+    model = as_model(lambda w, x: x @ w, np.zeros(2), likelihood="gaussian", sigma=1.0)
+    mode = train(model, epoch, epochs=400, learning_rate=0.02, **QUIET)
+    assert len(set(keys)) == 1 + 400
+    # Unit noise on the inputs acts as a ridge.
+    ridge = np.linalg.solve(X.T @ X + 21 * np.eye(2), X.T @ Y)
+    np.testing.assert_allclose(mode.weights["weights"], ridge, atol=0.05)
+
+
+@pytest.mark.parametrize("library", ["nnx", "function"])
+def test_a_cycle_has_dropout_on(library):
+    exact = np.linalg.solve(X.T @ X + np.diag(np.diag(X.T @ X)), X.T @ Y)[:, None]
+    options = {"likelihood": "gaussian", "sigma": 5.0}
+    if library == "nnx":
+        rngs = nnx.Rngs(0)
+        layers = nnx.Dropout(0.5, rngs=rngs), nnx.Linear(2, 1, use_bias=False, rngs=rngs)
+        model = as_model(nnx.Sequential(*layers), **options)
+    else:
+        options["train_fn"] = lambda w, key, x: (
+            2 * (x * jax.random.bernoulli(key, 0.5, x.shape)) @ w
+        )
+        model = as_model(lambda w, x: x @ w, np.zeros((2, 1)), **options)
+    (name,) = model.weights
+    settings = {"beta": np.inf, "cycles": 1, "temperature": 0, "optimizer": optax.sgd(0.5)}
+    run = sample_net(model, X, Y, modes={name: 2 * exact}, **settings, **QUIET)
+    np.testing.assert_allclose(run.posterior[name][0, 1], exact, atol=0.05)
+
+
 def test_batches_use_every_row_once_an_epoch():
-    batches = shuffled_batches(KEY, 7, 3)
+    batches = shuffled_batches(np.random.default_rng(0), 7, 3)
     epochs = np.concatenate([next(batches) for _ in range(7)]).reshape(3, 7)
     np.testing.assert_array_equal(np.sort(epochs), np.tile(np.arange(7), (3, 1)))
     assert not np.array_equal(epochs[0], epochs[1])

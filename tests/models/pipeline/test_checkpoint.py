@@ -1,8 +1,7 @@
-"""Resuming sample_net, whose machinery sample_mixture shares."""
+"""Resuming sample_net with its default preset."""
 
 import errno
 import os
-import random
 import resource
 import shutil
 import signal
@@ -17,8 +16,7 @@ import resumable
 from resumable import X, Y, assert_same
 
 from pp_bounded._io import netcdf
-from pp_bounded._jax.host import Host
-from pp_bounded._run import checkpoint, store
+from pp_bounded._run import checkpoint
 from pp_bounded.models import GaussianPrior, load
 from pp_bounded.models._pipeline.training import Training
 
@@ -26,8 +24,6 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 CHILD = """
 import sys, resumable
-from pp_bounded._run import store
-store.SAVE_SECONDS, store.SAVE_SHARE = 0, 1
 resumable.net(resumable.net_model(), checkpoint=sys.argv[1])
 """
 
@@ -42,41 +38,27 @@ def unbroken():
     return resumable.plain_net()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _one_probe_for_each_model():
-    probe, known = Host.probe, {}
-
-    def cached(host):
-        model = host.density.target.function
-        if model not in known:
-            known[model] = probe(host)
-        return known[model]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Host, "probe", cached)
-        yield
-
-
 def at_draw(patch, number, action):
-    """Count the draws that are kept, and act while this one is."""
-    put, seen = store.Draws.put, []
+    """List the draws that are stored, and act before this one is."""
+    write, seen = checkpoint.Checkpoint.write_arrays, []
 
-    def counted(*arguments):
-        seen.append(arguments[1:3])
-        if len(seen) == number:
-            action()
-        put(*arguments)
+    def counted(folder, name, *arguments):
+        if "draw" in name:
+            seen.append(name)
+            if len(seen) == number:
+                action()
+        write(folder, name, *arguments)
 
-    patch.setattr(store.Draws, "put", counted)
+    patch.setattr(checkpoint.Checkpoint, "write_arrays", counted)
     return seen
 
 
 @pytest.fixture(scope="module")
 def interrupted(model, tmp_path_factory):
-    """Ctrl-C with one mode finished, and the other at the second draw of its second chain."""
+    """Ctrl-C with one mode finished, and the other at the last draw of its second chain."""
     folder = tmp_path_factory.mktemp("interrupted")
     with pytest.MonkeyPatch.context() as patch:
-        at_draw(patch, 11, lambda: signal.raise_signal(signal.SIGINT))
+        at_draw(patch, 12, lambda: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt, match="Repeat the call"):
             resumable.net(model, checkpoint=folder)
     return folder
@@ -92,32 +74,32 @@ def contents(folder):
 
 
 def test_after_ctrl_c_no_draw_or_training_is_repeated(model, unbroken, folder, monkeypatch):
-    monkeypatch.setattr(Training, "run", None)
+    run, trainings = Training.run, []
+    monkeypatch.setattr(Training, "run", lambda *given: trainings.append(1) or run(*given))
     seen = at_draw(monkeypatch, 0, None)
     assert_same(resumable.net(model, checkpoint=folder), unbroken)
-    assert seen == [(1, 2)]
+    assert (seen, trainings) == (["chain-1-draw-2.nc"], [1])
     names = {path.relative_to(folder).as_posix() for path in contents(folder)}
     assert names == {"run.nc", "result.nc", "mode-1/trained.nc", "mode-2/trained.nc"}
 
-    monkeypatch.setattr(Host, "chain", None)
+    monkeypatch.setattr(Training, "run", None)
     again = resumable.net(model, checkpoint=folder)
     assert not again["posterior"]["output.kernel"].variable._in_memory
     assert_same(load(folder / "result.nc"), again)
 
 
 def test_a_run_that_is_killed_twice_gives_the_same_draws(model, unbroken, tmp_path):
-    folder, chance = tmp_path / "run", random.Random(0)
+    folder = tmp_path / "run"
     environment = os.environ | {
         "PYTHONPATH": str(Path(resumable.__file__).parent),
         "JAX_COMPILATION_CACHE_DIR": os.getenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "jax")),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    # During a chain's checkpoints, and during a mode's export.
-    for sign in ("mode-1/chain-1.nc", "mode-2/.draws.nc.*"):
+    # During a chain, and while the result is written.
+    for sign in ("mode-1/chain-1-draw-0.nc", ".result.nc.*"):
         with subprocess.Popen([sys.executable, "-c", CHILD, folder], env=environment) as child:
             while child.poll() is None and not any(folder.glob(sign)):
                 time.sleep(0.01)
-            time.sleep(chance.uniform(0, 0.1))
             child.kill()
         assert child.returncode == -signal.SIGKILL
     assert_same(resumable.net(model, checkpoint=folder), unbroken)
@@ -126,25 +108,23 @@ def test_a_run_that_is_killed_twice_gives_the_same_draws(model, unbroken, tmp_pa
 
 def test_a_full_disk_keeps_what_was_done(model, unbroken, folder, monkeypatch):
     before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
-    # Room for the last draw, but not for the state that would count it.
     seen = at_draw(
         monkeypatch, 1, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
     )
     try:
-        with pytest.raises(OSError, match=r"chain-1.nc.*is kept in .* once there is room"):
+        with pytest.raises(OSError, match=r"draw-2.nc.*is kept in .* once there is room"):
             resumable.net(model, checkpoint=folder)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    changed = [path.name for path, data in contents(folder).items() if before[path] != data]
-    assert changed == ["chain-1.draws"]
+    assert contents(folder) == before
     assert_same(resumable.net(model, checkpoint=folder), unbroken)
-    assert seen == [(1, 2), (1, 2)]
+    assert seen == ["chain-1-draw-2.nc"] * 2
 
 
 def test_draws_that_cannot_fit_on_the_disk_are_refused_at_the_start(model, tmp_path, monkeypatch):
     monkeypatch.setattr(Training, "run", None)
-    with pytest.raises(OSError, match="Raise thinning") as caught:
-        resumable.net(model, checkpoint=tmp_path, num_samples=10**15)
+    with pytest.raises(OSError, match="make room") as caught:
+        resumable.net(model, checkpoint=tmp_path, cycles=10**15)
     assert caught.value.errno == errno.ENOSPC
 
 
@@ -153,12 +133,12 @@ def test_draws_that_cannot_fit_on_the_disk_are_refused_at_the_start(model, tmp_p
     [
         ({"y": np.r_[1 - Y[:1], Y[1:]]}, "data"),
         ({"x": X[::-1]}, "data"),
-        ({"num_samples": 8}, r"num_samples \(it has 6, not 8\)"),
+        ({"cycles": 3}, r"the preset's cycles \(it has 2, not 3\)"),
         ({"epochs": 4}, "epochs"),
-        ({"temperature": 0.5}, "temperature"),
+        ({"temperature": 0.5}, "the preset's temperature"),
         ({"predict_at": X[:2]}, "predict_at"),
-        ({"mode_weights": [1, 2]}, "mode_weights"),
-        ({"prior": GaussianPrior(1.01)}, "the model"),
+        ({"held_out": (X, Y)}, "held_out"),
+        ({"prior": GaussianPrior(1.01)}, "the prior"),
     ],
 )
 def test_other_data_or_settings_are_refused_by_name(model, interrupted, change, named):
@@ -170,16 +150,7 @@ def test_other_data_or_settings_are_refused_by_name(model, interrupted, change, 
     assert contents(interrupted) == before
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "run.nc",
-        "mode-1/finished.nc",
-        "mode-2/trained.nc",
-        "mode-2/chain-0.nc",
-        "mode-2/chain-0.draws",
-    ],
-)
+@pytest.mark.parametrize("name", ["run.nc", "mode-2/trained.nc", "mode-2/chain-0-draw-1.nc"])
 def test_a_damaged_file_is_named(model, folder, name):
     data = bytearray((folder / name).read_bytes())
     data[len(data) // 2] ^= 1
@@ -194,20 +165,11 @@ def test_a_newer_format_is_named(model, interrupted, monkeypatch):
         resumable.net(model, checkpoint=interrupted)
 
 
-def test_a_deleted_file_or_another_releases_state_costs_only_its_chain(
-    model, unbroken, folder, monkeypatch
-):
-    (folder / "mode-2/chain-0.draws").unlink()
-    token = netcdf.read_whole(folder / "run.nc").header["token"]
-    job = checkpoint.Checkpoint(folder / "mode-2", token)
-    arrays, header = job.read_arrays("chain-1.nc")
-    renamed = {name.replace("point", "place"): array for name, array in arrays["state"].items()}
-    job.write_arrays("chain-1.nc", {"state": renamed}, done=header["done"], draws=header["draws"])
+def test_a_deleted_file_costs_only_the_rest_of_its_chain(model, unbroken, folder, monkeypatch):
+    (folder / "mode-1/chain-0-draw-1.nc").unlink()
     seen = at_draw(monkeypatch, 0, None)
-    with pytest.warns(UserWarning, match="another release's sampler"):
-        assert_same(resumable.net(model, checkpoint=folder), unbroken)
-    assert len(seen) == 6
-    assert (folder / "mode-2/earlier-chain-1.draws").stat().st_size > 0
+    assert_same(resumable.net(model, checkpoint=folder), unbroken)
+    assert len(seen) == 3
 
 
 def test_going_on_under_another_release_of_jax_is_said(model, unbroken, folder, monkeypatch):

@@ -1,6 +1,8 @@
 """The default recipe, in both back ends."""
 
+import inspect
 import itertools
+import re
 import warnings
 
 import numpy as np
@@ -8,11 +10,11 @@ import pytest
 from scipy import special
 from sklearn.datasets import load_digits
 
+from pp_bounded import diagnose, models
 from pp_bounded import evaluation as ev
-from pp_bounded import models
 from pp_bounded._io.inference_data import groups_of
-from pp_bounded._run.net_diagnosis import cycle_notes, prediction_notes
 from pp_bounded.models import GaussianPrior, NoGainWarning, best_draws
+from pp_bounded.models._pipeline.training import Training
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -56,7 +58,7 @@ def model(nets):
 @pytest.fixture(scope="module")
 def idata(nets, model):
     with warnings.catch_warnings(action="error", category=UserWarning):
-        return nets.sample(model, *TRAIN, cycles=5, cycle_epochs=40)
+        return nets.sample(model, *TRAIN, beta=1, cycles=5, cycle_epochs=40)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +72,7 @@ def test_the_draws_predict_better_than_their_checkpoint_and_are_marked(nets, mod
     assert nll(nets, model, idata, TEST) < 0.9 * nll(nets, model, model.mode, TEST)
     assert idata.region.attrs["preset"] == "cycles"
     assert idata.posterior.attrs["exact"] == idata.region.attrs["exact"] == 0
-    assert idata.sample_stats["num_gradients"].values.tolist() == [[0] + [250] * 5]
+    assert idata.cycles["steps"].values.tolist() == [[0] + [250] * 5]
 
 
 def test_the_first_draw_is_the_checkpoint_and_the_others_lie_by_the_wall(model, idata):
@@ -82,7 +84,6 @@ def test_the_first_draw_is_the_checkpoint_and_the_others_lie_by_the_wall(model, 
         np.testing.assert_array_equal(idata.posterior[name][0, 0], own)
         squares += (((idata.posterior[name].values[0] - own) / unit) ** 2).reshape(6, -1).sum(1)
     distances = np.sqrt(squares / sum(own.size for own in weights.values()))
-    np.testing.assert_allclose(distances, idata.sample_stats["distance"][0], atol=1e-4)
     assert 0.9 < distances[1:].min() <= distances.max() <= 1 + 1e-4
 
 
@@ -126,15 +127,79 @@ def test_if_sampling_does_not_help_the_result_is_the_calibrated_checkpoint(nets,
     with pytest.warns(NoGainWarning, match="every draw is the checkpoint"):
         run = nets.sample(ruined, *TRAIN, beta=1.4, **SHORT)
     np.testing.assert_array_equal(run.posterior["w0"][0], [model.weights["w0"]] * 3)
-    assert next(cycle_notes(groups_of(run))).advice
+    assert "Most cycles failed" in str(diagnose(run))
 
 
-def test_a_good_run_is_not_told_to_run_longer(idata, tuned):
-    for groups in map(groups_of, (idata, tuned)):
-        notes = [*cycle_notes(groups), *prediction_notes(groups)]
-        assert not any(note.advice for note in notes)
-    short = {n: g.isel(draw=[0, 1], missing_dims="ignore") for n, g in groups_of(idata).items()}
-    assert "more cycles" in next(prediction_notes(short)).advice
+def test_diagnose_says_what_the_draws_gained_and_how_much_they_disagree(idata, tuned):
+    found = diagnose(tuned)
+    assert found.healthy
+    assert f"held-out NLL is {tuned.held_out.attrs['nll']:.4g}" in str(found)
+    gap = -tuned.held_out["y"].mean().item() - tuned.held_out.attrs["nll"]
+    assert float(re.search(r"(\S+) under", found.findings[2])[1]) == pytest.approx(gap, rel=0.2)
+    assert "R-hat" not in str(found)
+    assert [advice[:13] for advice in diagnose(idata).advice] == ["Give held_out"]
+    assert "more cycles" in str(diagnose(tuned.isel(draw=[0, 1])))
+
+
+def test_without_held_out_rows_a_net_that_knows_more_than_its_rows_is_not_harmed(nets):
+    seen = tuple(map(np.concatenate, zip(TRAIN, HELD_OUT, strict=True)))
+    model, few = trained(nets, dense(nets, [64, 24, 10]), seen, epochs=20), [a[:64] for a in seen]
+    with pytest.warns(UserWarning, match="give held_out for the gain and the true spread"):
+        safe = nets.sample(model, *few)
+    wide, own = nets.sample(model, *few, beta=1, cycles=3, cycle_epochs=150), model.mode
+    assert nll(nets, model, safe, TEST) < 1.03 * nll(nets, model, own, TEST)
+    assert nll(nets, model, wide, TEST) > 1.3 * nll(nets, model, own, TEST)
+
+
+def test_a_cycle_trains_on_the_owners_loss_with_the_owners_optimizer(nets):
+    x = np.random.default_rng(0).normal(size=(200, 2)).astype("f4")
+    y = (x @ [[2.0], [-1.0]]).astype("f4")
+    model = nets.model(lambda w, x: x @ w, np.array([[2.0], [-1.0]]), likelihood="gaussian")
+
+    def halved(output, y):
+        assert output.shape == y.shape
+        return ((output - y / 2) ** 2).mean()
+
+    options = {"cycles": 1, "cycle_epochs": 30, "beta": 1, "temperature": 0, "loss": halved}
+    held_out = x, y / 2 + 0.1 * np.random.default_rng(1).normal(size=y.shape)
+    run = nets.sample(model, x, y, held_out=held_out, optimizer=nets.sgd(0.2), **options)
+    np.testing.assert_allclose(run.posterior["weights"][0, 1], [[1.0], [-0.5]], atol=1e-3)
+    with warnings.catch_warnings(action="ignore", category=NoGainWarning):
+        idle = nets.sample(model, x, y, held_out=held_out, optimizer=nets.sgd(1e-9), **options)
+    assert abs(idle.posterior["weights"].values[0, -1] - [[1.0], [-0.5]]).max() > 0.1
+
+
+def test_cycles_forget_only_what_fine_tuning_changed(nets):
+    rng = np.random.default_rng(0)
+    base, x = rng.normal(size=(40, 3)), rng.normal(size=(300, 40)).astype("f4")
+    x[:, 20:] = 0
+    tuned = base + 0.01 * rng.normal(size=base.shape)
+    before = nets.net(lambda w, x: x @ w, base)[-1]
+    model = nets.model(
+        lambda w, x: x @ w, tuned, likelihood="gaussian", sigma=0.1, pretrained=before
+    )
+    run = nets.sample(model, x, x @ tuned, beta=1, temperature=0, cycles=4, cycle_epochs=20)
+    # No row teaches the last weights, so they stay where the flight has left them.
+    left = run.posterior["weights"].values[0, 1:, 20:] - (base + tuned)[20:] / 2
+    assert left.std() == pytest.approx(0.01 * 0.75**0.5, rel=0.25)
+    with pytest.raises(ValueError, match="has the net's present weights"):
+        nets.model(lambda w, x: x @ w, base, pretrained=before)
+
+
+def test_passing_a_shown_default_changes_nothing(nets, model):
+    def defaults(function, *leaving):
+        shown = inspect.signature(function).parameters.values()
+        return {
+            p.name: p.default for p in shown if p.default is not p.empty and p.name not in leaving
+        }
+
+    given = ("y", "key", "seed", "progress_bar")
+    same = dense(nets, [64, 24, 10], **defaults(nets.api.as_model, "params"))
+    assert repr(same) == repr(model)
+    same = same.replace(mode=model.mode, prior=model.prior)
+    shown = nets.sample_briefly(same, *TRAIN, **defaults(nets.api.sample_net, *given))
+    plain = nets.sample_briefly(model, *TRAIN)
+    np.testing.assert_array_equal(shown.posterior["w0"], plain.posterior["w0"])
 
 
 def test_the_best_draws_are_chosen_one_by_one(nets, model, idata):
@@ -153,23 +218,21 @@ def test_the_best_draws_are_chosen_one_by_one(nets, model, idata):
 
 @pytest.mark.filterwarnings("ignore::pp_bounded.models.NoGainWarning")
 def test_a_stopped_run_goes_on_to_the_same_draws(nets, model, tmp_path, monkeypatch):
-    from pp_bounded.models._pipeline.cycles import Cycles
+    options = {"held_out": HELD_OUT, "cycles": 3, "cycle_epochs": 10}
+    expected, run, runs = nets.sample(model, *TRAIN, **options), Training.run, []
 
-    options = {"held_out": HELD_OUT, "cycles": 3, "cycle_epochs": 40}
-    expected, send, sent = nets.sample(model, *TRAIN, **options), Cycles._sent_out, []
-
-    def stopping(self, state, host, number):
-        sent.append(number)
-        if len(sent) == 3:
+    def stopping(*arguments):
+        runs.append(1)
+        # After a trial of three rates, and two cycles.
+        if len(runs) == 6:
             raise KeyboardInterrupt
-        return send(self, state, host, number)
+        return run(*arguments)
 
-    monkeypatch.setattr(Cycles, "_sent_out", stopping)
-    monkeypatch.setattr("pp_bounded._run.store.Journal.due", True)
+    monkeypatch.setattr(Training, "run", stopping)
     with pytest.raises(KeyboardInterrupt):
         nets.sample(model, *TRAIN, checkpoint=tmp_path, **options)
     found = nets.sample(model, *TRAIN, checkpoint=tmp_path, **options)
-    assert sent == [0, 1, 2, 2]
+    assert len(runs) == 7
     np.testing.assert_array_equal(found.posterior["w0"], expected.posterior["w0"])
     assert found.held_out.attrs["nll"] == pytest.approx(expected.held_out.attrs["nll"])
 
@@ -188,7 +251,8 @@ def test_a_regression_in_any_units_finds_its_noise_and_is_unsure_away_from_its_d
     # The same net in other units, and without a noise of its own, as a checkpoint comes.
     changed = {"w2": scale * weights["w2"], "b2": scale * weights["b2"] + offset}
     model = model.replace(mode=weights | changed | {"sigma": model.weights["sigma"]})
-    run = nets.sample(model, x, offset + scale * (mean + 0.07 * noise), cycles=4, cycle_epochs=120)
+    with pytest.warns(UserWarning, match="Without held_out"):
+        run = nets.sample(model, x, offset + scale * (mean + 0.07 * noise))
     np.testing.assert_allclose(run.posterior["sigma"], 0.07 * scale, rtol=0.2)
 
     found = nets.predict(model, run, new_x)
@@ -208,7 +272,7 @@ def test_noise_may_depend_on_the_input(nets):
         z[:, 0] + np.where(z[:, 0] > 0, 0.5, 0.05) * e for z, e in [(x, noise), (new_x, new_noise)]
     )
     model = trained(nets, dense(nets, [1, 16, 2], likelihood="heteroscedastic"), (x, y), epochs=30)
-    run = nets.sample(model, x, y, cycles=2, cycle_epochs=60, predict_at=new_x)
+    run = nets.sample(model, x, y, beta=1, cycles=2, cycle_epochs=60, predict_at=new_x)
     for side in (new_x[:, 0] > 0, new_x[:, 0] < 0):
         fit = ev.regression_metrics(
             groups_of(run)["predictions"].isel(input=side), new_y[side], 0.9
@@ -221,9 +285,11 @@ def test_noise_may_depend_on_the_input(nets):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"cycles": 2, "num_samples": 5}, "'cycles' has no num_samples"),
+        ({"num_samples": 5}, "'cycles' has no num_samples"),
         ({"preset": "cycles", "curvature": "fisher"}, "has no curvature"),
         ({"preset": "steady", "cycle_epochs": 1}, "'steady' has no cycle_epochs"),
+        ({"preset": "paper", "loss": print}, "'paper' has no loss"),
+        ({"loss": lambda output, y: output}, "must return one number"),
         ({"cycles": 0}, "cycles must be a whole number"),
         ({"beta": 1, "radius": 1}, "not both"),
         ({"temperature": -1}, "temperature must be positive"),

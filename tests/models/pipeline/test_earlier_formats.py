@@ -8,6 +8,7 @@ import pytest
 import saved_runs
 from saved_runs import X
 
+from pp_bounded import diagnose
 from pp_bounded import evaluation as ev
 from pp_bounded.models import load, load_predictor
 
@@ -52,15 +53,32 @@ def test_a_credal_sets_members_predict_the_same():
         assert_predicts_as_then(load_predictor(path, saved_runs.jax_net(1), member=name), member)
 
 
-@pytest.mark.filterwarnings("error:.*another release's sampler")
-def test_a_half_finished_run_keeps_its_work_and_goes_on(library, tmp_path):
+def test_a_half_finished_steady_run_keeps_its_work_and_goes_on(library, tmp_path):
     """It was stopped with one mode finished, and the other trained and at its first draw."""
     folder = shutil.copytree(SAVED / f"format-1-{library}-checkpoint", tmp_path / "run")
-    _, idata = getattr(saved_runs, f"{library}_run")(checkpoint=folder)
+    with pytest.warns(UserWarning, match="An earlier release began .*chain-0.draws"):
+        _, idata = getattr(saved_runs, f"{library}_run")(checkpoint=folder)
     unbroken = load(SAVED / f"format-1-{library}.nc")
-    for group, chains in [("posterior", [0]), ("predictions", [0]), ("center", [0, 1])]:
+    for group in ("posterior", "predictions"):
         for name, values in unbroken[group].data_vars.items():
-            np.testing.assert_array_equal(idata[group][name][chains], values[chains])
-    np.testing.assert_allclose(
-        idata["predictions"]["probs"], unbroken["predictions"]["probs"], atol=1e-4
-    )
+            np.testing.assert_array_equal(idata[group][name][0], values[0])
+            np.testing.assert_allclose(idata[group][name][1, 0], values[1, 0], atol=1e-5)
+    for name, values in unbroken["frozen"].data_vars.items():
+        np.testing.assert_array_equal(idata["frozen"][name], values)
+
+
+def test_half_finished_cycles_keep_their_draws_and_a_finished_run_opens_calibrated(tmp_path):
+    """The first was stopped with one mode finished, and the other after one of its two cycles."""
+    folder = shutil.copytree(SAVED / "format-2-cycles-checkpoint", tmp_path / "run")
+    with pytest.raises(ValueError, match="differs in epochs"):
+        saved_runs.cycles_run(checkpoint=folder, epochs=4)
+    with pytest.warns(UserWarning, match="Its 2 draws are kept"):
+        resumed = saved_runs.cycles_run(checkpoint=folder)
+    folder = shutil.copytree(SAVED / "format-2-cycles-finished", tmp_path / "finished")
+    finished = saved_runs.cycles_run(checkpoint=folder)
+    now, then = (run["posterior"]["output.kernel"].values for run in (resumed, finished))
+    np.testing.assert_array_equal(np.vstack(now)[:5], np.vstack(then)[:5])
+    assert now.shape == then.shape
+    for run in (resumed, finished):
+        assert run["held_out"].attrs["nll"] < run["held_out"].attrs["checkpoint_nll"]
+        assert "Gain: the held-out NLL is" in str(diagnose(run))

@@ -8,6 +8,7 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression
 
 from pp_bounded import evaluation as ev
+from pp_bounded import models
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -33,17 +34,16 @@ def test_a_trained_net_is_the_centre_even_if_its_labels_are_noisy(nets):
     with warnings.catch_warnings(action="error", category=UserWarning):
         idata = nets.sample_briefly(model, X, NOISY)
     assert idata.region.attrs["trained_modes"] == 0
-    np.testing.assert_array_equal(idata.center["w"], [model.weights["w"]])
+    np.testing.assert_array_equal(idata.posterior["w"][0, 0], model.weights["w"])
     with pytest.raises(ValueError, match="epochs is for training"):
         nets.sample(model, X, NOISY, epochs=1)
 
 
-@pytest.mark.parametrize("w", [[-0.3, 0.2], [0.15, 0.0]], ids=["no skill", "some by luck"])
-def test_an_untrained_net_is_trained_first_and_the_run_says_so(nets, w):
-    model, y = logistic(nets, w, 0.1), X[:, 0] > 0
-    with pytest.warns(UserWarning, match="trained first, from fresh weights"):
-        idata = nets.sample_briefly(model, X, y, epochs=80, curvature=0.1, predict_at=X)
-    assert idata.region.attrs["trained_modes"] == 5
+def test_weights_that_fit_no_better_than_a_constant_are_trained_on_and_the_run_says_so(nets):
+    model, y = logistic(nets, [-0.3, 0.2], 0.1), X[:, 0] > 0
+    with pytest.warns(UserWarning, match="no better than a constant, so training goes on"):
+        idata = nets.sample_briefly(model, X, y, epochs=80, predict_at=X)
+    assert idata.region.attrs["trained_modes"] == 1
     assert ev.classification_metrics(idata, y).accuracy > 0.9
 
 
@@ -52,26 +52,37 @@ def test_pretrained_layers_under_a_new_head_are_kept(nets):
     x = RNG.normal(size=(200, 16)).astype("f4")
     y, params = (x @ body)[:, 0] > 0, {"body": body, "head": np.zeros((16, 2))}
     model = nets.model(lambda p, x: x @ p["body"] @ p["head"], params, layers="head")
-    with pytest.warns(UserWarning, match="'body', look pretrained"):
-        idata = nets.sample_briefly(model, x, y, epochs=30, curvature=0.01, predict_at=x)
+    with pytest.warns(UserWarning, match="goes on from its weights"):
+        idata = nets.sample_briefly(model, x, y, epochs=30, predict_at=x)
     np.testing.assert_allclose(idata.frozen["body"], [body], rtol=1e-6)
     assert ev.classification_metrics(idata, y).accuracy > 0.85
 
 
-def test_a_checkpoints_noise_is_that_of_its_residuals(nets):
-    y = X @ [3.0, -2.0] + 0.1 * RNG.normal(size=600)
-    model = nets.model(lambda w, x: x @ w, np.array([3.0, -2.0]), likelihood="gaussian")
-    idata = nets.sample_briefly(model, X, y)
-    np.testing.assert_allclose(idata.center["sigma"], 0.1, rtol=4 / np.sqrt(2 * 512))
+def test_each_target_gets_the_noise_of_its_own_residuals(nets, tmp_path):
+    w, sds = np.array([[3.0, 1.0], [-2.0, 1.0]]), np.array([0.1, 1.0])
+    y, new_y = X @ w + sds * np.random.default_rng(1).normal(size=(2, 600, 2))
+    model = nets.model(lambda w, x: x @ w, w, likelihood="gaussian")
+    idata = nets.sample_briefly(model, X, y, cycle_epochs=20)
+    np.testing.assert_allclose(idata.posterior["sigma"][0], [sds] * 3, rtol=4 / np.sqrt(2 * 600))
+    found = nets.predict(model, idata, X).predictions.mean(["chain", "draw"])
+    covered = abs(found["mu"] - new_y) < 1.645 * found["sigma"]
+    np.testing.assert_allclose(covered.mean("input"), 0.9, atol=4 * np.sqrt(2 * 0.09 / 600))
+    models.save(idata, tmp_path / "run.nc", model=model)
+    for served in (model, nets.net(lambda w, x: x @ w, w)):
+        arguments = served if isinstance(served, tuple) else [served]
+        mean = models.load_predictor(tmp_path / "run.nc", *arguments)(X).mean
+        np.testing.assert_allclose(mean, found["mu"], atol=1e-4)
+    mode = nets.train(model, X, y, epochs=60, learning_rate=0.1)
+    np.testing.assert_allclose(model.replace(mode=mode).weights["sigma"], sds, rtol=0.15)
 
 
-def test_class_weights_keep_a_nets_recall_and_their_absence_is_named(nets):
+def test_class_weights_keep_a_nets_recall(nets):
     def recall(probs):
         return (np.asarray(probs)[RARE, 1] > 0.5).mean()
 
     weights, options = (
         {0: 1, 1: 15},
-        {"num_warmup": 5, "num_samples": 20, "thinning": 2, "predict_at": X},
+        {"cycles": 2, "cycle_epochs": 30, "beta": 1, "predict_at": X},
     )
     model = fitted(nets, RARE, weights)
     own = recall(nets.own_probs(model, X))
@@ -82,8 +93,8 @@ def test_class_weights_keep_a_nets_recall_and_their_absence_is_named(nets):
     probs = by_class.predictions["probs"]
     assert recall(probs.mean(["chain", "draw"])) == pytest.approx(own, abs=0.06)
     np.testing.assert_allclose(by_row.predictions["probs"], probs, atol=1e-3)
-    with pytest.warns(UserWarning, match=r"another loss.*weights were \[ *1\. *, 1[3-7]\.\d?\]"):
-        nets.sample_briefly(model, X, RARE)
+    # Without its weights the net fits worse than a constant, but it is still taken as trained.
+    assert nets.sample_briefly(model, X, RARE).region.attrs["trained_modes"] == 0
 
 
 def test_an_array_that_does_not_move_the_output_is_refused_by_name(nets):

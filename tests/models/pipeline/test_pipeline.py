@@ -6,7 +6,7 @@ import pytest
 from back_ends import Jax
 from flax import nnx
 from scipy import stats
-from targets import INF, assert_normal
+from targets import INF
 
 from pp_bounded import BoundedMALA, InexactWarning, ModeWarning, diagnose, resample
 from pp_bounded import evaluation as ev
@@ -14,6 +14,7 @@ from pp_bounded.models import (
     MLP,
     GaussianPrior,
     Mode,
+    NoGainWarning,
     as_model,
     choose_settings,
     fine_tune,
@@ -53,17 +54,18 @@ def idata(model):
         )  # fmt: skip
 
 
-def test_in_a_steady_run_the_wall_binds_the_chains_move_and_the_mixture_predicts_well(idata):
-    diagnosis = diagnose(idata)
-    assert diagnosis.wall_binds
-    assert diagnosis.moved
-    theta, sigma = (
-        np.sqrt(sum((group[n].values.reshape(4, -1) ** 2).sum(axis=1) for n in group.data_vars))
-        for group in (idata.center, idata.scale)
+def test_in_a_steady_run_the_draws_stay_inside_the_wall_and_predict_well(model, idata):
+    with warnings.catch_warnings(action="ignore", category=NoGainWarning):
+        first = sample_net(model, X, Y, modes=2, cycles=1, cycle_epochs=1, **QUIET).posterior
+    mode = {name: first[name].values[0, 0] for name in model.weights}
+    typical = np.median([own.std() for own in mode.values() if own.ndim == 2])
+    squares = sum(
+        ((idata.posterior[name].values[0] - own) ** 2).reshape(10, -1).sum(axis=1)
+        / (own.std() if own.ndim == 2 else max(own.std(), typical)) ** 2
+        for name, own in mode.items()
     )
-    np.testing.assert_allclose(idata.region["radius"], theta / sigma / 4 * 82**0.5, rtol=1e-4)
-    assert idata.region.attrs["beta"] == pytest.approx(np.mean(theta / sigma / 4), rel=1e-4)
-    assert not idata.region["overlap"].any()
+    assert 0.15 < np.sqrt(squares / 82).min() <= np.sqrt(squares / 82).max() <= 0.25 + 1e-4
+    assert "Langevin dynamics on batches, with a wall at beta = 0.25" in str(diagnose(idata))
     assert idata.posterior["mode"].values.tolist() == [0, 0, 1, 1]
     assert idata.posterior.attrs["exact"] == idata.predictions.attrs["exact"] == 0
     assert "fine_tuned" not in idata.posterior.attrs
@@ -114,8 +116,6 @@ def test_the_paper_preset_is_algorithm_1(model):
     assert settings.items() <= idata.region.attrs.items()
     assert idata.posterior["output.bias"].shape == (1, 5, 2)
     assert idata.posterior.attrs["fine_tuned"] == 1
-    assert np.all(idata.sample_stats["step_size"] == np.float32(1e-6))
-    assert idata.sample_stats["num_gradients"].sum() == 2 * 400
     sigma = np.concatenate([idata.scale[name].values.ravel() for name in model.weights])
     assert sigma.max() <= 1 + 1e-6
     assert idata.region["radius"] == pytest.approx(2 * np.linalg.norm(sigma), rel=1e-5)
@@ -142,21 +142,17 @@ def line(nets, scale=1.0):
     return model, params["w"], np.sqrt(np.diag(covariance))
 
 
-def test_the_full_correction_from_one_checkpoint_matches_the_exact_posterior():
-    model, mean, sd = line(Jax())
-    idata = sample_net(
-        model, LINE_X, LINE_Y, modes=model.mode, correction="full", radius=INF, num_steps="auto",
-        num_warmup=200, num_samples=1500, thinning=1, **QUIET,
-    )  # fmt: skip
-    assert idata.posterior.attrs["exact"] == 1
-    assert_normal(idata.posterior["w"].values, mean, sd, min_ess=300)
-
-
-def test_the_step_rule_keeps_noise_below_the_thermal_energy(nets):
+def test_the_steady_chain_without_a_wall_samples_the_posterior(nets, tmp_path):
     model, mean, sd = line(nets)
-    idata = nets.sample(model, LINE_X, LINE_Y, radius=INF, num_samples=600, thinning=1)
-    temperature = np.mean(((idata.posterior["w"].values - mean) / sd) ** 2)
-    assert 1.4 < temperature < 2.4
+    model = model.replace(batch_size=300)
+    options = {"preset": "steady", "beta": INF, "num_warmup": 10, "thinning": 10}
+    idata = nets.sample(model, LINE_X, LINE_Y, num_samples=1000, **options)
+    # A draw is 200 steps, and the energy's memory 250, so 100 draws are worth about 40.
+    z = (idata.posterior["w"].values[0] - mean) / sd
+    assert abs(z.mean(axis=0)).max() < 4 / np.sqrt(40)
+    assert np.mean(z**2) == pytest.approx(1, abs=4 * np.sqrt(2 / (2 * 40)))
+    stored = nets.sample(model, LINE_X, LINE_Y, num_samples=20, checkpoint=tmp_path, **options)
+    np.testing.assert_array_equal(stored.posterior["w"], idata.posterior["w"][:, :2])
 
 
 def test_the_prior_scale_and_beta_are_chosen_on_validation_data():
@@ -190,7 +186,7 @@ def test_batch_norm_statistics_travel_with_their_mode_and_a_broken_mode_is_lost_
     )
     with pytest.warns(ModeWarning, match="Mode 2 is left out"):
         idata = sample_net(
-            model, X, Y, modes=[modes[0], broken, modes[1]], predict_at=X_TEST, preset="steady",
+            model, X, Y, modes=[modes[0], broken, modes[1]], predict_at=X_TEST, cycle_epochs=2,
             **QUIET,
         )  # fmt: skip
     assert not set(idata.posterior.data_vars) & set(model.frozen)
@@ -208,7 +204,7 @@ def test_cycles_give_each_draw_its_own_statistics_and_choose_beta_from_a_table()
     model = normalised()
     mode = train(model, X, Y, key=KEY, epochs=20, progress_bar=False)
     options = {"modes": mode, "cycles": 2, "cycle_epochs": 30, **QUIET}
-    idata = sample_net(model, X[:384], Y[:384], predict_at=X_TEST, **options)
+    idata = sample_net(model, X[:384], Y[:384], beta=1, predict_at=X_TEST, **options)
     kernels, biases = (idata.posterior[f"layers.0.{n}"].values[0] for n in ("kernel", "bias"))
     means = idata.frozen["layers.1.mean"].values[0]
     np.testing.assert_array_equal(means[0], mode.frozen["layers.1.mean"])
@@ -223,24 +219,21 @@ def test_cycles_give_each_draw_its_own_statistics_and_choose_beta_from_a_table()
     assert choice.nll.max() > choice.nll.min()
 
 
-def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
+def test_only_predictions_are_kept_on_request():
     trained = as_model(MLP([2, 8, 1], key=KEY), likelihood="gaussian", layers="output")
     idata = sample_net(
-        trained, X[:50], Y[:50], modes=1, predict_at=X_TEST, keep_weights=False, preset="steady",
+        trained, X[:50], Y[:50], modes=1, predict_at=X_TEST, keep_weights=False, cycles=2,
         **QUIET,
     )  # fmt: skip
     assert not hasattr(idata, "posterior")
-    assert set(idata.center.data_vars) == {"output.kernel", "output.bias", "sigma"}
-    assert idata.predictions["mu"].shape == idata.predictions["sigma"].shape == (1, 10, 200)
-    # Fifty rows are one batch, so the test is on all of them.
-    assert idata.predictions.attrs["exact"] == 1
-    assert diagnose(idata).moved
+    assert idata.predictions["mu"].shape == idata.predictions["sigma"].shape == (1, 3, 200)
+    assert idata.predictions["mu"].std("draw").min() > 0
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"preset": "fast"}, "'default', 'cycles', 'steady', 'paper'"),
+        ({"preset": "fast"}, "'cycles', 'steady', 'paper'"),
         ({"modes": 0}, "modes"),
         ({"modes": []}, "empty list"),
         ({"modes": {"w": 1}}, "does not fit"),
@@ -250,11 +243,11 @@ def test_only_predictions_are_kept_on_request_and_only_chosen_layers_move():
         ({"held_out": (X, Y + 1)}, "label 2"),
         ({"predict_at": X[:0]}, "empty"),
         ({"predict_at": np.ones((3, 5))}, "2 features"),
-        ({"center": {}}, "as modes"),
+        ({"preset": "paper", "center": {}}, "centred on the modes"),
         ({"bta": 1}, "bta"),
         ({"beta": -1}, "beta must be positive"),
-        ({"num_steps": "auto"}, "give a step_size"),
-        ({"num_samples": 10**9, "thinning": 1}, r"TB.*keep_weights=False"),
+        ({"mode_weights": "evidence"}, "For nets"),
+        ({"cycles": 10**10}, r"TB.*keep_weights=False"),
     ],
 )
 def test_bad_requests_are_refused_before_training(model, options, message, monkeypatch):

@@ -63,7 +63,10 @@ def test_a_net_with_nothing_frozen_below_is_left_whole(nets):
 
 @pytest.mark.parametrize(
     "options",
-    [{"cycles": 2, "cycle_epochs": 8}, {"num_warmup": 1, "num_samples": 2, "thinning": 1}],
+    [
+        {"cycles": 2, "cycle_epochs": 8},
+        {"preset": "steady", "num_warmup": 1, "num_samples": 2, "thinning": 1},
+    ],
     ids=["cycles", "steady"],
 )
 def test_the_draws_are_those_of_the_whole_net(nets, options, monkeypatch):

@@ -6,6 +6,7 @@ from back_ends import Torch
 from pyro_targets import torch
 from torch.utils.data import DataLoader
 
+from pp_bounded import evaluation as ev
 from pp_bounded import models
 from pp_bounded.models.torch import as_model
 
@@ -24,10 +25,10 @@ def tokenizer(tmp_path_factory):
     return transformers.BertTokenizer.from_pretrained(folder)
 
 
-def bert(kind=None):
+def bert(kind=None, length=8):
     config = transformers.BertConfig(
         vocab_size=9, hidden_size=8, num_hidden_layers=1, num_attention_heads=2,
-        intermediate_size=8, max_position_embeddings=8, num_labels=3, initializer_range=0.5,
+        intermediate_size=8, max_position_embeddings=length, num_labels=3, initializer_range=0.5,
     )  # fmt: skip
     return (kind or transformers.BertForSequenceClassification)(config).eval()
 
@@ -36,16 +37,12 @@ def labelled(tokenizer):
     return [{**tokenizer(text), "label": text.count("good") % 3} for text in TEXTS]
 
 
-@pytest.mark.parametrize("curvature", ["fisher", "diagonal"])
-def test_a_classifier_is_sampled_from_its_padded_batches_and_served(tokenizer, tmp_path, curvature):
+@pytest.mark.parametrize("layers", [None, "classifier"])
+def test_a_classifier_is_sampled_from_its_padded_batches_and_served(tokenizer, tmp_path, layers):
     net, collate = bert(), transformers.DataCollatorWithPadding(tokenizer)
-    workers = 2 * (curvature == "fisher")
-    loader = DataLoader(
-        labelled(tokenizer), 4, shuffle=True, collate_fn=collate, num_workers=workers
-    )
-    layers = None if curvature == "fisher" else "bert.encoder.layer.0.attention.self.query.bias"
+    loader = DataLoader(labelled(tokenizer), 4, shuffle=True, collate_fn=collate)
     model = as_model(net, layers=layers)
-    idata = NETS.sample_briefly(model, loader, modes=net, curvature=curvature, predict_at=loader)
+    idata = NETS.sample_briefly(model, loader, modes=net, predict_at=loader)
     models.save(idata, tmp_path / "bert.nc", model=model)
 
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
@@ -59,6 +56,29 @@ def test_a_classifier_is_sampled_from_its_padded_batches_and_served(tokenizer, t
     np.testing.assert_allclose(
         idata.predictions["probs"][0, -1], one_by_one.softmax(-1).detach(), atol=1e-5
     )
+
+
+@pytest.mark.filterwarnings("ignore:Sampling did not help")
+@pytest.mark.parametrize("how", ["classifier", "lora", "pretrained"])
+def test_texts_of_3_to_200_tokens_are_sampled_with_a_held_out_loader(tokenizer, how):
+    rng, peft = np.random.default_rng(1), pytest.importorskip("peft")
+    texts = [" ".join(rng.choice(WORDS[5:], rng.integers(1, 199))) for _ in range(128)]
+    rows = [{**tokenizer(text), "label": int(text.startswith("good"))} for text in texts]
+    collate = transformers.DataCollatorWithPadding(tokenizer)
+    loader, held_out = (DataLoader(r, 16, collate_fn=collate) for r in (rows[:96], rows[96:]))
+    net, options = bert(length=200), {"layers": "classifier"} if how == "classifier" else {}
+    if how == "lora":
+        config = peft.LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)
+        net = peft.get_peft_model(net, config)
+    elif how == "pretrained":
+        options["pretrained"] = {n: 0.99 * v for n, v in net.bert.state_dict().items()}
+    model = as_model(net, **options)
+    idata = NETS.sample(model, loader, modes=net, held_out=held_out, cycles=1, cycle_epochs=1)
+    found = ev.classification_metrics(
+        NETS.predict(model, idata, held_out), [r["label"] for r in rows[96:]]
+    )
+    assert found.nll == pytest.approx(idata.held_out.attrs["nll"], rel=1e-4)
+    assert found.nll < idata.held_out.attrs["checkpoint_nll"]
 
 
 def own_log_likelihood(net, batches, shift=0):
@@ -102,7 +122,7 @@ def test_of_a_reloaded_peft_model_only_the_adapters_are_sampled(tokenizer, tmp_p
     model = as_model(net)
     assert set(model.weights) == {name for name, p in trained.named_parameters() if p.requires_grad}
     batch = transformers.DataCollatorWithPadding(tokenizer)(labelled(tokenizer))
-    idata = NETS.sample_briefly(model, batch, modes=model.mode, curvature=0.1)
+    idata = NETS.sample_briefly(model, batch, modes=model.mode)
     assert all(draws.std("draw").min() > 0 for draws in idata.posterior.values())
     np.testing.assert_allclose(
         NETS.own_probs(model, batch), net(**batch).logits.softmax(-1), atol=1e-5

@@ -7,21 +7,21 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import xarray as xr
 from pyro_targets import dist, pyro, torch
 from sklearn.datasets import load_digits
-from targets import INF, assert_normal
+from targets import assert_normal
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from pp_bounded import diagnose, models
 from pp_bounded import evaluation as ev
+from pp_bounded import models
 from pp_bounded.models import ConflictingPrior, GaussianPrior
 from pp_bounded.models.torch import as_model, as_predictor, fine_tune, predict, sample_net, train
+from pp_bounded.pyro import BoundedMALA
 from pp_bounded.pyro._density import ModelDensity
 
 QUIET = {"progress_bar": False}
-SHORT = {"seed": 0, "num_warmup": 0, "num_samples": 2, "thinning": 1, "num_steps": 2, **QUIET}
+SHORT = {"seed": 0, "cycles": 1, "cycle_epochs": 0.2, **QUIET}
 DIGITS = load_digits()
 X, Y = torch.tensor(DIGITS.images[:, None] / 16).float(), torch.tensor(DIGITS.target)
 TRAINING, TEST = (X[:1200], Y[:1200]), (X[1200:1400], Y[1200:1400])
@@ -48,7 +48,7 @@ def net():
 def sampled(net):
     before, generator = copy.deepcopy(net.state_dict()), torch.get_rng_state()
     model, loader = as_model(net), DataLoader(TensorDataset(*TRAINING), 64, shuffle=True)
-    short = {"num_warmup": 4, "num_samples": 8, "thinning": 2}
+    short = {"cycles": 3, "cycle_epochs": 10}
     idata = sample_net(model, loader, seed=0, predict_at=TEST[0], held_out=TEST, **short, **QUIET)
     assert torch.equal(generator, torch.get_rng_state())
     return SimpleNamespace(model=model, idata=idata, before=before)
@@ -58,16 +58,17 @@ def by_hand(net, idata, x):
     """Each draw's probabilities, from its weights loaded into a copy of the net."""
     posterior, found = idata.posterior, []
     for chain, draw in np.ndindex(posterior.sizes["chain"], posterior.sizes["draw"]):
-        values = {**posterior.isel(chain=chain, draw=draw), **idata.frozen.isel(chain=chain)}
+        at = {"chain": chain, "draw": draw}
+        values = {**posterior.isel(at), **idata.frozen.isel(at, missing_dims="ignore")}
         net = copy.deepcopy(net).eval()
         net.load_state_dict({n: torch.tensor(v.values) for n, v in values.items()}, strict=False)
-        found.append(net(x).softmax(-1))
+        found.append((net(x) / posterior.attrs.get("calibration_temperature", 1)).softmax(-1))
     return torch.stack(found)
 
 
 def test_a_trained_cnn_gives_a_mixture_that_moves_predicts_well_and_leaves_it_alone(net, sampled):
     idata = sampled.idata
-    assert diagnose(idata).moved
+    assert idata.held_out.attrs["sampling_helped"]
     assert (
         idata.predictions["probs"].mean(("chain", "draw")).argmax("class") == TEST[1].numpy()
     ).mean() > 0.9
@@ -109,7 +110,8 @@ def test_the_predictor_is_a_module_that_agrees_with_evaluation_and_outlasts_a_fi
 
 def test_fine_tuning_trains_chosen_draws_and_marks_them(sampled):
     model, idata = sampled.model, sampled.idata
-    tuned = fine_tune(model, idata, *TRAINING, seed=0, num_draws=2, **QUIET)
+    free = model.replace(prior=GaussianPrior(1e3))
+    tuned = fine_tune(free, idata, *TRAINING, seed=0, num_draws=2, epochs=8, **QUIET)
     assert tuned.posterior.attrs["fine_tuned"] == 1
     assert "predictions" not in tuned
 
@@ -124,7 +126,7 @@ def test_frozen_layers_run_once_for_all_the_chains_of_a_checkpoint(net):
     counted, rows = copy.deepcopy(net), []
     counted[0].forward = lambda x: rows.append(len(x)) or nn.Conv2d.forward(counted[0], x)
     model = as_model(counted, layers="6")
-    idata = sample_net(model, *TRAINING, chains_per_mode=2, curvature=0.1, **SHORT)
+    idata = sample_net(model, *TRAINING, chains_per_mode=2, **SHORT)
     x, predictor = TEST[0][:7].clone().requires_grad_(), as_predictor(model, idata)
     rows.clear()
     mean = predictor(x).mean
@@ -219,24 +221,26 @@ def test_a_linear_net_has_the_conjugate_posterior():
     mean = (covariance @ x.T @ y).T
     mode = train(model, x, y, seed=0, epochs=150, learning_rate=0.05, **QUIET)
     torch.testing.assert_close(mode.weights["weight"], mean, atol=0.01, rtol=0)
-    options = {"num_warmup": 60, "num_samples": 500, "thinning": 1, "num_steps": "auto"}
-    idata = sample_net(model, x, y, seed=0, modes=mode, radius=INF, **options, **QUIET)
-    assert idata.posterior.attrs["exact"] == 1
-    assert_normal(idata.posterior["weight"], mean.numpy(), covariance.diag().sqrt().numpy())
+    kernel = BoundedMALA(model, center=mode.weights)
+    (mcmc := pyro.infer.MCMC(kernel, 500, 60, disable_progbar=True)).run(x, y)
+    draws = mcmc.get_samples(group_by_chain=True)["weight"]
+    assert_normal(draws, mean.numpy(), covariance.diag().sqrt().numpy())
 
 
 def test_several_checkpoints_keep_their_own_frozen_layers(net, tmp_path):
     model, other = as_model(net, layers="8"), cnn()
-    options = {"modes": [net, other.state_dict()], "curvature": 0.1, **SHORT}
+    options = {"modes": [net, other.state_dict()], **SHORT}
     idata = sample_net(model, *TRAINING, mode_weights="stacking", held_out=TEST, **options)
     assert idata.posterior["chain_weight"][0] > 0.9
     np.testing.assert_array_equal(idata.frozen["0.weight"][1], other[0].weight.detach())
-    shares = torch.tensor(idata.posterior["chain_weight"].values).repeat_interleave(2).float() / 2
+    count = idata.posterior.sizes["draw"]
+    shares = torch.tensor(idata.posterior["chain_weight"].values.repeat(count) / count).float()
     expected = torch.einsum("d,dic->ic", shares, by_hand(net, idata, TEST[0]))
     torch.testing.assert_close(as_predictor(model, idata)(TEST[0]).mean, expected)
+    plain = sample_net(model, *TRAINING, **options)
     for _ in range(2):
         stored = sample_net(model, *TRAINING, checkpoint=tmp_path, **options)
-        np.testing.assert_array_equal(stored.posterior["8.weight"], idata.posterior["8.weight"])
+        np.testing.assert_array_equal(stored.posterior["8.weight"], plain.posterior["8.weight"])
     with pytest.raises(ValueError, match="differs in data"):
         sample_net(model, *TEST, checkpoint=tmp_path, **options)
 
@@ -244,14 +248,14 @@ def test_several_checkpoints_keep_their_own_frozen_layers(net, tmp_path):
 def test_the_paper_preset_trains_samples_and_fine_tunes():
     x, model = torch.randn(80, 2), as_model(nn.Linear(2, 1), likelihood="bernoulli")
     options = {"modes": 2, "epochs": 2, "fine_tune_epochs": 1, "keep_weights": False}
+    options |= {"seed": 0, "num_warmup": 1, "num_samples": 4, "thinning": 2, **QUIET}
     with pytest.warns(UserWarning, match="biased"):
-        idata = sample_net(model, x, x[:, 0] > 0, preset="paper", predict_at=x, **options, **SHORT)
+        idata = sample_net(model, x, x[:, 0] > 0, preset="paper", predict_at=x, **options)
     assert "posterior" not in idata
     assert idata.predictions["probs"].shape == (2, 2, 80, 2)
     assert idata.predictions.attrs == {"exact": 0, "fine_tuned": 1}
-    xr.testing.assert_allclose(
-        idata.sample_stats["step_size"], xr.full_like(idata.sample_stats["lp"], 1e-6), atol=0
-    )
+    # Four steps of ε·η in three dimensions.
+    assert 1e-7 < idata.region["path"].min() <= idata.region["path"].max() < 1e-5
 
 
 def test_sites_follow_requires_grad_tied_weights_and_torchs_order_of_axes():
@@ -279,7 +283,7 @@ def test_sites_follow_requires_grad_tied_weights_and_torchs_order_of_axes():
         (lambda model: sample_net(model, TEST[0], TEST[1][1:], seed=0), "200 rows but y has 199"),
         (lambda model: sample_net(model, *TEST, seed=0, modes=[nn.Linear(2, 2)]), "does not fit"),
         (
-            lambda model: sample_net(model, *TEST, seed=0, modes=1, num_samples=10**12),
+            lambda model: sample_net(model, *TEST, seed=0, modes=1, cycles=10**12),
             "memory is free",
         ),
         (lambda model: train(model, *TEST, seed=0, optimizer="sgd"), "from parameters to"),
