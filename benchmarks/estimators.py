@@ -102,7 +102,7 @@ def trained_logits(x: Any, y: Any, new_x: Any, scale: float, seed: int) -> np.nd
     from pp_bounded.models._estimators import net, sampling, scaling
 
     ones = np.ones(len(y))
-    scaled = scaling.InputScaling.learn(x, ones)
+    scaled = scaling.Input.learn(x, ones)
     x, (hidden, activation) = scaled(x), BoundedClassifier()._check_settings()
     shape = net.TableNet((x.shape[1], *hidden, y.max() + 1), activation)
     sds = shape.prior_sds(scale, x.var(axis=0).sum())

@@ -5,10 +5,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+
+from pp_bounded.models._estimators.scaling import Bulk, isolated_target
 
 from .cells import EPOCH, Cells
 from .files import MOST_COLUMNS
@@ -20,10 +22,10 @@ _MOST_CLASSES = 100
 _MOST_NUMBERED_CLASSES = 10
 # A category of one row teaches nothing, and keeping it would put that row's cell into the run.
 _LEAST_IN_CATEGORY = 2
-# Sodium and a name. They differ from the marks for a gap only in letter case.
-_WORDS = ("Na", "Nan")
+# North America, sodium and a name. A gap is a category too, so to keep these apart loses nothing.
+_WORDS = ("NA", "Na", "Nan")
 _ANSWERS = {"TRUE", "FALSE", "YES", "NO"}
-_ID_NAME = re.compile(r"(^|[\W_])(id|nr|no|index|row|key)\.?$|^#$", re.IGNORECASE)
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|nr|no|index|row|key)\.?)$|[a-z]I[dD]$|^#$")
 
 _AT_FIT = "Mend or empty the cell, or give the column as --text or --ignore."
 _OTHERWISE = "Mend or empty the cell."
@@ -33,7 +35,7 @@ _OTHERWISE = "Mend or empty the cell."
 class Column:
     """How one column becomes inputs.
 
-    ``kind`` is "number", "date" or "text". A gap in the first two gets ``median``, and an input of
+    ``kind`` is "number", "date" or "text". A gap in the first two gets ``fill``, and an input of
     its own if ``gaps`` were seen. The first ``indicators`` of a text's ``categories`` get one each.
     A date's two-digit year lies in the century that ends with ``last_year``.
     """
@@ -41,12 +43,11 @@ class Column:
     name: str
     kind: str
     unit: str = ""
-    median: float = 0.0
+    fill: float = 0.0
     gaps: int = 0
+    last_year: int | None = None
     categories: Sequence[str] = ()
     indicators: int = 0
-    # What every run of format 1 assumed.
-    last_year: int = 2068
 
     @property
     def width(self) -> int:
@@ -77,24 +78,42 @@ class Target(NamedTuple):
     y: np.ndarray
 
 
-def read_target(cells: Cells, name: str, task: str | None, *, is_text: bool) -> Target:
-    """Rows without a target are left out before any other column is looked at."""
+def read_target(
+    cells: Cells, name: str, task: str | None, missing: Collection[str], *, is_text: bool
+) -> Target:
+    """Rows without a target are left out before any other column is looked at.
+
+    ``missing`` has the user's codes for no target, and "none" if all the other values are real.
+    """
     table, place = cells.table, cells.table.place(name)
+    codes = {tidy(code) for code in missing} - {"none"}
+    cells = cells.only(table.cells.index[~table.cells[place].map(tidy).isin(codes)])
     kind = "text" if is_text else cells.kind(place)
     if kind == "date" or (is_text and task == "regression"):
         raise ValueError(f"The target {name!r} holds dates or text. Give it as numbers or labels.")
     if task == "regression" or (kind == "number" and task is None):
         remedy = "Mend or empty the cell, or give the target as --text if it holds labels."
         values = cells.numbers(place, remedy)[0].dropna()
+        # Such as -200.0 beside -200.
+        values = values[~values.isin(pd.to_numeric(list(codes), errors="coerce"))]
         count, is_whole = values.nunique(), (values % 1 == 0).all()
         if task is None and (count <= 2 or (count <= _MOST_NUMBERED_CLASSES and is_whole)):
             task = "classification"
             table.notes.append(f"The target's {count} values were taken as classes. See --task.")
             # 2 and 2.0 are one number, which is written back in its commonest spelling.
-            texts = cells.parsed(place)["text"]
+            texts = cells.parsed(place)["text"].loc[values.index]
             values = texts.groupby(values).transform(lambda spellings: spellings.mode().iloc[0])
+        doubtful: Any = None if task == "classification" else isolated_target(values.to_numpy())
     else:
-        task, values = "classification", _labels(cells, place, kind, is_text=is_text)
+        # As they were typed, so that 1.1 and 1.10 stay apart.
+        values = cells.parsed(place)["text"] if kind == "number" else _words(cells, place)
+        task, values, doubtful = "classification", values[values != ""], None if is_text else "NA"
+    if "none" not in missing and (rows := values.index[values == doubtful]).size:
+        problem = (
+            f'is in {len(rows):,} row(s), and may be a code for "not measured". If it is, give '
+            f"--missing={str(doubtful).removesuffix('.0')}. If it is real, give --missing=none."
+        )
+        raise table.fault(rows[0], place, problem)
     if (count := values.nunique()) < 2:
         raise ValueError(f"The target {name!r} has {count} value(s), so there is nothing to learn.")
     if task == "classification" and count > _MOST_CLASSES:
@@ -108,54 +127,24 @@ def read_target(cells: Cells, name: str, task: str | None, *, is_text: bool) -> 
     return Target(cells.only(values.index), task or "regression", y)
 
 
-def _labels(cells: Cells, place: int, kind: str, *, is_text: bool) -> pd.Series:
-    """As they were typed, so that 1.1 and 1.10 stay apart."""
-    table, words = cells.table, cells.words(place, (*_WORDS, "NA"))
-    if kind == "number":
-        return cells.parsed(place)["text"]
-    codes = _codes_beside_na(words)
-    if any(len(code) == 2 for code in codes) or (is_text and codes):
-        table.notes.append(f"In {table.names[place]!r}, NA is taken as a label like the others.")
-    elif codes:
-        problem = (
-            "can be a label or a gap. For a label give the target as --text; for a gap empty the "
-            "cells that hold it."
-        )
-        raise table.fault((words == "NA").idxmax(), place, problem)
-    else:
-        words = words[words != "NA"]
-    words = _in_one_case(table, table.names[place], words)
-    _note_spellings(table, table.names[place], words)
-    return words[words != ""]
+def _words(cells: Cells, place: int) -> pd.Series:
+    """Words that differ only in letter case, width or a final stop get their commonest spelling.
 
-
-def _codes_beside_na(words: pd.Series) -> set[str]:
-    """The column's other words, if it has NA and they are all codes like it, such as EU."""
-    others = set(words.unique()) - {""}
-    is_codes = "NA" in others and all(len(word) > 1 and word.isupper() for word in others)
-    return others - {"NA", "OK"} if is_codes and not others & _ANSWERS else set()
-
-
-def _in_one_case(table: Table, name: str, words: pd.Series) -> pd.Series:
-    """Words that differ only in letter case get their commonest spelling.
-
-    Case is kept in a column where it looks like part of a code, as in Aa and AA, or in AaBb.
+    They stay apart in a column where case looks like part of a code, as in Aa and AA, or in AaBb.
     """
+    table, words, name = cells.table, cells.words(place, _WORDS), cells.table.names[place]
     counts, spellings = words.value_counts().to_dict(), defaultdict(list)
     for word in sorted(counts, key=lambda word: (-counts[word], word)):
-        spellings[word.casefold()].append(word)
+        spellings[_loosely(word)].append(word)
     usual = {word: same[0] for same in spellings.values() if len(same) > 1 for word in same}
     codes = {word.upper() for word in usual if len(word) < 3 or re.search("[a-z][A-Z]", word)}
-    if not usual or codes - _ANSWERS:
+    is_coded = bool(codes - _ANSWERS)
+    if usual:
+        verdict = "stay apart" if is_coded else "are joined"
+        table.notes.append(f"In {name!r}, these spellings {verdict}: {listed(list(usual))}.")
+    if is_coded:
         return words
-    table.notes.append(f"In {name!r}, letter case is not counted: {listed(list(usual))}.")
     return words.map(lambda word: usual.get(word, word)).astype(object)
-
-
-def _note_spellings(table: Table, name: str, words: pd.Series) -> None:
-    counts = Counter(map(_loosely, words.unique()))
-    if alike := sorted(word for word in words.unique() if counts[_loosely(word)] > 1):
-        table.notes.append(f"In {name!r}, only their spelling keeps these apart: {listed(alike)}.")
 
 
 def read_values(cells: Cells, place: int, *, is_text: bool = False) -> Values:
@@ -165,9 +154,7 @@ def read_values(cells: Cells, place: int, *, is_text: bool = False) -> Values:
         return Values(name, kind, unit, numbers)
     if kind == "date":
         return Values(name, kind, "", cells.dates(place, _AT_FIT))
-    words = cells.words(place, (*_WORDS, "NA"))
-    words = words if _codes_beside_na(words) else words.replace("NA", "")
-    return Values(name, kind, "", _in_one_case(cells.table, name, words))
+    return Values(name, kind, "", _words(cells, place))
 
 
 def read_inputs(
@@ -189,10 +176,6 @@ def read_inputs(
     return sorted(found, key=lambda values: (folded(values.name), values.name))
 
 
-def is_named_as_id(name: str) -> bool:
-    return bool(_ID_NAME.search(re.sub("(?<=[a-z])(?=I[dD]$)", " ", tidy(name))))
-
-
 def _identifies_rows(values: Values, columns: int) -> str:
     """Why a column only tells rows apart. In a sorted table it would give the target away."""
     if values.kind == "text":
@@ -204,12 +187,12 @@ def _identifies_rows(values: Values, columns: int) -> str:
         return ""
     is_dense = np.ptp(numbers) < 1.25 * len(numbers)
     is_years = numbers.between(1800, 2100).all()
-    counts = is_named_as_id(values.name) or (is_dense and not is_years and columns > 1)
+    counts = _ID_NAME.search(values.name) or (is_dense and not is_years and columns > 1)
     return "it numbers the rows" * bool(counts)
 
 
 def learn_columns(table: Table, inputs: Sequence[Values], training: np.ndarray) -> list[Column]:
-    """Medians and categories, from the ``training`` rows alone."""
+    """Fills and categories, from the ``training`` rows alone."""
     columns, sizes = [], []
     for values in inputs:
         seen = values.by_row.iloc[training]
@@ -217,17 +200,18 @@ def learn_columns(table: Table, inputs: Sequence[Values], training: np.ndarray) 
         if len(counts) < 2:
             table.notes.append(f"Column {values.name!r} is left out: all its cells are the same.")
         elif values.kind != "text":
-            median, gaps = float(seen.median()), int(seen.isna().sum())
-            column = Column(values.name, values.kind, values.unit, median, gaps)
-            is_date = values.kind == "date"
-            columns.append(replace(column, last_year=_last_year(seen)) if is_date else column)
+            known = seen.dropna().to_numpy()
+            fill, gaps = Bulk.of(known, np.ones(len(known))).mean, len(seen) - len(known)
+            last_year = _last_year(seen) if values.kind == "date" else None
+            columns.append(Column(values.name, values.kind, values.unit, fill, gaps, last_year))
         elif (counts := counts[counts >= _LEAST_IN_CATEGORY]).empty:
             table.notes.append(f"Column {values.name!r} is left out: none of its texts repeats.")
         else:
-            _note_spellings(table, values.name, seen)
             ranked = sorted(counts.index, key=lambda word: (-counts[word], word))
             sizes += [(-counts[word], rank, values.name) for rank, word in enumerate(ranked)]
-            columns.append(Column(values.name, "text", "", 0, int(sum(seen == "")), ranked))
+            columns.append(
+                Column(values.name, "text", gaps=int(sum(seen == "")), categories=ranked)
+            )
     if not columns:
         raise ValueError(f"{table.path} has no column to predict from. {' '.join(table.notes)}")
     limit = min(MOST_COLUMNS, MOST_VALUES // len(table.cells))
@@ -270,7 +254,7 @@ def encode(cells: Cells, columns: Sequence[Column]) -> Inputs:
             else:
                 values = cells.numbers(place, _OTHERWISE, column.unit)[0]
             gaps = values.isna().to_numpy()
-            parts.append(np.column_stack([values.fillna(column.median), gaps])[:, : column.width])
+            parts.append(np.column_stack([values.fillna(column.fill), gaps])[:, : column.width])
             new = gaps & (not column.gaps)
         for row in np.flatnonzero(new):
             what = "no value" if gaps[row] else "a new category"

@@ -6,13 +6,14 @@ A net can be sure of itself far from its data, so its own uncertainty would not 
 import math
 import warnings
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
 from scipy.spatial.distance import cdist
 
 from pp_bounded import evaluation as ev
-from pp_bounded.models._estimators.scaling import WILD_INPUT, column_scale, ordinary_range
+from pp_bounded.models._estimators.scaling import LINEAR_RANGE, Bulk, compressed
 
 _MOST_CLUSTERS = 16
 _ROWS_PER_CLUSTER = 20
@@ -25,42 +26,39 @@ _LEAST_VARIANCE = 0.01
 
 @dataclass(frozen=True)
 class Distance:
-    """The Mahalanobis distance to the nearest of a few cluster means, and where it gets flagged."""
+    """The Mahalanobis distance to the nearest of a few cluster means, and where it gets flagged.
+
+    Far values are compressed first, or they would make their column's other values look all alike.
+    """
 
     mean: np.ndarray
+    scale: np.ndarray
+    linear_range: float
     whitening: np.ndarray
     clusters: np.ndarray
     threshold: float
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return cdist((x - self.mean) @ self.whitening, self.clusters).min(axis=1)
+        scaled = compressed((x - self.mean) / self.scale, self.linear_range)
+        return cdist(scaled @ self.whitening, self.clusters).min(axis=1)
 
     def flags(self, distances: np.ndarray) -> np.ndarray:
         # Equal rows must tie with the threshold, however the matrix product rounds.
         return distances > self.threshold * (1 + 1e-9) + 1e-9
 
     def to_group(self) -> xr.Dataset:
-        return xr.Dataset(
-            {
-                "mean": ("feature", self.mean),
-                "whitening": (("feature", "axis"), self.whitening),
-                "clusters": (("cluster", "axis"), self.clusters),
-                "threshold": self.threshold,
-            }
-        )
+        dims = {"mean": ["feature"], "scale": ["feature"]}
+        dims |= {"whitening": ["feature", "axis"], "clusters": ["cluster", "axis"]}
+        return xr.Dataset({name: (dims.get(name, ()), part) for name, part in vars(self).items()})
 
     @classmethod
-    def from_group(cls, group: xr.Dataset) -> "Distance":
-        arrays = (group[name].values for name in ("mean", "whitening", "clusters"))
-        mean, whitening, clusters = arrays
-        return cls(mean, whitening, clusters, float(group["threshold"]))
+    def from_group(cls, group: xr.Dataset) -> Self:
+        parts: dict[Any, Any] = {name: array.values[()] for name, array in group.items()}
+        return cls(**parts)
 
 
 def fit_distance(x: np.ndarray, false_alarm: float, seed: int) -> Distance:
-    """Half of the rows place the clusters, and the others set the split-conformal threshold.
-
-    Rows with wild values do neither. They would make their column's other values look all alike.
-    """
+    """Half of the rows place the clusters, and the others set the split-conformal threshold."""
     from sklearn.cluster import KMeans
     from sklearn.covariance import ledoit_wolf
     from sklearn.exceptions import ConvergenceWarning
@@ -71,24 +69,23 @@ def fit_distance(x: np.ndarray, false_alarm: float, seed: int) -> Distance:
             f"--false-alarm {false_alarm:g} needs {needed + _LEAST_FITTED:,} training rows, but "
             f"there are {len(x):,}. Add rows, or allow more false alarms."
         )
-    low, high = np.transpose([ordinary_range(c, np.ones(len(x)), WILD_INPUT) for c in x.T])
-    ordinary = np.flatnonzero(((low <= x) & (x <= high)).all(axis=1))
-    rows = ordinary if len(ordinary) >= needed + _LEAST_FITTED else np.arange(len(x))
-    first, rest = np.split(
-        np.random.default_rng(seed).permutation(rows), [max(needed, len(rows) // 2)]
-    )
-    calibration, fitted = x[first], x[rest[:_MOST_FITTED]]
-    mean, scale = np.transpose([column_scale(c, np.ones(len(fitted))) for c in fitted.T])
-    scaled = (fitted - mean) / scale
+    shuffled = np.random.default_rng(seed).permutation(x)
+    calibration, rest = np.split(shuffled, [max(needed, len(x) // 2)])
+    fitted = rest[:_MOST_FITTED]
+    mean, scale, _, _ = np.transpose([Bulk.of(column, np.ones(len(fitted))) for column in fitted.T])
+    scaled = compressed((fitted - mean) / scale, LINEAR_RANGE)
     count = min(max(len(fitted) // _ROWS_PER_CLUSTER, 1), _MOST_CLUSTERS)
-    with warnings.catch_warnings():
-        # With few distinct rows some clusters coincide, which does no harm.
-        warnings.simplefilter("ignore", ConvergenceWarning)
+    # With few distinct rows some clusters coincide, which does no harm.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         means = KMeans(count, n_init=3, random_state=seed).fit(scaled)
     residuals = scaled - means.cluster_centers_[means.labels_]
-    variances, axes = np.linalg.eigh(ledoit_wolf(residuals, assume_centered=True)[0])
+    covariance = ledoit_wolf(residuals, assume_centered=True)[0]
+    if len(fitted) < 2 * len(mean):
+        # The axes would span the rows, and so show whether a given row is among them.
+        covariance = np.diag(covariance.diagonal())
+    variances, axes = np.linalg.eigh(covariance)
     whitening = axes / np.sqrt(np.maximum(variances, _LEAST_VARIANCE))
     clusters = means.cluster_centers_[np.bincount(means.labels_, minlength=count) >= _LEAST_FITTED]
-    parts = mean, whitening / scale[:, None], clusters @ whitening
+    parts = mean, scale, LINEAR_RANGE, whitening, clusters @ whitening
     distances = Distance(*parts, math.inf)(calibration)
     return Distance(*parts, ev.ood_threshold(distances, false_alarm).value)

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 from .options import Reading
 from .text import listed, matches
@@ -22,14 +23,10 @@ ROWS_SEARCHED = 100
 COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 
 _SEPARATORS = ",;\t| "
-# Given every encoding to choose from, chardet takes half of all Western tables for another.
+# Given every encoding to choose from, chardet takes half of all Western tables for another. With
+# cp1251 among them, it takes a column of € or £ signs for Cyrillic letters.
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_ENCODINGS = (*_UNICODE, "cp1252", "cp1251", "cp932", "gb18030")
-_MERGED = re.compile(rb'<mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
-# As scripts write them. A formula that gave an empty text has the type "str".
-_FORMULA_WITHOUT_VALUE = re.compile(
-    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^<]*(?:</f>)?(?:<v ?/>|<v></v>)?</c>'
-)
+_ENCODINGS = (*_UNICODE, "cp1252", "cp932", "gb18030")
 
 Records = Iterable[list[str]]
 Judge = Callable[[Records], tuple[int, bool]]
@@ -94,7 +91,7 @@ def _decoded(path: Path, data: bytes, encoding: str | None, notes: list[str]) ->
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(
             f"{path}, line {line}: the text is not {chosen}. Save the file as UTF-8, or give its "
-            "--encoding, such as cp1250 or mac_roman."
+            "--encoding, such as cp1251 or mac_roman."
         ) from None
     if not encoding and not chosen.lower().startswith("utf") and not text.isascii():
         notes.append(f"The file is not UTF-8, and was read as {chosen}. See --encoding.")
@@ -144,12 +141,34 @@ def _checked_records(path: Path, lines: list[str], separator: str) -> Records:
         yield record
 
 
-def _sheet_records(sheet: Any, markup: bytes, reading: Reading) -> Records:
+def _merges(path: Path, markup: Any, *, is_stale: bool) -> list[str]:
+    """A sheet's merged ranges, once its formulas are known to have values.
+
+    openpyxl passes over both when it reads a row at a time. A program that cannot calculate writes
+    no value, or writes 0 and marks the workbook as stale.
+    """
+    ranges = []
+    for _, node in ElementTree.iterparse(markup):
+        if node.tag.endswith("}mergeCell"):
+            ranges.append(node.attrib["ref"])
+        elif node.tag.endswith("}row"):
+            for cell in node.iterfind("{*}c[{*}f]"):
+                # A formula that gave an empty text has the type "str".
+                value = cell.findtext("{*}v") or ""
+                if (not value and cell.get("t") != "str") or (is_stale and value in ("", "0")):
+                    raise ValueError(
+                        f"{path}, cell {cell.get('r')}: its formula has never been calculated. "
+                        "Open the workbook in a spreadsheet program, recalculate it and save it."
+                    )
+            node.clear()
+    return ranges
+
+
+def _sheet_records(sheet: Any, merges: list[str], reading: Reading) -> Records:
     """A cell that is merged downwards counts for each of its rows, as it seems to."""
     from openpyxl.utils import range_boundaries
 
-    # openpyxl passes over the merged ranges when it reads a row at a time.
-    ranges = (range_boundaries(found.decode()) for found in _MERGED.findall(markup))
+    ranges = map(range_boundaries, merges)
     last_rows = {(top, left - 1): bottom for left, top, _, bottom in ranges}
     carried: dict[int, tuple[str, int]] = {}
     # Some programs state a wrong size, by which cells would be lost or invented.
@@ -166,12 +185,6 @@ def _sheet_records(sheet: Any, markup: bytes, reading: Reading) -> Records:
 def _workbook(path: Path, data: bytes, reading: Reading, judge: Judge, notes: list[str]) -> Records:
     import openpyxl
 
-    def markup(sheet: Any) -> bytes:
-        return archive.read(sheet._worksheet_path)
-
-    def records(sheet: Any) -> Records:
-        return _sheet_records(sheet, markup(sheet), reading)
-
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
         if sum(part.file_size for part in archive.infolist()) > MOST_BYTES:
@@ -183,19 +196,17 @@ def _workbook(path: Path, data: bytes, reading: Reading, judge: Judge, notes: li
             chosen = [titles[place] for place in matches(reading.sheet, titles)]
         else:
             shown = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-            verdicts = {sheet.title: judge(records(sheet)) for sheet in shown}
+            verdicts = {sheet.title: judge(_sheet_records(sheet, [], reading)) for sheet in shown}
             best = max(verdicts.values(), default=None)
             chosen = [title for title, verdict in verdicts.items() if verdict == best]
         if len(chosen) != 1:
             raise ValueError(f"{path} has the sheets {listed(titles)}. Choose one with --sheet.")
         if len(titles) > 1:
             notes.append(f"The sheet {chosen[0]!r} was read. See --sheet.")
-        if formula := _FORMULA_WITHOUT_VALUE.search(markup(book[chosen[0]])):
-            raise ValueError(
-                f"{path}, cell {formula[1].decode()}: its formula has never been calculated. Open "
-                "the workbook in a spreadsheet program, and save it."
-            )
-        yield from records(book[chosen[0]])
+        sheet, about = book[chosen[0]], ElementTree.fromstring(archive.read("xl/workbook.xml"))
+        is_stale = any(part.get("fullCalcOnLoad") in ("1", "true") for part in about)
+        merges = _merges(path, archive.open(sheet._worksheet_path), is_stale=is_stale)
+        yield from _sheet_records(sheet, merges, reading)
     except (zipfile.BadZipFile, zlib.error, KeyError, OSError, SyntaxError) as error:
         raise ValueError(
             f"{path} is damaged, or an archive that is no .xlsx workbook ({error}). Save the table "

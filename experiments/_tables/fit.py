@@ -37,19 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--task", choices=["classification", "regression"], help="(default: told from the target)"
     )
-    meanings = {
-        "ignore": "to leave out",
-        "text": "to read as categories",
-        "keep": "to use, although it seems only to number or name the rows",
+    lists = {
+        "--ignore": ("COLUMN", "a column to leave out"),
+        "--text": ("COLUMN", "a column to read as categories"),
+        "--keep": ("COLUMN", "a column to use, although it seems only to number or name the rows"),
+        "--missing": ("VALUE", 'a target that means "not measured", or none if all are real'),
     }
-    for name, meaning in meanings.items():
-        parser.add_argument(
-            f"--{name}",
-            action="append",
-            default=[],
-            metavar="COLUMN",
-            help=f"a column {meaning}; may be repeated",
-        )
+    for option, (what, meaning) in lists.items():
+        meaning += "; may be repeated"
+        parser.add_argument(option, action="append", default=[], metavar=what, help=meaning)
     parser.add_argument(
         "--held-out",
         type=share,
@@ -91,7 +87,7 @@ def run(args: argparse.Namespace) -> None:
     # Each import comes as late as it can, so that a fault in the table is found at once.
     from .prepare import Roles, prepare
 
-    roles = Roles(args.target, args.task, args.ignore, args.text, args.keep, args.group, args.time)
+    roles = Roles(*(getattr(args, name) for name in Roles._fields))
     data = prepare(args.table, roles, Reading.of(args), args.held_out, args.seed)
     rows, columns = len(data.y), len(data.columns)
     print(f"Read {rows:,} rows and {columns:,} columns for a {data.task}.", file=sys.stderr)
@@ -153,11 +149,9 @@ def _fit(args: argparse.Namespace, data: Prepared, out: Path) -> None:
 
 
 def _sample(estimator: Any, x: Any, y: Any, checkpoint: Path | None, executor: Any) -> None:
-    from sklearn.exceptions import ConvergenceWarning
-
     try:
-        # What it warns of is printed with the scores, in terms of the command's options.
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        # The command itself speaks of all that it warns of, in terms of its own options.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             estimator.fit(x, y, checkpoint=checkpoint, executor=executor)
     except FileNotFoundError as error:
         if executor is None:

@@ -37,10 +37,11 @@ def score(estimator: Any, x: np.ndarray, y: np.ndarray, training_y: np.ndarray) 
         log_density, below = estimator._density_and_cdf(x, y)
         mean, sd = estimator.predict(x, return_std=True)
         scaling = estimator._target
+        blind = norm(*norm.fit(scaling(training_y)))
         rows |= {
             "y": y,
             "nll": -log_density,
-            "baseline": -norm.logpdf(scaling(y)) - np.log(scaling.slope(y)),
+            "baseline": -blind.logpdf(scaling(y)) - np.log(scaling.slope(y)),
             "covered": region.contains(y).values,
             "mean": mean,
             "sd": sd,
@@ -59,11 +60,8 @@ def score(estimator: Any, x: np.ndarray, y: np.ndarray, training_y: np.ndarray) 
 
 
 def how_held_out(about: Mapping[str, Any]) -> str:
-    group, time = about.get("group"), about.get("time")
-    ways = [f"in whole groups of {group!r}"] * bool(group) + [f"as the latest by {time!r}"] * bool(
-        time
-    )
-    return " and ".join(ways) or "at random"
+    ways = {"group": "in whole groups of", "time": "as the latest by"}
+    return " and ".join(f"{ways[n]} {about[n]!r}" for n in ways if about[n]) or "at random"
 
 
 def parts_by_prediction(held_out: xr.Dataset, count: int) -> list[xr.Dataset]:

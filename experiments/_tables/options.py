@@ -27,7 +27,7 @@ class Reading:
 
 def add_reading(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("how the table is written (default: told from the file)")
-    group.add_argument("--encoding", type=_encoding, help="such as cp1250 or mac_roman")
+    group.add_argument("--encoding", type=_encoding, help="such as cp1251 or mac_roman")
     group.add_argument("--separator", type=_separator, help='one character, or "tab"')
     group.add_argument("--decimal", choices=["point", "comma"])
     group.add_argument("--date-order", choices=["day-first", "month-first", "year-first"])

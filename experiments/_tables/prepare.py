@@ -21,9 +21,9 @@ from .columns import (
 )
 from .options import Reading
 from .rows import data_rows
-from .split import signs_of_dependence, split_rows
 from .table import read_table
-from .text import listed
+
+_MOST_HELD_OUT = 2000
 
 
 class Roles(NamedTuple):
@@ -36,6 +36,7 @@ class Roles(NamedTuple):
     keep: Sequence[str] = ()
     group: str | None = None
     time: str | None = None
+    missing: Sequence[str] = ()
 
 
 class Prepared(NamedTuple):
@@ -69,7 +70,8 @@ def prepare(path: Path, roles: Roles, reading: Reading, share: float, seed: int)
         )
     if place in kept | split_by:
         raise ValueError("--keep, --group and --time need another column than the target.")
-    target = read_target(data_rows(Cells(table)), roles.target, roles.task, is_text=place in text)
+    cells = data_rows(Cells(table))
+    target = read_target(cells, roles.target, roles.task, roles.missing, is_text=place in text)
     cells, group, time = target.cells, None, None
     if roles.time is not None:
         time = read_values(cells, table.place(roles.time))
@@ -81,15 +83,14 @@ def prepare(path: Path, roles: Roles, reading: Reading, share: float, seed: int)
             )
             ignored.add(own)
     inputs = read_inputs(cells, {place, *ignored}, text, kept)
-    training, held_out = split_rows(target, share, seed, group, time)
+    training, held_out = _split_rows(target, share, seed, group, time)
     columns = learn_columns(cells.table, inputs, training)
     x = encode(cells, columns).x
     if not splitting:
-        others = [read_values(cells, p, is_text=True) for p in sorted(ignored)]
-        table.notes.extend(signs_of_dependence(target, [*inputs, *others]))
-    _note_wild_inputs(inputs, table.notes)
-    if target.task == "regression":
-        training, held_out = _without_wild_targets(target, training, held_out)
+        table.notes.append(
+            "Rows are held out at random. That flatters the scores if the rows come in groups, "
+            "such as a patient's visits, or in order of time. Then give --group or --time."
+        )
     digest = hashlib.sha256(repr(target.y.tolist()).encode())
     for values in filter(None, [*inputs, group, time]):
         digest.update(repr(values._replace(by_row=values.by_row.tolist())).encode())
@@ -98,36 +99,39 @@ def prepare(path: Path, roles: Roles, reading: Reading, share: float, seed: int)
     return Prepared(x, target.y, training, held_out, columns, *about)
 
 
-def _wild(values: pd.Series, *, is_target: bool) -> pd.Series:
-    from pp_bounded.models._estimators import scaling
-
-    values = values.dropna()
-    rule = scaling.WILD_TARGET if is_target else scaling.WILD_INPUT
-    return values[~values.between(*scaling.ordinary_range(values, np.ones(len(values)), rule))]
-
-
-def _note_wild_inputs(inputs: Sequence[Values], notes: list[str]) -> None:
-    for values in inputs:
-        if values.kind != "text" and len(wild := _wild(values.by_row, is_target=False)):
-            shown = listed(wild.unique().tolist(), 3) if values.kind == "number" else "the date"
-            notes.append(
-                f"In {values.name!r}, {shown} in row(s) {listed(wild.index.tolist())} is far from "
-                "all the other values, so it does not set the column's scale."
-            )
-
-
-def _without_wild_targets(
-    target: Target, training: np.ndarray, held_out: np.ndarray
+def _split_rows(
+    target: Target, share: float, seed: int, group: Values | None, time: Values | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The training rows are judged among themselves, so that the held-out ones decide nothing."""
-    y, table = pd.Series(target.y), target.cells.table
-    wild = np.union1d(
-        _wild(y[training], is_target=True).index,
-        np.intersect1d(_wild(y, is_target=True).index, held_out),
-    )
-    if len(wild):
-        table.notes.append(
-            f"Left out for a target that is far from all the others, such as {y[wild[0]]:g}: "
-            f"row(s) {listed(table.cells.index[wild].tolist())}."
-        )
-    return np.setdiff1d(training, wild), np.setdiff1d(held_out, wild)
+    """The training rows and the held-out ones, by position. Every class keeps a training row.
+
+    A group, or else a moment in time, is never parted. With both, the latest groups to begin are
+    held out.
+    """
+    table, count = target.cells.table, len(target.y)
+    if time is not None and (missing := time.by_row.isna() | (time.kind == "text")).any():
+        problem = "is no date or number, which --time needs in every row."
+        raise table.fault(missing.idxmax(), table.place(time.name), problem)
+    units = np.arange(count)
+    if (joined := group or time) is not None:
+        # A row without a group is one of its own.
+        codes = pd.factorize(joined.by_row.where(joined.by_row != ""))[0]
+        units = np.unique(np.where(codes < 0, count + units, codes), return_inverse=True)[1]
+    sizes = np.bincount(units)
+    order = np.random.default_rng(seed).permutation(len(sizes))
+    if time is not None:
+        starts = time.by_row.groupby(units).min().to_numpy()
+        order = order[np.argsort(-starts[order], kind="stable")]
+
+    # Of each class, the unit that would be held out last stays.
+    ranks = pd.Series(np.argsort(order)[units])
+    staying = ranks.groupby(target.y).max() if target.task == "classification" else [ranks.max()]
+    wanted = min(max(round(share * count), 1), _MOST_HELD_OUT)
+    free = np.delete(order, np.unique(staying))
+    chosen = free[np.cumsum(sizes[free]) - sizes[free] < wanted]
+    is_held_out = np.isin(units, chosen)
+    if not is_held_out.any():
+        what = "row" if joined is None else f"value of {joined.name!r}"
+        raise ValueError(f"No {what} can be held out: the fit needs each one, or has no other.")
+    if time is not None and not np.array_equal(chosen, order[: len(chosen)]):
+        table.notes.append("Some of the latest rows are fitted, since their class has no others.")
+    return np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)

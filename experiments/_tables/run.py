@@ -18,8 +18,6 @@ from .distance import Distance
 
 MODEL, TABLE, HELD_OUT, CHECKPOINT = "model.nc", "table.nc", "held-out.nc", "checkpoint"
 _KIND = "table run"
-# Raise it when an older release would misread a run, and keep reading the earlier ones.
-_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,7 @@ class HeldOut:
     @classmethod
     def read(cls, folder: Path) -> "HeldOut":
         groups, header = _read(folder / TABLE)
-        # In format 1 they shared that file.
-        if header["run_format"] > 1:
+        if "held_out" not in groups:
             if not (folder / HELD_OUT).exists():
                 raise FileNotFoundError(
                     f"{folder} has no {HELD_OUT}, which the report needs. Repeat `pp-bounded fit`."
@@ -68,7 +65,7 @@ class HeldOut:
 
 
 def _write(path: Path, groups: dict[str, xr.Dataset], header: dict[str, Any]) -> None:
-    netcdf.write(path, groups, {"kind": _KIND, "run_format": _FORMAT, **header}, overwrite=True)
+    netcdf.write(path, groups, {"kind": _KIND, **header}, overwrite=True)
 
 
 def _read(path: Path) -> netcdf.Contents:
@@ -80,9 +77,4 @@ def _read(path: Path) -> netcdf.Contents:
     _, header = contents = netcdf.read_whole(path)
     if header["kind"] != _KIND:
         raise ValueError(f"{path} was not written by `pp-bounded fit`. Fit again.")
-    if header["run_format"] > _FORMAT:
-        raise ValueError(
-            f"{path.parent} has a newer format: format {header['run_format']}, and this release "
-            f"reads runs up to {_FORMAT}. Upgrade pp_bounded."
-        )
     return contents

@@ -42,9 +42,8 @@ class Table:
         if len(found) > 1:
             raise ValueError(f"{self.path} has {len(found)} columns called {name!r}. Rename one.")
         if not found:
-            raise ValueError(
-                f"{self.path} has no column {name!r}. Its columns are {listed(self.names)}."
-            )
+            known = f"Its columns are {listed(self.names)}. {' '.join(self.notes)}"
+            raise ValueError(f"{self.path} has no column {name!r}. {known}".strip())
         return found[0]
 
     def fault(self, row: int, place: int, problem: str) -> ValueError:

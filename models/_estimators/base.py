@@ -3,7 +3,7 @@
 import numbers
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Self
@@ -21,7 +21,7 @@ from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 
 from .net import ACTIVATIONS, PRIOR_MEANS, TableNet
-from .scaling import InputScaling
+from .scaling import Input
 
 _VALUES_PER_BLOCK = 2**22
 _PRIOR_DRAWS = 999
@@ -45,7 +45,7 @@ def _merged(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarr
 
 def unmixed_chains(region: xr.Dataset) -> str:
     """A sentence on the chains that have not mixed, or nothing if all have."""
-    if "r_hat" not in region or not (poor := np.flatnonzero(region["r_hat"] > _MOST_R_HAT)).size:
+    if not (poor := np.flatnonzero(region["r_hat"] > _MOST_R_HAT)).size:
         return ""
     return (
         f"{len(poor)} of {region.sizes['chain']} chains have not mixed: the predictions of mode(s) "
@@ -59,7 +59,7 @@ class BoundedEstimator(BaseEstimator, ABC):
 
     _groups: dict[str, xr.Dataset]
     _net: TableNet
-    _inputs: InputScaling
+    _inputs: Input
     _default_layers: tuple[int, ...]
     _default_activation: str
     n_features_in_: int
@@ -97,8 +97,8 @@ class BoundedEstimator(BaseEstimator, ABC):
         return tags
 
     @abstractmethod
-    def _usable_targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The checked targets, and the weights with zeros for rows that are to be left out."""
+    def _checked_targets(self, y: Any) -> np.ndarray:
+        """Targets of the right kind, or an error."""
 
     @abstractmethod
     def _learn_targets(
@@ -159,8 +159,8 @@ class BoundedEstimator(BaseEstimator, ABC):
         Args:
             X: Numbers, with one input in each row, and NaN where a value is missing.
             y: Their targets.
-            sample_weight: One for each row. Whole numbers count as repeats of their rows. Other
-                weights are relative, and are scaled to a mean of 1.
+            sample_weight: One for each row, which multiplies its log likelihood: a weight of 2
+                counts as two such rows.
             checkpoint: A folder that keeps each finished mode, so that a killed fit goes on from
                 there. It needs an integer ``random_state``.
             executor: Samples the modes, as for :func:`sample_net`.
@@ -171,7 +171,7 @@ class BoundedEstimator(BaseEstimator, ABC):
         # A fit that fails must not leave the last one's draws beside its own scaling.
         self.__dict__.pop("_groups", None)
         x, y, weights = self._training_rows(X, y, sample_weight)
-        self._inputs = InputScaling.learn(x, weights)
+        self._inputs = Input.learn(x, weights)
         blocks = np.array_split(x, 1 + x.size // _VALUES_PER_BLOCK)
         inputs = np.concatenate([self._inputs(block).astype(np.float32) for block in blocks])
         outputs, rounding = self._learn_targets(y, inputs, weights)
@@ -207,9 +207,7 @@ class BoundedEstimator(BaseEstimator, ABC):
         weights = _check_sample_weight(sample_weight, x, dtype=np.float64, ensure_non_negative=True)
         if not weights.any():
             raise ValueError("sample_weight is zero for every row. Give some row a weight.")
-        if (weights % 1).any():
-            weights = weights / weights[weights > 0].mean()
-        y, weights = self._usable_targets(y, weights)
+        y = self._checked_targets(y)
         rows, weights = _merged(x, y, weights)
         rows, weights = rows[weights > 0], weights[weights > 0]
         return x[rows], y[rows], weights
@@ -217,6 +215,7 @@ class BoundedEstimator(BaseEstimator, ABC):
     def _judge_mixing(self, inputs: np.ndarray) -> None:
         """Each chain's R-hat is the median over the predictions for these inputs."""
         region = self._groups["region"]
+        region["r_hat"] = ("chain", np.full(region.sizes["chain"], np.nan))
         if self._groups["posterior"].sizes["draw"] >= _LEAST_DRAWS_FOR_MIXING:
             draws = self._predictions(self._net.output(np, self._weights(), inputs))
             r_hat = ev.convergence(draws)["r_hat"].values.reshape(region.sizes["chain"], -1)
@@ -227,11 +226,11 @@ class BoundedEstimator(BaseEstimator, ABC):
 
     @property
     def input_mean_(self) -> np.ndarray:
-        return self._inputs.mean
+        return self._inputs.origin[: self.n_features_in_]
 
     @property
     def input_scale_(self) -> np.ndarray:
-        return self._inputs.scale
+        return self._inputs.unit[: self.n_features_in_]
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_groups")
@@ -277,15 +276,8 @@ class BoundedEstimator(BaseEstimator, ABC):
         return ev.prior_conflict(np.stack(simulated)[None], y=y, x=x, **options)
 
     def _weights(self) -> dict[str, np.ndarray]:
-        """The draws by site. A file of format 1 has only the MLP's; zeros switch the others off."""
         posterior = self._groups["posterior"]
-        draws = posterior.sizes["chain"], posterior.sizes["draw"]
-        return {
-            name: posterior[name].values.astype(float)
-            if name in posterior
-            else np.zeros((*draws, *shape))
-            for name, shape in self._net.shapes.items()
-        }
+        return {name: posterior[name].values.astype(float) for name in self._net.shapes}
 
     def _outputs(self, X: Any) -> Iterator[np.ndarray]:
         """The net's output, (chain, draw, output, input), for a block of inputs at a time."""
@@ -313,7 +305,7 @@ class BoundedEstimator(BaseEstimator, ABC):
         """Each draw's predictions in blocks, so that a summary's memory does not grow with X."""
         return (self._predictions(output) for output in self._outputs(X))
 
-    def _output(self, X: Any) -> np.ndarray:
+    def _predict_draws(self, X: Any) -> xr.Dataset:
         """The same for all the inputs at once."""
         check_is_fitted(self)
         rows = len(validate_data(self, X, reset=False, **_NUMBERS))
@@ -322,11 +314,8 @@ class BoundedEstimator(BaseEstimator, ABC):
             f"Predictions of {self._num_draws:,} draws at {rows:,} inputs",
             "Pass a part of the inputs at a time.",
         )
-        return np.concatenate(list(self._outputs(X)), axis=-1)
-
-    def _predict_draws(self, X: Any) -> xr.Dataset:
-        group = self._predictions(self._output(X))
-        return group.assign_coords(input=np.arange(group.sizes["input"]))
+        group = self._predictions(np.concatenate(list(self._outputs(X)), axis=-1))
+        return group.assign_coords(input=np.arange(rows))
 
     def _labelled(self, variables: Mapping[str, Any]) -> xr.Dataset:
         """A group with the posterior's chains, draws and weights."""
@@ -336,8 +325,8 @@ class BoundedEstimator(BaseEstimator, ABC):
         }
         return xr.Dataset(variables, coords, {"exact": posterior.attrs["exact"]})
 
-    def _joined(self, parts: Iterator[xr.Dataset]) -> xr.Dataset:
-        joined = xr.concat(list(parts), "input")
+    def _by_input(self, summary: Callable[[xr.Dataset], xr.Dataset], X: Any) -> xr.Dataset:
+        joined = xr.concat([summary(block) for block in self._blocks(X)], "input")
         return joined.assign_coords(input=np.arange(joined.sizes["input"]))
 
     def _to_saved(self) -> tuple[dict[str, xr.Dataset], dict[str, Any]]:
@@ -364,12 +353,11 @@ class BoundedEstimator(BaseEstimator, ABC):
         self = cls(**description["settings"])
         if isinstance(self.hidden_layer_sizes, list):
             self.hidden_layer_sizes = tuple(self.hidden_layer_sizes)
-        # Format 1 states no least noise. It was this.
-        least_noise = description.get("least_noise", 0.005)
-        self._net = TableNet(tuple(description["sizes"]), description["activation"], least_noise)
+        sizes, activation = tuple(description["sizes"]), description["activation"]
+        self._net = TableNet(sizes, activation, description["least_noise"])
         self._seed, self._groups = description["seed"], dict(groups)
-        self._inputs = InputScaling.from_group(self._groups.pop("input_scaling"))
-        self.n_features_in_ = len(self._inputs.mean)
+        self._inputs = Input.from_group(self._groups.pop("input_scaling"))
+        self.n_features_in_ = int(self._inputs.column.max()) + 1
         if description["feature_names"] is not None:
             self.feature_names_in_ = np.array(description["feature_names"], object)
         self._restore_targets(description["targets"])

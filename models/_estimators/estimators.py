@@ -18,7 +18,7 @@ from pp_bounded.evaluation._draws import check_share
 from pp_bounded.evaluation._hdr import density, intervals
 
 from .base import BoundedEstimator
-from .scaling import WILD_TARGET, TargetScaling, ordinary_range
+from .scaling import TargetScaling, isolated_target
 
 _DIMS = ("chain", "draw", "input")
 _NODES = 300
@@ -69,11 +69,11 @@ class BoundedClassifier(ClassifierMixin, BoundedEstimator):
 
     def uncertainty(self, X: Any) -> xr.Dataset:
         """Each input's entropy, in nats: ``total``, ``aleatoric`` and ``epistemic``."""
-        return self._joined(map(ev.entropy, self._blocks(X)))
+        return self._by_input(ev.entropy, X)
 
-    def _usable_targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _checked_targets(self, y: Any) -> np.ndarray:
         check_classification_targets(y)
-        return y, weights
+        return y
 
     def _learn_targets(
         self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
@@ -138,7 +138,7 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
 
     def uncertainty(self, X: Any) -> xr.Dataset:
         """Each input's variance: ``total``, ``aleatoric`` and ``epistemic``."""
-        return self._joined(map(ev.variance, self._blocks(X)))
+        return self._by_input(ev.variance, X)
 
     def log_density(self, X: Any, y: Any) -> np.ndarray:
         """The log of the predictive density at each row's target. Its negative mean is the NLL."""
@@ -147,7 +147,7 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
     def hdr(self, X: Any, prob: float = 0.95) -> ev.HDR:
         """Each input's smallest region that holds ``prob``, as one or more intervals."""
         check_is_fitted(self)
-        if self._target.knee is None:
+        if self._target.is_linear:
             return super().hdr(X, prob)
         check_share(prob)
         batch = intervals.join([self._warped_hdr(output, prob) for output in self._outputs(X)])
@@ -166,15 +166,15 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
             z = (grid - mean) / sd
             height += np.exp(-(z**2) / 2) / sd
             below += ndtr(z)
-        nodes = self._target.inverse(grid)
-        # In units of the knee, and capped, so that the heights' squares stay in range.
-        height *= np.minimum(self._target.slope(nodes) * self._target.knee, 1e100)
+        nodes = (target := self._target).inverse(grid)
+        # Free of units, and capped, so that the heights' squares stay in range.
+        height *= np.minimum(target.slope(nodes) * (target.knee or target.scale), 1e100)
         found = density._level_set(nodes, height, np.diff(below), prob)
-        return intervals.covered([found.clip(min=0)])
+        return intervals.covered([found.clip(min=target.least)])
 
     def _density_and_cdf(self, X: Any, y: Any) -> np.ndarray:
         """Each row's log density, and the probability below its target."""
-        y, parts = column_or_1d(self._numbers(y)), []
+        y, parts = column_or_1d(self._checked_targets(y)), []
         check_consistent_length(X, y)
         for output in self._outputs(X):
             (own, y), (mean, sd) = np.split(y, [output.shape[-1]]), np.moveaxis(output, -2, 0)
@@ -185,28 +185,23 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
             parts.append([log_density + np.log(self._target.slope(own)), below])
         return np.concatenate(parts, axis=1)
 
-    def _numbers(self, y: Any) -> np.ndarray:
+    def _checked_targets(self, y: Any) -> np.ndarray:
         return check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
-
-    def _usable_targets(self, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        y, counted = self._numbers(y), weights > 0
-        low, high = ordinary_range(y[counted], weights[counted], WILD_TARGET)
-        if (wild := counted & ((y < low) | (y > high))).any():
-            warnings.warn(
-                f"Left out {wild.sum():,} row(s) whose target, such as {y[wild][0]:g} in row "
-                f"{wild.argmax()}, is far from all the others.",
-                stacklevel=4,
-            )
-        return y, weights * ~wild
 
     def _learn_targets(
         self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
     ) -> tuple[int, np.ndarray]:
+        if value := isolated_target(y, weights):
+            warnings.warn(
+                f"The target {value:g} stands far from all the others, and counts as real. If it "
+                'is a code for "not measured", leave its rows out.',
+                stacklevel=3,
+            )
         self._target = TargetScaling.learn(y, inputs, weights)
         return 1, self._target.rounding(y, weights)
 
     def _encode(self, y: np.ndarray) -> np.ndarray:
-        return self._target(self._numbers(y))
+        return self._target(self._checked_targets(y))
 
     def _predictions(self, output: np.ndarray) -> xr.Dataset:
         mu, sigma = self._target.moments(*np.moveaxis(output, -2, 0))

@@ -2,6 +2,8 @@
 
 Compiling takes as long as sampling a small table. So rows, columns and classes are padded to a few
 sizes, whose programs later fits reuse. Padding adds nothing to the likelihood, and never moves.
+Whatever differs between tables is an argument of those programs, the random numbers included:
+drawing them there would double the time to compile. Positions are flat vectors in prior sds.
 """
 
 import math
@@ -9,22 +11,28 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import xarray as xr
 from scipy.special import softmax
 from tqdm.auto import tqdm
 
+from pp_bounded._io.inference_data import with_weights
+from pp_bounded._io.labels import DRAWS, Labels
+from pp_bounded._jax.backend import JAX
 from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._run.checkpoint import Checkpoint, opened
 from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import run_jobs
 from pp_bounded._sampler import langevin, wall
 
-from .dynamics import Problem, advance, descend, sites
 from .net import LOG_NOISE, PRIOR_MEANS, TableNet
 
 _LEAST_ROWS, _LEAST_COLUMNS, _LEAST_CLASSES = 2048, 16, 4
@@ -77,6 +85,96 @@ POSTERIOR = Regime(1.0, None)
 # Where classes hardly overlap, the posterior's draws only blur right answers, and chains that stay
 # near a mode predict better. Where labels are noisy, those overfit.
 _COLD = tuple(Regime(0.05, gain) for gain in (1.0, 2.0, 4.0))
+
+
+class Problem(NamedTuple):
+    """A table and its prior, padded to a size that other tables share.
+
+    Attributes:
+        row_weights: What a row counts for in a batch. Zero for padding.
+        rounding: The variance that rounding has added to each target.
+        prior_sds: For each weight. Zero for padding, which neither moves nor counts.
+        class_mask: Added to the logits, to rule out the padding's classes.
+    """
+
+    x: Any
+    y: Any
+    row_weights: Any
+    rounding: Any
+    prior_sds: Any
+    class_mask: Any
+
+
+def sites(net: TableNet, vector: Any) -> dict[str, Any]:
+    """A flat vector's parts by site. It may have leading axes."""
+    ends = accumulate(map(math.prod, net.shapes.values()))
+    return {
+        name: vector[..., end - math.prod(shape) : end].reshape((*vector.shape[:-1], *shape))
+        for (name, shape), end in zip(net.shapes.items(), ends, strict=True)
+    }
+
+
+def _negative_log_likelihood(
+    weights: dict[str, Any], net: TableNet, problem: Problem, rows: Any
+) -> Any:
+    weights = {name: value + PRIOR_MEANS.get(name, 0) for name, value in weights.items()}
+    x, y, counts, rounding = (array.at[rows].get(mode="promise_in_bounds") for array in problem[:4])
+    output = net.output(jnp, weights, x)
+    if net.is_regression:
+        # Averaged over the values that round to y, or the noise could collapse onto equal targets.
+        mean, sd = output
+        each = jnp.log(sd * math.sqrt(2 * math.pi)) + ((y - mean) ** 2 + rounding) / (2 * sd**2)
+    else:
+        log_probs = jax.nn.log_softmax(output + problem.class_mask[:, None], axis=0)
+        each = -jnp.where(jnp.arange(len(output))[:, None] == y, log_probs, 0).sum(axis=0)
+    return each @ counts
+
+
+def potential(net: TableNet, problem: Problem, position: Any, rows: Any) -> tuple[Any, Any]:
+    """A batch's estimate of the negative log posterior density, and of its gradient."""
+    weights = sites(net, problem.prior_sds * position)
+    value, parts = jax.value_and_grad(_negative_log_likelihood)(weights, net, problem, rows)
+    gradient = jnp.concatenate([parts[name].ravel() for name in net.shapes])
+    return value + position @ position / 2, problem.prior_sds * gradient + position
+
+
+@partial(jax.jit, static_argnums=0)
+def descend(
+    net: TableNet, problem: Problem, start: Any, free: Any, batches: Any, rates: Any
+) -> tuple[Any, Any]:
+    """Adam on the ``free`` weights, a step for each batch. Also gives the mean squared gradient."""
+    adam = optax.scale_by_adam(b2=0.99)
+
+    def step(carry: Any, inputs: Any) -> tuple[Any, None]:
+        (position, moments), (rows, rate) = carry, inputs
+        update, moments = adam.update(potential(net, problem, position, rows)[1], moments)
+        return (position - rate * free * update, moments), None
+
+    (position, moments), _ = jax.lax.scan(step, (start, adam.init(start)), (batches, rates))
+    return position, moments.nu
+
+
+@partial(jax.jit, static_argnums=0)
+def advance(
+    net: TableNet,
+    problem: Problem,
+    center: Any,
+    tuning: langevin.Tuning,
+    state: langevin.State,
+    batches: Any,
+    noise: Any,
+) -> tuple[langevin.State, langevin.Info]:
+    """The state after ``batches``, (block, step, row), with ``noise`` for each block."""
+
+    def block(state: langevin.State, inputs: Any) -> tuple[langevin.State, langevin.Info]:
+        rows, fresh = inputs
+
+        def on_batch(offset: Any, step: Any) -> tuple[Any, Any]:
+            return potential(net, problem, center + offset, rows[step])
+
+        return langevin.advance(JAX, on_batch, tuning, state, fresh, len(rows))
+
+    return jax.lax.scan(block, state, (batches, noise))
 
 
 def bucket(count: int, least: int) -> int:
@@ -289,23 +387,13 @@ def sample_table(
 def _groups(
     chains: Chains, center: np.ndarray, offsets: np.ndarray, contacts: np.ndarray, lp: np.ndarray
 ) -> dict[str, xr.Dataset]:
-    net, settings = chains.net, chains.settings
-    count, draws = lp.shape
-    by_chain = {
-        "chain": np.arange(count),
-        "mode": ("chain", np.arange(count)),
-        "chain_weight": ("chain", np.full(count, 1 / count)),
-    }
+    net, settings, count = chains.net, chains.settings, len(lp)
 
-    def group(arrays: Mapping[str, Any], shape: tuple[int, ...], **attrs: Any) -> xr.Dataset:
-        """Arrays of the net's sites keep their own axes, after those of ``shape``."""
-        variables = {}
-        for name, values in arrays.items():
-            own = net.shapes.get(name, ())
-            dims = [*("chain", "draw")[: len(shape)], *(f"{name}_dim_{i}" for i in range(len(own)))]
-            variables[name] = (dims, np.broadcast_to(values, (*shape, *own)).copy())
-        by_draw = {"draw": np.arange(draws)} if len(shape) > 1 else {}
-        return xr.Dataset(variables, by_chain | by_draw, attrs)
+    def group(arrays: Mapping[str, Any], lead: tuple[int, ...], **attrs: Any) -> xr.Dataset:
+        """Arrays of the net's sites keep their own axes, after those of ``lead``."""
+        whole = {n: np.full((*lead, *net.shapes.get(n, ())), a) for n, a in arrays.items()}
+        labelled = Labels().dataset(whole, DRAWS[: len(lead)]).assign_attrs(attrs)
+        return with_weights(labelled, np.arange(count), np.full(count, 1 / count))
 
     distance = np.linalg.norm(offsets, axis=-1) / chains.radius
     near_wall, contact = np.mean(distance > wall.NEAR, axis=1), np.mean(contacts > 0, axis=1)

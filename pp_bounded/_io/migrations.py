@@ -172,3 +172,77 @@ def member_folder(run: Path, name: str) -> str:
 
 
 # Estimators and table runs.
+
+
+@_from_format(1, "estimator")
+def _the_net_was_a_bare_mlp(file: Opened) -> None:
+    """Zeros switch off the linear part, the gains and the noise's dependence on the input."""
+    about, posterior = file.header["estimator"], file.groups["posterior"]
+    about["least_noise"] = 0.005
+    inputs, *hidden, outputs = about["sizes"]
+    shapes = {"input.log_gain": [inputs], "linear.kernel": [inputs, outputs]}
+    shapes |= {"linear.bias": [outputs], "linear.log_gain": [], "log_gain": []}
+    shapes |= {f"hidden.{number}.log_gain": [] for number in range(len(hidden))}
+    if outputs == 1:
+        shapes |= {"noise.kernel": about["sizes"][-2:], "noise.log_gain": []}
+    for name in [name for name in shapes if name not in posterior]:
+        shape = shapes[name]
+        dims = ["chain", "draw", *(f"{name}_dim_{axis}" for axis in range(len(shape)))]
+        posterior[name] = (
+            dims,
+            np.zeros([posterior.sizes["chain"], posterior.sizes["draw"], *shape]),
+        )
+    unused = {"low": -np.inf, "high": np.inf, "has_gaps": False, "linear_range": np.inf}
+    scaling = file.groups["input_scaling"]
+    for name, value in (unused | {"log_origin": np.nan}).items():
+        scaling[name] = "feature", np.full(scaling.sizes["feature"], value)
+
+
+@_from_format(2, "estimator")
+def _scaling_was_by_column(file: Opened) -> None:
+    """A value outside a column's limits counted as 0, and set a mark that was 2."""
+    old = {name: array.values for name, array in file.groups["input_scaling"].items()}
+    if "r_hat" not in (region := file.groups["region"]):
+        region["r_hat"] = "chain", np.full(region.sizes["chain"], np.nan)
+    blank: dict[str, Any] = {
+        "origin": 0.0,
+        "unit": 1.0,
+        "linear_range": 0.0,
+        "mean": 0.0,
+        "scale": 1.0,
+    }
+    blank |= {"below": 0.0, "above": 0.0, "gap": 0.0}
+    blank |= {"column": np.arange(len(old["mean"])), "low": old["low"], "high": old["high"]}
+    plain = {"origin": old["mean"], "unit": old["scale"], "linear_range": old["linear_range"]}
+    logs = {name: old.get(f"log_{name}", 1.0) for name in ("origin", "unit", "mean", "scale")}
+    kinds: list[tuple[np.ndarray, dict[str, Any]]] = [
+        (np.full(len(old["mean"]), True), plain),
+        (np.isfinite(old["log_origin"]), logs),
+        (old["has_gaps"].astype(bool), {"scale": np.inf, "gap": 2.0}),
+        (np.isfinite(old["low"]), {"scale": np.inf, "below": 2.0}),
+        (np.isfinite(old["high"]), {"scale": np.inf, "above": 2.0}),
+    ]
+    new = file.groups["input_scaling"] = xr.Dataset(attrs=file.groups["input_scaling"].attrs)
+    for name, usual in blank.items():
+        parts = [np.broadcast_to(own.get(name, usual), has.shape)[has] for has, own in kinds]
+        new[name] = "feature", np.concatenate(parts)
+
+
+@_from_format(1, "table run")
+def _one_file_held_the_scores_too(file: Opened) -> None:
+    """Its regions lay evenly around the mean, and its rows were held out at random."""
+    file.header["about"] |= {"group": None, "time": None}
+    for column in file.header["columns"]:
+        column["last_year"] = 2068
+    if "mean" in (scores := file.groups["held_out"]):
+        scores["lower"] = scores["mean"] - scores["width"] / 2
+        scores["upper"] = scores["mean"] + scores["width"] / 2
+
+
+@_from_format(2, "table run")
+def _distances_were_linear(file: Opened) -> None:
+    """And a gap was filled with the column's median."""
+    for column in file.header.get("columns", []):
+        column["fill"] = column.pop("median")
+    if (distance := file.groups.get("distance")) is not None:
+        distance["scale"], distance["linear_range"] = xr.ones_like(distance["mean"]), np.inf

@@ -21,7 +21,7 @@ from pp_bounded.experiments._tables.prepare import Roles, prepare
 from pp_bounded.experiments._tables.run import HeldOut, TableModel
 from pp_bounded.models import load
 
-SAVED = Path(__file__).parent / "saved" / "run-format-1"
+SAVED = Path(__file__).parent / "saved"
 SHORT = ["--modes", "2", "--num-warmup", "15", "--num-samples", "10"]
 TARGET, COLUMN, LABEL = "<b>kind</b>", "=1+1", "@<script>x</script>"
 
@@ -255,18 +255,15 @@ def test_a_bad_table_is_refused_before_anything_slow_is_imported_or_written(tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["t.csv"]
 
 
-def test_a_run_of_format_1_still_predicts_the_same_and_reports(tmp_path):
-    assert run("predict", SAVED, SAVED / "new.csv", "--out", tmp_path / "p.csv") == 0
-    expected = pd.read_csv(SAVED / "expected.csv")
+@pytest.mark.parametrize("old", [SAVED / "run-format-1", SAVED / "run-format-2"], ids=["1", "2"])
+def test_a_run_of_an_earlier_format_still_predicts_the_same_and_reports(old, tmp_path):
+    assert run("predict", old, old / "new.csv", "--out", tmp_path / "p.csv") == 0
+    expected = pd.read_csv(old / "expected.csv")
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "p.csv"), expected, rtol=1e-4)
-    assert run("report", SAVED, "--out", tmp_path / "r.html") == 0
+    assert run("report", old, "--out", tmp_path / "r.html") == 0
 
 
-def test_a_newer_or_damaged_run_is_refused_by_name(tmp_path, capsys):
-    groups, header = netcdf.read_whole(SAVED / "table.nc")
-    netcdf.write(tmp_path / "table.nc", groups, header | {"run_format": 3}, overwrite=False)
-    assert run("report", tmp_path) == 2
-    assert "newer format" in capsys.readouterr().err
-    (tmp_path / "table.nc").write_bytes((SAVED / "table.nc").read_bytes()[:-100])
+def test_a_damaged_run_is_refused_by_name(tmp_path, capsys):
+    (tmp_path / "table.nc").write_bytes((SAVED / "run-format-2/table.nc").read_bytes()[:-100])
     assert run("report", tmp_path) == 2
     assert "damaged" in capsys.readouterr().err

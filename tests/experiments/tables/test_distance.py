@@ -32,11 +32,17 @@ def test_rows_equal_to_common_training_rows_are_not_flagged():
     assert not distance.flags(distance(x[:3])).any()
 
 
-def test_a_wild_training_value_does_not_hide_its_column():
+@pytest.mark.parametrize("count", [8, 110])
+def test_a_code_among_the_training_values_does_not_hide_its_column(count):
     x = two_groups(600, np.random.default_rng(0))
-    x[:8, 2] = -9999
+    x[:count, 2] = -9999
     distance = fit_distance(x, 0.05, 0)
     assert distance.flags(distance(np.array([[0, 0, 1], [0, 0, 15]]))).tolist() == [False, True]
+
+
+def test_a_small_wide_table_does_not_show_which_rows_it_had():
+    x = np.random.default_rng(0).normal(size=(40, 200))
+    assert np.count_nonzero(fit_distance(x, 0.05, 0).whitening) == 200
 
 
 def test_too_few_rows_for_the_rate_are_refused():

@@ -60,17 +60,9 @@ def test_with_both_the_latest_groups_to_begin_are_held_out(prepared, visits):
     assert not set(visits["patient"][data.training]) & set(visits["patient"][data.held_out])
 
 
-def test_rows_that_look_grouped_or_ordered_are_pointed_out(prepared, visits):
-    def signs(frame, **roles):
-        return [n.split(".")[0] for n in prepared(frame, **roles).notes if "rows look" in n]
-
-    assert signs(visits) == ["The rows look grouped by 'patient'"]
-    assert signs(visits, group="patient") == []
-    alone = visits.assign(y=np.random.default_rng(1).normal(size=200))
-    assert signs(alone) == signs(alone.sort_values("y")) == []
-    assert signs(alone.sort_values("day")) == ["The rows look ordered: they follow 'day'"]
-    walk = alone.assign(y=alone["y"].cumsum())
-    assert signs(walk) == ["The rows look ordered: neighbours have alike targets"]
+def test_a_random_split_says_when_it_flatters(prepared, visits):
+    assert "--group or --time" in prepared(visits).notes[-1]
+    assert "--group" not in " ".join(prepared(visits, group="patient").notes)
 
 
 def test_nothing_is_learned_from_the_held_out_rows(prepared, visits):
@@ -89,9 +81,7 @@ def test_every_class_keeps_a_training_row(prepared):
     assert sorted([*data.training, *data.held_out]) == list(range(20))
 
 
-def test_wild_values_are_named_and_a_wild_target_costs_its_row(prepared, visits):
-    visits.loc[[3, 9], "dose"], visits.loc[20, "y"] = -9999, 9999
+def test_no_row_is_left_out_for_its_size(prepared, visits):
+    visits.loc[[3, 9], "dose"], visits.loc[[20, 21, 22], "y"] = -9999, [2000, 5000, 9000]
     data = prepared(visits)
-    assert "In 'dose', -9999.0 in row(s) 5, 11 is far" in " ".join(data.notes)
-    assert "such as 9999: row(s) 22" in " ".join(data.notes)
-    assert sorted([*data.training, *data.held_out, 20]) == list(range(200))
+    assert sorted([*data.training, *data.held_out]) == list(range(200))

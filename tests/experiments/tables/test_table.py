@@ -2,6 +2,8 @@ import csv
 import datetime
 import gzip
 import io
+import re
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -35,6 +37,21 @@ def workbook(**sheets):
     return file.getvalue()
 
 
+def rewritten(book, change):
+    """A workbook as another program writes it, with each XML part changed."""
+    old, file = zipfile.ZipFile(io.BytesIO(book)), io.BytesIO()
+    with zipfile.ZipFile(file, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, change(old.read(name).decode()))
+    return file.getvalue()
+
+
+def prefixed(xml):
+    if not re.search("<(worksheet|workbook) ", xml):
+        return xml
+    return re.sub(r"<(/?)(?=\w)", r"<\1x:", xml).replace("xmlns=", "xmlns:x=")
+
+
 def table_of(**columns):
     """With a target of its own, unless one is given."""
     frame = pd.DataFrame(columns)
@@ -56,14 +73,14 @@ def dated(*dates):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, columns=None, task="regression", **reading):
+    def read(content, columns=None, task="regression", missing=(), **reading):
         path = tmp_path / "t.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         wanted = [column.name for column in columns] if columns else ["price"]
         cells = data_rows(Cells(read_table(path, wanted, Reading(**reading))))
         if columns:
             return encode(cells, columns)
-        target = read_target(cells, "price", task, is_text=False)
+        target = read_target(cells, "price", task, missing, is_text=False)
         cells, rows = target.cells, np.arange(len(target.y))
         inputs = read_inputs(cells, [cells.table.place("price")], [], [])
         columns = learn_columns(cells.table, inputs, rows)
@@ -192,7 +209,31 @@ def test_a_workbooks_numbers_need_no_decimal_mark(read):
         assert read(workbook(s=rows), decimal=decimal)[0].tolist() == [[1.234, 1.5], [2.345, 2.5]]
 
 
-def test_a_cell_that_is_merged_downwards_counts_for_each_of_its_rows(read):
+@pytest.mark.parametrize("spelling", [str, prefixed])
+def test_a_formula_counts_only_once_it_has_been_calculated(read, spelling):
+    def saved(value, stale):
+        def change(xml):
+            xml = re.sub("<v ?/>|<v></v>", f"<v>{value}</v>", xml)
+            return spelling(xml.replace(' fullCalcOnLoad="1"', ' fullCalcOnLoad="1"' * stale))
+
+        return rewritten(workbook(s=[["a", "price"], ["=B2-1", 1], [5, 2]]), change)
+
+    for book in (saved("", stale=False), saved(0, stale=True)):
+        with pytest.raises(ValueError, match=r"cell A2: its formula has never.*save it"):
+            read(book)
+    assert read(saved(0, stale=False))[0].tolist() == [[0], [5]]
+    assert read(saved(7, stale=True))[0].tolist() == [[7], [5]]
+
+
+@pytest.mark.parametrize("sign", "€£¥")
+def test_a_windows_file_of_prices_gives_numbers(read, sign):
+    rents = 450 + 7 * np.arange(60) ** 2
+    text = table_of(rent=[f"{sign}{rent}" for rent in rents])
+    assert read(text.encode("cp1252"))[0][:, 0].tolist() == rents.tolist()
+
+
+@pytest.mark.parametrize("spelling", [str, prefixed])
+def test_a_cell_that_is_merged_downwards_counts_for_each_of_its_rows(read, spelling):
     book, file = openpyxl.Workbook(), io.BytesIO()
     rows = [["Sales"], ["Place", None, "price"], ["a", "town"], [1, "x", 1], [5, None, 2]]
     for row in [*rows, [2, "y", 3], [7, None, 4], [3, None, 5], [4, None, 6]]:
@@ -200,7 +241,7 @@ def test_a_cell_that_is_merged_downwards_counts_for_each_of_its_rows(read):
     for cells in ("A1:C1", "A2:B2", "C2:C3", "B4:B5", "B6:B8"):
         book.active.merge_cells(cells)
     book.save(file)
-    x, target, columns = read(file.getvalue())
+    x, target, columns = read(rewritten(file.getvalue(), spelling))
     assert columns[1].categories == ["y", "x"]
     assert x[:, 1:].tolist() == [[0, 1]] * 2 + [[1, 0]] * 3 + [[0, 0]]
     assert target.y.tolist() == [1, 2, 3, 4, 5, 6]
@@ -211,10 +252,10 @@ def test_a_category_called_total_is_no_subtotal(read):
     assert len(read(text)[0]) == 10
 
 
-def test_labels_that_differ_only_in_letter_case_are_one_class(read):
-    labels = ["Male", "male", "Female", "MALE", "Male", "FEMALE", "Female"]
+def test_labels_that_differ_only_in_spelling_are_one_class(read):
+    labels = ["Male", "male", "Female", "Male.", "Male", "ＦＥＭＡＬＥ", "Female"]
     target = read(table_of(a=np.arange(7) ** 2, price=labels), task=None)[1]
-    assert target.y.tolist() == [label.title() for label in labels]
+    assert target.y.tolist() == ["Male", "Male", "Female", "Male", "Male", "Female", "Female"]
 
 
 @pytest.mark.parametrize(
@@ -274,7 +315,6 @@ def test_two_digit_years_form_one_run_that_ends_by_today(read):
         ("1.1 1.10 1.2 1.20", "classification"),
         ("007 7 08", None),
         ("1234567890123456781 1234567890123456782 1234567890123456783", None),
-        ("EU NA APAC", None),
         ("K Na Cl", None),
     ],
 )
@@ -286,10 +326,26 @@ def test_labels_stay_as_they_were_typed(read, labels, task):
     )
 
 
-def test_na_is_a_gap_among_words_and_is_asked_about_among_longer_codes(read):
-    assert read(table_of(a=[1, 5, 2], price=["cat", "NA", "dog"]), task=None)[1].y.size == 2
-    with pytest.raises(ValueError, match=r"row 3.*a label or a gap"):
-        read(table_of(a=[1, 5, 2], price=["EMEA", "NA", "APAC"]), task=None)
+def test_na_is_a_category_of_an_input_and_is_asked_about_in_the_target(read):
+    regions = ["EU", "NA", "", "NA"] * 2
+    assert read(table_of(region=regions))[2][0].categories == ["NA", "", "EU"]
+    text = table_of(a=np.arange(8) ** 2, price=["EU", "NA", "APAC", "NA"] * 2)
+    with pytest.raises(ValueError, match=r"row 3.*in 4 row.*--missing=NA.*--missing=none"):
+        read(text, task=None)
+    assert set(read(text, task=None, missing=["none"])[1].y) == {"EU", "NA", "APAC"}
+    assert set(read(text, task=None, missing=["NA"])[1].y) == {"EU", "APAC"}
+
+
+@pytest.mark.parametrize(("code", "rows", "size"), [(-200, 90, 2), (-200, 90, 250), (99999, 1, 2)])
+def test_a_target_that_may_be_a_code_is_asked_about(read, code, rows, size):
+    y = np.random.default_rng(0).gamma(2, size / 2, 500).round(1)
+    assert len(read(table_of(a=np.sin(y), price=y))[1].y) == 500
+    y[10 : 10 + rows] = code
+    text = table_of(a=np.sin(y), price=y)
+    with pytest.raises(ValueError, match=f"row 12.*in {rows} row.*--missing={code}. If"):
+        read(text)
+    assert read(text, missing=[str(code)])[1].y.tolist() == y[y != code].tolist()
+    assert read(text, missing=["none"])[1].y.tolist() == y.tolist()
 
 
 @pytest.mark.parametrize(
@@ -329,9 +385,11 @@ def test_each_size_limit_is_enforced(read, monkeypatch):
 
 def test_gaps_and_new_categories_follow_the_stated_rules(read):
     x, _, columns = read("a,b,c,price\n1,5,x,1\nNA,6,x,2\n4,9,y,3\n5,6,y,1\n")
-    assert x.tolist()[:3] == [[1, 0, 5, 1, 0], [4, 1, 6, 1, 0], [4, 0, 9, 0, 1]]
+    a, b = columns[0].fill, columns[1].fill
+    assert (a, b) == pytest.approx((10 / 3, 6.5), abs=0.1)
+    assert x.tolist()[:3] == [[1, 0, 5, 1, 0], [a, 1, 6, 1, 0], [4, 0, 9, 0, 1]]
     new = read("C,extra,b,a\nY,0,,2\nz,0,1,\n,0,1,1\n", columns)
-    assert new.x.tolist() == [[2, 0, 6, 0, 1], [4, 1, 1, 0, 0], [1, 0, 1, 0, 0]]
+    assert new.x.tolist() == [[2, 0, b, 0, 1], [a, 1, 1, 0, 0], [1, 0, 1, 0, 0]]
     assert new.novelties == [["no value in b"], ["a new category in c"], ["no value in c"]]
 
 

@@ -11,11 +11,14 @@ import pytest
 from scipy.integrate import cumulative_trapezoid
 from scipy.special import log_softmax
 from sklearn.base import clone
+from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import BayesianRidge
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils import shuffle
 from sklearn.utils.estimator_checks import (
     check_dataframe_column_names_consistency,
     parametrize_with_checks,
@@ -23,6 +26,7 @@ from sklearn.utils.estimator_checks import (
 
 from pp_bounded import diagnose
 from pp_bounded import evaluation as ev
+from pp_bounded._io import netcdf
 from pp_bounded.models import BoundedClassifier, BoundedRegressor, load, save
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
@@ -168,15 +172,48 @@ def test_collinear_inputs_and_little_noise_lose_no_chain():
     assert np.sqrt(np.mean((by_chain - y[400:]) ** 2, axis=1)) == pytest.approx([0.05] * 3, rel=0.3)
 
 
-def test_wild_values_and_gaps_do_not_erase_a_column_and_a_gap_can_inform():
+def test_codes_and_gaps_do_not_erase_a_column_and_a_gap_can_inform():
     generator = np.random.default_rng(0)
     x = generator.normal(20, 4, (400, 2))
     y = x[:, 0] / 2 + 0.3 * generator.normal(size=400)
-    x[:3, 0], x[3:60, 1], y[3:60], y[60] = -9999, np.nan, y[3:60] + 3, -9999
-    with pytest.warns(UserWarning, match="-9999 in row 60"):
-        fit = BoundedRegressor(**MEDIUM).fit(x, y)
-    assert rmse(fit, x[61:], y[61:]) < 0.35
-    assert rmse(fit, x[3:60], y[3:60]) < 0.4
+    x[:70, 0], x[70:130, 1], y[70:130] = -200, np.nan, y[70:130] + 3
+    fit = BoundedRegressor(**MEDIUM).fit(x, y)
+    assert rmse(fit, x[130:], y[130:]) < 0.35
+    assert rmse(fit, x[70:130], y[70:130]) < 0.4
+
+
+def test_a_few_real_inputs_and_targets_a_thousand_times_the_rest_count():
+    generator = np.random.default_rng(0)
+    x = np.column_stack([np.exp(0.4 * generator.normal(size=900)), generator.normal(size=900)])
+    is_large = np.arange(900) % 40 == 0
+    x[is_large, 0] *= 1000
+    y = 3 * x[:, 0] + x[:, 1] - 5 + 0.1 * generator.normal(size=900)
+    fit = BoundedRegressor(**MEDIUM).fit(x[:600], y[:600])
+    x, y, is_large = x[600:], y[600:], is_large[600:]
+    assert np.median(np.abs(fit.predict(x[is_large]) / y[is_large] - 1)) < 0.2
+    assert rmse(fit, x[~is_large], y[~is_large]) < 0.15
+    # The noise alone asks for 0.33.
+    assert fit.hdr(x[~is_large], 0.9).width.median() < 0.45
+
+
+def test_a_target_that_may_be_a_code_is_named():
+    x, y, _ = curve(60, 0)
+    with pytest.warns(UserWarning, match="target -200 stands far"):
+        BoundedRegressor(4, **SHORT).fit(x, np.where(np.arange(60) < 11, -200, y))
+
+
+def test_a_saved_estimator_holds_no_value_of_any_row(tmp_path):
+    x = np.exp(np.random.default_rng(0).normal(size=(61, 4)))
+    x[0, 0], x[1:, 1], x[:, 2] = 1e4 * x[0, 0], 0, x[0, 2]
+    y = np.exp(2 * np.sin(np.arange(1, 62)))
+    save(BoundedRegressor(4, **SHORT).fit(x, y), tmp_path / "r.nc")
+    groups, header = netcdf.read_whole(tmp_path / "r.nc")
+    assert not any(61 in group.sizes.values() for group in groups.values())
+    stored = [*groups["input_scaling"].to_array().values.ravel()]
+    stored += header["estimator"]["targets"].values()
+    # Nor a multiple of one, from which it could be solved.
+    values = np.outer(np.append(x[x > 0], y), [1, 1 / 2, 3]).ravel()
+    assert not np.isclose(np.array(stored)[:, None], values, rtol=1e-7).any()
 
 
 def test_hundreds_of_categories_keep_their_effects():
@@ -188,11 +225,13 @@ def test_hundreds_of_categories_keep_their_effects():
     assert rmse(fit, np.eye(200), effects) < 0.2
 
 
-def test_weights_that_are_not_whole_are_relative():
-    x, y = np.zeros((200, 1)), np.tile([0, 1], 100)
-    for unit in (1e-6, 0.7):
-        fit = BoundedClassifier(4, **MEDIUM).fit(x + np.arange(200)[:, None], y, unit * (1 + 3 * y))
-        assert fit.predict_proba(x + 100)[0, 1] == pytest.approx(0.8, abs=0.04)
+def test_a_weight_counts_as_repeats_whether_it_is_whole_or_not():
+    x, noise = np.random.default_rng(0).normal(size=(2, 200, 5))
+    y = x.sum(axis=1) + noise[:, 0]
+    fits = (BoundedRegressor((), **MEDIUM).fit(x, y, np.full(200, w)) for w in (1, 4, 4.0001))
+    once, whole, nearly = (np.sqrt(fit.uncertainty(x)["epistemic"].values.mean()) for fit in fits)
+    # Four times the rows halve the sd. 25 draws of six coefficients give each sd to about 6%.
+    assert [whole, nearly] == pytest.approx([once / 2] * 2, rel=0.25)
 
 
 def test_fit_warns_of_a_chain_that_is_still_on_its_way():
@@ -233,15 +272,17 @@ def test_the_classifier_finds_the_true_probabilities_of_words(classifier):
     np.testing.assert_allclose(classifier.uncertainty(x)["total"], entropy)
 
 
-def test_only_classes_that_are_easy_to_part_get_cold_chains():
+def test_the_classifier_is_sure_of_digits_and_unsure_of_random_labels():
+    def nll(x, y):
+        fit = BoundedClassifier(**MEDIUM).fit(x[:400], y[:400])
+        return log_loss(y[400:], fit.predict_proba(x[400:]))
+
     generator = np.random.default_rng(0)
-    x, y = generator.normal(size=(1300, 12)), generator.integers(3, size=1300)
-    easy = x + 4 * np.eye(12)[y]
-    fit = BoundedClassifier(**MEDIUM | {"modes": 2}).fit(easy[:300], y[:300])
-    assert fit.to_inference_data()["region"]["temperature"].values.tolist() == [1, 0.05]
-    assert -np.log(fit.predict_proba(easy[300:])[range(1000), y[300:]]).mean() < 0.04
-    fit = BoundedClassifier(**MEDIUM | {"modes": 2}).fit(x[:300], y[:300])
-    assert -np.log(fit.predict_proba(x[300:])[range(1000), y[300:]]).mean() < np.log(3) + 0.03
+    x, y = shuffle(*load_digits(return_X_y=True), random_state=0)
+    assert nll(x, y) < 0.2
+    assert (
+        nll(generator.normal(size=(1400, 12)), generator.integers(3, size=1400)) < np.log(3) + 0.03
+    )
 
 
 def test_the_inference_data_serves_the_evaluation_and_the_diagnosis(regressor):
@@ -318,6 +359,14 @@ def test_estimators_of_format_1_predict_as_they_did_and_can_be_saved_again(tmp_p
     classifier = load(SAVED / "classifier-format-1.nc")
     np.testing.assert_allclose(classifier.predict_proba(x), expected["probs"], 1e-9)
     assert classifier.prior_conflict(x, ["low", "high", "low"]).verdict != "misplaced"
+
+
+def test_an_estimator_of_format_2_predicts_as_it_did_from_gaps_and_far_values(tmp_path):
+    expected = json.loads((SAVED / "expected-format-2.json").read_text())
+    x, regressor = pd.DataFrame(expected["new"]), load(SAVED / "regressor-format-2.nc")
+    save(regressor, tmp_path / "again.nc")
+    for each in (regressor, load(tmp_path / "again.nc")):
+        np.testing.assert_allclose(each.predict(x, True), [expected["mean"], expected["sd"]], 1e-9)
 
 
 def test_a_constant_target_and_a_constant_column_are_fitted():

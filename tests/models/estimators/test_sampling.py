@@ -6,9 +6,15 @@ import pytest
 from scipy.special import log_softmax
 from scipy.stats import norm
 
-from pp_bounded.models._estimators.dynamics import potential
 from pp_bounded.models._estimators.net import ACTIVATIONS, TableNet
-from pp_bounded.models._estimators.sampling import POSTERIOR, Chains, Rows, Settings, bucket
+from pp_bounded.models._estimators.sampling import (
+    POSTERIOR,
+    Chains,
+    Rows,
+    Settings,
+    bucket,
+    potential,
+)
 
 
 def settings_for(net):

@@ -1,42 +1,38 @@
 import numpy as np
 import pytest
 
-from pp_bounded.models._estimators.scaling import (
-    WILD_INPUT,
-    InputScaling,
-    TargetScaling,
-    ordinary_range,
-)
+from pp_bounded.models._estimators.scaling import Input, TargetScaling
 
 ORDINARY = np.random.default_rng(0).normal(20, 4, 200)
 
 
 @pytest.mark.parametrize(
-    ("values", "wild"),
-    [
-        ([*ORDINARY, -9999, -9999, 9999], {-9999, 9999}),
-        ([*ORDINARY, *[999] * 40], {999}),
-        ([*ORDINARY, 2e3, 3e6], {2e3, 3e6}),
-        (np.exp(ORDINARY / 3), set()),
-        (np.repeat([-5, -2.4, -2.3, -2.2, 0], [56, 42, 140, 14, 56]), set()),
-        ([*ORDINARY, *(1000 + ORDINARY[:40])], set()),
-        ([0] * 199 + [1], set()),
-    ],
-    ids=["both sides", "a code", "typos", "long tail", "a design", "two groups", "rare category"],
+    "others",
+    [[], [-9999, -9999, 9999], [999] * 150, [2e4, 3e4, 3e7], [np.nan] * 5],
+    ids=["alone", "both sides", "a common code", "real and large", "gaps"],
 )
-def test_only_a_few_far_values_are_wild(values, wild):
-    values = np.array(values, float)
-    low, high = ordinary_range(values, np.ones(len(values)), WILD_INPUT)
-    assert set(values[(values < low) | (values > high)]) == wild
+def test_far_values_stay_apart_in_order_and_do_not_flatten_the_others(others):
+    x = np.array([*ORDINARY, *others])[:, None]
+    found = Input.learn(x, np.ones(len(x)))(x)
+    assert 0.5 < found[:200, 0].std() < 1.1
+    assert np.abs(found).max() < 6
+    assert len(np.unique(found, axis=0)) == len(np.unique(x))
+    ascending = found[np.argsort(x[:, 0])[: np.isfinite(x).sum()]]
+    assert (np.diff(ascending, axis=0) >= -1e-12).all()
 
 
-def test_gaps_and_wild_values_become_marks_and_a_rare_category_stays_small():
-    x = np.column_stack([ORDINARY, np.arange(200) == 0])
-    x[1, 0], x[2, 0] = np.nan, -9999
-    found = InputScaling.learn(x, np.ones(200))(x)
-    assert found[3:, 0].std() == pytest.approx(1, abs=0.05)
-    assert np.ptp(found[:, 1]) == pytest.approx(2)
-    assert found[1:4, [0, 2, 3]].astype(bool).tolist() == [[0, 1, 0], [0, 0, 1], [1, 0, 0]]
+def test_a_rare_category_stays_small():
+    x = (np.arange(200) == 0)[:, None] * 1.0
+    assert 2 < np.ptp(Input.learn(x, np.ones(200))(x)) < 2.5
+
+
+@pytest.mark.parametrize("y", [np.exp(ORDINARY / 3), np.array([*ORDINARY[3:], -3e4, 2e4, 5e6])])
+def test_a_warped_target_has_its_inverse_and_its_slope(y):
+    warp = TargetScaling.learn(y, ORDINARY[:, None], np.ones(200))
+    assert warp(y).std() < 3
+    y = np.append(y, 3 * y)
+    np.testing.assert_allclose(warp.inverse(warp(y)), y)
+    np.testing.assert_allclose(warp.slope(y), (warp(y + 1e-6 * y) - warp(y)) / (1e-6 * y), 1e-4)
 
 
 def test_counts_without_a_zero_leave_room_for_one_and_prices_do_not():
