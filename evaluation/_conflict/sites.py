@@ -30,6 +30,8 @@ _MOST_ELEMENTS = 500
 _LEAST_PRIOR_DRAWS = 100
 # A posterior that is not Gaussian can move without narrowing, so 1 − v counts as at least this.
 _LEAST_INFORMATION = 0.15
+# Each element of draws that are not exact may be off by this many prior sds, all the same way.
+_BIAS = 0.1
 # Twice the log likelihood ratio from which one site explains a conflict better than another.
 _CLEARLY_BETTER = 4.0
 
@@ -231,7 +233,7 @@ def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
         if quantities:
             # Draws that are not exact, such as a net's, may be too narrow or too wide.
             exact = bool(posterior.attrs.get("exact", 1))
-            scores = [_score(one, weights, exact=exact) for one in quantities]
+            scores = [_score(one, weights, len(varies), exact=exact) for one in quantities]
             roles = {role: prior[arrays[0]].attrs.get(role) for role in (SCALE, LOCATION)}
             hierarchy = {role: site for role, site in roles.items() if site in members}
             sites.append(_Site(name, len(varies), scores, hierarchy))
@@ -264,7 +266,7 @@ def _summaries(
     yield _Quantity(label, spread, distance(posterior), SCALE)
 
 
-def _score(quantity: _Quantity, weights: np.ndarray, *, exact: bool) -> _Score:
+def _score(quantity: _Quantity, weights: np.ndarray, elements: int, *, exact: bool) -> _Score:
     before, after = (np.asarray(part, float) for part in (quantity.prior, quantity.posterior))
     scale = NormalScale(before, after)
     prior, draws = scale.scores(before), scale.scores(after.ravel())
@@ -275,7 +277,9 @@ def _score(quantity: _Quantity, weights: np.ndarray, *, exact: bool) -> _Score:
         size = min(size, effective_size(draws.reshape(*weights.shape, 1))[0])
     noise = variance / size + 1 / len(prior)
     doubt = variance * np.sqrt(2 / size + 2 / len(prior))  # of the variance, as a share of 1
-    information = min(max(1 - variance, _LEAST_INFORMATION) + doubt, 1.0) if exact else 1.0
+    information = min(max(1 - variance, _LEAST_INFORMATION) + doubt, 1.0)
+    if not exact:
+        information = 1 + _BIAS**2 * (elements if quantity.role else 1)
     information += noise
     z = mean / np.sqrt(information)
     error = np.sqrt(

@@ -115,6 +115,18 @@ def test_a_nets_layer_is_named_for_weights_that_are_too_large_but_not_too_small(
     assert check(make_idata, prior, posterior).sites == ("last",)
 
 
+@pytest.mark.parametrize(
+    ("exact", "width", "named"), [(1, 1.05, True), (0, 1.05, False), (0, 2, True)]
+)
+def test_an_approximate_chains_bias_in_a_large_layer_is_no_conflict(
+    make_idata, rng, exact, width, named
+):
+    before, after = rng.normal(size=(1, 200, 10_000)), rng.normal(0, width, (2, 10, 10_000))
+    idata = make_idata(prior={"first.kernel": before}, posterior={"first.kernel": after})
+    idata["posterior"].attrs["exact"] = exact
+    assert bool(ev.prior_conflict(idata, "sites").sites) == named
+
+
 def test_placeholders_under_a_mask_change_nothing(make_idata, rng):
     x = np.linspace(-1, 1, 30)
     simulated = rng.normal(rng.normal(size=(1, 999, 1)) * x)
