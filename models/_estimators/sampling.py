@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import xarray as xr
-from scipy.special import softmax
+from scipy.special import log_softmax
 from tqdm.auto import tqdm
 
 from pp_bounded._io.inference_data import with_weights
@@ -32,6 +32,7 @@ from pp_bounded._run.checkpoint import Checkpoint, opened
 from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import run_jobs
 from pp_bounded._sampler import langevin, wall
+from pp_bounded.models._pipeline.selection import best, mixture_losses
 
 from .net import LOG_NOISE, PRIOR_MEANS, TableNet
 
@@ -317,20 +318,21 @@ def choose_regimes(chains: Chains, rows: Rows, progress_bar: bool) -> list[Regim
         math.ceil(n / _TRIAL_DIVISOR) for n in (settings.num_warmup, settings.num_samples)
     )
 
-    def likelihoods(regime: Regime, fold: np.ndarray) -> np.ndarray:
+    def log_likelihoods(regime: Regime, fold: np.ndarray) -> np.ndarray:
         row_weights = chains.problem.row_weights.copy()
         row_weights[fold] = 0
         problem = chains.problem._replace(row_weights=row_weights)
         found = chains.sample(problem, regime, generator, [False] * warmup + [True] * draws)
         logits = net.output(np, chains.weights(found["center"] + found["offsets"]), rows.x[fold])
-        return softmax(logits.astype(float), axis=1).mean(axis=0)[rows.y[fold], range(len(fold))]
+        return -mixture_losses(log_softmax(logits, axis=1)[:, rows.y[fold], range(len(fold))])
 
     trials = tqdm(regimes, "cross-validation", leave=False, disable=not progress_bar)
-    table = np.array([np.concatenate([likelihoods(r, fold) for fold in folds]) for r in trials])
+    table = np.array([np.concatenate([log_likelihoods(r, fold) for fold in folds]) for r in trials])
     weights = rows.weights[np.concatenate(folds)]
     chosen = [0] * (settings.modes > 1 and len(weights) < _TRUSTED_HELD_OUT)
     while len(chosen) < settings.modes:
-        chosen.append(int(np.argmax(np.log(table[chosen].sum(axis=0) + table + 1e-300) @ weights)))
+        mixtures = [table[[*chosen, number]] for number in range(len(regimes))]
+        chosen.append(best([weights * mixture_losses(mixture) for mixture in mixtures]))
     return [regimes[number] for number in chosen]
 
 
