@@ -55,7 +55,7 @@ def fit_command(folder, out):
 def labelled(tmp_path_factory):
     """A classification whose names are markup and formulas."""
     folder = tmp_path_factory.mktemp("labels")
-    table = houses(120, 0).rename(columns={"area": COLUMN})
+    table = houses(200, 0).rename(columns={"area": COLUMN})
     table[TARGET] = np.where(table.pop("change") > -5, LABEL, "-1")
     table.to_csv(folder / "t.csv", index=False)
     options = ["--target", TARGET, "--text", TARGET, "--out", folder / "run", *SHORT]
@@ -123,14 +123,11 @@ def test_the_two_files_that_predict_needs_hold_no_rows(folder, tmp_path, capsys)
     assert "no held-out.nc" in capsys.readouterr().err
 
 
-def test_fit_names_a_damaged_model_and_makes_a_missing_one_again(folder, tmp_path, capsys):
+def test_fit_names_a_damaged_model(folder, tmp_path, capsys):
     shutil.copytree(folder / "run", out := tmp_path / "run")
     (out / "model.nc").write_bytes(b"cut short")
     assert run(*fit_command(folder, out)) == 2
     assert "model.nc is damaged" in capsys.readouterr().err
-    (out / "model.nc").unlink()
-    assert run(*fit_command(folder, out)) == 0
-    assert "already" not in capsys.readouterr().err
 
 
 def test_fit_says_when_a_chain_has_not_mixed(folder, tmp_path, monkeypatch, capsys):

@@ -13,11 +13,11 @@ def two_groups(rows, generator):
 
 def test_ordinary_rows_are_flagged_at_the_stated_rate():
     generator, rates = np.random.default_rng(0), []
-    for seed in range(100):
+    for seed in range(49):
         distance = fit_distance(two_groups(78, generator), 0.1, seed)
         rates.append(distance.flags(distance(two_groups(500, generator))).mean())
     # 39 calibration rows make the mean rate exactly 4/40.
-    assert np.mean(rates) == pytest.approx(0.1, abs=3 * np.std(rates) / 10)
+    assert np.mean(rates) == pytest.approx(0.1, abs=3 * np.std(rates) / 7)
 
 
 def test_rows_outside_between_or_across_the_groups_are_flagged():

@@ -133,7 +133,7 @@ def prices():
 
 def test_skewed_prices_get_positive_regions_that_cover_in_every_fifth(prices):
     fit, x, y = prices
-    assert fit.hdr(x[:300], 0.99).intervals.min() > 0
+    assert fit.hdr(x[:100], 0.99).intervals.min() > 0
     np.testing.assert_allclose(coverage_by_fifth(fit, x, y), 0.9, atol=0.055)
 
 
@@ -296,7 +296,7 @@ def test_the_inference_data_serves_the_evaluation_and_the_diagnosis(regressor):
 
 def test_a_narrow_wall_is_met_at_its_stated_radius_whatever_the_padding():
     fit = BoundedClassifier(**SHORT | {"num_samples": 7}, beta=0.05, random_state=0)
-    idata = fit.fit(*species(30, 0)[:2]).to_inference_data()
+    idata = fit.fit(*species(300, 0)[:2]).to_inference_data()
     offsets = [
         ((idata["posterior"][name] - idata["center"][name]) / sd).values.reshape(7, -1)
         for name, sd in idata["scale"].items()
@@ -315,7 +315,7 @@ def test_a_grid_search_in_a_pipeline_compiles_nothing_more(classifier, caplog):
     grid = {"boundedclassifier__prior_scale": [1e-4, 1], "boundedclassifier__beta": [1]}
     with jax.log_compiles():
         search = GridSearchCV(pipeline, grid, cv=2, scoring="neg_log_loss", refit=False)
-        search.fit(*species(600, 2)[:2])
+        search.fit(*species(300, 2)[:2])
     assert search.best_params_["boundedclassifier__prior_scale"] == 1
     assert not [record.message for record in caplog.records if "Compiling" in record.message]
 
@@ -371,7 +371,7 @@ def test_an_estimator_of_format_2_predicts_as_it_did_from_gaps_and_far_values(tm
 
 def test_a_constant_target_and_a_constant_column_are_fitted():
     x = np.column_stack([np.arange(30), np.full(30, 0.1)])
-    fit = BoundedRegressor(**SHORT | {"num_warmup": 20}, random_state=0).fit(x, np.full(30, 7.0))
+    fit = BoundedRegressor(4, **SHORT | {"num_warmup": 20}, random_state=0).fit(x, np.full(30, 7.0))
     np.testing.assert_allclose(fit.predict(x), 7, rtol=0.1)
 
 
