@@ -92,11 +92,11 @@ class Watcher(NamedTuple):
         wherever a band has only an axis or two. A direction is that of the mean along the axes.
         """
         xp, tokens = model._library.xp, real_tokens(model, inputs)
-        rank = max(axes.shape[1] for axes in self.axes.values())
+        rows, rank = inputs.rows, max(axes.shape[1] for axes in self.axes.values())
 
         def describe(number: int, given: LayerInput) -> Any:
             axes, bands = self.axes[str(number)], self.bands[str(number)]
-            along, layout = given.times(axes), (inputs.rows, layers.batch_first[number])
+            along, layout = given.times(axes), (rows, layers.batch_first[number])
             leverage = (along * along @ bands[:-1] + given.squared_lengths() * bands[-1]).clip(
                 min=0
             )
