@@ -62,7 +62,9 @@ def jax_cnn(layers: str | None) -> Case:
     graph, state = nnx.split(net)
     bare = jax.jit(lambda state, x: nnx.merge(graph, state)(x))
     x = jax.numpy.asarray(RNG.random((256, 28, 28, 1), np.float32))
-    return Case(models.as_model(net, layers=layers), partial(bare, nnx.to_pure_dict(state)), {"x": x})
+    return Case(
+        models.as_model(net, layers=layers), partial(bare, nnx.to_pure_dict(state)), {"x": x}
+    )
 
 
 CASES: dict[str, Callable[[], Case]] = {

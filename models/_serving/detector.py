@@ -71,7 +71,7 @@ class Watcher(NamedTuple):
         axes: For each layer, C's leading eigenvectors, (inputs, rank).
         bands: For each layer, (rank + 1, band): what the square along each axis, and last the
             squared length, adds to the leverage in each band of C's spectrum.
-        gaussians: For each group of classes the leverages' ``mean``, (group, layer, feature), and
+        gaussians: The leverages' ``mean``, (class, layer, feature), and for each group of classes
             the matrices that whiten them: all together (``joint``) and by layer (``each``). For
             each layer the mean ``direction`` and the matrix that whitens directions (``spread``);
             and the classes' whitened ``centres``, (class, layer × axis).
@@ -122,10 +122,10 @@ class Watcher(NamedTuple):
         rest = xp.min((centres * centres).sum(0) - 2 * white @ centres, axis=1, keepdims=True)
         return ((white * white).sum(1, keepdims=True) + rest).clip(min=0)
 
-    def squared_distances(self, xp: Any, seen: Any, group: Any) -> Any:
+    def squared_distances(self, xp: Any, seen: Any, label: Any, group: Any) -> Any:
         """(input, 2 + layer): of all the leverages, of the directions, and of each layer's."""
         leverages, nearest = seen
-        offsets, joint = leverages - self.gaussians["mean"][group], self.gaussians["joint"]
+        offsets, joint = leverages - self.gaussians["mean"][label], self.gaussians["joint"]
         each = (offsets[..., None] * self.gaussians["each"][group]).sum(2)
         # Under every group's matrix, since a copy of its own for each input could take gigabytes.
         joint = ((offsets.reshape(-1, joint.shape[1]) @ joint) ** 2).sum(2)
@@ -157,9 +157,13 @@ class Detector(NamedTuple):
         leverages and distance to the nearest class.
         """
         xp, tokens = model._library.xp, real_tokens(model, inputs)
-        group = groups_of_inputs(xp, self.tables["group"], mean)
+        # All inputs count as one class, unless the net gives each input one.
+        label = xp.argmax(mean.reshape(inputs.rows, -1), axis=1) * (len(self.tables["group"]) > 1)
+        group = xp.astype(self.tables["group"], label.dtype)[label]
         pairs = zip(self.watchers, seen, strict=True)
-        squares = sum(one.squared_distances(xp, found, group) for one, found in pairs) / len(seen)
+        squares = sum(one.squared_distances(xp, found, label, group) for one, found in pairs) / len(
+            seen
+        )
         total = total.reshape(*(*total.shape, 1)[:2], -1).mean(2, keepdims=True)
         total, count = counted(tokens, total)
         total = total.sum(1) / count + (_LEAST_ENTROPY if model._likelihood.classifies else 1e-30)
@@ -226,13 +230,6 @@ def placed(model: BaseModel[Any], arrays: Arrays) -> Arrays:
     """With the weights' type, and on their device."""
     like = model._values[next(iter(model._moments))]
     return {name: model._cast(values, like) for name, values in arrays.items()}
-
-
-def groups_of_inputs(xp: Any, group_of_class: Any, mean: Any) -> Any:
-    """There is one entry, for all inputs, unless the net gives each input one class."""
-    # The type that argmax gives is the one that the back end takes as an index.
-    likeliest = xp.argmax(mean.reshape(mean.shape[0], -1), axis=1)
-    return xp.astype(group_of_class, likeliest.dtype)[likeliest * (len(group_of_class) > 1)]
 
 
 def powers_of(xp: Any, tables: Arrays, lengths: Any) -> Any:

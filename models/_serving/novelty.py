@@ -31,14 +31,14 @@ _LEAST_ROWS = 20
 # These shares of the mean eigenvalue are added to each: of C, and of the directions' covariance.
 _DAMPING, _SHRINKAGE = 3e-3, 0.1
 _MOST_GROUPS, _LEAST_IN_GROUP = 32, 10
-# The centre of fewer rows would be little more than a copy of them.
-_LEAST_IN_CENTRE = 5
+# The mean of fewer rows would be little more than a copy of them.
+_LEAST_IN_MEAN = 5
 # A group's covariance is shrunk to that of all, as if by so many rows, and then to its diagonal.
 _PRIOR_ROWS, _RIDGE = 30, 3e-3
 _KNOTS, _TAIL_ROWS, _ROWS_PER_POWER = 16, 20, 50
 # Of the entropy, the leverages and the directions. Whatever the others say, the joint p-value is
 # at most each one's over its share.
-_SHARES = 0.2, 0.7, 0.1
+_SHARES = 1 / 6, 2 / 3, 1 / 6
 
 
 @dataclass(frozen=True)
@@ -102,24 +102,23 @@ def fit_novelty(
     check_layers(chosen or (), model._network.aliases, "layers")
     training, order, ordinary = _split(model, x, held_out)
     count = min(len(order) // 2, _SKETCH_ROWS)
-    spans = slice(count), slice(count, 2 * count), slice(count + _TYPICAL_ROWS)
-    sketched, fresh, both = (_Rows(training, model._library.array(order[s])) for s in spans)
+    spans = slice(count), slice(count, 2 * count), slice(-_TYPICAL_ROWS, None)
+    sketched, fresh, typical = (_Rows(training, model._library.array(order[s])) for s in spans)
     nets = [model._like_own(net) for net in _watched_draws(given)]
-    rows = len(nets) * ((_SKETCH_PASSES + 1) * count + both.rows) + ordinary.rows
+    rows = len(nets) * ((_SKETCH_PASSES + 1) * count + typical.rows) + ordinary.rows
     with tqdm(total=rows, desc="fit_novelty", unit_scale=True, disable=not progress_bar) as bar:
         fit = _Fit(model, shared_frozen(given), batch_size, bar)
         watched, widths = fit.find_layers(nets[0], sketched.take(slice(8)), chosen)
-        watchers, classes = list[Watcher](), None
+        watchers, classes = list[Watcher](), np.empty(0)
         for net in nets:
             watcher = Watcher({}, *fit.sketch(watched, widths, net, sketched, fresh), {})
-            predicted, leverages, directions = fit.features(watched, watcher, net, both)
-            classes = predicted if classes is None else classes
-            # The rows that made the axes have less leverage than new ones.
-            group_of_class, group = _groups(classes[count:])
-            gaussians = _gaussians(leverages[count:], group) | _centres(directions, classes)
+            probs, leverages, directions = fit.features(watched, watcher, net, typical)
+            if not watchers:
+                classes = np.arange(probs.shape[1]) == probs.argmax(1)[:, None]
+            gaussians = _gaussians(leverages, classes) | _centres(directions, classes)
             own = {name: model._library.numpy(values[0]) for name, values in net.items()}
             watchers.append(watcher._replace(net=own, gaussians=placed(model, gaussians)))
-        tables = {"group": group_of_class}
+        tables = {"group": _groups(classes)}
         detector, parts = Detector(watched, tuple(watchers), placed(model, tables)), []
         # A batch at a time, so that the draws' predictions need no more memory than in serving.
         for batch, new in fit.batches(ordinary):
@@ -247,7 +246,7 @@ class _Fit:
         return placed(self.model, axes), placed(self.model, bands)
 
     def features(self, layers: Layers, watcher: Watcher, net: Arrays, rows: _Rows) -> list[Any]:
-        """Each row's predicted class, one-hot, and its leverages and directions."""
+        """Each row's class probabilities, leverages and directions."""
         describe, parts = self.model._jit(_features), []
         for batch, new in self.batches(rows):
             found = describe(watcher, layers, net, self.frozen, batch)
@@ -257,10 +256,10 @@ class _Fit:
 
 def _features(model: BaseModel[Any], watcher: Watcher, *arguments: Any) -> list[Any]:
     outputs, leverages, directions = watcher.features(model, *arguments)
-    xp, probs = model._library.xp, outputs.get("probs")
+    probs = outputs.get("probs")
     # Unless the net gives each input one class, all count as one.
     one = probs[0] if probs is not None and probs.ndim == 3 else leverages[:, 0, :1]
-    return [one == xp.max(one, axis=1, keepdims=True), leverages, directions]
+    return [one, leverages, directions]
 
 
 def _lengths(model: BaseModel[Any], net: Arrays, frozen: Arrays, inputs: Inputs) -> Any:
@@ -316,48 +315,46 @@ def _bands(values: np.ndarray, kept: np.ndarray, diagonal: np.ndarray) -> np.nda
     return bands
 
 
-def _groups(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each class's group, and each row's. The rare classes share group 0."""
-    counts = np.bincount(classes.argmax(1), minlength=classes.shape[1])
+def _groups(classes: np.ndarray) -> np.ndarray:
+    """Each class's group, from the rows' one-hot classes. The rare classes share group 0."""
+    counts = classes.sum(axis=0)
     common = np.argsort(-counts, kind="stable")[: _MOST_GROUPS if len(counts) > 1 else 0]
     common = np.sort(common[counts[common] >= _LEAST_IN_GROUP])
     group_of_class = np.zeros(len(counts), np.int32)
     group_of_class[common] = np.arange(1, len(common) + 1)
-    return group_of_class, group_of_class[classes.argmax(1)]
+    return group_of_class
 
 
-def _gaussians(found: np.ndarray, group: np.ndarray) -> Arrays:
-    """Of leverages laid out (row, layer, feature). Group 0 is fitted to all the rows."""
-    shape, flat = found.shape[1:], found.reshape(len(found), -1)
-    members = [flat, *(flat[group == number] for number in range(1, group.max() + 1))]
-    means = np.array([rows.mean(axis=0) for rows in members])
-    offsets = flat - means[group]
-    pooled, prior = offsets.T @ offsets / len(flat), max(_PRIOR_ROWS, flat.shape[1])
+def _by_class(values: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's mean, which for a rare class is that of all rows, and each row's offset."""
+    counts = classes.sum(axis=0)
+    shares = np.where(counts < _LEAST_IN_MEAN, 1 / len(classes), classes / counts.clip(1))
+    means = np.tensordot(shares, values, (0, 0))
+    return means, values - means[classes.argmax(1)]
+
+
+def _gaussians(leverages: np.ndarray, classes: np.ndarray) -> Arrays:
+    """Of leverages laid out (row, layer, feature)."""
+    (means, offsets), groups = _by_class(leverages, classes), _groups(classes)
+    offsets, shape = offsets.reshape(len(offsets), -1), leverages.shape[1:]
+    pooled, prior = offsets.T @ offsets / len(offsets), max(_PRIOR_ROWS, offsets.shape[1])
     # With few rows for each feature, the small eigenvalues are mostly chance.
-    ridge = max(_RIDGE, (flat.shape[1] / len(flat)) ** 2) * np.diag(pooled) + 1e-6
-    covariances = np.array(
-        [
-            ((rows - mean).T @ (rows - mean) + prior * pooled) / (len(rows) + prior)
-            + np.diag(ridge)
-            for rows, mean in zip(members, means, strict=True)
-        ]
-    )
+    ridge = np.diag(max(_RIDGE, (len(pooled) / len(offsets)) ** 2) * np.diag(pooled) + 1e-6)
+    members = (offsets[groups[classes.argmax(1)] == number] for number in range(groups.max() + 1))
+    covariances = np.array([(a.T @ a + prior * pooled) / (len(a) + prior) + ridge for a in members])
     blocks = np.einsum("glilj->glij", covariances.reshape(-1, *shape, *shape))
-    joint, each = map(_whitening, (covariances, blocks))
-    return {"mean": means.reshape(-1, *shape), "joint": joint, "each": each}
+    return {"mean": means, "joint": _whitening(covariances), "each": _whitening(blocks)}
 
 
 def _centres(directions: np.ndarray, classes: np.ndarray) -> Arrays:
-    """Of directions laid out (row, layer, axis). The rare classes share the centre of all rows."""
-    direction, common = directions.mean(axis=0), classes[:, classes.sum(0) >= _LEAST_IN_CENTRE]
-    centres = np.tensordot(common / common.sum(axis=0), directions - direction, (0, 0))
-    offsets = (directions - direction - np.tensordot(common, centres, 1)).swapaxes(0, 1)
-    covariances = offsets.mT @ offsets / len(directions)
+    """Of directions laid out (row, layer, axis)."""
+    direction, (centres, offsets) = directions.mean(axis=0), _by_class(directions, classes)
+    covariances = offsets.transpose(1, 2, 0) @ offsets.swapaxes(0, 1) / len(offsets)
     variances = np.einsum("lii->li", covariances)
     ridge = _SHRINKAGE * variances.sum(axis=1) / np.count_nonzero(variances, axis=1).clip(1) + 1e-6
     spread = _whitening(covariances + ridge[:, None, None] * np.eye(directions.shape[2]))
-    white = np.einsum("cli,lij->clj", centres, spread).reshape(len(centres), direction.size)
-    return {"direction": direction, "spread": spread, "centres": np.pad(white, ((1, 0), (0, 0)))}
+    white = np.einsum("cli,lij->clj", centres - direction, spread).reshape(len(centres), -1)
+    return {"direction": direction, "spread": spread, "centres": white}
 
 
 def _whitening(covariances: np.ndarray) -> np.ndarray:

@@ -72,7 +72,7 @@ def _outputs_were_logits(file: Opened) -> None:
 
 @_from_format(2, "inference data", "credal set")
 def _novelty_had_no_directions_or_lengths(file: Opened) -> None:
-    """The score of the directions is added with no share, and that of the lengths with no trend."""
+    """Directions get no share, and lengths no trend. Each class gets the mean of its group."""
     for path, group in file.groups.items():
         if path.rpartition("/")[2] == "novelty_detector":
             modes, _, layers, _ = group["gaussians.mean"].shape
@@ -83,11 +83,12 @@ def _novelty_had_no_directions_or_lengths(file: Opened) -> None:
                 "tables.log_shares": np.array([np.log(1 / 3), np.log(2 / 3), -1e4]),
                 "tables.lengths": np.zeros(2),
                 "tables.trend": np.zeros((2, 3, layers + 3)),
+                "gaussians.mean": group["gaussians.mean"].values[:, group["tables.group"].values],
                 "gaussians.direction": np.zeros((modes, layers, rank), "f4"),
                 "gaussians.spread": np.zeros((modes, layers, rank, rank), "f4"),
                 "gaussians.centres": np.zeros((modes, 1, layers * rank), "f4"),
             }
-            del group["tables.knots"]
+            del group["tables.knots"], group["gaussians.mean"]
             for name, array in added.items():
                 group[name] = [f"{name}_dim_{axis}" for axis in range(array.ndim)], array
 
