@@ -6,6 +6,8 @@ import pytest
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
 
 @pytest.fixture
 def follow(tmp_path, monkeypatch):
@@ -77,3 +79,18 @@ def test_a_table_resumes_and_runs_on_a_cluster_and_the_wrong_unit_is_flagged(fol
     assert follow("table")["new"]["unlike_training"].iloc[-1]
     files = ["new-predictions.csv", "cluster.csv"]
     assert len({(tmp_path / name).read_bytes() for name in files}) == 1
+
+
+def test_the_served_file_routes_requests_and_flags_as_the_predictor_does(follow):
+    for needed in ("pyro.infer", "peft", "onnxruntime", "onnxscript"):
+        pytest.importorskip(needed, reason="needs the pyro, onnx and test-torch extras")
+    try:
+        pytest.importorskip("transformers").AutoModel.from_pretrained(ENCODER)
+    except OSError:
+        pytest.skip(f"{ENCODER} cannot be downloaded")
+    page = follow("text")
+    expected = page["predictor"](**page["batch"])
+    assert page["flagged"].tolist() == expected.flagged.tolist()
+    assert page["sets"].tolist() == expected.label_sets.tolist()
+    assert page["flagged"][[0, 1, 3]].tolist() == [False, False, True]
+    assert page["sets"][[0, 1], [0, 3]].all()
