@@ -7,6 +7,7 @@ from ._jax.architectures import ResNet18 as ResNet18
 from ._jax.model import NetModel as NetModel
 from ._jax.model import as_model as as_model
 from ._jax.pipeline import choose_settings as choose_settings
+from ._jax.pipeline import distill as distill
 from ._jax.pipeline import fine_tune as fine_tune
 from ._jax.pipeline import sample_net as sample_net
 from ._jax.pipeline import train as train

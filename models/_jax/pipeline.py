@@ -14,7 +14,7 @@ from pp_bounded._arguments import jax_key
 from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded.models._net.mode import Arrays, Mode
-from pp_bounded.models._pipeline import sampling, selection, training
+from pp_bounded.models._pipeline import distillation, sampling, selection, training
 from pp_bounded.models._pipeline.training import Training
 
 from .model import NetModel
@@ -228,3 +228,35 @@ def fine_tune(
     options = Training(epochs, None, learning_rate, optimizer, progress_bar)
     data = model._labelled(x, y, "The training data", sample_weight)
     return training.fine_tune(model, draws, data, options, entropy_of(key, seed), num_draws)
+
+
+def distill(
+    model: NetModel,
+    draws: InferenceData | Sequence[Mode],
+    x: Any,
+    *,
+    key: jax.Array | None = None,
+    seed: int | None = None,
+    epochs: float | None = None,
+    progress_bar: bool = True,
+) -> InferenceData:
+    """Train one net to predict what the mixture of the draws does, so that serving takes one pass.
+
+    It starts from the first draw, and needs no targets. Give all the inputs that you have, labelled
+    or not. Blends of real-valued ones are added.
+
+    Args:
+        model: From :func:`as_model`.
+        draws: As for :func:`predict`.
+        x: Inputs, as for :func:`predict`.
+        key: Draws the blends and the order of the rows.
+        seed: A number in place of the key.
+        epochs: Passes over the inputs and their blends. By default, enough for 2,500 steps.
+        progress_bar: Whether to show one.
+
+    Returns:
+        Inference data of one draw, which has no epistemic uncertainty.
+    """
+    NetModel._require(model)
+    options = Training(epochs, progress_bar=progress_bar)
+    return distillation.distill(model, draws, x, options, entropy_of(key, seed))

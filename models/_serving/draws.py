@@ -136,6 +136,9 @@ class NetDraws:
             found = self.model.frozen | found
         return found | ({CALIBRATION: np.array(attrs[CALIBRATION])} if CALIBRATION in attrs else {})
 
+    def mode_at(self, index: Index) -> Mode:
+        return Mode(_read(self.posterior, self.model.weights, *index), self.frozen_at(index))
+
     @property
     def _frozen(self) -> xr.Dataset:
         return self.groups.get("frozen", xr.Dataset())

@@ -143,20 +143,6 @@ def layout_of(model: BaseModel[Any], inputs: Any) -> dict[str, np.ndarray]:
     }
 
 
-def predict_mode(
-    model: BaseModel[Any], mode: Mode, inputs: Any, batch_size: int = BATCH_SIZE
-) -> dict[str, np.ndarray]:
-    """One draw's ``probs``, or ``mu`` and ``sigma``, at inputs that the caller has checked."""
-    run, parts = model._jit(BaseModel._summary), []
-    weights = model._like_own({name: mode.weights[name] for name in model.weights})
-    for rows, new in windows(inputs.rows, batch_size, overlap=model._library.fixed_shapes):
-        found = model._library.on_host(run(weights, mode.frozen, inputs.take(rows)))
-        parts.append({name: values[-new:] for name, values in found.items()})
-        for name, values in found.items():
-            _check_finite(name, values[None], ["A draw"], rows)
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-
 def _check_finite(name: str, values: np.ndarray, sources: list[str], rows: slice) -> None:
     if not (finite := np.isfinite(values)).all():
         raise FloatingPointError(
@@ -176,7 +162,7 @@ class Nets(Sequence[Any]):
     """
 
     def __init__(self, draws: NetDraws) -> None:
-        self._draws, self._indices = draws, list(np.ndindex(draws.shape))
+        self._draws, self._indices = draws, list[Any](np.ndindex(draws.shape))
         self.shares = draw_weights(draws.posterior).ravel()
         self.temperature = float(draws.posterior.attrs.get(CALIBRATION, 1))
 
@@ -186,10 +172,8 @@ class Nets(Sequence[Any]):
     def __getitem__(self, number: Any) -> Any:
         if isinstance(number, slice):
             return [self[one] for one in range(len(self))[number]]
-        model, (chain, draw) = self._draws.model, self._indices[number]
-        weights = {name: one[0] for name, one in self._draws.weights_at([(chain, draw)]).items()}
-        mode = map(model._like_own, (weights, self._draws.frozen_at((chain, draw))))
-        return model._network.net_with(model._arrays(*mode))
+        model, mode = self._draws.model, self._draws.mode_at(self._indices[number])
+        return model._network.net_with(model._arrays(*map(model._like_own, mode)))
 
     def __repr__(self) -> str:
         return f"Nets({len(self):,} draws, temperature={self.temperature:.3g})"

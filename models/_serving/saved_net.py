@@ -157,8 +157,7 @@ def _likelihood_of(model: BaseModel[Any]) -> dict[str, Any]:
 def _probed(draws: NetDraws, outline: Any) -> dict[str, np.ndarray]:
     """What the first draw predicts at made-up inputs."""
     model, inputs = draws.model, probe_inputs(outline).map(draws.model._library.array)
-    first = {name: values[0] for name, values in draws.weights_at([(0, 0)]).items()}
-    mode = map(model._like_own, (first, draws.frozen_at((0, 0))))
+    mode = map(model._like_own, draws.mode_at((0, 0)))
     return model._library.on_host(model._jit(BaseModel._summary)(*mode, inputs))
 
 

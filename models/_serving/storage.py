@@ -141,6 +141,8 @@ def _without_data(groups: Groups, left_out: list[str]) -> Groups:
                 )
         left_out += [f"{path}[{name!r}]" for name in by_row]
         kept[path] = group.drop_vars(by_row)
+        if path in _SCORED_GROUPS and "y" in by_row:
+            kept[path]["mean_log_likelihood"] = group["y"].mean("input")
     return kept
 
 

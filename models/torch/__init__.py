@@ -11,7 +11,7 @@ from pp_bounded.models._serving.prediction import as_nets, predict
 from pp_bounded.models._serving.predictor import as_predictor
 
 from ._model import NetModel, as_model
-from ._pipeline import choose_settings, fine_tune, sample_net, train
+from ._pipeline import choose_settings, distill, fine_tune, sample_net, train
 
 __all__ = [
     "NetModel",
@@ -20,6 +20,7 @@ __all__ = [
     "as_predictor",
     "best_draws",
     "choose_settings",
+    "distill",
     "fine_tune",
     "fit_novelty",
     "predict",

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded.models._net.mode import Mode
-from pp_bounded.models._pipeline import sampling, selection, training
+from pp_bounded.models._pipeline import distillation, sampling, selection, training
 from pp_bounded.models._pipeline.training import Training
 from pp_bounded.pyro._noise import seeded
 
@@ -145,3 +145,19 @@ def fine_tune(
     with seeded(seed):
         data = model._labelled(x, y, "The training data", sample_weight)
         return training.fine_tune(model, draws, data, options, seed, num_draws)
+
+
+def distill(
+    model: NetModel,
+    draws: InferenceData | Sequence[Any],
+    x: Any,
+    *,
+    seed: int,
+    epochs: float | None = None,
+    progress_bar: bool = True,
+) -> InferenceData:
+    """Train one net to predict what the draws do, as ``pp_bounded.models.distill`` does."""
+    NetModel._require(model)
+    options = Training(epochs, progress_bar=progress_bar)
+    with seeded(seed):
+        return distillation.distill(model, draws, x, options, seed)
