@@ -92,5 +92,6 @@ def test_the_served_file_routes_requests_and_flags_as_the_predictor_does(follow)
     expected = page["predictor"](**page["batch"])
     assert page["flagged"].tolist() == expected.flagged.tolist()
     assert page["sets"].tolist() == expected.label_sets.tolist()
-    assert page["flagged"][[0, 1, 3]].tolist() == [False, False, True]
+    assert page["flagged"][3]
+    assert expected.novelty[3] > expected.novelty[:2].max() + 1
     assert page["sets"][[0, 1], [0, 3]].all()

@@ -51,7 +51,7 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         activation = self.activation if callable(self.activation) else _ACTIVATIONS[self.activation]
-        h = x.reshape(len(x), -1)
+        h = x.reshape(x.shape[0], -1)
         if h.shape[1] != self.num_inputs:
             raise ValueError(
                 f"This MLP takes {self.num_inputs} features per input, but inputs of shape "
@@ -99,7 +99,7 @@ class CNN(nnx.Module):
                 h.astype(dtype), kernel.astype(dtype), (1, 1), "SAME", None, None, _CHANNELS_LAST
             )
             h = jax.nn.relu(nnx.max_pool(h, (2, 2), (2, 2)) + bias)
-        return self.output(jax.nn.relu(self.hidden(h.reshape(len(h), -1))))
+        return self.output(jax.nn.relu(self.hidden(h.reshape(h.shape[0], -1))))
 
 
 class ResNet18(nnx.Module):

@@ -37,7 +37,11 @@ class NetPredictor(Predictor):
             lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), jax.typeof(x).dtype)
         )
         fields = jax.jit(lambda *args, **kwargs: self._fields(self._inputs(args, kwargs)))
-        return jax.export.export(fields)(*shapes.args, **shapes.kwargs)
+        try:
+            return jax.export.export(fields)(*shapes.args, **shapes.kwargs)
+        except TypeError as error:
+            error.add_note("The number of rows is a symbol here: write x.shape[0] for len(x).")
+            raise
 
 
 def _fields(model: NetModel, predictor: NetPredictor, inputs: Inputs) -> Arrays:
