@@ -91,8 +91,8 @@ class NetDraws:
         # A model that wraps this one may have further sites, but none of the net's may go unused.
         ours = [str(name) for name in posterior.data_vars if name in model._values]
         check_arrays(shapes_of(posterior[ours]), model.weights, "The posterior")
-        digest = posterior.attrs.get(DIGEST)
-        if digest and digest != _digest(model, groups.get("frozen", ())):
+        digest, stored = posterior.attrs.get(DIGEST), groups.get("frozen", ())
+        if digest and model.frozen.keys() - stored and digest != _digest(model, stored):
             raise ValueError(
                 "These draws were saved without their frozen layers, and this net's are not the "
                 "same. Give the net with the weights that it had when it was sampled."
@@ -165,6 +165,8 @@ class NetDraws:
 
 def without_frozen(model: BaseModel[Any], groups: Groups, kept: Collection[str]) -> Groups:
     """With a digest in place of the frozen arrays that equal the model's, but for the ``kept``."""
+    if DIGEST in groups["posterior"].attrs:
+        return groups
     frozen = groups.get("frozen", xr.Dataset())
     supplied = [
         name

@@ -176,7 +176,11 @@ class Network:
     def before_activation(self, arrays: Arrays, inputs: Inputs) -> Tensor | None:
         with _LastActivation() as last:
             output = self(arrays, inputs)
-        if last.result is None or last.result.data_ptr() != output.data_ptr():
+        if last.result is output:
+            return last.logits
+        # An exported tensor has no address.
+        exporting = torch.compiler.is_exporting()
+        if exporting or last.result is None or last.result.data_ptr() != output.data_ptr():
             return None
         if last.result.stride() != last.logits.stride():
             last.logits = torch.empty_like(last.result).copy_(last.logits)

@@ -44,7 +44,10 @@ class NetPredictor(nn.Module, Predictor):
         return pytree.tree_unflatten(self._buffers.values(), self._structure)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        fields = self._fields(self._inputs(args, kwargs))
+        # torch.compile cannot follow a pass that is being recorded. It can compile the export.
+        compiling = torch.compiler.is_dynamo_compiling()
+        run = torch.compiler.disable(self._fields) if compiling else self._fields
+        fields = run(self._inputs(args, kwargs))
         # An exported program must not need our types.
         return fields if torch.compiler.is_exporting() else Prediction(**fields)
 

@@ -158,9 +158,9 @@ def test_an_exported_adapter_needs_nothing_of_ours_and_takes_any_batch(lora, tmp
     assert_onnx_gives_the_same(lora.predictor, batches, tmp_path)
 
 
-def test_whole_convolutional_nets_export_too(tmp_path):
+def test_whole_convolutional_nets_that_end_in_a_softmax_export_too(tmp_path):
     x = torch.randn(100, 1, 4, 4)
-    predictor = served(as_model(cnn()), x, np.arange(100) % 3).predictor
+    predictor = served(as_model(cnn().append(nn.Softmax(-1))), x, np.arange(100) % 3).predictor
     batches = [{"input": 1.2 * x[:1]}, {"input": 1.2 * x[:9]}]
     assert_onnx_gives_the_same(predictor, batches, tmp_path)
     rows = ({0: torch.export.Dim.DYNAMIC},)

@@ -94,7 +94,11 @@ def test_a_file_may_leave_out_frozen_layers_that_the_net_has(nets, tmp_path):
     np.testing.assert_allclose(served, expected.mean(["chain", "draw"]), atol=1e-6)
 
     other = model.replace(mode=Mode(model.weights, model.frozen | {"low": PARAMS["low"] + 1e-5}))
-    for use in (lambda: models.load_predictor(path, other), lambda: nets.predict(other, loaded, X)):
+    for use in (
+        lambda: models.load_predictor(path, other),
+        lambda: nets.predict(other, loaded, X),
+        lambda: models.save(loaded, tmp_path / "again.nc", model=other, keep_frozen=False),
+    ):
         with pytest.raises(ValueError, match="saved without their frozen layers"):
             use()
     # Where the model cannot supply an array, the file keeps it.
