@@ -48,32 +48,30 @@ class NetModel(BaseModel[Network]):
         # A scan happens only while tracing, so it is always affordable.
         return compiler_sharded(from_arrays(JAX, self._network.signature, x, y, scan=True))
 
-    def _from_epochs(self, epoch: Callable[[jax.Array], Any], y: Any) -> Data:
-        """The rows of one epoch, and a way to read more. Each shape would be compiled anew."""
+    def _from_epochs(self, batches: Callable[[jax.Array], Any], y: Any) -> Data:
+        """The rows of one epoch, and a way to read more."""
         if y is not None:
             raise TypeError("A function's batches bring their own targets. Leave y out.")
 
-        def batches(seed: Any) -> Iterator[Data]:
-            for batch in epoch(jax.random.key(seed)):
-                pair = (
-                    batch if isinstance(batch, tuple | list) and len(batch) == 2 else (batch, None)
-                )
-                yield from_arrays(JAX, self._network.signature, *pair, scan=True)
+        def epoch(seed: Any) -> Data:
+            parts, held = list[Data](), 0
+            for batch in batches(jax.random.key(seed)):
+                *x, y = batch if isinstance(batch, tuple | list) else (batch, None)
+                inputs = x[0] if len(x) == 1 else tuple(x)
+                parts.append(from_arrays(JAX, self._network.signature, inputs, y, scan=True))
+                held += sum(array.nbytes for array in parts[-1].inputs.arrays)
+                if len(parts) % 100 == 0:
+                    check_fits(held, "Joining an epoch", "Let the function end after one epoch.")
+            if len({tuple(a.shape[1:] for a in part.inputs.arrays) for part in parts}) != 1:
+                raise ValueError("The function must give some batches, with rows of one shape.")
+            return joined(parts)._replace(batch_size=parts[0].size)
 
-        first, held = list[Data](), 0
-        for batch in batches(0):
-            first.append(batch)
-            held += sum(array.nbytes for array in batch.inputs.arrays)
-            if len(first) % 100 == 0:
-                check_fits(held, "Joining an epoch's batches", "Let the function end after one.")
-        if len({tuple(a.shape[1:] for a in batch.inputs.arrays) for batch in first}) != 1:
-            raise ValueError("The function must give some batches, with all rows of one shape.")
-        size = first[0].size
+        def read(asked: list[np.ndarray], generator: np.random.Generator) -> Iterator[Data]:
+            """In full batches, since each new shape would be compiled anew."""
+            rows, size = epoch(generator.integers(2**31)), len(asked[0])
+            return (rows.take(slice(end - size, end)) for end in range(size, rows.size + 1, size))
 
-        def read(_: Any, generator: np.random.Generator) -> Iterator[Data]:
-            return (batch for batch in batches(generator.integers(2**31)) if batch.size == size)
-
-        return joined(first)._replace(batch_size=size, fresh=Fresh(read))
+        return epoch(0)._replace(fresh=Fresh(read))
 
     def _placed(self, data: Data, predicted: Any) -> Data:
         y, weights = data.y, data.weights
@@ -167,10 +165,6 @@ class NetModel(BaseModel[Network]):
     @property
     def _learns_statistics(self) -> bool:
         return self._changes_buffers
-
-    def _check(self, x: Any, y: Any) -> None:
-        """Let the model see the data's values once; compiled code hides them."""
-        self._labelled(x, y, "The data")
 
 
 def _initial_weights(model: NetModel, seed: jax.Array, present: Arrays) -> Arrays:

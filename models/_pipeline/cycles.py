@@ -132,8 +132,8 @@ class _Cycling:
         self.size = batch_size_of(model, job.data)
         self.task = _CLASSIFICATION if model._likelihood.classifies else _REGRESSION
         self.spreads = model._spreads(chain.mode.weights)
-        cautious, given = settings.is_cautious(job), beta_of(model, settings.beta, settings.radius)
-        self.cautious = cautious
+        self.cautious = cautious = settings.is_cautious(job)
+        given = beta_of(model, settings.beta, settings.radius)
         self.betas = (given,) if given else BETAS[-1:] if cautious else BETAS
         # BatchNorm's statistics are a part of what the weights knew.
         self.training = replace(
@@ -287,9 +287,8 @@ class _Cycling:
 
     def _held_out(self, records: list[Record]) -> np.ndarray:
         """Each row's loss under the calibrated mixture of the mode and these draws."""
-        return Fit.of(
-            [one["held_out"]["tempered"] for one in (self.chain.done[0], *records)]
-        ).losses
+        scores = [one["held_out"]["tempered"] for one in (self.chain.done[0], *records)]
+        return Fit.of(scores).losses
 
     def loss_of(self, record: Record) -> float:
         """Of a training target, on average."""
