@@ -16,7 +16,7 @@ from pp_bounded.models.torch import as_model, sample_net
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 INTENTS, EXAMPLES, HELD_OUT, BATCH_SIZE = 30, 10, 12, 16
-RATES = {"lora": 3e-3, "whole": 3e-4}
+RATES = {"lora": 3e-3, "whole": 2e-4}
 
 
 class TextOwner:

@@ -81,7 +81,7 @@ class Study:
         def nll(candidate: Predictor, temperature: float) -> float:
             return self.scores(warmer(candidate("held_out"), temperature), "held_out")["nll"]
 
-        fits = {one: minimize_scalar(partial(nll, one), bounds=(0.3, 8)) for one in candidates}
+        fits = {one: minimize_scalar(partial(nll, one), bounds=(0.125, 8)) for one in candidates}
         chosen = min(fits, key=lambda one: fits[one].fun)
         return lambda split: warmer(chosen(split), fits[chosen].x)
 

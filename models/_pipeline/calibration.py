@@ -31,7 +31,8 @@ from pp_bounded.models._serving.features import above_frozen_layers, in_order
 
 from .selection import NoGainWarning, best, mixture_losses
 
-TEMPERATURES = 2 ** (np.arange(-8, 25) / 8)
+TEMPERATURES = 2 ** (np.r_[-8:25, -9:-25:-1] / 8)
+"""From 1/8 to 8. A checkpoint's scores have this order, and may lack those under 1/2."""
 UNTEMPERED = 8
 
 _BATCH_SIZE = 256
@@ -108,7 +109,8 @@ class Fit(NamedTuple):
     def of(cls, scores: Any, shares: Any = None) -> "Fit":
         """``scores`` are laid out (draw, temperature, row)."""
         losses = mixture_losses(np.asarray(scores), shares)
-        penalty = np.log(TEMPERATURES) ** 2 / (2 * _TEMPERATURE_SD**2 * losses.shape[-1])
+        count, rows = losses.shape
+        penalty = np.log(TEMPERATURES[:count]) ** 2 / (2 * _TEMPERATURE_SD**2 * rows)
         at = best(losses + penalty[:, None])
         return cls(at, losses[at])
 

@@ -184,7 +184,7 @@ class _Cycling:
         """Never under 2.5 epochs or 100 steps. A tiny net gets more."""
         rows = self.chain.job.data.size
         seen = max(2.5 * rows, self.task.rows * math.sqrt(rows))
-        return max(seen / self.size, min(1500, max(100, 8e6 / self.model._num_weights)))
+        return max(seen / self.size, min(1500, max(100, 7.5e6 / self.model._num_weights)))
 
     def cycle(self, rate: float, steps: int) -> Record:
         """One that is rejected gives the mode again, as a rejected proposal would."""

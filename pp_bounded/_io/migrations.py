@@ -100,10 +100,20 @@ def _novelty_had_no_directions_or_lengths(file: Opened) -> None:
 
 
 def earlier_net_draws(folder: Any, chain: int, count: int) -> Iterator[dict[str, Any]]:
-    """Up to ``count`` draws of one chain in a mode's ``Checkpoint``, as group → name → array.
+    """Up to ``count`` draws of one chain in a mode's ``Checkpoint``, as group → name → array."""
+    for record in _net_records(folder, chain, count):
+        if "tempered" in (scores := record.get("held_out", {})):
+            # The 16 temperatures under 1/2 were not tried.
+            scores["tempered"] = np.pad(
+                scores["tempered"], [(0, 16), (0, 0)], constant_values=np.nan
+            )
+        yield record
 
-    Until format 2, a finished mode had its groups in one file, and an unfinished chain had records
-    of one size, which the file of its state described.
+
+def _net_records(folder: Any, chain: int, count: int) -> Iterator[dict[str, Any]]:
+    """Until format 2, a finished mode had its groups in one file.
+
+    An unfinished chain had records of one size, which the file of its state described.
     """
     kept = ("posterior", "frozen", "predictions", "training_fit", "cycles", "held_out")
     state, records = f"chain-{chain}.nc", folder.folder / f"chain-{chain}.draws"

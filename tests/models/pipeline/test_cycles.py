@@ -202,6 +202,16 @@ def test_passing_a_shown_default_changes_nothing(nets, model):
     np.testing.assert_array_equal(shown.posterior["w0"], plain.posterior["w0"])
 
 
+def test_a_net_that_is_far_too_unsure_is_calibrated_as_well_as_a_sure_one(nets, model):
+    last = {name: model.weights[name] / 8 for name in ("w1", "b1")}
+    sure, unsure = (
+        best_draws(model, mode, HELD_OUT, count=1, progress_bar=False).held_out.attrs
+        for mode in (model.mode, model.mode._replace(weights=model.weights | last))
+    )
+    assert unsure["calibration_temperature"] < 0.5
+    assert unsure["nll"] == pytest.approx(sure["nll"], rel=0.1)
+
+
 def test_the_best_draws_are_chosen_one_by_one(nets, model, idata):
     few = best_draws(model, idata, HELD_OUT, count=3, progress_bar=False)
     assert few.posterior["w0"].shape[:2] == (1, 3)
