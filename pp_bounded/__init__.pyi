@@ -1,10 +1,10 @@
 from ._io.export import to_inference_data as to_inference_data
 from ._jax.kernel import BoundedMALA as BoundedMALA
-from ._jax.mixture import sample_mixture as sample_mixture
 from ._jax.sample import sample as sample
-from ._mixture.join import ModeWarning as ModeWarning
+from ._jax.sample import sample_mixture as sample_mixture
 from ._mixture.resampling import resample as resample
-from ._run.convergent import SamplingWarning as SamplingWarning
+from ._mixture.weights import ModeWarning as ModeWarning
+from ._run.diagnosis import SamplingWarning as SamplingWarning
 from ._run.diagnosis import diagnose as diagnose
 from ._sampler.options import InexactWarning as InexactWarning
 from ._sampler.wall import WallWarning as WallWarning

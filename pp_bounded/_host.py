@@ -3,29 +3,18 @@
 Mixtures, pipelines and the export are written once, on this protocol.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ._placement.mode_search import Mode
-from ._placement.placement import Placement
-from ._run.driver import Chain, Codec
-from ._run.schedule import Schedule
-from ._run.store import Record
+from ._sampler.lockstep import Batched
 from ._sampler.options import Options
-from ._sampler.sampler import Sampler
-from ._sampler.state import ChainState
 
 Sites = Mapping[str, np.ndarray]
 """Site → values. Draws have the leading axes (chain, draw)."""
-
-Collect = Callable[[Any, int], tuple[Any, Record]]
-"""From a state and a count, a new state and that many draws, with their ``sample_stats``."""
-
-STRETCH = 10
-"""A chain's draws are the same however it is cut up, if the cuts are at multiples of this."""
 
 
 class Stream(NamedTuple):
@@ -51,17 +40,15 @@ class Host(Protocol):
     def constrained(self) -> list[str]:
         """The sites whose own space is not the unconstrained one."""
 
-    def for_mode(self, number: int, **keywords: Any) -> Self:
-        """With this mode's own random numbers, and any model keywords of its own."""
+    @property
+    def strategy(self) -> Any:
+        """The user's ``init_strategy``, or None."""
 
     def setting(self) -> AbstractContextManager[Any]:
         """Whatever of the library's global state a job needs, wherever it runs."""
 
     def generator(self) -> np.random.Generator:
         """For work that NumPy does."""
-
-    def derived_key(self, key: Any, number: int) -> Any:
-        """A key or seed that is independent of ``key`` and of those for other numbers."""
 
     def to_numpy(self, nest: Any) -> Any:
         """Copies on the host of the arrays in dicts and named tuples."""
@@ -72,40 +59,29 @@ class Host(Protocol):
     def probe(self) -> dict[str, np.ndarray]:
         """Log densities at a fixed point. They show data that the model closes over."""
 
-    def locate(self, options: Options, center: Any = None, start: Any = None) -> Mode:
-        """A mode and its curvature. ``center`` is in the model's own space; ``start`` is not."""
+    def program(self) -> str:
+        """A digest of all that the potential computes, under these releases of the libraries."""
 
-    def place(
-        self, options: Options, center: Any = None, start: Any = None, *, starting: bool = False
-    ) -> Placement:
-        """The region that ``options`` put around that mode.
+    def batched(self, multiple: int) -> Batched:
+        """The density for as many chains as it can afford, which is a ``multiple`` of this."""
 
-        Its chains start at the centre, unless ``starting`` gives a start the kernel's meaning.
+    def flattened(self, start: Any) -> np.ndarray:
+        """One chain's ``init_params`` as a position, or an error that says what is wrong."""
+
+    def starts(self, defaults: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """For each default position, one from the ``init_strategy`` or else from the prior."""
+
+    def examine(self, position: np.ndarray, *, usable: bool) -> None:
+        """Raise a ``StartError`` that names the sites at fault, if no chain can start here.
+
+        ``usable`` says that the potential and its gradient are known to be finite.
         """
 
-    def chain(
-        self, sampler: Sampler, placement: Placement, schedule: Schedule, number: int, count: int
-    ) -> AbstractContextManager[Chain]:
-        """One of ``count`` chains, or a ``StartError`` that says why none can start here."""
-
-    @property
-    def codec(self) -> Codec:
-        """For nests of this library's states."""
-
-    def collector(self, sampler: Sampler, like: ChainState) -> Collect:
-        """What draws in bulk from states like this one."""
-
-    def values(self, state: ChainState) -> dict[str, Any]:
-        """What is stored of a draw: its sites in the model's own space."""
-
-    def position(self, state: ChainState) -> np.ndarray:
-        """A draw as a flat vector in the unconstrained space."""
-
-    def energies(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The potential and its gradient at each row, on all the data, in float64."""
+    def locate(self, options: Options, center: Any = None, start: np.ndarray | None = None) -> Mode:
+        """A mode and its curvature. ``center`` is in the model's own space."""
 
     def constrain(self, positions: np.ndarray) -> Sites:
-        """The latent sites of each row, in the model's own space."""
+        """Each row's sites in the model's own space, as the library's ``MCMC`` stores them."""
 
     def unconstrain(self, draws: Sites) -> Sites:
         """The ``constrained`` sites in the unconstrained space."""

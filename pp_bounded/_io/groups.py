@@ -228,11 +228,12 @@ def region_groups(
     """
     layout, bent, by_chain = host.density.layout, host.constrained, ("chain",)
     centers, sigma = layout.split(summary.center), layout.split(summary.fit.sigma)
+    own = host.constrain(summary.center) if bent else centers
     plain = labels.dataset({n: v for n, v in sigma.items() if n not in bent}, by_chain)
     groups = {
         "region": _region_group(summary, layout.slices).assign_attrs(settings),
         "scale": plain.merge(labels.dataset({n: sigma[n] for n in bent}, by_chain, space="free")),
-        "center": labels.dataset(host.constrain(summary.center) if bent else centers, by_chain),
+        "center": labels.dataset({n: own[n] for n in centers}, by_chain),
     }
     if bent:
         free = {name: centers[name] for name in bent}

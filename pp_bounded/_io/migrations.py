@@ -96,6 +96,46 @@ def _novelty_had_no_directions_or_lengths(file: Opened) -> None:
 # Checkpoints of sample and sample_mixture.
 
 
+@_from_format(2, "checkpoint")
+def _the_warm_up_had_a_default_length(file: Opened) -> None:
+    settings = file.header.get("settings", {})
+    if settings.get("function") in ("sample", "sample_mixture"):
+        del settings["num_warmup"]
+
+
+def earlier_chains(
+    folder: Path, read: Callable[[str], Any]
+) -> Iterator[tuple[int, dict[str, np.ndarray], dict[str, np.ndarray]]]:
+    """Each chain that formats 1 and 2 stored here: its number in its mode, draws and statistics.
+
+    ``read`` opens a file of the checkpoint by its relative path.
+    """
+    for path in sorted(folder.glob("mode-*/draws.nc")):
+        groups = read(str(path.relative_to(folder))).groups
+        stats = groups["sample_stats"].rename(acceptance_rate="accept_prob")
+        stats["potential_energy"] = -stats["lp"]
+        for chain in range(stats.sizes["chain"]):
+            parts = groups["posterior"], stats
+            yield chain, *({n: x.values[chain] for n, x in part.items()} for part in parts)  # type: ignore[misc]
+    for path in sorted(folder.glob("**/chain-*.nc")):
+        mark = read(str(path.relative_to(folder))).header["draws"]
+        if not mark["size"] or (path.parent / "draws.nc").exists():
+            continue
+        stored = path.with_suffix(".draws").read_bytes()[: mark["size"]]
+        if zlib.crc32(stored) != mark["crc32"]:
+            raise ValueError(f"{path.with_suffix('.draws')} is damaged. Delete it and {path.name}.")
+        layout = [(f"{s}/{name}", kind, tuple(shape)) for s, name, kind, shape in mark["fields"]]
+        rows = np.frombuffer(stored, layout)
+        # All the chains of ``sample`` shared one file, and each chain of a mixture had its own.
+        shared, number = path.parent == folder, int(path.stem.removeprefix("chain-"))
+        for chain in range(rows["sample_stats/distance"].shape[1]) if shared else [number]:
+            found: dict[str, dict[str, np.ndarray]] = {"posterior": {}, "sample_stats": {}}
+            for section, name, *_ in mark["fields"]:
+                values = rows[f"{section}/{name}"]
+                found[section][name] = values[:, chain] if shared else values
+            yield chain, found["posterior"], found["sample_stats"]
+
+
 # Checkpoints of sample_net.
 
 

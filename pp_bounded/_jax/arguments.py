@@ -1,12 +1,18 @@
-"""A model's arguments as a pytree, so that data is an input of compiled code."""
+"""A model's arguments as a pytree, in which JAX's arrays are inputs of compiled code.
+
+Everything else reaches the model as it was given, as it does under NUTS. A model may do its own
+arithmetic on NumPy's arrays in 64 bits, so to convert them would change its answer.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from .programs import is_traced
 
 
 class Constant:
@@ -16,10 +22,9 @@ class Constant:
         self.value = value
         try:
             hash(value)
-            self.mutable = False
+            self._key = type(value), value
         except TypeError:
-            self.mutable = True
-        self._key = (type(value), id(value) if self.mutable else value)
+            self._key = type(value), id(value)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -28,19 +33,36 @@ class Constant:
         return isinstance(other, Constant) and self._key == other._key
 
 
+class _Rows(np.ndarray):
+    """A NumPy array from which a traced mini-batch can be taken."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if not is_traced(index):
+            return super().__getitem__(index)
+        exact = np.array(self)
+        rounded = exact.astype(jax.dtypes.canonicalize_dtype(exact.dtype))
+        if rounded.dtype != exact.dtype and 0 < 1e-3 * exact.std() < abs(rounded - exact).max():
+            raise ValueError(
+                f"Mini-batches are taken in {rounded.dtype}, which cannot tell values near "
+                f"{abs(exact).max():.3g} apart. Centre and scale the array before indexing it."
+            )
+        return jnp.asarray(rounded)[index]
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Frame:
-    """Everything but the arrays, whose places among the leaves are marked with None."""
+    """Everything but the inputs, whose places among the leaves are marked with None."""
 
     tree: Any
     leaves: tuple[Constant | None, ...]
+    subsampled: bool = False
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Arguments:
-    """Positional and keyword arguments, split into arrays and the rest."""
+    """Positional and keyword arguments, split into JAX's arrays and the rest."""
 
     arrays: tuple[Any, ...]
     frame: _Frame
@@ -50,28 +72,23 @@ class Arguments:
         cls, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None, *, traceable: bool = True
     ) -> "Arguments":
         """Split them. For a model that needs concrete arrays, ``traceable`` is False."""
-
-        def is_input(leaf: Any) -> bool:
-            numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-            concrete = isinstance(leaf, jax.Array) or numeric
-            return isinstance(leaf, jax.core.Tracer) or (traceable and concrete)
-
+        kind = jax.Array if traceable else jax.core.Tracer
         leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs or {})))
-        if any(isinstance(leaf, np.ma.MaskedArray) for leaf in leaves) and traceable:
-            return cls.of(args, kwargs, traceable=False)
-        frame = _Frame(tree, tuple(None if is_input(leaf) else Constant(leaf) for leaf in leaves))
-        return cls(tuple(leaf for leaf in leaves if is_input(leaf)), frame)
+        frame = _Frame(tree, tuple(None if isinstance(x, kind) else Constant(x) for x in leaves))
+        return cls(tuple(leaf for leaf in leaves if isinstance(leaf, kind)), frame)
+
+    def subsampled(self) -> "Arguments":
+        return replace(self, frame=replace(self.frame, subsampled=True))
 
     def unpack(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        # JAX arrays, because a NumPy array cannot be indexed by a traced mini-batch.
-        arrays = (jnp.asarray(array) for array in self.arrays)
-        leaves = [next(arrays) if leaf is None else leaf.value for leaf in self.frame.leaves]
-        return jax.tree.unflatten(self.frame.tree, leaves)
+        def given(value: Any) -> Any:
+            # A view is a new object, so JAX cannot mistake it for the array as that once was.
+            kind = _Rows if self.frame.subsampled else np.ndarray
+            return value.view(kind) if type(value) in (np.ndarray, _Rows) else value
 
-    @property
-    def mutable(self) -> bool:
-        """Whether a constant, such as a DataFrame, could change without changing the signature."""
-        return any(leaf and leaf.mutable for leaf in self.frame.leaves)
+        arrays = iter(self.arrays)
+        leaves = [next(arrays) if leaf is None else given(leaf.value) for leaf in self.frame.leaves]
+        return jax.tree.unflatten(self.frame.tree, leaves)
 
     @property
     def signature(self) -> tuple[Any, ...]:

@@ -1,6 +1,5 @@
 """A model or potential bound to its data, with the compiled functions that a kernel reuses."""
 
-import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,14 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from pp_bounded._sampler.backend import num_sums
+from pp_bounded._sampler.backend import T, num_sums
 
 from . import sites
 from .arguments import Arguments
 from .density import Density, Target
 from .layout import Layout
+from .programs import Program, is_traced
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -29,44 +28,35 @@ _NEEDS_VALUES = (
 
 
 class Binder:
-    """Remembers a model's structure and compiled code for each shape of data, never the data."""
+    """Remembers how a model was traced, for one call or one run of ``MCMC``.
+
+    What it holds includes whatever the model closed over then, so it must not outlast that.
+    """
 
     def __init__(self) -> None:
         self._structures: dict[Hashable, sites.Structure | None] = {}
-        self._compiled: dict[Hashable, Callable[..., Any]] = {}
-        self._targets: dict[Hashable, Target] = {}
-        self._served: Callable[[], Any] = lambda: None
-
-    def forget(self) -> None:
-        self._structures.clear()
-        self._compiled.clear()
-        self._targets.clear()
-
-    def serve(self, mcmc: Any, arguments: Arguments) -> None:
-        """Forget what was compiled for another ``MCMC``, or for arguments that may have changed.
-
-        Compiled code holds whatever the model closes over, so it lasts only as long as NumPyro's.
-        """
-        if self._served() is not mcmc or arguments.mutable:
-            self.forget()
-        self._served = weakref.ref(mcmc)
+        self._made: dict[Hashable, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Binder, ()
 
-    def jit(self, name: Hashable, function: Callable[..., Any], **options: Any) -> Any:
-        """``function`` compiled, or the one that was first given under this name."""
-        if name not in self._compiled:
-            # A new object, or JAX's own cache would keep the code after it is forgotten here.
-            self._compiled[name] = jax.jit(partial(function), **options)
-        return self._compiled[name]
+    def once(self, name: Hashable, make: Callable[[], T]) -> T:
+        if name not in self._made:
+            self._made[name] = make()
+        return self._made[name]
 
-    def adopted(self, density: Density) -> Density:
-        """The same program with its data on the device, as this binder first met it."""
-        target = self._targets.setdefault(density.arguments.frame, density.target)
-        # Copies, because JAX may remember what a NumPy array held when it last saw it.
-        arrays = (a.copy() if isinstance(a, np.ndarray) else a for a in density.arguments.arrays)
-        return Density(replace(density.arguments, arrays=jax.device_put(tuple(arrays))), target)
+    def jit(self, name: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
+        """``function`` compiled, or the one that was first given under this name."""
+
+        def call(*inputs: Any) -> Any:
+            if is_traced(inputs):
+                return self.once(name, lambda: jax.jit(partial(function)))(*inputs)
+            leaves, tree = jax.tree.flatten(inputs)
+            kinds = tuple((jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves)
+            key = name, tree, kinds
+            return self.once(key, lambda: Program(function, *inputs).compiled(*inputs))(*inputs)
+
+        return call
 
     def _inspect(
         self, model: sites.Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -97,6 +87,7 @@ class Binder:
         forward: bool = False,
     ) -> Density:
         arguments, structure = self._inspect(model, args, kwargs)
+        arguments = arguments.subsampled() if structure.plate else arguments
         shapes = tuple(site.free_shape for site in structure.latent.values())
         tree = jax.tree.structure(dict.fromkeys(structure.latent, 0))
         layout = Layout(tree, shapes, jnp.result_type(float))

@@ -8,16 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pp_bounded._run.store import Record
 from pp_bounded._sampler.correction import Point
 from pp_bounded._sampler.sampler import Sampler
-from pp_bounded._sampler.state import FIELDS, ChainState, Clock
+from pp_bounded._sampler.state import ChainState, Clock
 
-from . import blocks
 from .backend import JAX, full_precision
 from .caller import current_call
 from .density import Density
-from .layout import named_leaves
 from .noise import Noise
 
 
@@ -96,26 +93,3 @@ def step(sampler: Sampler, density: Density, state: BoundedMALAState) -> Bounded
     if not state.distance.ndim:
         return advance(state, state.clock)
     return jax.vmap(advance, (0, None))(state, jax.tree.map(lambda a: a[0], state.clock))
-
-
-def steps(
-    sampler: Sampler, density: Density, state: BoundedMALAState, count: jax.Array
-) -> BoundedMALAState:
-    """A number of steps that need not be known when they are compiled."""
-    return jax.lax.fori_loop(0, count, lambda _, s: _advance(sampler, density, s, s.clock), state)
-
-
-def draws(
-    sampler: Sampler, size: int, density: Density, state: BoundedMALAState, count: jax.Array
-) -> tuple[BoundedMALAState, Record]:
-    """The same, with each draw and its statistics in one of ``size`` rows."""
-
-    def record(state: BoundedMALAState) -> Record:
-        values = density.constrain(state.z) if density.structure else named_leaves(state.z)
-        return {"posterior": values, "sample_stats": {n: getattr(state, n) for n in FIELDS}}
-
-    def advance(state: BoundedMALAState, _: jax.Array) -> tuple[BoundedMALAState, Record]:
-        state = _advance(sampler, density, state, state.clock)
-        return state, record(state)
-
-    return blocks.filled(advance, state, jax.eval_shape(record, state), size, count)

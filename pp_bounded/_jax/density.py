@@ -21,6 +21,24 @@ from .layout import Layout
 Potential = Callable[[jax.Array], jax.Array]
 
 
+def gradient_of(function: Callable[..., Any], forward: bool, **options: Any) -> Callable[..., Any]:
+    if forward:
+        return jax.jacfwd(function, **options)
+
+    def gradient(position: jax.Array) -> Any:
+        try:
+            return jax.grad(function, **options)(position)
+        except ValueError as error:
+            if "Reverse-mode differentiation does not work" not in str(error):
+                raise
+            raise ValueError(
+                "The model has a loop whose length is not fixed, which reverse-mode derivatives "
+                "cannot follow. Pass forward_mode_differentiation=True."
+            ) from error
+
+    return gradient
+
+
 class Rows(NamedTuple):
     """Rows of the subsampled plate, and how many times each counts."""
 
@@ -138,21 +156,7 @@ class Density:
         return {n: v for n, v in found.items() if not (enumeration and n in enumeration.hidden)}
 
     def grad(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        if self.target.forward:
-            return jax.jacfwd(function, **options)
-
-        def gradient(position: jax.Array) -> Any:
-            try:
-                return jax.grad(function, **options)(position)
-            except ValueError as error:
-                if "Reverse-mode differentiation does not work" not in str(error):
-                    raise
-                raise ValueError(
-                    "The model has a loop whose length is not fixed, which reverse-mode "
-                    "derivatives cannot follow. Pass forward_mode_differentiation=True."
-                ) from error
-
-        return gradient
+        return gradient_of(function, self.target.forward, **options)
 
     def in_plate(self, site: Mapping[str, Any]) -> bool:
         name = self.plate and self.plate.name
@@ -195,7 +199,9 @@ class Density:
             if site["type"] == "sample" and wanted(site)
         }
 
-    def _sums(self, rows: Rows | None, part: str) -> Callable[[jax.Array], Any]:
+    def sums(self, rows: Rows | None, part: str = "all") -> Callable[[jax.Array], Any]:
+        """From a position to the potential and its partial sums."""
+
         def total_and_terms(position: jax.Array) -> tuple[jax.Array, jax.Array]:
             terms = jnp.zeros(self.num_sums, self.layout.dtype)
             total = terms[0]
@@ -207,7 +213,7 @@ class Density:
         return loop_safe(total_and_terms)
 
     def potential(self, rows: Rows | None, part: str = "all") -> Potential:
-        sums = self._sums(rows, part)
+        sums = self.sums(rows, part)
         return lambda position: sums(position)[0]
 
     def over_data(self, operation: Callable[[Potential], jax.Array]) -> jax.Array:
@@ -224,16 +230,16 @@ class Density:
     def terms(self, position: jax.Array) -> jax.Array:
         """The potential on all the data, as partial sums."""
         if self.plate is None:
-            return self._sums(None, "all")(position)[1]
+            return self.sums(None, "all")(position)[1]
         chunks = jax.lax.map(
             lambda number: self.potential(self.chunk(number), "rows")(position),
             jnp.arange(self.num_chunks),
         )
-        return self._sums(self.chunk(0), "shared")(position)[1] + fold(jnp, chunks, self.num_sums)
+        return self.sums(self.chunk(0), "shared")(position)[1] + fold(jnp, chunks, self.num_sums)
 
     def estimate(self, position: jax.Array, rows: Rows | None) -> Energy:
         """The energy on a batch, which for a model that is not subsampled is all the data."""
-        gradient, terms = self.grad(self._sums(rows, "all"), has_aux=True)(position)
+        gradient, terms = self.grad(self.sums(rows, "all"), has_aux=True)(position)
         return Energy(terms, gradient)
 
     def energy(self, position: jax.Array) -> Energy:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from pp_bounded._placement.curvature import differenced
 from pp_bounded._placement.descent import ADAM_RATE, adam_steps
@@ -73,6 +72,9 @@ class Derivatives:
         return density.grad(loop_safe(simulated))(position)
 
     def approach(self, start: jax.Array) -> jax.Array:
+        # Only here, because few models need it and it is slow to import.
+        import optax
+
         density, key = self.density, jax.random.fold_in(self.key, 1)
         assert density.plate is not None
         steps = adam_steps(density.plate)

@@ -5,19 +5,18 @@ For a small model, compiling L-BFGS and the linear algebra takes far longer than
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import array_api_compat.numpy
 import jax
 import numpy as np
 
-from pp_bounded._sampler.backend import Backend, Energy
+from pp_bounded._sampler.backend import Energy
+from pp_bounded._sampler.lockstep import NUMPY
 
 from .binding import Binder
 from .density import Density
 from .derivatives import Derivatives
-
-NUMPY = Backend(array_api_compat.numpy)
 
 _LARGEST = 10**5
 
@@ -58,10 +57,13 @@ class _Derivatives:
 
     def __getattr__(self, name: str) -> Callable[..., np.ndarray]:
         compiled, binder = self.density.compiled, self.density.binder
-        static = {"static_argnums": 3} if name == "probe" else {}
-        method = binder.jit(name, getattr(Derivatives, name), **static)
-        derivatives = Derivatives(compiled, self.key)
-        return lambda *arguments: np.asarray(method(derivatives, *arguments))
+
+        def call(*arguments: Any, **fixed: str) -> np.ndarray:
+            method = partial(getattr(Derivatives, name), **fixed)
+            method = binder.jit((name, *fixed.values()), method)
+            return np.asarray(method(Derivatives(compiled, self.key), *arguments))
+
+        return call
 
 
 def density_for(density: Density, binder: Binder | None) -> Any:

@@ -18,19 +18,19 @@ from pp_bounded._arguments import flag
 from pp_bounded._io.export import NO_DRAWS, Finished
 from pp_bounded._io.groups import Summary
 from pp_bounded._memory import check_fits
-from pp_bounded._mixture.call import Settings
 from pp_bounded._progress import heartbeat
+from pp_bounded._run.call import Settings
 from pp_bounded._sampler.options import Options
 from pp_bounded._sampler.refusals import check_correction, check_no_data, checked_function
 from pp_bounded._sampler.sampler import Sampler
-from pp_bounded._sampler.state import FIELDS
+from pp_bounded._sampler.state import FIELDS, Clock
 
 from . import binding, chain, checks, gibbs, sites
 from .arguments import Arguments
 from .caller import arguments_of, current_call
 from .chain import BoundedMALAState
 from .density import Density
-from .host import Host, describe, first_clock, given_of
+from .host import Host, given_of
 from .layout import Layout, named_leaves
 from .start import Given, first_states
 
@@ -157,7 +157,9 @@ class BoundedMALA(MCMCKernel):
     def get_diagnostics_str(self, state: BoundedMALAState) -> str:
         # A bar asks at every draw, and reading a value waits for the device.
         if (now := time.monotonic()) > self._shown[0] + _MESSAGE_SECONDS:
-            self._shown = now, describe(self._sampler, state)
+            averages = state.averages._replace(means=np.asarray(state.averages.means))
+            shown = self._sampler.progress(state.step_size.item(), averages)
+            self._shown = now, ", ".join(map("=".join, shown.items()))
         return self._shown[1]
 
     def _bind(self, args: Args, kwargs: Kwargs) -> Density:
@@ -188,10 +190,10 @@ class BoundedMALA(MCMCKernel):
     ) -> Density:
         if self._is_model:
             density = self._bind(args, kwargs)
-            # Compiled code hides the data's values, so a model's own checks get this one look.
-            sites.inspect(
-                self._function, Arguments.of(*density.arguments.unpack(), traceable=False)
-            )
+            if density.arguments.arrays:
+                # Compiled code hides the inputs' values, so a model's own checks get this one look.
+                concrete = Arguments.of(*density.arguments.unpack(), traceable=False)
+                sites.inspect(self._function, concrete)
         else:
             check_no_data(args, kwargs)
             layout = checks.layout_of_potential(center, init_params, chains)
@@ -230,9 +232,8 @@ class BoundedMALA(MCMCKernel):
         model_args: Args = (),
         model_kwargs: Kwargs = None,
     ) -> BoundedMALAState:
-        call, kwargs, binder = current_call(), model_kwargs or {}, self._binder
-        if call.mcmc is not None:
-            binder.serve(call.mcmc, Arguments.of(model_args, kwargs))
+        call, kwargs = current_call(), model_kwargs or {}
+        binder = self._binder = binding.Binder()
         self._shown = -math.inf, ""
         chains = () if is_prng_key(rng_key) else rng_key.shape[:1]
         density = self._first_density(self._center, init_params, chains, model_args, kwargs)
@@ -245,7 +246,9 @@ class BoundedMALA(MCMCKernel):
             f"Keeping {call.stored:,} draws",
             "Raise thinning, or lower num_samples or num_chains.",
         )
-        clock = first_clock(num_warmup, call.length, call.thinning)
+        clock = Clock._make(
+            [*np.array([0, num_warmup, call.length, call.thinning], "i4"), np.False_]
+        )
         if in_gibbs and self._strategy is not None:
             start = None
         with heartbeat("Finding the mode and its curvature", shown=call.progress_bar):
@@ -287,8 +290,8 @@ class BoundedMALA(MCMCKernel):
 
 
 def settings_of(kernel: BoundedMALA) -> Settings:
-    # Code compiled in an earlier call holds what the model closed over then.
-    kernel._binder.forget()
+    kernel = copy.copy(kernel)
+    kernel._binder = binding.Binder()
 
     def bind(
         args: Args, kwargs: Kwargs, key: Any = None, center: Any = None, start: Any = None

@@ -98,3 +98,30 @@ class Noise(NamedTuple):
     def batch_key(self, step: Any) -> jax.Array:
         words = jnp.stack(threefry(self.key, _BATCHES, jnp.asarray(step, np.uint32)))
         return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+class SharedNoise(NamedTuple):
+    """The random numbers of one ``turn`` of chains in lockstep, whose offsets are ``like`` these."""
+
+    key: jax.Array
+    turn: Any
+    like: jax.Array
+
+    def repeat(self, number: jax.Array) -> "SharedNoise":
+        return self._replace(turn=number.astype(np.uint32))
+
+    def _uniform(self, stream: int, size: int) -> jax.Array:
+        values = _centred(self.key, 4 * self.turn + np.uint32(stream), size, self.like.dtype)
+        return jax.lax.optimization_barrier(values)
+
+    @property
+    def uniform(self) -> jax.Array:
+        return (self._uniform(0, len(self.like))[:, None] + 1) / 2
+
+    @property
+    def jitter(self) -> jax.Array:
+        return (self._uniform(1, 1)[0] + 1) / 2
+
+    def normal(self, step: jax.Array) -> jax.Array:
+        uniform = self._uniform(2, self.like.size).reshape(self.like.shape)
+        return jax.lax.optimization_barrier(2**0.5 * jax.lax.erf_inv(uniform))

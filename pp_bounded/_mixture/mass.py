@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, special
-from tqdm.auto import tqdm
 
-from pp_bounded._host import Host
-from pp_bounded._placement.cell import Cell
+from pp_bounded._sampler.lockstep import Batched
 from pp_bounded._sampler.scale import Scale
 from pp_bounded.evaluation._convergence import effective_size
+
+from .search import Gaussian, log_volume
 
 WANTED_ERROR = 0.02
 """Of a log mass. A mode's weight is then uncertain by 0.007 at most."""
@@ -42,11 +42,10 @@ class _Student(NamedTuple):
     df: float
 
     def whitened(self, positions: np.ndarray) -> np.ndarray:
-        offsets, (factor, inverse) = positions - self.mean, self.scale
-        return offsets / factor if inverse is None else offsets @ inverse.T
+        return self.scale.solve(positions - self.mean)
 
     def positions(self, z: np.ndarray) -> np.ndarray:
-        return self.mean + (z @ self.scale.factor.T if self.scale.dense else z * self.scale.factor)
+        return self.mean + self.scale.times(z)
 
     def log_density(self, z: np.ndarray) -> np.ndarray:
         return _log_student(np.sum(z**2, axis=1), z.shape[1], self.df) - self.log_volume
@@ -137,17 +136,15 @@ class _Points(NamedTuple):
 class _Bridge(NamedTuple):
     """The densities q·(π/q)^t in the cell, from the ``proposal`` q to the posterior π."""
 
-    host: Host
-    cell: Cell
+    density: Batched
+    cell: Callable[[np.ndarray], np.ndarray]
     proposal: _Student
     generator: np.random.Generator
 
     def at(self, z: np.ndarray) -> _Points:
         proposal, positions = self.proposal, self.proposal.positions(z)
-        potential, gradient = self.host.energies(positions)
-        standing = self.cell.standing(np, positions)
-        inside = (standing.argmax(axis=1) == self.cell.own.argmax()) & np.isfinite(standing).any(1)
-        inside &= np.isfinite(potential) & np.isfinite(gradient).all(axis=1)
+        potential, gradient = self.density.at(positions)
+        inside = self.cell(positions) & np.isfinite(potential)
         ratio = np.where(inside, -potential - proposal.log_density(z), -np.inf)
         slope = -proposal.scale.transpose_times(gradient) - proposal.score(z)
         return _Points(z, ratio, np.where(inside[:, None], slope, 0))
@@ -176,13 +173,12 @@ class _Bridge(NamedTuple):
             step *= np.exp(1.2 * (self.moved(some, np.ones(len(some.z)), step)[1] - 0.57))
         return step
 
-    def work(self, start: _Points, levels: np.ndarray, step: float, bar: tqdm) -> np.ndarray:
+    def work(self, start: _Points, levels: np.ndarray, step: float) -> np.ndarray:
         """The mean of log(π/q) along each point's way through these levels."""
         points, total = start, start.ratio
         for level in levels:
             points = self.moved(points, np.full(len(total), level), step)[0]
             total = total + points.ratio
-            bar.update()
         return total / (len(levels) + 1)
 
 
@@ -210,42 +206,41 @@ def bennett(forward: np.ndarray, backward: np.ndarray) -> Mass:
 
 
 def estimate(
-    host: Host, cell: Cell, scale: Scale, draws: np.ndarray, description: str | None
+    density: Batched,
+    cell: Callable[[np.ndarray], np.ndarray],
+    first: Gaussian,
+    draws: np.ndarray,
+    generator: np.random.Generator,
 ) -> Mass:
     """The mass of a cell, from unconstrained ``draws`` in it, laid out (chain, draw, parameter).
 
-    ``scale`` is the Laplace approximation's. A progress bar is shown if it has a ``description``.
+    ``first`` is the Gaussian from which the proposal's fit begins.
     """
     chains, length, size = draws.shape
     early = draws[:, : max(length // 2, 1)].swapaxes(0, 1).reshape(-1, size).astype(float)
     late = draws[:, length // 2 :: 1 + (chains * length - 1) // (2 * _POINTS)].astype(float)
-    scale = Scale(*(None if part is None else part.astype(float) for part in scale))
-    volume = np.linalg.slogdet(scale.factor)[1] if scale.dense else np.log(scale.factor).sum()
-    laplace = _Student(cell.center[cell.own.argmax()], scale, volume, np.inf)
-    potential = host.energies(early)[0]
+    laplace = _Student(first.center, first.scale, log_volume(first.scale), np.inf)
+    potential = density.at(early)[0]
     proposal = _proposal(laplace, early, potential - potential.mean())
-    bridge = _Bridge(host, cell, proposal, host.generator())
+    bridge = _Bridge(density, cell, proposal, generator)
     # The effort stays in proportion to the chains': short ones could not reach the error anyway.
     held = late.shape[0] * late.shape[1]
     count, most_levels = min(_POINTS, max(2**22 // size, 16), max(held, 64)), min(MOST_LEVELS, held)
 
-    with np.errstate(all="ignore"), tqdm(desc=description, disable=not description, delay=2) as bar:
-        posterior = bridge.at(proposal.whitened(late.reshape(-1, size)))
-        # Rounding can leave a draw that lay on the wall just outside it.
-        inside = np.isfinite(posterior.ratio)
-        rows = np.where(inside, np.arange(inside.size), inside.argmax())
-        posterior = _Points(*(array[rows] for array in posterior))
-        count_of_levels, step = 1, 0.0
-        while True:
-            levels = np.arange(1, count_of_levels) / count_of_levels
-            forward = bridge.work(
-                bridge.at(proposal.sample(bridge.generator, count)), levels, step, bar
-            )
-            backward = bridge.work(posterior, levels[::-1], step, bar)
-            mass = bennett(forward, backward.reshape(chains, -1))
-            if mass.error <= WANTED_ERROR or count_of_levels >= most_levels:
-                return mass
-            # The work's variance falls about as the number of levels rises.
-            growth = np.clip(2 * (mass.error / WANTED_ERROR) ** 2, 4, 32)
-            count_of_levels = int(min(growth * count_of_levels, most_levels))
-            step = step or bridge.tuned_step(posterior)
+    posterior = bridge.at(proposal.whitened(late.reshape(-1, size)))
+    # Rounding can leave a draw that lay on the border just outside it.
+    inside = np.isfinite(posterior.ratio)
+    rows = np.where(inside, np.arange(inside.size), inside.argmax())
+    posterior = _Points(*(array[rows] for array in posterior))
+    count_of_levels, step = 1, 0.0
+    while True:
+        levels = np.arange(1, count_of_levels) / count_of_levels
+        forward = bridge.work(bridge.at(proposal.sample(generator, count)), levels, step)
+        backward = bridge.work(posterior, levels[::-1], step)
+        mass = bennett(forward, backward.reshape(chains, -1))
+        if mass.error <= WANTED_ERROR or count_of_levels >= most_levels:
+            return mass
+        # The work's variance falls about as the number of levels rises.
+        growth = np.clip(2 * (mass.error / WANTED_ERROR) ** 2, 4, 32)
+        count_of_levels = int(min(growth * count_of_levels, most_levels))
+        step = step or bridge.tuned_step(posterior)

@@ -1,11 +1,24 @@
-"""The weights of a mixture's modes."""
+"""Which modes of a mixture are one, and their weights."""
 
 from typing import Any
 
 import numpy as np
-from scipy import optimize, special, stats
+import scipy
 
 WEIGHTINGS = ("mass", "equal", "evidence", "stacking")
+
+
+class ModeWarning(UserWarning):
+    """A mode was left out of a mixture."""
+
+
+def coincide(a: np.ndarray, a_sigma: np.ndarray, b: np.ndarray, b_sigma: np.ndarray) -> bool:
+    """Whether two centres lie within half a standard deviation of each other, in all.
+
+    Above 100 parameters that allowance grows as √d, as the search's tolerance does.
+    """
+    allowance = 0.5 * max(1, a.size / 100) ** 0.5
+    return bool(np.linalg.norm((a - b) / np.minimum(a_sigma, b_sigma)) < allowance)
 
 
 def log_mass_inside(variances: np.ndarray, radius: float) -> float:
@@ -18,7 +31,7 @@ def log_mass_inside(variances: np.ndarray, radius: float) -> float:
         return 0.0
     relative = np.asarray(variances, float) / radius**2
     if np.ptp(relative) < 1e-3 * relative.max():
-        exact = stats.chi2.logcdf(1 / relative.mean(), relative.size)
+        exact = scipy.stats.chi2.logcdf(1 / relative.mean(), relative.size)
         if exact > -600:
             return float(exact)
 
@@ -26,14 +39,16 @@ def log_mass_inside(variances: np.ndarray, radius: float) -> float:
     def excess(tilt: float) -> float:
         return float(np.sum(relative / (1 - 2 * tilt * relative)) - 1)
 
-    tilt = optimize.brentq(excess, -relative.size, (1 - relative.max() / 2) / (2 * relative.max()))
+    tilt = scipy.optimize.brentq(
+        excess, -relative.size, (1 - relative.max() / 2) / (2 * relative.max())
+    )
     tilted = relative / (1 - 2 * tilt * relative)
     spread = np.sqrt(2 * np.sum(tilted**2))
     if abs(tilt * spread) < 1e-3:
         # At the mean the formula is 0/0, with this limit.
-        return float(stats.norm.logcdf(8 * np.sum(tilted**3) / (6 * spread**3)))
+        return float(scipy.stats.norm.logcdf(8 * np.sum(tilted**3) / (6 * spread**3)))
     root = np.sign(tilt) * np.sqrt(2 * tilt + np.sum(np.log1p(-2 * tilt * relative)))
-    return float(stats.norm.logcdf(root + np.log(tilt * spread / root) / root))
+    return float(scipy.stats.norm.logcdf(root + np.log(tilt * spread / root) / root))
 
 
 def log_evidence(
@@ -56,7 +71,9 @@ def log_evidence(
 def log_predictive(pointwise: np.ndarray) -> np.ndarray:
     """The log of each observation's mean likelihood, from (chain, draw, observation) logs."""
     count = pointwise.shape[0] * pointwise.shape[1]
-    return special.logsumexp(pointwise.reshape(count, -1).astype(float), axis=0) - np.log(count)
+    return scipy.special.logsumexp(pointwise.reshape(count, -1).astype(float), axis=0) - np.log(
+        count
+    )
 
 
 def stacking(log_density: np.ndarray) -> np.ndarray:
@@ -76,13 +93,13 @@ def stacking(log_density: np.ndarray) -> np.ndarray:
         return -np.mean(np.log(mixed)), -np.mean(density / mixed, axis=1)
 
     count = len(density)
-    weights = optimize.minimize(
+    weights = scipy.optimize.minimize(
         loss,
         np.full(count, 1 / count),
         jac=True,
         method="SLSQP",
         bounds=[(1e-12, 1)] * count,
-        constraints=optimize.LinearConstraint(np.ones(count), 1, 1),
+        constraints=scipy.optimize.LinearConstraint(np.ones(count), 1, 1),
         options={"ftol": 1e-12},
     ).x
     return weights / weights.sum()
@@ -114,9 +131,9 @@ def mode_weights(weighting: Any, scores: list[Any], members: list[list[int]]) ->
         weights = np.array([np.asarray(weighting, float)[each].sum() for each in members])
         return weights / weights.sum()
     if weighting == "mass" and len(scores) > 1:
-        return special.softmax(np.array(scores)[:, 0])
+        return scipy.special.softmax(np.array(scores)[:, 0])
     if weighting == "evidence":
-        return special.softmax(np.array(scores))
+        return scipy.special.softmax(np.array(scores))
     if weighting == "stacking":
         return stacking(np.stack(scores))
     return np.full(len(members), 1 / len(members))

@@ -120,7 +120,7 @@ def _probed_diagonal(derivatives: Derivatives, position: Array, part: str, count
     xp = backend.xp
 
     def add(number: Any, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        estimate = derivatives.probe(position, number, part)
+        estimate = derivatives.probe(position, number, part=part)
         return sums[0] + estimate, sums[1] + estimate**2
 
     zeros = xp.zeros_like(position)

@@ -1,5 +1,6 @@
 """Descent to a mode, in loops that can be traced, as parallel chains require."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pp_bounded._sampler.backend import Backend, Density, Energy, Plate
@@ -15,47 +16,44 @@ def adam_steps(plate: Plate) -> int:
 
 
 class Descent(NamedTuple):
-    """Where a descent ended, and by how much the potential fell on the way."""
+    """Where a descent ended, and whether it ``converged`` there or ran out of gradients."""
 
     position: Array
     energy: Energy
     fall: Array
+    converged: Array
 
 
 class _Memory(NamedTuple):
-    """L-BFGS's last moves and changes of slope, in rings. Empty rows have zero weight."""
+    """L-BFGS's last moves and changes of slope, the latest first. Empty rows have zero weight."""
 
     moves: Array
     changes: Array
     weights: Array
-    stored: Array
     length: Array
 
-    def remember(self, backend: Backend, move: Array, change: Array) -> "_Memory":
-        xp = backend.xp
+    def remember(self, xp: Namespace, move: Array, change: Array) -> "_Memory":
         bend = dot(xp, move, change)
         convex = bend > 1e-6 * norm(xp, move) * norm(xp, change)
-        row = self.stored % self.weights.shape[0]
-        # Where the potential is not convex, forget everything and take longer steps.
-        return _Memory(
-            backend.put(self.moves, row, move),
-            backend.put(self.changes, row, change),
-            xp.where(convex, backend.put(self.weights, row, 1 / bend), 0),
-            self.stored + 1,
-            xp.where(convex, bend / dot(xp, change, change), 2 * self.length),
+        moves, changes, weights = (
+            xp.concat([xp.stack([new]), old[:-1]])
+            for new, old in zip((move, change, 1 / bend), self, strict=False)
         )
+        # Where the potential is not convex, forget everything and take longer steps.
+        length = xp.where(convex, bend / dot(xp, change, change), 2 * self.length)
+        return _Memory(moves, changes, xp.where(convex, weights, 0), length)
 
     def direction(self, backend: Backend, slope: Array) -> Array:
         """The two-loop recursion (Nocedal, 1980)."""
         xp, count = backend.xp, self.weights.shape[0]
 
-        def backward(age: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            (vector, amounts), row = carry, (self.stored + count - 1 - age) % count
+        def backward(row: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            vector, amounts = carry
             amount = self.weights[row] * dot(xp, self.moves[row], vector)
             return vector - amount * self.changes[row], backend.put(amounts, row, amount)
 
         def forward(number: Any, vector: Array) -> Array:
-            row = (self.stored + number) % count
+            row = count - 1 - number
             amount = amounts[row] - self.weights[row] * dot(xp, self.changes[row], vector)
             return vector + amount * self.moves[row]
 
@@ -77,14 +75,23 @@ def _tamed(xp: Namespace, slope: Array) -> Array:
     return slope / xp.clip(xp.max(xp.abs(slope)) / 1e14, min=1)
 
 
-def lbfgs(density: Density, start: Array, scale: Scale, budget: Array) -> Descent:
+def lbfgs(
+    density: Density,
+    start: Array,
+    scale: Scale,
+    budget: Array,
+    *,
+    tolerance: float = 1e-8,
+    visit: Callable[[Array], Any] | None = None,
+) -> Descent:
     """L-BFGS with backtracking, preconditioned by ``scale``, for at most ``budget`` gradients.
 
     ``optax.lbfgs`` compiles the model several times over and stops at a NaN. Here one loop serves
-    the first evaluation, the line search and the iterations, and backs away from NaN.
+    the first evaluation, the line search and the iterations, and backs away from NaN. It ends
+    when steps promise less than ``tolerance``. ``visit`` sees the points after 2, 4, 8, … of them.
     """
     backend, xp = density.backend, density.backend.xp
-    eps = xp.finfo(start.dtype).eps
+    eps = xp.finfo(getattr(density, "dtype", start.dtype)).eps
 
     def advance(state: _State) -> _State:
         best, first = state.best, state.evaluations == 0
@@ -101,32 +108,31 @@ def lbfgs(density: Density, start: Array, scale: Scale, budget: Array) -> Descen
         taken = first | (finite & ((fall > 1e-4 * promised) | flatter))
 
         def go_on() -> tuple[Descent, _Memory, Array]:
-            memory = state.memory.remember(backend, move, new - old)
+            memory = state.memory.remember(xp, move, new - old)
             opening = 1 / xp.clip(norm(xp, new), min=1)
             memory = memory._replace(length=xp.where(first, opening, memory.length))
-            descent = Descent(position, trial, best.fall + fall)
+            descent = best._replace(position=position, energy=trial, fall=best.fall + fall)
             return descent, memory, memory.direction(backend, new)
 
         best, memory, direction = backend.cond(taken, go_on, lambda: state[:3])
-        return _State(
-            best,
-            memory,
-            direction,
-            stride=xp.where(taken, 1, state.stride / 4),
-            evaluations=state.evaluations + 1,
-            idle=xp.where(promised > 1e-8, 0, state.idle + 1),
-        )
+        idle = xp.where(promised > tolerance, 0, state.idle + 1)
+        stride = xp.where(taken, 1, state.stride / 4)
+        if visit is not None and (number := int(state.evaluations.max())) & (number - 1) == 0:
+            visit(best.position)
+        converged = (idle >= 6) | ~(stride > 1e-12)
+        best = best._replace(converged=converged)
+        return _State(best, memory, direction, stride, state.evaluations + 1, idle)
 
     def running(state: _State) -> Array:
-        return (state.evaluations < budget) & (state.idle < 6) & (state.stride > 1e-12)
+        return (state.evaluations < budget) & ~state.best.converged
 
-    zeros, zero = xp.zeros_like(start), xp.zeros_like(start[0])
-    none = xp.astype(zero, xp.int32)
-    count = 10 if start.shape[0] <= 10**6 else 3
+    zeros = xp.zeros_like(start)
+    zero = xp.sum(zeros)
+    none, count = xp.astype(zero, xp.int32), 10 if start.shape[-1] <= 10**6 else 3
     moves, changes, weights = (
         xp.zeros_like(xp.broadcast_to(like, (count, *like.shape))) for like in (zeros, zeros, zero)
     )
-    blank = Energy(xp.broadcast_to(zero, (density.num_sums,)), zeros)
-    memory = _Memory(moves, changes, weights, none, zero)
-    state = _State(Descent(start, blank, zero), memory, zeros, zero + 1, none, none)
+    blank = Energy(xp.broadcast_to(zero, (*start.shape[:-1], density.num_sums)), zeros)
+    memory = _Memory(moves, changes, weights, zero)
+    state = _State(Descent(start, blank, zero, zero > 0), memory, zeros, zero + 1, none, none)
     return backend.while_loop(running, advance, state).best

@@ -13,7 +13,6 @@ from pp_bounded._sampler.metric import block_mask, given_metric
 from pp_bounded._sampler.options import ADAPTIVE, PAPER_BETA, Options
 from pp_bounded._sampler.scale import Array, Namespace, Scale, as_dense, from_covariance, norm
 
-from .cell import Cell
 from .curvature import choose
 from .faults import Curvature, Faults, Search, code
 from .mode_search import Mode, find_mode, no_mode
@@ -50,7 +49,6 @@ class Placement(NamedTuple):
     step_size: Array | None
     offset: Array
     faults: Faults | None = None
-    cell: Cell | None = None
 
 
 def given(

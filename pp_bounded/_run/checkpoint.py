@@ -36,7 +36,7 @@ _LIBRARIES = {
 }  # fmt: skip
 
 
-def _releases() -> dict[str, str]:
+def releases() -> dict[str, str]:
     found = {}
     for module, name in _LIBRARIES.items():
         if module in sys.modules:
@@ -145,7 +145,7 @@ def opened(folder: PathLike, call: str, fingerprint: Fingerprint) -> Iterator[Ch
         raise NotADirectoryError(f"{path} is a file. Give a folder as checkpoint.")
     wanted = fingerprint.described()
     wanted["settings"] = {"function": call, **wanted["settings"]}
-    wanted["releases"] = _releases()
+    wanted["releases"] = releases()
     path.mkdir(parents=True, exist_ok=True)
     if not (path / _RUN).exists() and any(_is_visible(entry) for entry in path.iterdir()):
         raise FileExistsError(

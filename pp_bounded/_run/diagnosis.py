@@ -1,16 +1,18 @@
 """A run's health, in plain words."""
 
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from pp_bounded._ensemble.causes import MOST_ROUNDING
 from pp_bounded._io.export import groups_of_run
-from pp_bounded._io.groups import Request
+from pp_bounded._io.groups import Groups, Request
 from pp_bounded._io.inference_data import groups_of
-from pp_bounded._mixture.modes import count_modes, unconstrained
+from pp_bounded._mixture.weights import coincide
 from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._sampler import wall
 
@@ -19,6 +21,10 @@ from .mixing import MAX_R_HAT, MIN_ESS, Mixing, mixing_of
 
 _MIN_BFMI = 0.3
 _MAX_WEIGHT_ERROR = 0.02
+
+
+class SamplingWarning(UserWarning):
+    """``sample`` ended with chains that have not mixed, or with another fault that it names."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -124,45 +130,113 @@ def _movement_notes(notes: _Notes, region: xr.Dataset) -> bool:
 
 def _search_notes(notes: _Notes, region: xr.Dataset) -> bool | None:
     search = region["search"].values
-    # Without a fixed wall the centre is only where the chain begins.
-    fixed = region.attrs.get("beta") != "auto" and np.isfinite(region["radius"]).all()
     if (search == Search.GIVEN).all():
         notes.add("Mode search: not run, because the centre was given.")
-    elif (search == Search.NO_MODE).any():
+        return None
+    if searches := region.attrs.get("searches"):
+        # A basin that holds 3/n of the starts is missed by n of them once in twenty times.
         notes.add(
-            "Mode search: it found no finite mode, or only the bottom of a funnel, so sampling "
-            "began from the start with the identity metric."
+            f"Mode search: there were {searches} starts. A mode may have been missed if under "
+            f"{min(3 / searches, 1):.1%} of such starts would lead to it."
         )
-    elif (search == Search.UNFINISHED).any():
-        notes.add(
-            "Mode search: it did not converge, as is usual for a net or a density with kinks. The "
-            "centre is the best point that it reached.",
-            "If the centre matters, optimise the model yourself and pass center."
-            if fixed
-            else None,
-        )
-    else:
-        notes.add("Mode search: it converged.")
-    if (region["curvature"] == Curvature.INDEFINITE).any():
-        notes.add("Curvature: the Hessian is indefinite, so the scales come from its diagonal.")
-    return None if (search == Search.GIVEN).all() else bool((search == Search.CONVERGED).all())
+    # Without a fixed wall the centre is only where the chain begins.
+    if region.attrs.get("beta") != "auto" and np.isfinite(region["radius"]).all():
+        if (search == Search.UNFINISHED).any():
+            notes.add(
+                "Centre: the search did not converge, as is usual for a net or a density with "
+                "kinks. The centre is the best point that it reached.",
+                "If the centre matters, optimise the model yourself and pass center.",
+            )
+        if (region["curvature"] == Curvature.INDEFINITE).any():
+            notes.add("Curvature: the Hessian is indefinite, so the scales come from its diagonal.")
+    return bool((search == Search.CONVERGED).all())
 
 
-def _mixture_notes(notes: _Notes, region: xr.Dataset, count: int) -> None:
-    attrs = region.attrs
+def _faults(region: xr.Dataset) -> Iterator[tuple[str, str]]:
+    """What is wrong whatever R-hat says, each with its remedy."""
+    if sites := region.attrs.get("improper"):
+        yield (
+            f"The posterior is improper in {sites}: the density does not fall, however far the "
+            "chains go that way.",
+            f"Give {sites} a proper prior. No length of run will help.",
+        )
+    elif "rounding" in region and (region["rounding"] > MOST_ROUNDING).any():
+        single = region.attrs["precision"] == "float32"
+        yield (
+            f"The log density is too coarse to sample: in {region.attrs['precision']} it does not "
+            "follow its own gradient, as happens with huge counts or values.",
+            "Use float64. For NumPyro, call numpyro.enable_x64() before anything else; for Pyro, "
+            "call torch.set_default_dtype(torch.float64), and convert the data with .double()."
+            if single
+            else "Centre and scale the data, and check any gradient that you wrote yourself.",
+        )
+    if "weight_error" in region and (error := region["weight_error"].max()) > _MAX_WEIGHT_ERROR:
+        yield (
+            f"The modes' masses are uncertain by {float(error):.2f}.",
+            "Take more draws, for better weights.",
+        )
+    if unexamined := region.attrs.get("unexamined"):
+        yield (
+            f"There are more modes than can be sampled: {unexamined} searches ended in others.",
+            "Break the model's symmetries, or choose the modes with sample_mixture.",
+        )
+    if divergences := int(region["divergences"].sum()):
+        yield (
+            f"{divergences} proposals diverged: they were rejected for a huge or non-finite "
+            "energy. The chains may have missed a narrow part, such as a funnel's neck.",
+            "Raise target_accept_prob, or reparameterise: a hierarchy samples better non-centred.",
+        )
+
+
+def faults_of(region: xr.Dataset) -> list[str]:
+    return [f"{finding} {advice}" for finding, advice in _faults(region)]
+
+
+def _by_parameter(groups: Groups, group: str) -> np.ndarray:
+    """A group's latent sites side by side in the unconstrained space, as (chain, parameter)."""
+    free = groups.get(f"unconstrained_{group}", xr.Dataset())
+    arrays = [(free if name in free else groups[group])[name].values for name in groups["scale"]]
+    return np.concatenate([a.reshape(len(a), -1) for a in arrays], axis=-1)
+
+
+def _are_relabellings(groups: Groups, weights: np.ndarray) -> bool:
+    """Whether the modes weigh alike, and have the same values in another order."""
+    posterior, labels = groups["posterior"], groups["sample_stats"]["mode"].values
+    sites = [posterior[name].values.reshape(*labels.shape, -1) for name in groups["scale"]]
+    draws = [np.concatenate([x[labels == mode] for x in sites], 1) for mode in np.unique(labels)]
+    means = np.array([own.mean(axis=0) for own in draws])
+    room = draws[0].std(axis=0)[np.argsort(means[0])] / 2
+    alike = (np.abs(np.sort(means) - np.sort(means[0])) <= room).all()
+    return bool(alike and len(draws) > 1 and weights.max() < 1.5 * weights.min())
+
+
+def _mixture_notes(notes: _Notes, groups: Groups, modes: list[np.ndarray]) -> None:
+    region, count = groups["region"], len(modes)
+    attrs, weights = region.attrs, np.array([region["chain_weight"][own].sum() for own in modes])
     text = f"Mixture: {count} mode{'s' * (count > 1)}, worth {attrs['effective_modes']:.1f}"
     text += " of equal weight (1/Σw²)."
-    if attrs["merged_modes"]:
-        text += f" {attrs['merged_modes']} more coincided with them."
+    if "weight_error" in region:
+        text += " The weights are the modes' masses."
     if attrs["lost_modes"]:
-        text += f" {attrs['lost_modes']} more failed and were left out."
+        text += f" {attrs['lost_modes']} more failed or were negligible, and were left out."
     lopsided = attrs["mode_weights"] == "evidence" and count > 1 and attrs["effective_modes"] < 1.1
     notes.add(text, 'One mode has all the evidence; for nets use "stacking".' if lopsided else None)
-    if "weight_error" in region:
-        error = float(region["weight_error"].max())
+    centers = _by_parameter(groups, "center")
+    site = _site_at(groups, int(np.argmax(centers.std(0) / _by_parameter(groups, "scale").mean(0))))
+    for number, (chain, *_) in enumerate(modes):
+        own, text = region.isel(chain=chain), f"Mode {number}: weight {weights[number]:.3f}"
+        if "weight_error" in own:
+            text += f" ± {float(own['weight_error']):.3f}"
+        text += f", at {site} = {np.array2string(groups['center'][site].values[chain], precision=3, threshold=6)}"
+        if "r_hat" in own:
+            text += f"; R-hat {float(own['r_hat']):.3f}, ESS {float(own['ess']):.0f}"
+        notes.add(f"{text}.")
+    if "mode" in groups["sample_stats"] and _are_relabellings(groups, weights):
         notes.add(
-            f"Weights: they are the modes' masses, with a standard error of {error:.3f} at most.",
-            "Take more draws, for better weights." if error > _MAX_WEIGHT_ERROR else None,
+            "The modes are relabellings of each other, so they predict alike, and a mean over "
+            "them says little of any one label. To select one, take "
+            'idata.posterior.where(idata.sample_stats["mode"] == 0), or order the labels in the '
+            "model."
         )
     if "overlap" in region and (overlap := float(region["overlap"] @ region["chain_weight"])) > 0:
         notes.add(
@@ -172,26 +246,43 @@ def _mixture_notes(notes: _Notes, region: xr.Dataset, count: int) -> None:
         )
 
 
-def _mode_notes(notes: _Notes, groups: dict[str, xr.Dataset], modes: list[np.ndarray]) -> bool:
+def _site_at(groups: Groups, column: int) -> str:
+    ends = np.cumsum([values[0].size for values in groups["scale"].values()])
+    return str(list(groups["scale"])[np.searchsorted(ends, column, "right")])
+
+
+def _mode_notes(notes: _Notes, groups: Groups, modes: list[np.ndarray]) -> bool:
     region = groups["region"]
     if "effective_modes" in region.attrs:
-        _mixture_notes(notes, region, len(modes))
+        _mixture_notes(notes, groups, modes)
+        return True
+    if "searches" in region.attrs or (region["search"] == Search.NO_MODE).any():
         return True
     if region.sizes["chain"] == 1:
         notes.add("Modes: there is one chain, so other modes would go unnoticed.")
         return True
-    if (region["search"] == Search.NO_MODE).any():
-        return True
-    centers, scales = unconstrained(groups, "center"), unconstrained(groups, "scale")
-    count = count_modes(centers, scales)
-    if count > 1:
+    distinct: list[tuple[np.ndarray, np.ndarray]] = []
+    for mode in zip(_by_parameter(groups, "center"), _by_parameter(groups, "scale"), strict=True):
+        if not any(coincide(*mode, *other) for other in distinct):
+            distinct.append(mode)
+    if len(distinct) > 1:
         notes.add(
-            f"Modes: the chains found {count} different modes, so they are not replicates.",
-            "Use sample_mixture, which weights the modes, or give all the chains one center.",
+            f"Modes: the chains found {len(distinct)} different modes, so they are not replicates.",
+            "Use sample or sample_mixture, which weigh the modes, or give the chains one center.",
         )
     else:
         notes.add("Modes: the chains share their mode.")
-    return count == 1
+    return len(distinct) == 1
+
+
+def _mixing(groups: Groups, modes: list[np.ndarray]) -> Mixing | None:
+    """A mixture keeps only a share of a light mode's draws, so each was judged as it ran."""
+    region = groups["region"]
+    if "r_hat" not in region:
+        return mixing_of(groups, modes)
+    ess, tail_ess = region["ess"].values, region["tail_ess"].values
+    slowest = f"mode {int(region['mode'][np.minimum(ess, tail_ess).argmin()])}"
+    return Mixing(float(region["r_hat"].max()), float(ess.min()), float(tail_ess.min()), slowest)
 
 
 def _mixing_notes(notes: _Notes, mixing: Mixing | None) -> None:
@@ -211,7 +302,7 @@ def _mixing_notes(notes: _Notes, mixing: Mixing | None) -> None:
 
 def _energy_notes(notes: _Notes, stats: xr.Dataset) -> None:
     """Betancourt's (2016) check that fresh velocities carry the chain through all energies."""
-    if "energy" not in stats or stats.sizes["draw"] < 8:
+    if "energy" not in stats or "mode" in stats or stats.sizes["draw"] < 8:
         return
     energy = stats["energy"].values.astype(float)
     jumps, spread = np.mean(np.diff(energy) ** 2, axis=1), energy.var(axis=1)
@@ -266,15 +357,14 @@ def diagnose(run: Any) -> Diagnosis:
     moved = _movement_notes(notes, region)
     converged = _search_notes(notes, region)
     shared = _mode_notes(notes, groups, modes)
-    mixing = mixing_of(groups, modes)
-    _mixing_notes(notes, mixing)
-    _energy_notes(notes, groups["sample_stats"])
-    if divergences := int(region["divergences"].sum()):
-        notes.add(
-            f"Divergences: {divergences} proposals were rejected for a huge or non-finite energy. "
-            "The chain may have missed a narrow part of the posterior, such as a funnel's neck.",
-            "Raise target_accept_prob, or reparameterise: a hierarchy samples better non-centred.",
-        )
+    mixing, faults = _mixing(groups, modes), list(_faults(region))
+    futile = bool(region.attrs.get("improper")) or (region.get("rounding", 0) > MOST_ROUNDING)
+    if not np.any(futile):
+        _mixing_notes(notes, mixing)
+        _energy_notes(notes, groups["sample_stats"])
+    for finding, advice in faults:
+        notes.add(finding, advice)
+    divergences = int(region["divergences"].sum())
     if not region.attrs["exact"]:
         notes.add(
             "Exactness: these settings are biased, even for the restricted posterior.",

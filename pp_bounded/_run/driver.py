@@ -1,102 +1,273 @@
-"""The driver of a chain: it hands over each kept draw, and can be stopped and resumed.
+"""The one driver, behind ``sample`` and ``sample_mixture``: warm up, draw, weigh, and export."""
 
-The hosts' own ``MCMC`` holds about three copies of all the draws, cannot be resumed, and cannot
-share one region among chains.
-"""
-
-from collections.abc import Callable, Iterator
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm.auto import tqdm
 
-from .interrupt import deferred_interrupt
-from .schedule import Schedule
-from .store import Draws, Journal, Record, Saved
+from pp_bounded._ensemble.causes import MOST_ROUNDING
+from pp_bounded._ensemble.chains import Chains, Walk, expecting
+from pp_bounded._host import Host
+from pp_bounded._io import migrations
+from pp_bounded._io.atomic import PathLike
+from pp_bounded._io.inference_data import InferenceData, assemble
+from pp_bounded._memory import check_fits
+from pp_bounded._mixture.cells import Cell
+from pp_bounded._mixture.search import Gaussian
+from pp_bounded._placement.placement import Fit, Placement
+from pp_bounded._placement.region import Region
+from pp_bounded._progress import heartbeat, late_bars
+from pp_bounded._sampler.correction import Point
+from pp_bounded._sampler.low_rank import LowRank
+from pp_bounded._sampler.scale import Scale
+from pp_bounded._sampler.state import FIELDS
+from pp_bounded._sampler.transition import Dynamics, Pace
 
-Steps = Callable[[int, Any], Iterator[tuple[int, Any]]]
-"""Goes on from a state that has made so many steps, and now and then yields both anew."""
+from .call import Call
+from .checkpoint import RESULT, Checkpoint, opened, releases
+from .diagnosis import SamplingWarning, faults_of
+from .fingerprint import Fingerprint
+from .jobs import Workers, checked_executor
+from .modes import Modes, Place, State
+from .result import Mixture, Stratum, rows_of
+from .store import Draws, Journal, deferred_interrupt
 
+TURN = threading.RLock()
+"""Held for a whole call. The hosts keep their handlers, and torch its generator, for all threads."""
 
-class Codec(NamedTuple):
-    """How an array library's states are stored.
-
-    ``snapshot`` gives a state's arrays by path, and a header. ``restored`` takes a state of the
-    same form and what was saved. ``ready`` waits until a state has been computed.
-    """
-
-    snapshot: Callable[[Any], tuple[dict[str, Any], dict[str, Any]]]
-    restored: Callable[[Any, Saved], Any]
-    ready: Callable[[Any], Any] = lambda state: state
-
-
-class Chain(NamedTuple):
-    """A first state, and how to go on from it.
-
-    ``advance`` makes some transitions, and may use up the state that it is given. ``describe``
-    gives the progress bar its text.
-    """
-
-    state: Any
-    advance: Callable[[Any, int], Any]
-    describe: Callable[[Any], str]
-    codec: Codec
-
-
-def last_state(
-    codec: Codec,
-    steps: Steps,
-    state: Any,
-    length: int,
-    journal_for: Callable[[Any], Journal] | None,
-) -> Any:
-    """Take all the steps. With a journal, go on from its state and save to it, also on Ctrl-C."""
-    if journal_for is None:
-        for _, reached in steps(0, state):
-            state = reached
-        return state
-    done, journal = 0, journal_for(codec.snapshot(state)[0])
-    if saved := journal.saved:
-        done, state = saved.done, codec.restored(state, saved)
-    with deferred_interrupt() as pressed:
-        for count, reached in steps(done, state):
-            # Or the loop would run far ahead of the device, and of the clock.
-            state = codec.ready(reached)
-            stop = pressed.is_set()
-            if stop or journal.due or count == length:
-                arrays, header = codec.snapshot(state)
-                journal.save(count, arrays, **header)
-            if stop:
-                break
-    return state
+_SAVED = (State, Place, Gaussian, Placement, Region, Fit, Scale, LowRank, Chains, Pace, Point)
+_BLOCK_VALUES = 2**22
 
 
-def run_chain(
-    chain: Chain,
-    schedule: Schedule,
-    draws: Draws,
-    number: int,
-    keep: Callable[[int, Any], Record],
-    bar: Any,
-    notes: np.ndarray | None = None,
-) -> Any:
-    """Store what ``keep`` makes of each kept draw's number and state, and return the last state.
+class _Job(NamedTuple):
+    """Some more draws of one mode's chains."""
 
-    ``notes`` is an array that ``keep`` fills in, which is saved and restored with the state.
-    """
+    chains: Chains
+    dynamics: Dynamics
+    cell: Cell | None
+    generator: np.random.Generator
+    count: int
+    thinning: int
 
-    def steps(done: int, both: Any) -> Iterator[tuple[int, Any]]:
-        state, earlier = both
-        if done and notes is not None:
-            notes[...] = earlier
-        bar.update(done)
-        for count, draw in schedule.blocks(done):
-            state, done = chain.advance(state, count), done + count
-            if not bar.disable:
-                bar.set_postfix_str(chain.describe(state), refresh=False)
-                bar.update(count)
-            if draw is not None:
-                draws.put(number, draw, keep(draw, state))
-            yield done, (state, notes)
 
-    journal_for = draws.journal if draws.checkpoint else None
-    return last_state(chain.codec, steps, (chain.state, notes), schedule.length, journal_for)[0]
+def _check_same(host: Host, multiple: int, positions: np.ndarray, potential: np.ndarray) -> bool:
+    found = host.batched(multiple).at(positions)[0]
+    return bool(np.allclose(found, potential, rtol=1e-4, atol=1e-2))
+
+
+def _drawn(shared: tuple[Host, int, Any], job: _Job) -> tuple[Chains, np.ndarray, np.ndarray]:
+    (host, multiple, tick), chains = shared, job.chains
+    with host.setting(), np.errstate(all="ignore"):
+        exact = job.dynamics.correction.sees_all_data and chains.rounding < MOST_ROUNDING
+        if exact and not _check_same(host, multiple, chains.positions, chains.point.terms.sum(1)):
+            raise ValueError(
+                "The model does not give the densities that it gave for these chains before. If "
+                "it runs on a worker, pass as arguments whatever it reads that has changed since "
+                "its module was imported. If it has a checkpoint, give another folder."
+            )
+        walk = Walk(host.batched(multiple), job.dynamics, job.generator, job.cell, tick or int)
+        chains, block = walk(chains, job.count, job.thinning)
+        return chains, *rows_of(chains, block, host.density.temperature)
+
+
+class _Run:
+    """A call's modes and their draws."""
+
+    def __init__(self, call: Call, folder: Checkpoint | None, bar: tqdm) -> None:
+        self.call, self.folder, self.bar = call, folder, bar
+        self.journal = Journal(folder, _SAVED) if folder else None
+        with heartbeat("Looking for modes", shown=not bar.disable):
+            self.modes = Modes(call, self.journal and self.journal.read(), bar.update)
+        self.strata: dict[int, Stratum] = {}
+
+    def _stratum(self, number: int) -> Stratum:
+        place, density = self.modes.state.sites[number], self.modes.density
+        path = self.folder and self.folder.folder / f"mode-{number + 1}.draws"
+        if path and not path.exists():
+            place.mark, place.sums = (0, 0), None
+        draws = Draws((density.width, density.size + len(FIELDS)), density.dtype, path, place.mark)
+        return Stratum(number, place, draws, self.call.goal.num_samples)
+
+    def _inherit(self) -> None:
+        """Put the draws of an earlier release's chains first, in the modes where they lie."""
+        assert self.folder is not None
+        host, num_chains = self.call.host, self.call.goal.num_chains
+        for chain, draws, stats in migrations.earlier_chains(self.folder.folder, self.folder.read):
+            latent = {name: draws[name][None] for name in host.density.slices}
+            free = latent | (dict(host.unconstrain(latent)) if host.constrained else {})
+            positions = np.hstack([free[n].reshape(free[n].shape[1], -1) for n in latent])
+            energy = stats["potential_energy"][-8:] / host.density.temperature
+            if self.call.options.exact and not _check_same(
+                host, num_chains, positions[-8:], energy
+            ):
+                raise ValueError(f"The checkpoint {self.folder.folder} is of another model.")
+
+            far = {n: np.median(s.place.gaussian.distance(positions)) for n, s in self.strata.items()}
+            stratum = self.strata[min(far, key=far.__getitem__)]
+            rows = np.column_stack(
+                [positions, *(stats.get(n, 0 * stats["distance"]) for n in FIELDS)]
+            )
+            stratum.draws.earlier[chain] = rows
+            stratum.length = max(stratum.length, len(rows))
+        if any(stratum.draws.earlier for stratum in self.strata.values()):
+            warnings.warn(
+                f"An earlier release began the checkpoint {self.folder.folder}. Its draws are "
+                "kept, and the chains go on under this release's sampler.",
+                stacklevel=2,
+            )
+
+    def _job(self, stratum: Stratum) -> _Job | None:
+        """The next block is as long as can be, since chains wait for each other at its end."""
+        number, chains, draws = stratum.number, stratum.chains, stratum.draws
+        needed = draws.needed(self.call.goal.num_chains, stratum.length)
+        if needed <= draws.made:
+            return None
+        draws.reserve(needed)
+        width, thinning = self.modes.density.width, self.call.goal.thinning or chains.thinning
+        most = min(
+            _BLOCK_VALUES // chains.point.offset.size,
+            max(512 * width / chains.turns / thinning, 16),
+        )
+        count, cell = int(min(needed - draws.made, max(most, 1))), self.modes.cell(number)
+        chains = expecting(chains, self.modes.density, (needed - draws.made) * thinning)
+        generator = self.modes.generator(number, 7, draws.made)
+        return _Job(chains, self.modes.dynamics(number), cell, generator, count, thinning)
+
+    def _filled(self, workers: Workers, *, remote: bool) -> Iterator[None]:
+        """Draw until each mode has its length."""
+        width, num_chains = self.modes.density.width, self.call.goal.num_chains
+        self.bar.total = self.bar.n + width * sum(
+            max(one.draws.needed(num_chains, one.length) - one.draws.made, 0)
+            * (self.call.goal.thinning or one.chains.thinning)
+            for one in self.strata.values()
+        )
+        while jobs := {n: job for n, one in self.strata.items() if (job := self._job(one))}:
+            for number, (chains, rows, sums) in workers.run(_drawn, jobs):
+                place, draws = self.strata[number].place, self.strata[number].draws
+                draws.append(rows)
+                place.chains, place.mark = chains, draws.mark
+                place.sums = sums if place.sums is None else place.sums + sums
+                self.bar.update(remote * width * jobs[number].count * jobs[number].thinning)
+                yield
+
+    def _drop_exploded(self) -> None:
+        for number, stratum in list(self.strata.items()):
+            if (share := stratum.mean("diverging").mean()) > 0.5 and self.call.wanted.listed:
+                error = FloatingPointError(
+                    f"Its chain blew up: {share:.0%} of the proposals diverged. Lower the step size."
+                )
+                self.modes.give_up(stratum.place.members, error, last=len(self.strata) == 1)
+                del self.strata[number]
+
+    def steps(self, executor: Executor | None) -> Iterator[Mixture | None]:
+        """Yields None wherever the state can be saved, and in the end the result."""
+        (host, _, goal, *_), bar = self.call, self.bar
+        yield
+        yield from self.modes.warm_up()
+        self.strata = {number: self._stratum(number) for number in self.modes.state.modes}
+        if self.folder:
+            self._inherit()
+        bar.set_description("sampling", refresh=False)
+        shared = host, goal.num_chains, bar.update if executor is None else None
+        with Workers(executor, shared) as workers:
+            while True:
+                yield from self._filled(workers, remote=executor is not None)
+                self._drop_exploded()
+                with heartbeat("Weighing the modes", shown=not bar.disable):
+                    mixture = Mixture.of(self.modes, list(self.strata.values()))
+                self.strata = {stratum.number: stratum for stratum in mixture.strata}
+                if mixing := mixture.mixing:
+                    bar.set_postfix_str(f"R-hat={mixing.r_hat:.3f}, ESS={mixing.least:.0f}")
+                if not self._lengthened(mixture):
+                    yield mixture
+                    return
+
+    def _lengthened(self, mixture: Mixture) -> bool:
+        goal, lengths = self.call.goal, {}
+        for stratum, weight in zip(mixture.strata, mixture.weights, strict=True):
+            futile = stratum.chains.rounding > MOST_ROUNDING or stratum.chains.runaway.any()
+            if not (futile or goal.met_by(stratum.mixing, weight)):
+                lengths[stratum.number] = goal.longer(stratum.length, stratum.mixing, weight)
+        lengths = {n: length for n, length in lengths.items() if length > self.strata[n].length}
+        try:
+            _check_room(self.call, sum(lengths.values()), None)
+        except MemoryError:
+            return False
+        for number, length in lengths.items():
+            self.strata[number] = replace(self.strata[number], length=length)
+        return bool(lengths)
+
+    def finished(self, executor: Executor | None) -> Mixture:
+        """With a checkpoint, the state is saved now and then, at the end, and on Ctrl-C."""
+        if self.journal is None:
+            return next(filter(None, self.steps(executor)))
+        with deferred_interrupt() as pressed:
+            for mixture in self.steps(executor):
+                if mixture or pressed.is_set() or self.journal.due:
+                    self.journal.save(self.modes.state)
+                if pressed.is_set():
+                    break
+        assert mixture is not None
+        return mixture
+
+
+def _check_room(call: Call, length: int, folder: Checkpoint | None) -> None:
+    """Twice the result's size, because it is made from the stored rows."""
+    count = length * call.goal.num_chains
+    size = 2 * count * (call.host.density.stored_bytes() + call.request.derived_bytes(call.host))
+    if folder:
+        folder.check_room(size, f"Keeping {count:,} draws")
+    elif call.wanted.listed:
+        remedy = "Raise thinning, or keep fewer draws. With checkpoint=FOLDER, they go to the disk."
+        check_fits(size, f"Keeping {count:,} draws", remedy)
+    else:
+        check_fits(size, f"Keeping {count:,} draws", "Lower num_samples and max_samples.")
+
+
+def _fingerprint(call: Call, given: Mapping[str, Any]) -> Fingerprint:
+    """The lengths of ``sample`` are left out, so that its checkpoint can be taken further."""
+    host, options, goal, wanted, request, _ = call
+    traced = f"the model, as read under {', '.join(map(' '.join, releases().items()))}"
+    settings = {**given, **vars(options), "num_warmup": goal.num_warmup, traced: [host.program()]}
+    output = {}
+    if wanted.listed:
+        output = request.output | {"mode_weights": wanted.weighting, "held_out": given["held_out"]}
+        del settings["held_out"]
+    return Fingerprint(host.identity(**settings), {"the model": host.probe()}, output)
+
+
+def run(
+    call: Call, *, executor: Any, checkpoint: PathLike | None, progress_bar: bool, **given: Any
+) -> InferenceData:
+    """``given`` has the user's other arguments, to identify the call."""
+    host, _, goal, wanted, request, _ = call
+    executor, folder = checked_executor(executor), None
+    request.check(host.density.structure, host.density.slices)
+    with ExitStack() as exits, late_bars(shown=progress_bar), np.errstate(all="ignore"):
+        exits.enter_context(host.setting())
+        if checkpoint is not None:
+            name = "sample_mixture" if wanted.listed else "sample"
+            folder = exits.enter_context(opened(checkpoint, name, _fingerprint(call, given)))
+        # A mixture's result stays in its checkpoint, so that it may outgrow memory.
+        kept = folder if wanted.listed else None
+        if kept and kept.has(RESULT):
+            return assemble(kept.read(RESULT).groups)
+        _check_room(call, goal.num_samples * (wanted.searches if wanted.listed else 1), kept)
+        with tqdm(desc="warm-up", unit=" transitions", disable=not progress_bar) as bar:
+            mixture = _Run(call, folder, bar).finished(executor)
+        if kept:
+            mixture.write(kept)
+            groups = kept.read(RESULT).groups
+            kept.remove("*.draws")
+        else:
+            groups = mixture.groups(slice(0, mixture.length))
+    if faults := [*mixture.shortfalls(), *faults_of(groups["region"])]:
+        text = " ".join([*faults, "pp_bounded.diagnose says what to change."])
+        warnings.warn(text, SamplingWarning, stacklevel=3)
+    return assemble(groups)

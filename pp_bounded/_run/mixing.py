@@ -1,7 +1,7 @@
 """Whether chains have mixed, by the standard of Vehtari et al. (2021)."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -22,6 +22,13 @@ class Mixing(NamedTuple):
     tail_ess: float
     site: str
 
+    @classmethod
+    def worst(cls, modes: Sequence["Mixing | None"]) -> "Mixing | None":
+        if len(found := [one for one in modes if one is not None]) < len(modes):
+            return None
+        r_hat, ess, tail_ess, _ = zip(*found, strict=True)
+        return cls(max(r_hat), min(ess), min(tail_ess), min(found, key=lambda one: one.least).site)
+
     @property
     def least(self) -> float:
         return min(self.ess, self.tail_ess)
@@ -31,38 +38,48 @@ class Mixing(NamedTuple):
         return self.r_hat < MAX_R_HAT and self.least >= MIN_ESS
 
 
-def _watched(lp: np.ndarray, draws: Mapping[str, np.ndarray]) -> tuple[list[str], np.ndarray]:
-    """The log density and the sites as (chain, draw, quantity), with each quantity's site.
+def watched(slices: Mapping[str, slice], num_draws: int) -> tuple[list[str], list[int]]:
+    """The parameters to judge, of large sites a selection, after the name of each one's site.
 
-    Of large sites there is a selection.
+    The first name is that of the log density. They are judged in the unconstrained space, where
+    none is constant, as the diagonal of a correlation matrix is.
     """
-    share = max(min(_WATCHED_VALUES // lp.size, 2000) // max(len(draws), 1), 1)
-    sites, parts = ["the log density"], [lp[..., None]]
-    for name in sorted(draws):
-        values = draws[name].reshape(*lp.shape, -1)
-        parts.append(values[..., :: -(-max(values.shape[-1], 1) // share)])
-        sites += [repr(name)] * parts[-1].shape[-1]
-    values = np.concatenate(parts, axis=-1)
-    # A Cholesky factor's fixed entries have no R-hat.
-    varying = np.flatnonzero(np.ptp(values, axis=(0, 1)) > 0)
-    return [sites[column] for column in varying], values[..., varying]
+    share = max(min(_WATCHED_VALUES // num_draws, 2000) // max(len(slices), 1), 1)
+    names, columns = ["the log density"], []
+    for name, part in slices.items():
+        columns += (
+            some := range(part.start, part.stop, -(-max(part.stop - part.start, 1) // share))
+        )
+        names += [repr(name)] * len(some)
+    return names, columns
 
 
-def mixing_of_draws(
-    lp: np.ndarray, draws: Mapping[str, np.ndarray], modes: Sequence[Any] = (slice(None),)
-) -> Mixing | None:
-    """``modes`` lists the chains of each mode. None if there are too few distinct draws."""
-    sites, values = _watched(lp, draws)
-    if not sites or values.shape[1] < 8:
+def mixing_of_columns(names: Sequence[str], values: np.ndarray) -> Mixing | None:
+    """Of (chain, draw, quantity). None if there are too few distinct draws."""
+    # A flat density is constant too.
+    first = int(not np.ptp(values[..., 0]) > 0)
+    if values.shape[1] < 8 or not np.ptp(values, axis=(0, 1)).any():
         return None
-    r_hat, ess, tail = np.stack([diagnostics(values[chains]) for chains in modes], axis=1)
-    slowest = sites[np.minimum(ess, tail).min(axis=0).argmin()]
+    r_hat, ess, tail = diagnostics(values[..., first:])
+    slowest = names[first + np.minimum(ess, tail).argmin()]
     return Mixing(float(r_hat.max()), float(ess.min()), float(tail.min()), slowest)
 
 
 def mixing_of(groups: Mapping[str, xr.Dataset], modes: Sequence[np.ndarray]) -> Mixing | None:
+    """``modes`` lists the chains of each mode."""
     lp, posterior = groups["sample_stats"]["lp"], groups.get("posterior", xr.Dataset())
-    tuned = posterior.attrs.get("fine_tuned")
-    drawn = posterior.sizes.get("draw") == lp.sizes["draw"] and not tuned
-    draws = {str(n): posterior[n].values for n in groups["scale"] if drawn and n in posterior}
-    return mixing_of_draws(lp.values, draws, modes)
+    free = {**posterior.data_vars, **groups.get("unconstrained_posterior", xr.Dataset()).data_vars}
+    drawn = posterior.sizes.get("draw") == lp.sizes["draw"] and not posterior.attrs.get(
+        "fine_tuned"
+    )
+    sites = {
+        str(n): free[n].values.reshape(*lp.shape, -1)
+        for n in groups["scale"]
+        if drawn and n in free
+    }
+    names, parts = ["the log density"], [lp.values[..., None]]
+    for name, values in sites.items():
+        own, columns = watched({name: slice(0, values.shape[-1])}, lp.size * len(sites))
+        names, parts = names + own[1:], [*parts, values[..., columns]]
+    values = np.concatenate(parts, axis=-1)
+    return Mixing.worst([mixing_of_columns(names, values[chains]) for chains in modes])

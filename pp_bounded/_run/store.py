@@ -1,214 +1,166 @@
-"""Where kept draws go while their chains run: into memory, or to a checkpoint as they come."""
+"""Where a run's draws go as they come, which is memory or a checkpoint, and its saved state."""
 
+import dataclasses
 import os
+import signal
+import threading
 import time
-import warnings
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from pp_bounded._io.atomic import DamagedFile
 
-from .checkpoint import REDO, Checkpoint
-
-Record = dict[str, dict[str, Any]]
-"""Section → name → array: one draw, or many along leading axes."""
+from .checkpoint import Checkpoint
 
 SAVE_SECONDS = 30.0
-"""The time between a chain's checkpoints, unless writing them would take over ``SAVE_SHARE``."""
+"""The time between a run's checkpoints, unless writing them would take over ``SAVE_SHARE``."""
 
 SAVE_SHARE = 0.05
 
-CHAIN_FILES = ("chain-*.nc", "chain-*.draws")
+STATE = "state.nc"
 
 _BUFFER_BYTES = 2**20
 
 
-def joined(records: Sequence[Record], axis: int) -> Record:
-    return {
-        section: {name: np.concatenate([r[section][name] for r in records], axis) for name in part}
-        for section, part in records[0].items()
-    }
+class Draws:
+    """One mode's draws, as rows of ``length`` numbers for each of ``width`` chains in lockstep.
 
-
-class DrawFile:
-    """Draws as records of one size, which only grow at the end.
-
-    The file vouches for nothing. A ``mark``, stored elsewhere and later, says how many records
-    count and what their checksum is.
+    A chain of the result is several of those end to end, after any ``earlier`` draws of its own.
+    A file vouches for nothing: a ``mark``, stored elsewhere and later, says how many rows count
+    and what their checksum is.
     """
 
-    def __init__(self, path: Path, mark: Mapping[str, Any] | None = None) -> None:
-        self._path, self._buffer = path, bytearray()
-        self._fields: list[Any] = mark["fields"] if mark else []
-        self._size: int = mark["size"] if mark else 0
-        self._crc: int = mark["crc32"] if mark else 0
+    def __init__(
+        self, shape: tuple[int, int], dtype: np.dtype, path: Path | None, mark: Sequence[int]
+    ) -> None:
+        self._shape, self._dtype, self._path = shape, dtype.newbyteorder("<"), path
+        self._rows = np.empty((0, *shape), dtype)
+        self.made, self._crc = mark
+        self.earlier: dict[int, np.ndarray] = {}
+        if path is None:
+            return
+        size, crc = self.made * shape[0] * shape[1] * dtype.itemsize, 0
         with path.open("a+b") as file:
             file.seek(0)
-            crc = 0
-            for start in range(0, self._size, _BUFFER_BYTES):
-                crc = zlib.crc32(file.read(min(_BUFFER_BYTES, self._size - start)), crc)
-            if crc != self._crc or file.tell() != self._size:
-                raise DamagedFile(f"{path} is damaged: its checksum does not match. {REDO}")
-            file.truncate(self._size)
+            for start in range(0, size, _BUFFER_BYTES):
+                crc = zlib.crc32(file.read(min(_BUFFER_BYTES, size - start)), crc)
+            if crc != self._crc or file.tell() != size:
+                raise DamagedFile(
+                    f"{path} is damaged: its checksum does not match. Delete it to have those "
+                    "draws made again."
+                )
+            file.truncate(size)
 
-    def append(self, record: Record) -> None:
-        if not self._fields:
-            self._fields = [
-                [section, name, _stored_type(np.asarray(value).dtype), list(np.shape(value))]
-                for section, part in record.items()
-                for name, value in part.items()
-            ]
-        for section, name, dtype, _ in self._fields:
-            self._buffer += np.asarray(np.asarray(record[section][name]), dtype).tobytes()
-        if len(self._buffer) >= _BUFFER_BYTES:
-            self._flush(sync=False)
+    def reserve(self, count: int) -> None:
+        """Make room for so many rows in all."""
+        if self._path is None and count > len(self._rows):
+            rows, self._rows = self._rows, np.empty((count, *self._shape), self._rows.dtype)
+            self._rows[: self.made] = rows[: self.made]
 
-    def mark(self) -> dict[str, Any]:
-        """Put every record on the disk, and describe the file as it then is."""
-        self._flush(sync=True)
-        return {"fields": self._fields, "size": self._size, "crc32": self._crc}
+    def append(self, rows: np.ndarray) -> None:
+        if self._path is None:
+            self._rows[self.made : self.made + len(rows)] = rows
+        else:
+            with self._path.open("ab") as file:
+                file.write(written := rows.astype(self._dtype).tobytes())
+                file.flush()
+                os.fsync(file.fileno())
+            self._crc = zlib.crc32(written, self._crc)
+        self.made += len(rows)
 
     @property
-    def layout(self) -> np.dtype:
-        return np.dtype([("", dtype, tuple(shape)) for *_, dtype, shape in self._fields])
+    def mark(self) -> tuple[int, int]:
+        return self.made, self._crc
 
-    def read(self, draws: slice) -> Record:
-        layout, record = self.layout, dict[str, dict[str, Any]]()
-        count, offset = draws.stop - draws.start, draws.start * layout.itemsize
-        rows = np.fromfile(self._path, layout, count, offset=offset)
-        for column, (section, name, *_) in zip(layout.names or (), self._fields, strict=True):
-            record.setdefault(section, {})[name] = rows[column]
-        return record
+    def needed(self, num_chains: int, length: int) -> int:
+        """The rows that give each of so many chains this length."""
+        lacking = length - min(len(self.earlier.get(chain, ())) for chain in range(num_chains))
+        return max(-(-lacking * num_chains // self._shape[0]), 1)
 
-    def _flush(self, *, sync: bool) -> None:
-        with self._path.open("r+b") as file:
-            file.seek(self._size)
-            file.write(self._buffer)
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
-        self._size, self._crc = self._size + len(self._buffer), zlib.crc32(self._buffer, self._crc)
-        self._buffer = bytearray()
-
-
-def _stored_type(dtype: np.dtype) -> str:
-    """With its byte order. NumPy alone does not know bfloat16, which float32 holds exactly."""
-    return (dtype if dtype.kind in "biufc" else np.dtype("f4")).str
-
-
-class Saved(NamedTuple):
-    """A chain as it was after ``done`` transitions."""
-
-    done: int
-    arrays: dict[str, np.ndarray]
-    header: dict[str, Any]
-
-
-def _from_format_1(saved: Saved, like: Mapping[str, Any]) -> Saved:
-    """That format's sampler named two parts of its state otherwise, and lacked some.
-
-    Those begin as in a new chain, but for the ``energy``.
-    """
-
-    def renamed(path: str) -> str:
-        new = path.replace(".pace.", ".adapt_state.").replace(".tally.", ".averages.")
-        return new if new in like else path
-
-    arrays = {renamed(path): array for path, array in saved.arrays.items()}
-    for path, array in saved.arrays.items():
-        if (energy := path.replace(".potential_energy", ".energy")) in like:
-            arrays.setdefault(energy, array)
-    if any(".pace." in path for path in saved.arrays):
-        added = (".memory.", ".repeats", ".window.rows.", ".metric.axes", ".metric.lengths")
-        arrays |= {p: np.asarray(a) for p, a in like.items() if any(part in p for part in added)}
-    weak = [renamed(path) for path in saved.header.get("weak", ())]
-    return Saved(saved.done, arrays, saved.header | {"weak": weak})
+    def read(
+        self, num_chains: int, length: int, chain: int, places: np.ndarray, columns: Any = np.s_[:]
+    ) -> np.ndarray:
+        """These ``places`` of one chain, when there are so many of this length."""
+        rows = self._rows
+        if self._path is not None:
+            rows = np.memmap(self._path, self._dtype, "r", shape=(self.made, *self._shape))
+        earlier = self.earlier.get(chain, self._rows[:0, 0])
+        old, first = places < len(earlier), chain * self._shape[0] // num_chains
+        lane, row = np.divmod(np.maximum(places - len(earlier), 0), self.needed(num_chains, length))
+        columns = np.arange(self._shape[1])[columns]
+        found = np.asarray(rows[row[:, None], first + lane[:, None], columns])
+        found[old] = earlier[places[old, None], columns]
+        return found
 
 
 class Journal:
-    """One chain's checkpoints. The draws reach the disk before the state that counts them."""
+    """Saves a nest of arrays, lists and the named tuples or dataclasses of these ``kinds``."""
 
-    def __init__(self, checkpoint: Checkpoint, chain: int, like: Mapping[str, Any]) -> None:
-        """``like`` has the names and shapes of the arrays that this chain is going to save."""
-        self._checkpoint, self._name = checkpoint, f"chain-{chain}.nc"
-        path = checkpoint.folder / f"chain-{chain}.draws"
-        self.saved = self._read(path, like)
-        self.draws = DrawFile(path, self.saved.header["draws"] if self.saved else None)
+    def __init__(self, checkpoint: Checkpoint, kinds: Iterable[type]) -> None:
+        self._checkpoint, self._kinds = checkpoint, {kind.__name__: kind for kind in kinds}
         self._next = time.monotonic() + SAVE_SECONDS
 
     @property
     def due(self) -> bool:
         return time.monotonic() >= self._next
 
-    def save(self, done: int, arrays: Mapping[str, Any], **header: Any) -> None:
-        began = time.monotonic()
-        mark = self.draws.mark()
-        self._checkpoint.write_arrays(
-            self._name, {"state": arrays}, done=done, draws=mark, **header
-        )
+    def save(self, state: Any) -> None:
+        began, arrays = time.monotonic(), dict[str, np.ndarray]()
+        self._checkpoint.write_arrays(STATE, {"state": arrays}, nest=_described(state, arrays))
         now = time.monotonic()
         self._next = now + max(SAVE_SECONDS, (now - began) * (1 / SAVE_SHARE - 1))
 
-    def _read(self, draws: Path, like: Mapping[str, Any]) -> Saved | None:
-        state = self._checkpoint.folder / self._name
-        if not (state.exists() and draws.exists()):
-            state.unlink(missing_ok=True)
+    def read(self) -> Any:
+        if not self._checkpoint.has(STATE):
             return None
-        arrays, header = self._checkpoint.read_arrays(self._name)
-        saved = _from_format_1(Saved(header["done"], arrays["state"], header), like)
-        found, wanted = ({k: np.shape(v) for k, v in a.items()} for a in (saved.arrays, like))
-        if found == wanted:
-            return saved
-        for path in (draws, state):
-            path.replace(path.with_name(f"earlier-{path.name}"))
-        warnings.warn(
-            f"{state} holds the state of another release's sampler, so this one chain begins "
-            f"again. Its files are kept as earlier-{state.stem}.*; all other work stands.",
-            stacklevel=2,
-        )
-        return None
+        arrays, header = self._checkpoint.read_arrays(STATE)
+        return self._restored(header["nest"], arrays["state"])
+
+    def _restored(self, nest: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+        if isinstance(nest, list):
+            return [self._restored(part, arrays) for part in nest]
+        if not isinstance(nest, dict):
+            return nest
+        if "array" in nest:
+            return arrays[nest["array"]][()]
+        fields = {name: self._restored(part, arrays) for name, part in nest["fields"].items()}
+        return self._kinds[nest["kind"]](**fields)
 
 
-class Draws:
-    """The draws of a few chains, laid out (chain, draw, …), in memory or else in a checkpoint."""
+def _described(nest: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """As JSON, with the arrays put aside."""
+    if isinstance(nest, np.ndarray | np.generic | float):
+        arrays[name := str(len(arrays))] = np.asarray(nest)
+        return {"array": name}
+    if dataclasses.is_dataclass(nest) or hasattr(nest, "_asdict"):
+        fields = nest._asdict() if isinstance(nest, tuple) else vars(nest)  # type: ignore[attr-defined]
+        described = {name: _described(part, arrays) for name, part in fields.items()}
+        return {"kind": type(nest).__name__, "fields": described}
+    return [_described(part, arrays) for part in nest] if isinstance(nest, list | tuple) else nest
 
-    def __init__(self, shape: tuple[int, int], checkpoint: Checkpoint | None) -> None:
-        self.shape, self.checkpoint = shape, checkpoint
-        self._arrays: Record = {}
-        self._files: list[DrawFile] = []
 
-    def journal(self, like: Mapping[str, Any]) -> Journal:
-        """Begin, or go on with, the next chain of a checkpoint."""
-        assert self.checkpoint is not None
-        journal = Journal(self.checkpoint, len(self._files), like)
-        self._files.append(journal.draws)
-        return journal
+@contextmanager
+def deferred_interrupt() -> Iterator[threading.Event]:
+    """An event that Ctrl-C sets; the interrupt is raised on leaving. A second one is not held."""
+    pressed = threading.Event()
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield pressed
+        return
 
-    def put(self, chain: int, draw: int, record: Record) -> None:
-        if self.checkpoint:
-            self._files[chain].append(record)
-            return
-        for section, part in record.items():
-            arrays = self._arrays.setdefault(section, {})
-            for name, value in part.items():
-                if name not in arrays:
-                    arrays[name] = np.empty(self.shape + value.shape, value.dtype)
-                arrays[name][chain, draw] = value
+    def hold(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pressed.set()
 
-    @property
-    def bytes_per_draw(self) -> int:
-        """Of one chain in a checkpoint."""
-        return self._files[0].layout.itemsize
-
-    def read(self, draws: slice) -> Record:
-        if not self.checkpoint:
-            return {s: {k: v[:, draws] for k, v in p.items()} for s, p in self._arrays.items()}
-        chains = [file.read(draws) for file in self._files]
-        return {
-            section: {name: np.stack([chain[section][name] for chain in chains]) for name in part}
-            for section, part in chains[0].items()
-        }
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if pressed.is_set():
+        raise KeyboardInterrupt

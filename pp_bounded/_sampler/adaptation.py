@@ -4,9 +4,7 @@ import math
 from typing import NamedTuple
 
 from .scale import Array, Namespace, Scale, dot, eigh, norm
-
-MAX_STEPS = 256
-"""The most steps that ``num_steps="auto"`` takes per Metropolis test."""
+from .transition import MAX_STEPS
 
 WINDOW_ENDS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 17, 32)
 """When the metric's windows end, in fortieths of the warm-up. The first one's draws are dropped,

@@ -7,6 +7,7 @@ from pp_bounded._placement.region import Region
 
 from . import flight, harmonic
 from .backend import Backend, Noise
+from .correction import Point
 from .flight import MAX_BOUNCES, Leg, Particle
 from .harmonic import Step
 from .scale import Array, Namespace, Scale
@@ -20,7 +21,7 @@ class Flown(NamedTuple):
     added: Array | float = 0
 
 
-def _as_it_is(xp: Namespace, start: Particle, end: Particle) -> Particle:
+def _as_it_is(xp: Namespace, start: Point, end: Particle) -> Particle:
     return end
 
 
@@ -28,15 +29,16 @@ class Boundary(NamedTuple):
     """``fly`` makes one step's flight; ``finish`` sees a whole trajectory's start and end."""
 
     fly: Callable[[Backend, Region, Scale, Particle, Step, Noise], Flown]
-    finish: Callable[[Namespace, Particle, Particle], Particle] = _as_it_is
+    finish: Callable[[Namespace, Point, Particle], Particle] = _as_it_is
 
 
 def _free(_: Backend, region: Region, metric: Scale, at: Particle, step: Step, __: Noise) -> Flown:
     return Flown(flight.fly_freely(at, step.flight, region.shape, metric), at.velocity)
 
 
-def _end_inside(xp: Namespace, start: Particle, end: Particle) -> Particle:
-    slack = start.slack - xp.sum((end.offset - start.offset) * (end.offset + start.offset))
+def _end_inside(xp: Namespace, start: Point, end: Particle) -> Particle:
+    moved = xp.sum((end.offset - start.offset) * (end.offset + start.offset))
+    slack = xp.clip(start.slack, min=0) - moved
     return end._replace(slack=slack, contacts=xp.astype(slack < 0, end.contacts.dtype))
 
 

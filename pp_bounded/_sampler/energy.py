@@ -28,12 +28,12 @@ def work(xp: Namespace, velocity: Array, slope: Array, time: Array) -> Array:
     return -time * xp.sum(slope * (velocity + 0.5 * time * slope))
 
 
-def refresh(xp: Namespace, velocity: Array, noise: Array, num_steps: Array) -> Array:
+def refresh(xp: Namespace, velocity: Array, noise: Array, num_steps: Array | int) -> Array:
     """The velocity, partly renewed between two steps.
 
     About 1/e of it survives a trajectory, which damps resonances and leaves the motion ballistic.
     """
-    kept = xp.exp(-1 / xp.astype(num_steps, noise.dtype))
+    kept = xp.exp(-1 / num_steps)
     return kept * velocity + xp.sqrt(1 - kept**2) * noise
 
 

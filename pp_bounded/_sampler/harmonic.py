@@ -43,7 +43,7 @@ def leapfrog(time: Array) -> Step:
     return Step(time / 2, time)
 
 
-def fitted(xp: Namespace, time: Array, frequency: Array, at_wall: Array) -> Step:
+def fitted(xp: Namespace, time: Array, frequency: Array, at_wall: Array = None) -> Step:
     """The step of length ``time`` for a spring of this ``frequency``.
 
     ``at_wall`` is the force along the wall's normal, as a share of that spring's about the centre.
@@ -51,6 +51,8 @@ def fitted(xp: Namespace, time: Array, frequency: Array, at_wall: Array) -> Step
     # Below the floor the step is the leapfrog's to within rounding.
     turn = xp.clip(frequency * time, min=1e-4, max=WIDEST_TURN)
     kick, flight = time * xp.tan(turn / 2) / turn, time * xp.sin(turn) / turn
+    if at_wall is None:
+        return Step(kick, flight)
     # The pushes cancel the kicks along the normal if undo = kick·ω²·at_wall. With a turn through
     # θ between them they make the straight flight if undo·flight = 2·sin²(θ/2).
     sine = xp.clip(xp.sqrt(at_wall) * xp.sin(turn / 2), min=5e-5, max=math.sin(WIDEST_TURN / 2))

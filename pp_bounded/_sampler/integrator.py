@@ -1,10 +1,10 @@
-"""One step of a trajectory: taken whole, or halved until it keeps the energy.
+"""A step that is halved until it keeps the energy, one gradient at a time.
 
 The halving is that of WALNUTS (Bou-Rabee, Carpenter, Kleppe and Liu, 2025). It lets one chain
-cross both the mouth and the neck of a funnel, and costs nothing where a whole step will do.
+cross both the mouth and the neck of a funnel, and costs nothing where a whole step will do. It is
+a state, and no loop of its own, so the model is compiled once and no chain waits for another.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from . import harmonic
@@ -18,6 +18,9 @@ TOLERANCE = 1.5
 
 MAX_HALVINGS = 9
 """At this depth a step is taken whatever its error, so that a jump of the density can be passed."""
+
+MAX_PARTS = 2048
+"""A trajectory whose steps are cut into more parts than this diverges. So does its reverse."""
 
 
 class Trajectory(NamedTuple):
@@ -43,7 +46,7 @@ class Trajectory(NamedTuple):
         if self.summit is None:
             return False
         height = self.summit - xp.sum(at.energy.terms)
-        return (height > 2 * at.slope.shape[0] + 100) & (at.error < 2 * height)
+        return (height > 2 * at.slope.shape[-1] + 100) & (at.error < 2 * height)
 
 
 class Phase(NamedTuple):
@@ -58,95 +61,79 @@ class Phase(NamedTuple):
         return self._replace(particle=self.particle._replace(velocity=-self.particle.velocity))
 
 
-class Taken(NamedTuple):
-    """A step's end, the number of parts that it was cut into, and the gradients that it cost."""
+class Halving(NamedTuple):
+    """An attempt to go from ``origin`` in ``parts`` leaps of this ``step``, with ``left`` to go.
 
-    end: Phase
-    parts: Array | int = 1
-    cost: Array | int = 1
+    A step from ``start`` is tried in 1, 2, 4, … parts until the energy's ``gain`` stays within the
+    tolerance. That number is then ``chosen``, and each smaller one is tried on the way back.
+    Between steps ``parts`` is one and ``chosen`` zero. ``halved`` counts the steps that were not
+    taken whole, and ``extra_parts`` the parts that they were cut into.
+    """
 
-
-Leap = Callable[[Phase, Step], Phase]
-"""Half a kick, a flight and half a kick."""
-
-Integrator = Callable[[Backend, Leap, Trajectory, Phase], Taken]
-
-
-def whole(backend: Backend, leap: Leap, trajectory: Trajectory, start: Phase) -> Taken:
-    return Taken(leap(start, trajectory.step))
-
-
-def _gain(xp: Namespace, start: Phase, end: Phase) -> Array:
-    return end.error - start.error + xp.sum(end.energy.terms - start.energy.terms)
-
-
-class _Attempt(NamedTuple):
-    end: Phase
+    start: Phase
+    origin: Phase
+    step: Step
+    parts: Array
+    left: Array
+    chosen: Array
+    gain: Array
     lowest: Array
     highest: Array
-    cost: Array
+    halved: Array
+    extra_parts: Array
+
+    @classmethod
+    def before(cls, trajectory: Trajectory, start: Phase, zero: Array) -> "Halving":
+        step = Step(trajectory.step.kick + zero, trajectory.step.flight + zero)
+        return cls(start, start, step, zero + 1, zero + 1, *[zero] * 6)
+
+    @property
+    def between_steps(self) -> Array:
+        return (self.parts == 1) & (self.chosen == 0)
 
 
-def _in_parts(
-    backend: Backend, leap: Leap, trajectory: Trajectory, start: Phase, parts: Array
-) -> tuple[_Attempt, Array]:
-    """The step in so many parts, and whether that will do. If not, it is broken off early."""
-    xp, zero = backend.xp, 0 * trajectory.step_size
-    time = trajectory.step_size / xp.astype(parts, zero.dtype)
-    step = harmonic.fitted(xp, time, trajectory.frequency, zero + 1)
-    finest = parts == 2**MAX_HALVINGS
+def after_leap(
+    backend: Backend, trajectory: Trajectory, halving: Halving, before: Phase, after: Phase
+) -> tuple[Phase, Halving]:
+    """Where the next leap begins.
 
-    def advance(so_far: _Attempt) -> _Attempt:
-        end = leap(so_far.end, step)
-        gain = _gain(xp, start, end)
-        lowest, highest = xp.minimum(so_far.lowest, gain), xp.maximum(so_far.highest, gain)
-        return _Attempt(end, lowest, highest, so_far.cost + 1)
-
-    def holds(so_far: _Attempt) -> Array:
-        return so_far.highest - so_far.lowest < xp.where(finest, xp.inf, zero + TOLERANCE)
-
-    attempt = backend.while_loop(
-        lambda so_far: (so_far.cost < parts) & holds(so_far),
-        advance,
-        _Attempt(start, zero, zero, 0 * parts),
-    )
-    return attempt, holds(attempt) | finest
-
-
-class _Search(NamedTuple):
-    """The next attempt's ``origin`` and ``parts``. ``chosen`` is zero on the way forward."""
-
-    origin: Phase
-    parts: Array
-    chosen: Array
-    reversible: Array
-    cost: Array
-
-
-def halving(backend: Backend, leap: Leap, trajectory: Trajectory, start: Phase) -> Taken:
-    """The step in the fewest parts that keep the energy.
-
-    If fewer would do on the way back, the step is not its own inverse. The particle then turns
-    round where it is, which is. Either way volume is kept, so the Metropolis test stays exact.
+    If fewer parts would do on the way back, the step is not its own inverse. The particle then
+    turns round at the start, which is. So it does where the density is zero, which no halving
+    would mend. Either way volume is kept, so the Metropolis test stays exact.
     """
-    xp, end = backend.xp, leap(start, trajectory.step)
-    rough = ~((xp.abs(_gain(xp, start, end)) < TOLERANCE) | trajectory.has_fallen(xp, end))
-    one = xp.astype(0 * trajectory.step_size + 1, xp.int32)
+    xp, fresh = backend.xp, halving.between_steps
+    rise = xp.sum(after.energy.terms - before.energy.terms)
+    gain = halving.gain + after.error - before.error + rise
+    whole = fresh & ((xp.abs(gain) < TOLERANCE) | trajectory.has_fallen(xp, after))
 
-    def advance(search: _Search) -> _Search:
-        attempt, smooth = _in_parts(backend, leap, trajectory, search.origin, search.parts)
-        cost = search.cost + attempt.cost
-        back = _Search(attempt.end.reversed(), one, search.parts, search.reversible, cost)
-        finer = search._replace(parts=2 * search.parts, reversible=~smooth, cost=cost)
-        return backend.select(smooth & (search.chosen == 0), back, finer)
+    def halved(both: tuple[Phase, Halving]) -> tuple[Phase, Halving]:
+        """This leaves a whole step as it is, because chains in lockstep all come here."""
+        after, (start, origin, _, parts, left, chosen, _, lowest, highest, count, extra) = both
+        start, origin = backend.select(fresh, before, start), backend.select(fresh, before, origin)
+        lowest, highest = xp.minimum(lowest, gain), xp.maximum(highest, gain)
+        barred = (rise == xp.inf) & xp.isfinite(xp.sum(after.slope))
+        finest = parts == 2**MAX_HALVINGS
+        holds = ((highest - lowest < TOLERANCE) | finest | whole) & ~barred
+        lost = holds & ~xp.isfinite(gain)
+        going = holds & (left > 1) & ~lost
+        arrived = holds & (left == 1) & ~lost
+        choosing = arrived & (chosen == 0) & ~whole
+        turning = barred | (arrived & (chosen > 0))
+        checked = ~holds & ~barred & (2 * parts == chosen)
+        over = turning | checked | lost | whole
 
-    def halved() -> Taken:
-        search = backend.while_loop(
-            lambda search: search.reversible & (search.parts != search.chosen),
-            advance,
-            _Search(start, 2 * one, 0 * one, rough, one),
-        )
-        arrived = backend.select(search.reversible, search.origin, start).reversed()
-        return Taken(arrived, search.chosen, search.cost)
+        origin = backend.select(choosing, after.reversed(), origin)
+        at = backend.select(going | whole, after, backend.select(turning, start, origin))
+        sign = xp.where(turning | checked, -1.0, 1.0)
+        at = at._replace(particle=at.particle._replace(velocity=sign * at.particle.velocity))
+        extra = extra + xp.where(choosing, parts - 1, 0)
+        at = at._replace(error=xp.where(lost | (extra > MAX_PARTS), xp.inf, at.error))
+        chosen = xp.where(over, 0, xp.where(choosing, parts, chosen))
+        parts = xp.where(going, parts, xp.where(over | choosing, 1, 2 * parts))
+        step = harmonic.fitted(xp, trajectory.step_size / parts, trajectory.frequency)
+        left = xp.where(going, left - 1, parts)
+        energies = (xp.where(going, value, 0) for value in (gain, lowest, highest))
+        count = count + (fresh & ~whole)
+        return at, Halving(start, origin, step, parts, left, chosen, *energies, count, extra)
 
-    return backend.cond(rough, halved, lambda: Taken(end, one, one))
+    return backend.when(~whole, halved, (after, halving))

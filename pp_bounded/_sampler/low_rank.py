@@ -34,7 +34,7 @@ class LowRank(NamedTuple):
         return False
 
     def _stretched(self, vector: Array, lengths: Array) -> Array:
-        return vector + ((lengths - 1) * (self.axes @ vector)) @ self.axes
+        return vector + ((lengths - 1) * (vector @ self.axes.T)) @ self.axes
 
     def times(self, vector: Array) -> Array:
         return self.factor * self._stretched(vector, self.lengths)
@@ -70,18 +70,18 @@ class Rows(NamedTuple):
     gradients: Array
 
 
-def _num_rows(size: int) -> int:
+def num_rows(size: int) -> int:
     return _NARROW * min(max(2**16 // size, 4), 16)
 
 
 def from_diagonal(xp: Namespace, factor: Array) -> LowRank:
-    rows = _num_rows(factor.shape[0])
+    rows = num_rows(factor.shape[0])
     axes = _zeros(xp, rows // _WIDE * 2 // 3 + rows // _NARROW * 2 // 3, factor)
     return LowRank(factor, axes, axes[:, 0] + 1)
 
 
 def no_rows(xp: Namespace, like: Array) -> Rows:
-    count = _num_rows(like.shape[0])
+    count = num_rows(like.shape[0])
     return Rows(_zeros(xp, count, like), _zeros(xp, count, like))
 
 

@@ -16,7 +16,7 @@ from .metric import block_mask
 from .options import ADAPTIVE, Options
 from .scale import Array, norm
 from .state import MEANS, Averages, ChainState, Clock
-from .transition import Dynamics, Info, repeated, transition
+from .transition import Dynamics, Info, Transition, repeated
 from .warmup import AdaptState, Outcome
 
 State = TypeVar("State", bound=ChainState)
@@ -71,7 +71,7 @@ class Sampler:
         shown = {"step size": f"{step_size:.2e}", "acc. prob": f"{averages.mean('acceptance'):.2f}"}
         return shown | ({"wall": f"{averages.mean('contact'):.0%}"} if self.bounded else {})
 
-    def _dynamics(self, density: Density, placement: Placement) -> Dynamics:
+    def dynamics(self, density: Density, placement: Placement) -> Dynamics:
         subsampled, metric = density.plate is not None, placement.metric
         fitted = self.target_acceptance is not None and self.num_steps is None and not subsampled
         isotropic = metric is None or metric.factor.ndim == placement.region.shape.factor.ndim == 0
@@ -80,8 +80,9 @@ class Sampler:
                 self.wall, isotropic=isotropic and not self.adapts_metric, fitted=fitted
             ),
             correction.choose(self.correction, subsampled=subsampled),
-            integrator.halving if fitted and not self.bounded else integrator.whole,
+            self.num_steps,
             fitted,
+            halved=fitted and not self.bounded,
         )
 
     def init(self, density: Density, placement: Placement, clock: Clock, key: Any) -> ChainState:
@@ -92,7 +93,7 @@ class Sampler:
         if self.wall == ADAPTIVE:
             radius = wall.first_radius(xp, radius, distance, clock.num_warmup)
             region = region._replace(radius=xp.full_like(radius, xp.inf))
-        dynamics = self._dynamics(density, placement)
+        dynamics = self.dynamics(density, placement)
         point = dynamics.correction.settle(density, region, offset, key)
         zero = xp.zeros_like(offset[0])
         none, potential = xp.astype(zero, xp.int32), xp.sum(point.terms) * density.temperature
@@ -108,7 +109,6 @@ class Sampler:
             point=point,
             region=region,
             adaptive_radius=radius if self.wall == ADAPTIVE else None,
-            cell=placement.cell,
             fit=placement.fit,
             metric=metric,
             adapt_state=warmup.begin(xp, region, metric, placement.step_size, self.num_steps),
@@ -132,19 +132,16 @@ class Sampler:
             metric = low_rank.skipping(backend, metric)
 
         def admits(offset: Array) -> Array:
-            held = True if radius is None else ~warming | (norm(xp, offset) <= radius)
-            if state.cell is None:
-                return held
-            return held & state.cell.contains(xp, region.position(offset))
+            return True if radius is None else ~warming | (norm(xp, offset) <= radius)
 
         def trajectory(noise: Noise) -> integrator.Trajectory:
-            return warmup.trajectory(xp, dynamics, state.adapt_state, self.num_steps, noise)
+            return dynamics.trajectory(xp, state.adapt_state.pace, noise.jitter)
 
         def move(point: Point, noise: Noise) -> tuple[Point, Info]:
             plan = trajectory(noise)
             if dynamics.fitted and state.adapts:
                 plan = plan._replace(summit=xp.where(warming, xp.sum(point.terms), -xp.inf))
-            return transition(dynamics, density, region, metric, plan, noise, point, admits)
+            return Transition(dynamics, density, region, metric, admits)(plan, point, noise)
 
         if dynamics.fitted:
             point, info = repeated(backend, move, start, noise, state.adapt_state.repeats)

@@ -29,7 +29,10 @@ def eigh(xp: Namespace, matrix: Array) -> tuple[Array, Array]:
 
 
 class Scale(NamedTuple):
-    """S as a scalar, a diagonal, or a matrix together with its inverse."""
+    """S as a scalar, a diagonal, or a matrix together with its inverse.
+
+    The vectors that it acts on may have leading axes.
+    """
 
     factor: Array
     inverse: Array | None = None
@@ -40,7 +43,7 @@ class Scale(NamedTuple):
 
     def times(self, vector: Array) -> Array:
         """S v."""
-        return self.factor @ vector if self.dense else self.factor * vector
+        return vector @ self.factor.T if self.dense else self.factor * vector
 
     def transpose_times(self, vector: Array) -> Array:
         """Sᵀ v."""
@@ -48,7 +51,7 @@ class Scale(NamedTuple):
 
     def solve(self, vector: Array) -> Array:
         """S⁻¹ v."""
-        return self.inverse @ vector if self.dense else vector / self.factor
+        return vector @ self.inverse.T if self.dense else vector / self.factor
 
     def transpose_solve(self, vector: Array) -> Array:
         """S⁻ᵀ v."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from pp_bounded._placement.cell import Cell
 from pp_bounded._placement.placement import Fit
 from pp_bounded._placement.region import Region
 
@@ -90,7 +89,6 @@ class ChainState:
     point: Point
     region: Region
     adaptive_radius: Array | None
-    cell: Cell | None
     fit: Fit
     metric: Scale
     adapt_state: AdaptState

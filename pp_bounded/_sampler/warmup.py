@@ -4,17 +4,15 @@ from typing import Any, NamedTuple
 
 from pp_bounded._placement.region import Region, confine, longest_step
 
-from . import adaptation, energy, harmonic, low_rank
+from . import adaptation, energy, low_rank
 from .adaptation import Memory, Moments, Search, Slowest, Spring, WallForce
-from .backend import Backend, Noise
+from .backend import Backend
 from .correction import Point
 from .harmonic import WIDEST_TURN
 from .integrator import Trajectory
 from .low_rank import LowRank, Rows
 from .scale import Array, Namespace, Scale, dot, norm
-from .transition import Dynamics, Info
-
-_JITTER = 0.25
+from .transition import Info, Pace
 
 
 class AdaptState(NamedTuple):
@@ -37,6 +35,10 @@ class AdaptState(NamedTuple):
     memory: Memory
     repeats: Array
     count: Array
+
+    @property
+    def pace(self) -> Pace:
+        return Pace(self.step_size, self.duration, self.spring.frequency, self.wall.share)
 
 
 class Window(NamedTuple):
@@ -81,23 +83,6 @@ def begin_window(xp: Namespace, region: Region, metric: Scale) -> Window:
     moments = Moments(xp.zeros_like(region.center), xp.zeros_like(metric.factor))
     rows = low_rank.no_rows(xp, region.center) if isinstance(metric, LowRank) else None
     return Window(moments, moments, xp.zeros_like(region.radius), rows)
-
-
-def trajectory(
-    xp: Namespace, dynamics: Dynamics, state: AdaptState, num_steps: int | None, noise: Noise
-) -> Trajectory:
-    """The next trajectory. An adapted length varies at random, so that it cannot resonate."""
-    most, step_size = adaptation.MAX_STEPS, state.step_size
-    if not dynamics.fitted:
-        steps = num_steps or xp.clip(
-            xp.floor(state.duration / step_size + noise.jitter), min=1, max=most
-        )
-        return Trajectory(step_size, steps, harmonic.leapfrog(step_size))
-    time = state.duration * (1 + _JITTER * (2 * noise.jitter - 1))
-    steps = xp.clip(xp.ceil(time / step_size), min=1, max=most)
-    step_size = xp.minimum(time / steps, step_size)
-    step = harmonic.fitted(xp, step_size, state.spring.frequency, state.wall.share)
-    return Trajectory(step_size, steps, step, state.spring.frequency)
 
 
 class Outcome(NamedTuple):

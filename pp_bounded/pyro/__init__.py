@@ -19,7 +19,6 @@ except AttributeError as error:
     ) from error
 
 from ._kernel import BoundedMALA
-from ._mixture import sample_mixture
-from ._sample import sample
+from ._sample import sample, sample_mixture
 
 __all__ = ["BoundedMALA", "sample", "sample_mixture"]

@@ -84,7 +84,7 @@ class Density:
             indices = torch.arange(begin, begin + count, device="cpu")
             yield Rows(indices % size, (indices < size).to(self.layout.device, self.layout.dtype))
 
-    def _sums(self, position: Tensor, rows: Rows | None, part: str) -> tuple[Tensor, Tensor]:
+    def sums(self, position: Tensor, rows: Rows | None, part: str) -> tuple[Tensor, Tensor]:
         """The potential, and its partial sums without their history."""
         try:
             found = self.log_terms(position, rows, part)
@@ -104,7 +104,7 @@ class Density:
         return total, terms if self.num_sums > 1 else terms.add_(total.detach())
 
     def potential(self, position: Tensor, rows: Rows | None, part: str = "all") -> Tensor:
-        return self._sums(position, rows, part)[0]
+        return self.sums(position, rows, part)[0]
 
     def over_data(self, operation: Callable[[Rows | None, str], Tensor]) -> Tensor:
         """Apply something linear, such as a derivative, to the potential on all the data."""
@@ -119,7 +119,7 @@ class Density:
         """The energy on a batch, which for a model that is not subsampled is all the data."""
         with torch.enable_grad():
             position = position.detach().requires_grad_()
-            total, terms = self._sums(position, rows, part)
+            total, terms = self.sums(position, rows, part)
             return Energy(terms, gradient_of(total, position))
 
     def energy(self, position: Tensor) -> Energy:
@@ -138,9 +138,9 @@ class Density:
         """The potential on all the data, as partial sums."""
         with torch.no_grad():
             if self.plate is None:
-                return self._sums(position, None, "all")[1]
-            shared = self._sums(position, next(self.chunks()), "shared")[1]
-            return self._joined(shared, [self._sums(position, r, "rows")[1] for r in self.chunks()])
+                return self.sums(position, None, "all")[1]
+            shared = self.sums(position, next(self.chunks()), "shared")[1]
+            return self._joined(shared, [self.sums(position, r, "rows")[1] for r in self.chunks()])
 
     def _joined(self, shared: Tensor, chunks: list[Tensor]) -> Tensor:
         return shared + torch.stack(chunks).sum(0)

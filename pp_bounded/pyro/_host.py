@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
@@ -11,28 +11,19 @@ import pyro
 import torch
 from torch.distributions import Transform
 
-from pp_bounded._host import STRETCH, Collect, Sites
-from pp_bounded._io.groups import stacked, statistics
-from pp_bounded._placement.cell import Cell
+from pp_bounded._host import Sites
+from pp_bounded._io.groups import stacked
 from pp_bounded._placement.mode_search import Mode
-from pp_bounded._placement.placement import Origin, Placement, around
-from pp_bounded._run.driver import Chain, Codec
 from pp_bounded._run.fingerprint import probe_point
-from pp_bounded._run.schedule import Schedule
-from pp_bounded._run.store import Record
+from pp_bounded._sampler.lockstep import Batched
 from pp_bounded._sampler.options import Options
-from pp_bounded._sampler.sampler import Sampler
-from pp_bounded._sampler.state import ChainState
 
-from . import _chain, _checks, _simulation, _start
+from . import _checks, _lockstep, _simulation, _start
 from ._backend import to_numpy
 from ._density import Density, ModelDensity
-from ._noise import new_seed, seeded
+from ._noise import seeded
 from ._sites import Call
 from ._structure import inspect
-
-# The streams of a mode's random numbers. Its chains take the numbers after these.
-_JOB, _SEARCH, _CHAINS = range(3)
 
 
 def bind(call: Call, temperature: float) -> ModelDensity:
@@ -49,15 +40,13 @@ class Host:
     """See ``pp_bounded._host.Host``. Torch's global generator is left as it was.
 
     ``strategy`` is an ``init_strategy``. ``transforms`` take a potential's parameters to their own
-    space. ``call`` is the model as the user called it, which a mode's keywords are added to.
+    space.
     """
 
     density: Density
     seed: int = 0
     strategy: Any = None
-    call: Call | None = None
     transforms: Mapping[str, Transform] = field(default_factory=dict)
-    stream: tuple[int, ...] = ()
     # A model reads these from its process, so a worker must be given the caller's.
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     params: Any = field(default_factory=lambda: pyro.get_param_store().get_state())
@@ -75,7 +64,7 @@ class Host:
         call = Call(model, args, kwargs)
         # Reading a model draws from it.
         with seeded(seed):
-            return cls(bind(call, temperature), seed, call=call)
+            return cls(bind(call, temperature), seed)
 
     @property
     def _model(self) -> ModelDensity:
@@ -94,16 +83,7 @@ class Host:
         return list(self._maps)
 
     def _tensor(self, values: Any) -> torch.Tensor:
-        return torch.tensor(values, device=self.density.layout.device)
-
-    def for_mode(self, number: int, **keywords: Any) -> Self:
-        host = replace(self, stream=(*self.stream, number))
-        if not keywords:
-            return host
-        assert self.call is not None
-        call = self.call._replace(kwargs={**self.call.kwargs, **keywords})
-        with seeded(self.seed):
-            return replace(host, density=bind(call, self.density.temperature), call=call)
+        return self.density.layout.zeros().new_tensor(values)
 
     @contextmanager
     def setting(self) -> Iterator[None]:
@@ -111,20 +91,13 @@ class Host:
         params: Any = {name: dict(part) for name, part in self.params.items()}
         torch.set_default_dtype(self.default_dtype)
         try:
-            with store.scope(params), pyro.validation_enabled(False), self._seeded(_JOB):
+            with store.scope(params), pyro.validation_enabled(False), seeded(self.seed):
                 yield
         finally:
             torch.set_default_dtype(before)
 
-    def _seeded(self, number: int) -> Any:
-        return seeded(self.seed, *self.stream, number)
-
     def generator(self) -> np.random.Generator:
-        return np.random.default_rng([self.seed, *self.stream])
-
-    def derived_key(self, key: Any, number: int) -> int:
-        with seeded(key, number):
-            return new_seed()
+        return np.random.default_rng(self.seed)
 
     def to_numpy(self, nest: Any) -> Any:
         return to_numpy(nest)
@@ -141,74 +114,41 @@ class Host:
         found = {name: values for name, (values, _) in terms.items()}
         return to_numpy(found | {"all the rows": density.terms(position)})
 
-    def _located(self, options: Options, center: Any, start: Any) -> tuple[Mode, Origin]:
+    @_start.preparing()
+    def program(self) -> str:
+        return _lockstep.recorded(self.density).digest.hexdigest()
+
+    def batched(self, multiple: int) -> Batched:
+        return _lockstep.batched(self.density, multiple)
+
+    def flattened(self, start: Any) -> np.ndarray:
+        return to_numpy(_checks.checked_start(self.density, start)).astype(float)
+
+    @_start.preparing()
+    def starts(self, defaults: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        _checks.check_strategy(self._model, self.strategy)
+        with seeded(int(generator.integers(2**62))):
+            rows = [_start.proposed(self._model, self.strategy, self._tensor(x)) for x in defaults]
+        return to_numpy(torch.stack(rows)).astype(float)
+
+    @_start.preparing()
+    def examine(self, position: np.ndarray, *, usable: bool) -> None:
+        _checks.examine(self.density, self._tensor(position), exact=True)
+
+    def locate(self, options: Options, center: Any = None, start: np.ndarray | None = None) -> Mode:
         if self.density.structure and self.density.structure.objection:
             raise ValueError(self.density.structure.objection)
-        with self._seeded(_SEARCH):
-            return _start.locate(options, self.density, self.strategy, center, start)
-
-    def locate(self, options: Options, center: Any = None, start: Any = None) -> Mode:
-        return self._located(options, center, start)[0]
-
-    @_start.preparing()
-    def place(
-        self, options: Options, center: Any = None, start: Any = None, *, starting: bool = False
-    ) -> Placement:
-        chosen = starting and (start is not None or self.strategy is not None)
-        return around(options, self.density, *self._located(options, center, start), chosen=chosen)
-
-    @contextmanager
-    def chain(
-        self, sampler: Sampler, placement: Placement, schedule: Schedule, number: int, count: int
-    ) -> Iterator[Chain]:
-        def describe(state: ChainState) -> str:
-            return ", ".join(map("=".join, _chain.progress(sampler, state).items()))
-
-        if (cell := placement.cell) is not None:
-            like = placement.offset
-            placement = placement._replace(cell=Cell(*map(like.new_tensor, cell)))
-        with self._seeded(_SEARCH):
-            state = _start.init(sampler, self.density, placement, schedule)
-        with self._seeded(_CHAINS + number):
-            yield Chain(state, partial(_chain.steps, sampler, self.density), describe, _chain.CODEC)
-
-    @property
-    def codec(self) -> Codec:
-        return _chain.STATES
-
-    def collector(self, sampler: Sampler, like: ChainState) -> Collect:
-        def collect(state: ChainState, count: int) -> tuple[ChainState, Record]:
-            records, end = [], int(state.clock.done) + count
-            while (done := int(state.clock.done)) < end:
-                with seeded(self.seed, *self.stream, _CHAINS, done):
-                    for _ in range(min(STRETCH - done % STRETCH, end - done)):
-                        state = _chain.step(sampler, self.density, state)
-                        values = self.values(state)
-                        records.append({"posterior": values, "sample_stats": statistics(state)})
-            return state, stacked(records)
-
-        return collect
-
-    def values(self, state: ChainState) -> dict[str, Any]:
-        return to_numpy(self._own_space(state.position))
-
-    def _own_space(self, position: torch.Tensor) -> dict[str, Any]:
-        if isinstance(self.density, ModelDensity):
-            return self.density.constrain(position)
-        free = self.density.layout.unflatten(position)
-        return free | {name: own(free[name]) for name, own in self.transforms.items()}
-
-    def position(self, state: ChainState) -> np.ndarray:
-        return to_numpy(state.position)
-
-    @_start.preparing()
-    def energies(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.density.layout.zeros().new_tensor(positions)
-        terms, gradient = stacked([to_numpy(self.density.energy(row)) for row in rows])
-        return terms.sum(1, float), gradient.astype(float)
+        initial = None if start is None else self.density.layout.unflatten(self._tensor(start))
+        with seeded(self.seed):
+            return _start.locate(options, self.density, self.strategy, center, initial)[0]
 
     def constrain(self, positions: np.ndarray) -> Sites:
-        return stacked([to_numpy(self._own_space(self._tensor(row))) for row in positions])
+        density, maps = self.density, self._maps
+        if None in maps.values():
+            return stacked([to_numpy(self._model.constrain(self._tensor(x))) for x in positions])
+        like = density.layout.unflatten(density.layout.zeros())
+        free = {n: torch.tensor(x).to(like[n]) for n, x in density.layout.split(positions).items()}
+        return to_numpy(free | {name: own(free[name]) for name, own in maps.items() if own})
 
     def _over_draws(self, function: _simulation.PerDraw, draws: Sites, name: str) -> Sites:
         shape = next(iter(draws.values())).shape[:2]

@@ -13,10 +13,9 @@ from pp_bounded._arguments import check_names, whole
 from pp_bounded._io.export import Finished
 from pp_bounded._io.groups import Summary, stacked, statistics
 from pp_bounded._memory import check_fits
-from pp_bounded._mixture.call import Settings
 from pp_bounded._placement.placement import around
 from pp_bounded._progress import heartbeat
-from pp_bounded._run.schedule import Schedule
+from pp_bounded._run.call import Settings
 from pp_bounded._sampler import refusals
 from pp_bounded._sampler.options import Options
 from pp_bounded._sampler.sampler import Sampler
@@ -121,8 +120,7 @@ class BoundedMALA(MCMCKernel):
         with _start.preparing():
             chosen = initial is not None or strategy is not None
             placement = around(options, density, mode, origin, chosen=chosen)
-        # Pyro does not thin, so the number of draws has no effect on the chain.
-        return _start.init(self._sampler, density, placement, Schedule(self._num_warmup, 1))
+        return _start.init(self._sampler, density, placement, self._num_warmup)
 
     def setup(self, warmup_steps: int, *args: Any, **kwargs: Any) -> None:
         """Read the model. The mode search waits until the first draw is asked for."""

@@ -52,6 +52,8 @@ def new_seed() -> int:
 def seeded(seed: int, *stream: int) -> Iterator[None]:
     """Seed torch's global generators for a while, and leave the caller's as they were."""
     sequence = np.random.SeedSequence(whole("seed", seed, 0), spawn_key=stream)
-    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    devices = range(torch.accelerator.device_count() if device else 0)
+    with torch.random.fork_rng(devices, device_type=device.type if device else "cpu"):
         torch.manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
         yield

@@ -1,6 +1,6 @@
 """From what a Pyro user gives to a placement and a chain's first state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
-from pyro.infer.autoguide import init_to_feasible
 from torch import Tensor
 
 from pp_bounded._placement import placement
 from pp_bounded._placement.faults import check_region
 from pp_bounded._placement.mode_search import Mode
 from pp_bounded._placement.placement import Origin, Placement
-from pp_bounded._run.schedule import Schedule
 from pp_bounded._sampler.metric import block_mask, given_metric, given_scales
 from pp_bounded._sampler.options import Options
 from pp_bounded._sampler.sampler import Sampler
@@ -28,7 +26,7 @@ from ._density import Density, ModelDensity
 from ._derivatives import Derivatives
 from ._layout import as_tensor
 from ._noise import new_seed
-from ._sites import Site
+from ._sites import Site, bijection
 
 
 @contextmanager
@@ -38,22 +36,37 @@ def preparing() -> Iterator[None]:
         yield
 
 
-def _drawn_start(density: Density, strategy: Callable[[Site], Any] | None) -> Tensor:
-    """The first of the strategy's points at which the density and its gradient are finite."""
-    assert isinstance(density, ModelDensity)
+def proposed(density: ModelDensity, strategy: Any, default: Tensor) -> Tensor:
+    """A point from the strategy, or else the prior. A site without either keeps its default."""
     layout, origin = density.layout, density.structure.origin
 
     def choose(site: Site) -> Tensor:
-        assert strategy is not None
-        return as_tensor("init_strategy", strategy(site), layout.dtype).to(origin[site["name"]])
+        if strategy is not None:
+            return as_tensor("init_strategy", strategy(site), layout.dtype).to(origin[site["name"]])
+        try:
+            return site["fn"].sample()
+        except NotImplementedError:
+            return bijection(site["fn"].support)(layout.unflatten(default)[site["name"]])
 
+    try:
+        return layout.flatten(density.run_at(choose).unconstrained())
+    except (ValueError, RuntimeError):
+        # Torch raises where an earlier site's draw has overflowed.
+        if strategy is None:
+            return default
+        raise
+
+
+def _drawn_start(density: Density, strategy: Any, *, from_prior: bool = False) -> Tensor:
+    """The first point at which the density and its gradient are finite."""
+    assert isinstance(density, ModelDensity)
     for attempt in range(placement.ATTEMPTS):
         width = 2 * float(placement.start_width(np, attempt))
         # Pyro's init_to_uniform, which itself would fail on a prior that cannot be drawn from.
-        position, rows = layout.zeros().uniform_(-width, width), density.batch(new_seed())
+        position, rows = density.layout.zeros().uniform_(-width, width), density.batch(new_seed())
         with suppress(torch.linalg.LinAlgError):
-            if strategy is not None:
-                position = layout.flatten(density.run_at(choose).unconstrained())
+            if strategy is not None or from_prior:
+                position = proposed(density, strategy, position)
             if (
                 position.isfinite().all()
                 and not _checks.impossible_observations(density, position, rows)
@@ -61,13 +74,6 @@ def _drawn_start(density: Density, strategy: Callable[[Site], Any] | None) -> Te
             ):
                 break
     return position
-
-
-def _from_prior(site: Site) -> Tensor:
-    try:
-        return site["fn"].sample().detach()
-    except NotImplementedError:
-        return init_to_feasible(site)
 
 
 @preparing()
@@ -92,12 +98,12 @@ def locate(
     _checks.examine(density, start, exact=not options.approximate)
     origin = Origin(center, start)
     own_start = initial is None and strategy is None
-    draw = partial(_drawn_start, density, _from_prior) if own_start else None
+    draw = partial(_drawn_start, density, None, from_prior=True) if own_start else None
     return placement.locate(options, Derivatives(density), origin, scales, draw), origin
 
 
 @preparing()
-def init(sampler: Sampler, density: Density, placed: Placement, schedule: Schedule) -> ChainState:
+def init(sampler: Sampler, density: Density, placed: Placement, num_warmup: int) -> ChainState:
     """A chain's first state, or a ``StartError`` that says why there is none."""
     if (faults := placed.faults) is None:
         position = placed.region.position(placed.offset)
@@ -105,8 +111,9 @@ def init(sampler: Sampler, density: Density, placed: Placement, schedule: Schedu
     else:
         parts = density.layout.split(to_numpy(faults.blame))
         check_region(faults, {n: part.max(initial=0) for n, part in parts.items()}, _checks.START)
-    counts = np.array([0, schedule.num_warmup, schedule.length, schedule.thinning])
-    with precision_for(sampler, density):
+    # Pyro does not thin, so the number of draws has no effect on the chain.
+    counts = np.array([0, num_warmup, num_warmup + 1, 1])
+    with precision_for(density, exact=sampler.correction == "full"):
         state = sampler.init(density, placed, Clock._make([*counts, np.False_]), new_seed())
     if not (state.point.terms.isfinite().all() and state.point.gradient.isfinite().all()):
         _checks.examine(density, state.position, exact=True)

@@ -23,8 +23,6 @@ from . import _sites
 from ._layout import Values
 from ._sites import Call, Recorder, Site
 
-"""How many random points are tried for one at which the model is valid."""
-
 
 class Latent(NamedTuple):
     """A site's shape in its own space, and its map from the unconstrained one.

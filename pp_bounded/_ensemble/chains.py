@@ -1,0 +1,245 @@
+"""The chains of one mode, which share a region, a metric and a pace, and how they advance."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pp_bounded._placement.placement import Fit
+from pp_bounded._placement.region import Region
+from pp_bounded._sampler import lockstep, wall
+from pp_bounded._sampler.backend import Density, Noise
+from pp_bounded._sampler.correction import Point
+from pp_bounded._sampler.lockstep import Batched
+from pp_bounded._sampler.scale import Array, Namespace, Scale
+from pp_bounded._sampler.transition import Dynamics, Info, Pace, Path, Transition
+
+from .causes import MOST_ROUNDING
+
+REPORTS = (
+    "potential", "kinetic_energy", "acceptance", "diverging", "num_gradients",
+    "contacts", "halved", "squared_distance", "squared_jump",
+)  # fmt: skip
+"""What is noted of each transition. ``halved`` is the share of its steps that were."""
+
+_KEPT_VALUES = 2**22
+
+
+class Chains(NamedTuple):
+    """Each chain's ``point``, and what they share. None of it changes once they are ``warm``.
+
+    Attributes:
+        warmed: The transitions that each chain has made in the warm-up.
+        settled: Whether they forgot their starts within a window of the warm-up.
+        thinning: The transitions for each draw.
+        turns: The turns that their last walk took for each transition.
+        compiled: Whether the host runs their walks whole, if it can.
+        rounding: The size of the potential's rounding errors.
+        runaway: For each parameter, whether the density fails to fall along it.
+    """
+
+    region: Region
+    fit: Fit
+    metric: Scale
+    pace: Pace
+    point: Point
+    rounding: float
+    runaway: np.ndarray
+    warmed: int = 0
+    warm: bool = False
+    settled: bool = False
+    thinning: int = 1
+    turns: float = 1.0
+    compiled: bool = False
+
+    @property
+    def positions(self) -> np.ndarray:
+        return self.region.position(self.point.offset)
+
+    def rows(self, rows: np.ndarray) -> "Chains":
+        """With copies of these chains."""
+        return self._replace(point=Point(*(part[rows] for part in self.point)))
+
+
+class Block(NamedTuple):
+    """Some draws, as (draw, chain, …), and the ``reports`` of all the transitions behind them."""
+
+    offsets: np.ndarray
+    gradients: np.ndarray
+    reports: dict[str, np.ndarray]
+
+
+class Course(NamedTuple):
+    """Where the chains begin, what they share, and the ``count`` of transitions that each makes.
+
+    In a warm-up a trajectory may be a fall, if ``falling`` is not None and is true. One that takes
+    more than ``patience`` leaps for each step is given up, which is not exact.
+    """
+
+    region: Region
+    metric: Scale
+    pace: Pace
+    point: Point
+    count: Array
+    falling: Array | None
+    patience: Array | None
+
+
+class _Progress(NamedTuple):
+    """``rows`` is (transition, chain, …), with a last row for what is not to be kept."""
+
+    path: Path
+    last: Point
+    done: Array
+    rows: Array
+    turn: Array
+
+
+def together(
+    dynamics: Dynamics,
+    density: Density,
+    course: Course,
+    noise: Noise,
+    rows: Array,
+    inside: Callable[[Array], Array] | None = None,
+    tick: Callable[[Array], Any] | None = None,
+) -> tuple[Point, Array, Array]:
+    """The chains' last points, their ``rows`` filled in, and the number of turns that it took.
+
+    In a turn every chain takes one gradient, wherever it is in its trajectory. Those that have
+    ended theirs wait until they are a quarter of all, and are then tested together. A chain that
+    has made its transitions walks on unrecorded. A row has the offset, gradient and ``REPORTS``.
+    """
+    backend, (region, metric, pace, first, count, falling, patience) = density.backend, course
+    xp, shared, width = backend.xp, backend.shared, first.offset.shape[0]
+
+    def admits(offsets: Array) -> Any:
+        return True if inside is None else inside(region.position(offsets))[:, None]
+
+    transition, chains = Transition(dynamics, density, region, metric, admits), xp.arange(width)
+
+    def begin(point: Point, noise: Noise) -> Path:
+        trajectory = dynamics.trajectory(xp, pace, noise.jitter)
+        if falling is not None:
+            trajectory = trajectory._replace(summit=xp.where(falling, xp.sum(point.terms), -xp.inf))
+        return backend.for_each(transition.begin(trajectory, point, noise), point.slack)
+
+    def leap(so_far: _Progress, running: Array) -> _Progress:
+        old = so_far.path
+        new = transition.leap(old, noise.repeat(so_far.turn))
+        if patience is not None:
+            slow = new.leaps > patience * (new.trajectory.num_steps + 8)
+            new = new._replace(
+                phase=new.phase._replace(error=xp.where(slow, xp.inf, new.phase.error))
+            )
+        if new.halving is not None:
+            # A chain that waits has no use for the ends of a step, which are many numbers to copy.
+            old = old._replace(
+                halving=old.halving._replace(start=new.halving.start, origin=new.halving.origin)
+            )
+        return so_far._replace(path=backend.select(running, new, old), turn=so_far.turn + 1)
+
+    def test(so_far: _Progress, running: Array) -> _Progress:
+        (path, last, done, rows, turn), own = so_far, noise.repeat(so_far.turn)
+        point, info = transition.finish(path, own)
+        kept = ~running & (done < count)
+        gradient = point.gradient
+        if falling is not None:
+            gradient = dynamics.correction.gradient_at(density, region, point)
+        row = xp.concat([point.offset, gradient, *_reports(xp, path, point, info)], axis=1)
+        rows = backend.put(rows, (xp.where(kept, done, rows.shape[0] - 1)[:, 0], chains), row)
+        if tick is not None:
+            tick(xp.count_nonzero(kept))
+        last = backend.select(kept & (done == count - 1), point, last)
+        path = backend.select(running, path, begin(point, own))
+        return _Progress(path, last, done + kept, rows, turn + 1)
+
+    def advance(so_far: _Progress) -> _Progress:
+        def many_run(so_far: _Progress) -> Array:
+            return 4 * xp.count_nonzero(transition.running(so_far.path)) > 3 * width
+
+        so_far = shared.while_loop(many_run, lambda s: leap(s, transition.running(s.path)), so_far)
+        return test(so_far, transition.running(so_far.path))
+
+    none = xp.zeros((width, 1), dtype=xp.int32)
+    start = _Progress(begin(first, noise.repeat(none[0, 0])), first, none, rows, none[0, 0] + 1)
+    end = shared.while_loop(lambda so_far: so_far.done.min() < count, advance, start)
+    return end.last, end.rows, end.turn
+
+
+def _reports(xp: Namespace, path: Path, point: Point, info: Info) -> list[Array]:
+    _, probability, diverging = info.verdict
+    return [
+        xp.sum(point.terms),
+        info.kinetic_energy,
+        probability,
+        diverging,
+        info.num_gradients,
+        info.contacts,
+        info.halved / path.trajectory.num_steps,
+        xp.sum(point.offset**2),
+        xp.sum((point.offset - path.start.offset) ** 2),
+    ]
+
+
+class Walk(NamedTuple):
+    """What moves chains. ``inside`` confines them, and ``tick`` counts their transitions."""
+
+    density: Batched
+    dynamics: Dynamics
+    generator: np.random.Generator
+    inside: Callable[[np.ndarray], np.ndarray] | None
+    tick: Callable[[int], Any]
+
+    def _noise(self) -> lockstep.Noise:
+        return lockstep.Noise(self.generator, (self.density.width, self.density.size))
+
+    def settled(self, region: Region, offsets: np.ndarray) -> Point:
+        """The chains at these offsets."""
+        key = self._noise().batch_key(0)
+        return self.dynamics.correction.settle(self.density, region, offsets, key)
+
+    def __call__(
+        self, chains: Chains, count: int, thinning: int = 1, *, hasty: bool = False
+    ) -> tuple[Chains, Block]:
+        """Make ``count`` draws in each chain. A ``hasty`` walk gives up slow trajectories."""
+        density, (width, size) = self.density, chains.point.offset.shape
+        # No halving would mend what is only rounding.
+        halved = self.dynamics.halved and chains.rounding < MOST_ROUNDING
+        dynamics, length = self.dynamics._replace(halved=halved), 2 * size + len(REPORTS)
+        falling = None if chains.warm else dynamics.fitted
+        compiled = density.compiled if halved and self.inside is None and chains.compiled else None
+        room, total = int(np.clip(_KEPT_VALUES // (width * length), 1, 512)), count * thinning
+        vectors, reports, turns = [], [], 0
+        for begin in range(0, total, room):
+            some = min(room, total - begin)
+            course = Course(
+                chains.region, chains.metric, chains.pace, chains.point, some, falling,
+                4 if hasty else None,
+            )  # fmt: skip
+            if compiled is None:
+                rows = np.empty((some + 1, width, length))
+                found = together(
+                    dynamics, density, course, self._noise(), rows, self.inside, self.tick
+                )
+            else:
+                found = compiled(dynamics, course, self.generator, (room + 1, width, length))
+                self.tick(some * width)
+            chains, rows, turns = chains._replace(point=found[0]), found[1][:some], turns + found[2]
+            vectors.append(rows[(-begin - 1) % thinning :: thinning, :, : 2 * size].astype(float))
+            reports.append(rows[..., 2 * size :].astype(float))
+        named = dict(zip(REPORTS, np.moveaxis(np.concatenate(reports), -1, 0), strict=True))
+        offsets, gradients = np.split(np.concatenate(vectors), 2, axis=-1)
+        return chains._replace(turns=turns / total), Block(offsets, gradients, named)
+
+
+def expecting(chains: Chains, density: Batched, transitions: float) -> Chains:
+    """Have the walk compiled from here on, if so many more transitions repay that.
+
+    Counts decide it and no clock, so that a key always gives the same draws.
+    """
+    return chains._replace(compiled=chains.compiled or chains.turns * transitions > density.repaid)
+
+
+def near_wall(region: Region, squared_distance: np.ndarray) -> np.ndarray:
+    return squared_distance > (wall.NEAR * region.radius) ** 2

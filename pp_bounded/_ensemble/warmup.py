@@ -1,0 +1,198 @@
+"""A warm-up in which all the chains of a mode learn together, in windows that grow.
+
+With many chains a few transitions show what one chain needs hundreds to see. The warm-up ends as
+soon as each chain has forgotten its start within one window.
+"""
+
+import math
+
+import numpy as np
+
+from pp_bounded._placement.region import confine, longest_step
+from pp_bounded._sampler import low_rank
+from pp_bounded._sampler.adaptation import adapt_metric
+from pp_bounded._sampler.harmonic import WIDEST_TURN
+from pp_bounded._sampler.lockstep import NUMPY
+from pp_bounded._sampler.low_rank import LowRank
+from pp_bounded._sampler.metric import block_mask
+from pp_bounded._sampler.sampler import Sampler
+from pp_bounded._sampler.scale import Scale
+from pp_bounded._sampler.transition import MAX_STEPS, Pace
+
+from . import causes
+from .chains import Block, Chains, Walk, expecting
+
+LONGEST = 1000
+"""The most transitions of a warm-up whose length is not given."""
+
+_WINDOWS = (1, 1, 2, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+_KEPT_VALUES, _WATCHED = 2**22, 48
+
+
+def first_pace(step_size: float | None, size: int, longest: float) -> Pace:
+    """What suits a Gaussian of the metric's width, with a step that is on the safe side."""
+    step_size = step_size or min(longest, 1.5 * size**-0.25)
+    return Pace(step_size, min(longest, 1.6), 1.0, 1.0)
+
+
+def _length(warmed: int, asked: int | None) -> int:
+    ends = np.cumsum(_WINDOWS)
+    length = _WINDOWS[min(np.searchsorted(ends, warmed, "right"), len(_WINDOWS) - 1)]
+    left = (LONGEST if asked is None else asked) - warmed
+    return left if left < 2 * length else length
+
+
+def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None) -> Chains:
+    """The chains after one more window. ``asked`` is the user's ``num_warmup``."""
+    length, (width, size) = _length(chains.warmed, asked), chains.point.offset.shape
+    if not length:
+        return chains._replace(warm=True, settled=True)
+    thinning = min(math.ceil(length * width * size / _KEPT_VALUES), length)
+    # The draws will take at least as long again as a few thousand transitions of one chain.
+    chains = expecting(chains, walk.density, (2 * length + 4000 / width) * (chains.warmed >= 10))
+    chains, block = walk(chains, length // thinning, thinning, hasty=chains.warmed < 10)
+    chains = chains._replace(warmed=chains.warmed + length)
+    chains, block = _without_laggards(chains, block, walk.generator)
+    chains, slowest = _adapted(sampler, walk, chains, block)
+
+    memory = _memory(block, slowest)
+    settled = block.offsets[..., 0].size / memory >= 100
+    long = chains.warmed >= 64 or chains.pace.duration > 64 * chains.pace.step_size
+    if long and not settled and not sampler.bounded:
+        travel = chains.positions - chains.region.center
+        runaway = causes.runaway(walk.density, chains.positions, travel, chains.metric)
+        chains = chains._replace(runaway=runaway)
+    rounding = causes.rounding(walk.density, chains.positions, chains.metric, walk.generator)
+    chains = chains._replace(rounding=rounding, settled=settled or asked is not None)
+    hopeless = chains.runaway.any() or (rounding > causes.MOST_ROUNDING and chains.warmed >= 64)
+    if hopeless:
+        return chains._replace(warm=True, pace=chains.pace._replace(duration=chains.pace.step_size))
+    ended = not _length(chains.warmed, asked)
+    if not ended and not (settled and asked is None):
+        return chains
+    # Draws that are worth a quarter of an independent one each keep memory and diagnosis small.
+    memory = memory * thinning if settled else 1
+    return chains._replace(warm=True, thinning=max(round(memory / 4), 1))
+
+
+def _without_laggards(
+    chains: Chains, block: Block, generator: np.random.Generator
+) -> tuple[Chains, Block]:
+    """Put a copy of another chain in place of one that is stuck, or far above the others."""
+    potential, moves = (
+        block.reports["potential"],
+        np.count_nonzero(block.reports["squared_jump"], 0),
+    )
+    low, high = np.quantile(potential, [0.25, 0.75])
+    lagging = potential.min(axis=0) > high + 3 * (high - low) + 5
+    lagging |= (moves == 0) & (np.median(moves) >= 4)
+    if not lagging.any():
+        return chains, block
+    good, rows = np.flatnonzero(~lagging), np.arange(len(lagging))
+    rows[lagging] = generator.choice(good, lagging.sum())
+    reports = {name: values[:, good] for name, values in block.reports.items()}
+    block = Block(block.offsets[:, good], block.gradients[:, good], reports)
+    return chains.rows(rows), block
+
+
+def next_metric(metric: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: object) -> Scale:
+    """From (draw, parameter) arrays, by the rule of a single chain's warm-up."""
+    xp, count = NUMPY.xp, len(draws)
+    spread = metric.solve(draws - draws.mean(axis=0))
+    slopes = metric.transpose_times(gradients - gradients.mean(axis=0))
+    squares = [a.T @ a if metric.dense else np.einsum("ij,ij->j", a, a) for a in (spread, slopes)]
+    new = adapt_metric(xp, metric, *squares, count, blocks)
+    if not isinstance(metric, LowRank):
+        return new
+    some = np.linspace(0, count - 1, low_rank.num_rows(draws.shape[1])).astype(int)
+    rows = low_rank.Rows(draws[some], gradients[some])
+    return low_rank.estimate(xp, new.factor, rows, len(some), len(metric.axes))
+
+
+def _adapted(
+    sampler: Sampler, walk: Walk, chains: Chains, block: Block
+) -> tuple[Chains, np.ndarray]:
+    """With a new metric and pace, and the draws along the direction in which they spread most."""
+    region, metric, pace, size = chains.region, chains.metric, chains.pace, walk.density.size
+    # Chain by chain, so that the two halves of the rows are independent.
+    offsets, gradients = (a.swapaxes(0, 1).reshape(-1, size) for a in block[:2])
+    draws = region.shape.times(offsets)
+    before = _frequency(metric, draws, gradients)
+    if sampler.adapts_metric and len(draws) >= 8:
+        blocks = block_mask(sampler.blocks, walk.density.slices)
+        metric = next_metric(metric, draws, gradients, blocks)
+        metric = confine(NUMPY.xp, region, metric) if sampler.bounded else metric
+    frequency = _frequency(metric, draws, gradients)
+    width, slowest = _widest(metric.solve(draws - draws.mean(axis=0)))
+
+    step_size, reports = pace.step_size, block.reports
+    # A step that had to be halved was too long, even if the trajectory was then accepted.
+    if sampler.target_acceptance is not None:
+        passed = np.mean(reports["acceptance"] * (1 - reports["halved"]))
+        wanted = sampler.target_acceptance * math.erfc(chains.rounding / 2)
+        factor = np.clip(((1 - wanted) / (1 - passed + 1e-3)) ** 0.5, 0.25, 2)
+        factor = min(factor, passed + 0.1) if passed < 0.3 else factor
+        longest = min(longest_step(NUMPY.xp, region, metric), WIDEST_TURN / frequency)
+        step_size = min(step_size * factor * before / frequency, longest)
+    # A quarter of a period, after which a Gaussian has forgotten where it was.
+    duration = np.clip(1.6 * width, step_size / 2.5, MAX_STEPS * step_size)
+    at_wall = pace.at_wall
+    if sampler.wall == "reflect" and (met := reports["contacts"].any(axis=0)).any():
+        at_wall = _at_wall(chains, metric, met) / frequency**2
+    chains = chains._replace(metric=metric, pace=Pace(step_size, duration, frequency, at_wall))
+    return chains, slowest.reshape(-1, len(block.offsets)).T
+
+
+def _frequency(metric: Scale, draws: np.ndarray, gradients: np.ndarray) -> float:
+    """The root of the mean curvature, from pairs of draws. A funnel's neck would rule a mean."""
+    half = len(draws) // 2
+    moves, changes = (a[:half] - a[len(a) - half :] for a in (draws, gradients))
+    pull = np.sum(metric.transpose_times(changes) ** 2, axis=1)
+    squared = np.median(pull) / np.median(np.abs(np.sum(moves * changes, axis=1)))
+    return float(squared**0.5) if 0 < squared < np.inf else 1.0
+
+
+def _widest(deviations: np.ndarray) -> tuple[float, np.ndarray]:
+    """The largest sd in any direction, and the rows along it.
+
+    Half of the rows propose the direction and the others measure it, because noise always looks
+    wide on the rows that proposed it.
+    """
+    first, second = np.array_split(deviations, 2)
+    direction = first[np.argmax(np.sum(first**2, axis=1))]
+    for _ in range(10):
+        direction = first.T @ (first @ direction)
+        direction = direction / (np.linalg.norm(direction) or 1)
+    along = second @ direction if len(second) else first @ direction
+    width = max(np.sqrt(np.mean(along**2)), np.sqrt(np.mean(deviations**2)))
+    return float(width), deviations @ direction
+
+
+def _at_wall(chains: Chains, metric: Scale, met: np.ndarray) -> float:
+    """ω² of the spring about the centre that pushes as hard at the wall as the target does."""
+    offset, gradient = chains.point.offset, chains.point.gradient
+    normal = metric.transpose_times(chains.region.shape.transpose_solve(offset))
+    force = np.sum(metric.transpose_times(gradient) * normal)
+    return max(float(force / np.sum(offset**2)), 0.0)
+
+
+def _memory(block: Block, slowest: np.ndarray) -> float:
+    """The draws that one independent one takes, or ∞ if the window is too short to tell.
+
+    That is so if its second half remembers the first, or lies elsewhere. The potential is watched,
+    the widest direction, and some parameters.
+    """
+    length, width, size = block.offsets.shape
+    if length < 6:
+        return np.inf
+    potential = block.reports["potential"][:: len(block.reports["potential"]) // length]
+    some = block.offsets[..., :: -(-size // _WATCHED)]
+    values = np.concatenate([potential[..., None], slowest[..., None], some], axis=-1)
+    values = values[..., values.std(axis=(0, 1)) > 0]
+    values = values / values.std(axis=(0, 1))
+    near, far = (values[lag:] - values[:-lag] for lag in (1, length // 2))
+    kept, remembered = (1 - np.mean(moves**2, axis=(0, 1)) / 2 for moves in (near, far))
+    drift = np.abs(far.mean(axis=(0, 1))) - 3 * far.mean(axis=0).std(axis=0) / width**0.5
+    if not values.size or remembered.max() > 0.4 or drift.max() > 0.2:
+        return np.inf
+    return max((1 + kept.max()) / (1 - kept.max()), 1)

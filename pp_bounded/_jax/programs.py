@@ -1,0 +1,179 @@
+"""Compiled code that outlasts a call, with no guess as to whether a model has changed.
+
+A function is traced anew each time, and every array and number that it read becomes an input.
+What is left is the computation alone, and only an equal computation shares its compiled code.
+"""
+
+import hashlib
+import math
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+
+_KEPT = 64
+_COMPILED: OrderedDict[Hashable, Any] = OrderedDict()
+_LOCK = threading.Lock()
+
+ONCE = {"xla_backend_optimization_level": 0}
+"""Compiler options for code that runs too briefly to repay their time."""
+
+_OFTEN = {"xla_backend_optimization_level": 1}
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _as_it_is(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+class Program:
+    """``function`` as it is now, for inputs like ``examples``."""
+
+    def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
+        # A new object, or JAX would give the trace that it remembers.
+        traced, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
+        self._outputs, jaxpr = jax.tree.structure(shapes), traced.jaxpr
+        numbers: dict[np.dtype, list[tuple[Var, Any]]] = {}
+
+        def hoisted(atom: Any) -> Any:
+            if not isinstance(atom, Literal) or np.ndim(atom.val):
+                return atom
+            numbers.setdefault(atom.aval.dtype, []).append((Var(atom.aval), atom.val))
+            return numbers[atom.aval.dtype][-1][0]
+
+        # A power whose exponent the compiler cannot see is many times slower.
+        equations = [
+            one if one.primitive.name == "pow" else one.replace(invars=[*map(hoisted, one.invars)])
+            for one in jaxpr.eqns
+        ]
+        variables = [variable for pairs in numbers.values() for variable, _ in pairs]
+        inputs = [*jaxpr.constvars, *variables, *jaxpr.invars]
+        self._jaxpr = jaxpr.replace(constvars=[], invars=inputs, eqns=equations)
+        # Copies, since JAX shows a changed array's old values for as long as its own copy lives.
+        arrays = [np.array(c) if isinstance(c, np.ndarray) else c for c in traced.consts]
+        packed = [np.array([value for _, value in pairs], kind) for kind, pairs in numbers.items()]
+        self._constants = arrays, packed
+        self._code = "\n".join([str(self._outputs), *_lines(self._jaxpr)])
+
+    def _run(self, constants: Any, *inputs: Any) -> Any:
+        arrays, packed = constants
+        numbers = (number for vector in packed for number in jax.numpy.unstack(vector))
+        flat = jax.core.eval_jaxpr(self._jaxpr, [], *arrays, *numbers, *jax.tree.leaves(inputs))
+        return jax.tree.unflatten(self._outputs, flat)
+
+    def compiled(
+        self,
+        *examples: Any,
+        transform: Callable[..., Any] = _as_it_is,
+        options: dict[str, Any] = _OFTEN,
+    ) -> Callable[..., Any]:
+        """``transform(function)``, for inputs like these. A transform is known by its identity."""
+        if is_traced((self._constants, examples)):
+            return transform(lambda *inputs: self._run(self._constants, *inputs))
+        constants = jax.device_put(self._constants)
+        leaves = jax.tree.leaves((constants, examples))
+        kinds = tuple((jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves)
+        form = None if transform is _as_it_is else jax.tree.structure(examples)
+        settings = str(options), jax.config.jax_threefry_partitionable
+        key = self._code, transform, form, kinds, settings
+
+        def whole(constants: Any, leaves: list[Any]) -> Any:
+            inputs = jax.tree.unflatten(jax.tree.structure(examples), leaves)
+            return transform(lambda *inputs: self._run(constants, *inputs))(*inputs)
+
+        with _LOCK:
+            found = _COMPILED.pop(key, None)
+        if found is None:
+            lowered = jax.jit(whole).lower(constants, jax.tree.leaves(examples))
+            code = lowered.compile(options if jax.default_backend() == "cpu" else None)
+            found = code, list(_callables(self._jaxpr))
+        with _LOCK:
+            _COMPILED[key] = found
+            while len(_COMPILED) > _KEPT:
+                _COMPILED.popitem(last=False)
+        return lambda *inputs: found[0](constants, jax.tree.leaves(inputs))
+
+    def digest(self) -> str:
+        """Of the computation and its constants, alike in every process."""
+        digest = hashlib.sha256(re.sub(r"0x[0-9a-f]+", "", self._code).encode())
+        for constant in jax.tree.leaves(self._constants):
+            digest.update(_bytes(constant))
+        return digest.hexdigest()
+
+    def operations(self) -> float:
+        """About how many numbers one run computes."""
+        return _operations(self._jaxpr)
+
+
+def _bytes(array: Any) -> bytes:
+    is_key = jax.dtypes.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
+
+
+def _parameters(equation: Any) -> Iterator[tuple[str, Any]]:
+    """JAX's own functions bring rules for their derivatives, which are made anew at each trace."""
+    derived = equation.primitive.name == "custom_jvp_call"
+    for name, value in equation.params.items():
+        for part in value if isinstance(value, tuple) else [value]:
+            if not derived or isinstance(part, Jaxpr | ClosedJaxpr):
+                yield name, part
+
+
+def _is_code(value: Any) -> bool:
+    return hasattr(value, "call_wrapped") or (callable(value) and not isinstance(value, type))
+
+
+def _callables(jaxpr: Any) -> Iterator[Any]:
+    """They are told apart by their addresses, which stay theirs only while they live."""
+    for equation in jaxpr.eqns:
+        for _, value in _parameters(equation):
+            if isinstance(value, Jaxpr | ClosedJaxpr):
+                yield from _callables(value)
+            elif _is_code(value):
+                yield value
+
+
+def _lines(closed: Any) -> Iterator[str]:
+    """All that a jaxpr computes. Its own text leaves out the constants of inner jaxprs."""
+    jaxpr, names = getattr(closed, "jaxpr", closed), dict[Any, int]()
+
+    def named(atom: Any) -> str:
+        if isinstance(atom, Literal):
+            return f"{atom.aval.dtype}:{hashlib.sha256(_bytes(atom.val)).hexdigest()}"
+        return str(names.setdefault(atom, len(names)))
+
+    yield from (hashlib.sha256(_bytes(c)).hexdigest() for c in getattr(closed, "consts", ()))
+    yield from (f"{named(atom)}:{atom.aval}" for atom in (*jaxpr.constvars, *jaxpr.invars))
+    for equation in jaxpr.eqns:
+        yield " ".join([equation.primitive.name, *map(named, equation.invars + equation.outvars)])
+        for name, value in _parameters(equation):
+            if isinstance(value, Jaxpr | ClosedJaxpr):
+                yield from ("{", *_lines(value), "}")
+            else:
+                yield f"{name}={hex(id(value)) if _is_code(value) else value}"
+    yield " ".join(map(named, jaxpr.outvars))
+
+
+def _operations(jaxpr: Any) -> float:
+    total = 0.0
+    for equation in jaxpr.eqns:
+        name, parameters = equation.primitive.name, equation.params
+        inner = [v for _, v in _parameters(equation) if isinstance(v, Jaxpr | ClosedJaxpr)]
+        size = sum(math.prod(getattr(atom.aval, "shape", ())) for atom in equation.outvars)
+        if inner:
+            turns = 100 if name == "while" else parameters.get("length", 1)
+            total += turns * sum(map(_operations, inner))
+        elif name == "dot_general":
+            shape, ((axes, _), _) = equation.invars[0].aval.shape, parameters["dimension_numbers"]
+            total += size * math.prod(shape[axis] for axis in axes)
+        else:
+            total += size**1.5 if name in ("cholesky", "lu", "eigh", "qr", "svd") else size
+    return total

@@ -1,0 +1,225 @@
+"""The search for modes: descents from many starts, and a Gaussian for each basin that they find.
+
+A descent may run on into a funnel's neck, where the density is high and there is no mass. So, as
+in Pathfinder (Zhang et al., 2022), a basin's Gaussian stands at whichever point of the descent
+gives the highest lower bound on the evidence.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from pp_bounded._ensemble.warmup import next_metric
+from pp_bounded._placement.descent import lbfgs
+from pp_bounded._placement.placement import DENSE_METRIC
+from pp_bounded._sampler.lockstep import NUMPY, Batched
+from pp_bounded._sampler.scale import Scale, as_dense
+
+MOST_BASINS = 32
+"""How many basins get a Gaussian. The highest come first."""
+
+_BUDGETS = (30, 60, 100)
+_ALONG = np.array([1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 15 / 16])
+
+
+class Gaussian(NamedTuple):
+    """``evidence`` is the lower bound that it gives, less a constant."""
+
+    center: np.ndarray
+    scale: Scale
+    evidence: float
+
+    def distance(self, positions: np.ndarray) -> np.ndarray:
+        """In standard deviations."""
+        return np.linalg.norm(self.scale.solve(positions - self.center), axis=-1)
+
+
+class Basin(NamedTuple):
+    """The ``bottom`` that a descent reached, and the numbers of the ``starts`` that led there.
+
+    A descent that never came to rest is no sign of another mode, but may be on its way to one. The
+    ``strays`` are points of such descents, beyond a ridge. Some of this basin's chains begin there,
+    so that R-hat shows if they stay apart.
+    """
+
+    gaussian: Gaussian
+    bottom: np.ndarray
+    converged: bool
+    starts: list[int]
+    strays: list[np.ndarray]
+
+
+class Survey(NamedTuple):
+    """The basins that may matter, by falling evidence, from so many ``searches``.
+
+    ``unexamined`` searches ended in other basins, past the most that are looked at.
+    """
+
+    basins: list[Basin]
+    searches: int
+    unexamined: int
+
+
+def log_volume(scale: Scale) -> float:
+    return np.linalg.slogdet(scale.factor)[1] if scale.dense else np.log(scale.factor).sum()
+
+
+def _fitted(
+    density: Batched, center: np.ndarray, scale: Scale, generator: np.random.Generator
+) -> Gaussian:
+    """Match the scale to the gradients at its own draws. A Gaussian target needs one round."""
+    best, size = Gaussian(center, scale, -np.inf), center.size
+    count = max(density.width, 2 * size + 8 if scale.dense else 16)
+    for _ in range(8):
+        draws = center + scale.times(generator.normal(size=(count, size)))
+        potential, gradient = density.at(draws)
+        usable = np.isfinite(potential)
+        if usable.mean() < 0.2 or usable.sum() < 4:
+            scale = Scale(scale.factor / 30, scale.inverse * 30 if scale.dense else None)
+            continue
+        evidence = log_volume(scale) + np.log(usable.mean()) - potential[usable].mean()
+        new = next_metric(scale, draws[usable], gradient[usable], None)
+        if evidence > best.evidence:
+            best = Gaussian(center, scale, evidence)
+        change = np.log(np.linalg.norm(scale.solve(new.factor.T), axis=-1)) if scale.dense else None
+        change = np.log(new.factor / scale.factor) if change is None else change
+        if np.sqrt(np.mean(change**2)) < 0.15 + count**-0.5:
+            break
+        scale = new
+    return best
+
+
+def _reach(density: Batched, gaussian: Gaussian) -> float:
+    """The potential above which no basin can matter: none is wider by e⁷ in every direction."""
+    return log_volume(gaussian.scale) - gaussian.evidence + 30 + 7 * density.size
+
+
+def _best_along(density: Batched, paths: np.ndarray, generator: np.random.Generator) -> Gaussian:
+    """The best Gaussian at any point of some descents, which are (point, descent, parameter)."""
+    size, centers = density.size, paths[::-1].swapaxes(0, 1).reshape(-1, density.size)
+    best = last = _fitted(density, centers[0], Scale(np.full(size, 0.1)), generator)
+    for center, potential in zip(centers, density.at(centers)[0], strict=True):
+        if last.distance(center) > size**0.5 and potential < _reach(density, best):
+            last = _fitted(density, center, last.scale, generator)
+            best = max(best, last, key=lambda one: one.evidence)
+    if not 1 < size <= DENSE_METRIC:
+        return best
+    scale = as_dense(NUMPY.xp, best.scale, best.center)
+    full = _fitted(density, best.center, scale, generator)
+    return full if full.evidence > best.evidence - 1 else best._replace(scale=scale)
+
+
+def _add_stray(density: Batched, basins: list[Basin], path: np.ndarray) -> None:
+    """Where the descent passed the potential of the best Gaussian's draws, if it got so far.
+
+    Further on it may be in a neck, which chains are slow to leave.
+    """
+    _, scale, evidence = basins[0].gaussian
+    level = log_volume(scale) - evidence
+    below = density.at(path)[0] <= level
+    if below.any():
+        between = np.linspace(path[max(below.argmax() - 1, 0)], path[below.argmax()], 16)
+        stray = between[np.argmax(density.at(between)[0] <= level)]
+        min(basins, key=lambda basin: basin.gaussian.distance(stray)).strays.append(stray)
+
+
+class _Descents(NamedTuple):
+    """Some points of each descent as (point, start, parameter), and how each ended."""
+
+    paths: np.ndarray
+    potential: np.ndarray
+    converged: np.ndarray
+
+
+def _descend(
+    density: Batched, starts: np.ndarray, scale: Scale | None, generator: np.random.Generator
+) -> tuple[_Descents, Scale]:
+    """From one batch of starts, in stages that are preconditioned by the best Gaussian so far."""
+    path, own = [starts], scale is None
+    for stage, budget in enumerate(_BUDGETS):
+        frame = Scale(np.ones(density.size)) if scale is None else scale
+        descent = lbfgs(density, path[-1], frame, budget, tolerance=1e-3, visit=path.append)
+        potential = descent.energy.terms.sum(axis=1)
+        potential = np.where(np.isfinite(potential), potential, np.inf)
+        path.append(descent.position)
+        if descent.converged.all() and (stage or not own):
+            break
+        if own and stage + 1 < len(_BUDGETS):
+            lowest = np.stack(path)[:, [np.argmin(potential)]]
+            scale = _best_along(density, lowest, generator).scale
+    assert scale is not None
+    return _Descents(np.stack(path), potential, descent.converged[:, 0]), scale
+
+
+def _joined(density: Batched, descents: _Descents, head: int, rows: np.ndarray) -> np.ndarray:
+    """Which of these ends have no ridge between them and the end ``head``."""
+    ends, potential = descents.paths[-1], descents.potential
+    between = ends[rows] + _ALONG[:, None, None] * (ends[head] - ends[rows])
+    ridge = density.at(np.vstack(between))[0].reshape(len(_ALONG), -1).max(axis=0)
+    return (ridge < np.maximum(potential[rows], potential[head]) + 0.5) | (rows == head)
+
+
+def _explored(
+    density: Batched,
+    starts: Callable[[int], np.ndarray],
+    count: int | None,
+    generator: np.random.Generator,
+) -> _Descents:
+    """From ``count`` starts or, for None, until new ones seldom find a new basin."""
+    width, scale, done = density.width, None, 0
+    rounds: list[_Descents] = []
+    heights: list[float] = []
+    while True:
+        new = width if count is None else min(width, count - done)
+        found, scale = _descend(density, np.resize(starts(new), (width, density.size)), scale, generator)
+        rounds.append(_Descents(found.paths[:, :new], found.potential[:new], found.converged[:new]))
+        done, resting = done + new, np.flatnonzero(found.converged & np.isfinite(found.potential))
+        if count is None and resting.size:
+            lowest = resting[np.argmin(found.potential[resting])]
+            apart = resting[~_joined(density, found, lowest, resting)]
+            heights += found.potential[apart].round(1).tolist()
+        # Good and Turing: the share of the basins that were seen once is the chance of another.
+        seen_once = np.count_nonzero(np.unique(heights, return_counts=True)[1] == 1)
+        enough = done >= 16 and (seen_once <= done / 100 or done >= width**2 / 4)
+        if done == count or (count is None and enough):
+            break
+    longest = max(len(one.paths) for one in rounds)
+    paths = [one.paths[np.minimum(np.arange(longest), len(one.paths) - 1)] for one in rounds]
+    _, potentials, flags = zip(*rounds, strict=True)
+    return _Descents(np.hstack(paths), np.concatenate(potentials), np.concatenate(flags))
+
+
+def find_basins(
+    density: Batched,
+    starts: Callable[[int], np.ndarray],
+    count: int | None,
+    generator: np.random.Generator,
+    *,
+    every: bool,
+) -> Survey:
+    """``starts(n)`` gives the next n. Unless ``every`` basin is wanted, negligible ones go."""
+    descents = paths, potential, converged = _explored(density, starts, count, generator)
+    left = np.argsort(potential)[: np.count_nonzero(np.isfinite(potential))]
+    basins: list[Basin] = []
+    slides: list[int] = []
+    while left.size and len(basins) < MOST_BASINS:
+        # Where the lowest has slid on, others may have passed closer to the mass.
+        head = left[0]
+        rows = [head] if converged[head] or every else left[:: max(left.size // 4, 1)][:3]
+        gaussian = _best_along(density, paths[:, rows], generator)
+        joined = _joined(density, descents, head, left)
+        basins.append(Basin(gaussian, paths[-1, head], converged[head], left[joined].tolist(), []))
+        left = left[~joined]
+        if not every:
+            slides += left[~converged[left]].tolist()
+            left = left[converged[left] & (potential[left] < _reach(density, gaussian))]
+    last = basins and basins[-1]
+    basins.sort(key=lambda basin: -basin.gaussian.evidence)
+    if basins and not every:
+        # The bound of a skewed or heavy-tailed mode can be low by half a nat for each parameter.
+        least = basins[0].gaussian.evidence - 7 - density.size / 2
+        basins = [basin for basin in basins if basin.gaussian.evidence >= least]
+    for row in slides[: max(density.width // 8, 1)]:
+        _add_stray(density, basins, paths[:, row])
+    return Survey(basins, potential.size, left.size * any(basin is last for basin in basins))

@@ -1,0 +1,367 @@
+"""From a call to warm chains in each mode: find the basins, and tell which of them are one."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from pp_bounded._ensemble import causes, warmup
+from pp_bounded._ensemble.chains import Block, Chains, Walk
+from pp_bounded._mixture.cells import Cell
+from pp_bounded._mixture.search import Basin, Gaussian, find_basins, log_volume
+from pp_bounded._mixture.weights import ModeWarning, coincide
+from pp_bounded._placement.faults import Curvature, Search, StartError, check_region, refuse
+from pp_bounded._placement.mode_search import Mode
+from pp_bounded._placement.placement import ATTEMPTS, Origin, Placement, around
+from pp_bounded._placement.region import longest_step
+from pp_bounded._sampler.correction import Point
+from pp_bounded._sampler.lockstep import NUMPY, Batched
+from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.sampler import Sampler
+from pp_bounded._sampler.scale import Scale
+from pp_bounded._sampler.transition import Dynamics
+
+from .call import Call
+
+_FREE = 36
+"""The transitions of a warm-up in which chains may show that two basins are one mode."""
+
+_TRIAL = 24
+
+
+@dataclass
+class Place:
+    """A basin, and its chains once it has some.
+
+    It belongs to the mode of the site whose number is its ``owner``, or has failed if that is
+    None. ``members`` are the searches or centres that led to it. ``tried`` says that it is known
+    which other basins are joined to it. ``sums`` are over its chains' transitions, and ``mark``
+    is that of their draws.
+    """
+
+    gaussian: Gaussian
+    placement: Placement
+    members: list[int]
+    owner: int | None
+    strays: list[np.ndarray]
+    chains: Chains | None = None
+    tried: bool = False
+    sums: np.ndarray | None = None
+    mark: tuple[int, int] = (0, 0)
+
+
+@dataclass
+class State:
+    """All that a run knows. ``unexamined`` searches ended in more basins than are looked at."""
+
+    sites: list[Place] = field(default_factory=list)
+    searches: int = 0
+    unexamined: int = 0
+
+    @property
+    def modes(self) -> list[int]:
+        return [number for number, site in enumerate(self.sites) if site.owner == number]
+
+    def hand_over(self, number: int, owner: int | None) -> None:
+        for site in self.sites:
+            site.owner = owner if site.owner == number else site.owner
+
+
+class Modes:
+    """Makes a call's ``state``, and moves its chains. ``tick`` counts their transitions."""
+
+    def __init__(self, call: Call, state: State | None, tick: Callable[[int], Any]) -> None:
+        self.call, self.tick, self.sampler = call, tick, Sampler.of(call.options)
+        self.density: Batched = call.host.batched(call.goal.num_chains)
+        self._entropy = int(call.host.generator().integers(2**63))
+        self._failures: dict[int, Exception] = {}
+        self.state = state or State()
+        if state is None:
+            self._survey()
+
+    def generator(self, *stream: int) -> np.random.Generator:
+        """Each stage has its own, so that a resumed run has the random numbers of an unbroken one."""
+        return np.random.default_rng([self._entropy, *stream])
+
+    @property
+    def partitioned(self) -> bool:
+        """Whether each mode is kept to a cell. Only a fixed wall would keep it from the rest."""
+        return self.call.wanted.weighs_by("mass") or not self.sampler.bounded
+
+    def cell(self, number: int) -> Cell | None:
+        if len(self.state.modes) == 1 or not self.partitioned:
+            return None
+        sites = [site for site in self.state.sites if site.owner is not None]
+        walls = [site.placement.region if self.sampler.bounded else None for site in sites]
+        own = np.array([site.owner == number for site in sites])
+        return Cell([site.gaussian for site in sites], walls, own)
+
+    def dynamics(self, number: int) -> Dynamics:
+        return self.sampler.dynamics(self.density, self.state.sites[number].placement)
+
+    def _walk(self, number: int, cell: Cell | None, *stream: int) -> Walk:
+        generator = self.generator(number, *stream)
+        return Walk(self.density, self.dynamics(number), generator, cell, self.tick)
+
+    def give_up(self, numbers: list[int], error: Exception, *, last: bool) -> None:
+        """Leave out the modes that the user knows by these numbers, if others are left."""
+        if last or not self.call.wanted.listed:
+            raise error
+        for number in numbers:
+            text = f"Mode {number + 1} is left out of the mixture. {error}"
+            warnings.warn(text, ModeWarning, stacklevel=2)
+
+    def _drawn(self, count: int, generator: np.random.Generator) -> np.ndarray:
+        """Starts from the user's strategy, or else near zero and from the prior by turns."""
+        host, size = self.call.host, self.density.size
+        starts = generator.uniform(-2, 2, (count, size))
+        if host.strategy is not None:
+            return host.starts(starts, generator)
+        # These stand in for a prior that cannot be drawn from.
+        starts[1::2] *= 10 ** generator.uniform(0, 2, (count // 2, 1))
+        if host.density.structure and count > 1:
+            starts[1::2] = host.starts(starts[1::2], generator)
+        bad = np.arange(count)
+        for attempt in range(ATTEMPTS):
+            potential, gradient = self.density.at(starts[bad])
+            if not (bad := bad[~(np.isfinite(potential) & (abs(gradient).max(1) < 1e18))]).size:
+                break
+            # Close to zero, even the exponential of a raw input is finite.
+            starts[bad] = generator.uniform(-2, 2, (bad.size, size)) * 0.6 ** (
+                attempt % 2 * attempt
+            )
+        return starts
+
+    def _examine(self, position: np.ndarray) -> None:
+        usable = np.isfinite(self.density.at(position[None])[0][0])
+        self.call.host.examine(position, usable=usable)
+
+    def _basins(self) -> Iterator[tuple[list[int], Any, Basin | None]]:
+        """The numbers by which the user knows each, with its centre or what a search found."""
+        (host, _, _, wanted, *_), generator = self.call, self.generator()
+        if wanted.centers:
+            yield from (([n], center, None) for n, center in enumerate(wanted.centers))
+            return
+        given = [host.flattened(start) for start in wanted.starts or ()]
+        for number, start in enumerate(given):
+            try:
+                self._examine(start)
+            except StartError as error:
+                self._failures[number] = error
+        left, examined = iter(given), bool(given)
+
+        def starts(count: int) -> np.ndarray:
+            nonlocal examined
+            points = np.array([*islice(left, count)]) if given else self._drawn(count, generator)
+            if not examined:
+                self._examine(points[np.argmin(self.density.at(points)[0])])
+                examined = True
+            return points
+
+        every = not wanted.weighs_by("mass")
+        if len(self._failures) < max(len(given), 1):
+            survey = find_basins(self.density, starts, wanted.searches, generator, every=every)
+            self.state.searches, self.state.unexamined = survey.searches, survey.unexamined
+            basins = sorted(survey.basins, key=lambda one: min(one.starts) * wanted.listed)
+            yield from ((sorted(basin.starts), None, basin) for basin in basins)
+
+    def _survey(self) -> None:
+        sites = self.state.sites
+        for members, center, basin in self._basins():
+            try:
+                site = self._site(members, center, basin)
+            except StartError as error:
+                self._failures |= dict.fromkeys(members, error)
+                continue
+            own = site.gaussian.center, site.placement.fit.sigma
+            twins = (s for s in sites if coincide(*own, s.gaussian.center, s.placement.fit.sigma))
+            if twin := next(twins, None):
+                twin.members += members
+            else:
+                sites.append(site)
+        for number, error in sorted(self._failures.items()):
+            self.give_up([number], error, last=not sites)
+
+    @property
+    def _joining(self) -> bool:
+        """Whether basins between which chains pass are one mode, as they are by default."""
+        wanted = self.call.wanted
+        return wanted.weighs_by("mass") and not (self.sampler.bounded or wanted.centers)
+
+    def _site(self, members: list[int], center: Any, basin: Basin | None) -> Place:
+        """The Laplace approximation is taken only where something rests on it."""
+        host, options, _, wanted, *_ = self.call
+        plain = isinstance(options.curvature, str) and options.curvature == "auto"
+        if basin and plain and not (options.bounded or wanted.weighs_by("evidence")):
+            (position, scale, _), at_bottom = basin.gaussian, basin.bottom == basin.gaussian.center
+            search = Search.CONVERGED if basin.converged and at_bottom.all() else Search.UNFINISHED
+            codes = np.int32(search), np.int32(Curvature.USABLE)
+            mode = Mode(position, scale, *codes, 0 * position, np.False_)
+        else:
+            mode = _in_float64(host.to_numpy(host.locate(options, center, basin and basin.bottom)))
+            if basin and mode.search == Search.NO_MODE:
+                mode = mode._replace(position=basin.gaussian.center, scale=basin.gaussian.scale)
+        placement = _placed(options, replace(self.density, backend=NUMPY), mode, center is not None)
+        if center is not None:
+            self._examine(mode.position)
+        gaussian = Gaussian(mode.position, mode.scale, 0.0)
+        strays = basin.strays if basin else []
+        return Place(gaussian, placement, members, len(self.state.sites), strays)
+
+    def _scattered(self, number: int, among: list[int], generator: np.random.Generator) -> Point:
+        """Points for this site's chains, drawn by turns from the Gaussians of some sites."""
+        site, (centers, draws) = self.state.sites[number], np.empty((2, *self._shape))
+        for row, other in enumerate(among[: len(draws)]):
+            (center, scale, _), rows = self.state.sites[other].gaussian, np.s_[row :: len(among)]
+            centers[rows] = center
+            draws[rows] = center + scale.times(generator.normal(size=draws[rows].shape))
+        if site.chains is None and site.strays:
+            draws[np.linspace(0, len(draws) - 1, len(site.strays)).astype(int)] = site.strays
+        starts = np.where(np.isfinite(self.density.at(draws)[0])[:, None], draws, centers)
+        region = site.placement.region
+        return self._walk(number, None, 0).settled(region, region.offset(starts))
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.density.width, self.density.size
+
+    def _first_chains(self, number: int) -> Chains:
+        wanted, generator = self.call.wanted, self.generator(number, 1)
+        region, _, fit, metric, step_size, *_ = self.state.sites[number].placement
+        metric = region.shape if metric is None else metric
+        if self.sampler.bounded or wanted.centers:
+            offsets = np.zeros(self._shape)
+            if wanted.centers and wanted.starts:
+                starts = region.offset(np.array([*map(self.call.host.flattened, wanted.starts)]))
+                offsets = np.repeat(starts, len(offsets) // len(starts), axis=0)
+                if (np.linalg.norm(offsets, axis=1) > region.radius).any():
+                    raise StartError("init_params lies outside the region. Leave it out.")
+            point = self._walk(number, None, 0).settled(region, offsets)
+        else:
+            point = self._scattered(number, [number], generator)
+        longest = longest_step(NUMPY.xp, region, metric)
+        pace = warmup.first_pace(step_size, self.density.size, longest)
+        rounding = causes.rounding(self.density, region.position(point.offset), metric, generator)
+        return Chains(region, fit, metric, pace, point, rounding, np.zeros(self.density.size, bool))
+
+    def _warmed(self, number: int, cell: Cell | None, until: float = np.inf) -> Iterator[None]:
+        site = self.state.sites[number]
+        assert site.chains is not None
+        while not site.chains.warm and site.chains.warmed < until:
+            walk = self._walk(number, cell, 2, site.chains.warmed)
+            site.chains = warmup.window(self.sampler, walk, site.chains, self.call.goal.num_warmup)
+            yield
+
+    def _join(self, number: int) -> None:
+        """Give this site to an earlier mode, or later sites to it, if chains pass between them."""
+        sites, chains = self.state.sites, self.state.sites[number].chains
+        assert chains is not None
+
+        def trial(of: int, chains: Any, length: int) -> Block:
+            block = self._walk(of, None, 3, number)(chains._replace(warm=True), length, hasty=True)[
+                1
+            ]
+            return block._replace(offsets=chains.region.position(block.offsets))
+
+        length = max(8, 128 // self.density.width)
+        own = trial(number, chains, length)
+        for earlier in (mode for mode in self.state.modes if mode < number):
+            if self._near(earlier, number) and _among(
+                trial(earlier, sites[earlier].chains, length), own, np.s_[:], sites[earlier].gaussian,
+                sites[number].gaussian.center,
+            ):  # fmt: skip
+                self.state.hand_over(number, earlier)
+                return
+        later = [mode for mode in self.state.modes if mode > number and self._near(number, mode)]
+        for begin in range(0, len(later), self.density.width):
+            among = later[begin : begin + self.density.width]
+            point = self._scattered(number, among, self.generator(number, 4, begin))
+            origins = chains.region.position(point.offset)
+            guests = trial(number, chains._replace(point=point), _TRIAL)
+            for row, guest in enumerate(among):
+                columns, center = np.s_[row :: len(among)], origins[row]
+                if _among(own, guests, columns, sites[number].gaussian, center):
+                    self.state.hand_over(guest, number)
+
+    def _near(self, number: int, other: int) -> bool:
+        """Whether a trial is worth its time. Sites that are wrongly kept apart are still weighed."""
+        own, guest = (self.state.sites[n].gaussian for n in (number, other))
+        size = own.center.size
+        narrower = (log_volume(own.scale) - log_volume(guest.scale)) / size > np.log(20)
+        return bool(not narrower and own.distance(guest.center) < 100 * size**0.5)
+
+    def _confined(self, number: int) -> bool:
+        """Bring this mode's chains into its cell. False if the others' cells hold them all."""
+        site, cell = self.state.sites[number], self.cell(number)
+        assert site.chains is not None
+        inside = np.ones(self.density.width, bool) if cell is None else cell(site.chains.positions)
+        if inside.any() and not inside.all():
+            rows = np.where(
+                inside, np.arange(inside.size), np.resize(inside.nonzero(), inside.size)
+            )
+            site.chains = site.chains.rows(rows)
+        return bool(inside.any())
+
+    def warm_up(self) -> Iterator[None]:
+        """Each mode in turn. The state is whole whenever this yields."""
+        state, joining = self.state, self._joining
+        for number, site in enumerate(state.sites):
+            if site.owner != number:
+                continue
+            site.chains = site.chains or self._first_chains(number)
+            if joining and not site.tried and len(state.modes) > 1:
+                yield from self._warmed(number, None, _FREE)
+                self._join(number)
+                site.tried = True
+            if site.owner == number and not self._confined(number):
+                state.hand_over(number, next(mode for mode in state.modes if mode != number))
+            if site.owner != number:
+                continue
+            yield from self._warmed(number, self.cell(number))
+            if joining and number == 0 and not site.chains.settled and len(state.modes) > 1:
+                # Masses rest on chains that mix within each mode. Let R-hat see all the basins.
+                point = self._scattered(number, state.modes, self.generator(number, 5))
+                chains = site.chains._replace(point=point)
+                site.chains = self._walk(number, None, 6)(chains, _TRIAL)[0]
+                for mode in state.modes:
+                    state.hand_over(mode, number)
+        for number in state.modes:
+            self._confined(number)
+
+
+def _among(home: Block, guests: Block, columns: slice, gaussian: Gaussian, origin: Any) -> bool:
+    """Whether chains that began at ``origin`` have become like those at home.
+
+    Their second half must be typical there, in its potential and along the way that it came.
+    """
+    way = gaussian.scale.transpose_solve(gaussian.scale.solve(origin - gaussian.center))
+    pairs = [
+        (home.offsets @ way, guests.offsets @ way),
+        (home.reports["potential"], guests.reports["potential"]),
+    ]
+    bounds = [np.quantile(own, [0.15, 0.85]) for own, _ in pairs]
+    medians = [np.median(other[len(other) // 2 :, columns]) for _, other in pairs]
+    return all(low <= median <= high for (low, high), median in zip(bounds, medians, strict=True))
+
+
+def _in_float64(mode: Mode) -> Mode:
+    scale = Scale(*(None if part is None else np.asarray(part, float) for part in mode.scale))
+    return mode._replace(position=np.asarray(mode.position, float), scale=scale)
+
+
+def _placed(options: Options, density: Batched, mode: Mode, given: bool) -> Placement:
+    """Chains in lockstep need no wall to guard their warm-up, so the default one is left out."""
+    placement = around(options, density, mode, Origin(None, mode.position))
+    assert placement.faults is not None
+    if given:
+        bad = [
+            n for n, part in density.slices.items() if not np.isfinite(mode.position[part]).all()
+        ]
+        refuse("bad_center", bad, "init_params")
+    blame = {name: mode.blame[part].max(initial=0) for name, part in density.slices.items()}
+    check_region(placement.faults, blame, "init_params")
+    radius = placement.region.radius if options.bounded else np.float64(np.inf)
+    return placement._replace(region=placement.region._replace(radius=radius), faults=None)

@@ -1,0 +1,194 @@
+"""NumPy as a back end for many chains at once, whose gradients a host computes in one call.
+
+A vector is a (chain, parameter) array and a single number a (chain, 1) array, so code that was
+written for one chain serves them all. Branches and loops mean what they do under ``jax.vmap``, but
+for ``when``: it changes all the chains if any has the flag. ``shared`` is the back end for a loop
+that they all take together.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import array_api_compat.numpy
+import numpy as np
+
+from .backend import Backend, Energy, Plate, T
+from .scale import Array, Namespace
+
+NUMPY = Backend(array_api_compat.numpy)
+"""For one chain, or for what all the chains share."""
+
+
+@cache
+def _ones(count: int) -> np.ndarray:
+    return np.ones((count, 1))
+
+
+class ByChain:
+    """An array library's functions, with each reduction over one chain's values."""
+
+    def __init__(self, xp: Namespace) -> None:
+        self._xp = xp
+
+    def __getattr__(self, name: str) -> Any:
+        vars(self)[name] = getattr(self._xp, name)
+        return vars(self)[name]
+
+    def sum(self, x: Array) -> Array:
+        return x.sum(axis=-1, keepdims=True)
+
+    def max(self, x: Array) -> Array:
+        return x.max(axis=-1, keepdims=True)
+
+    def clip(self, x: Any, min: Any = None, max: Any = None) -> Any:
+        x = x if min is None else self.maximum(x, min)
+        return x if max is None else self.minimum(x, max)
+
+    def astype(self, x: Any, dtype: Any) -> Array:
+        return self.asarray(x, dtype)
+
+
+class _NumPy(ByChain):
+    def sum(self, x: np.ndarray) -> np.ndarray:
+        # A product is several times as quick as a sum over a short axis.
+        return x if x.shape[-1] == 1 else x @ _ones(x.shape[-1])
+
+
+def _merged(flag: np.ndarray, rows: np.ndarray, few: Any, most: Any) -> Any:
+    """``most``, with the chains from ``few`` that have the ``flag``, and so are these ``rows``."""
+    if isinstance(few, tuple):
+        parts = [a if a is b else _merged(flag, rows, a, b) for a, b in zip(few, most, strict=True)]
+        return tuple.__new__(type(few), parts)
+    if getattr(few, "ndim", 0) != 2 or few.shape[1] == 1 or few.shape != np.shape(most):
+        return np.where(flag, few, most)
+    merged = most.copy()
+    merged[rows] = few[rows]
+    return merged
+
+
+class _Lockstep(Backend):
+    shared = NUMPY
+
+    def cond(self, flag: Any, yes: Callable[[], T], no: Callable[[], T]) -> T:
+        count, size = np.count_nonzero(flag), np.size(flag)
+        if count in (0, size):
+            return yes() if count else no()
+        if 2 * count > size:
+            flag, yes, no = ~flag, no, yes
+        return _merged(flag, flag.nonzero()[0], yes(), no())
+
+    def select(self, flag: Any, yes: T, no: T) -> T:
+        return self.cond(flag, lambda: yes, lambda: no)
+
+    def when(self, flag: Any, change: Callable[[T], T], value: T) -> T:
+        return change(value) if np.count_nonzero(flag) else value
+
+    def while_loop(self, running: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
+        while np.count_nonzero(flag := running(state)):
+            state = self.select(flag, advance(state), state)
+        return state
+
+    def for_each(self, nest: T, like: Array) -> T:
+        return nest
+
+
+LOCKSTEP = _Lockstep(_NumPy(np))
+
+
+@dataclass(frozen=True)
+class Batched:
+    """A ``Density`` for ``width`` chains at once.
+
+    ``evaluate`` takes their positions, in the host's ``dtype``, and None or a seed for each one's
+    mini-batch. Its results are in float64. A host that can compile a whole walk has ``compiled``,
+    which is ``repaid`` in so many turns.
+    """
+
+    evaluate: Callable[[np.ndarray, np.ndarray | None], Energy]
+    width: int
+    dtype: np.dtype
+    slices: Mapping[str, slice]
+    temperature: float
+    plate: Plate | None
+    num_chunks: int
+    num_sums: int
+    simulable: bool
+    backend: Any = LOCKSTEP
+    compiled: Callable[..., Any] | None = None
+    repaid: float = np.inf
+
+    @classmethod
+    def of(cls, density: Any, evaluate: Any, width: int) -> "Batched":
+        shared = ("slices", "temperature", "plate", "num_chunks", "num_sums", "simulable")
+        dtype = np.dtype(f"f{density.layout.dtype.itemsize}")
+        return cls(evaluate, width, dtype, *(getattr(density, name) for name in shared))
+
+    @property
+    def size(self) -> int:
+        return max(part.stop for part in self.slices.values())
+
+    def batch(self, key: Any) -> Any:
+        return key if self.plate else None
+
+    def estimate(self, position: np.ndarray, rows: Any) -> Energy:
+        positions = np.empty((self.width, position.shape[-1]), self.dtype)
+        positions[:] = position
+        return self.evaluate(positions, rows)
+
+    def energy(self, position: np.ndarray) -> Energy:
+        return self.estimate(position, None)
+
+    def terms(self, position: np.ndarray) -> np.ndarray:
+        return self.energy(position).terms
+
+    def at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The potential and gradient at any number of points. An unusable potential is infinite."""
+        potential, gradient = np.empty(len(positions)), np.empty(positions.shape)
+        for begin in range(0, len(positions), self.width):
+            rows = np.minimum(np.arange(begin, begin + self.width), len(positions) - 1)
+            terms, gradient[rows] = self.energy(positions[rows])
+            potential[rows] = terms.sum(axis=1)
+        usable = np.isfinite(potential + gradient.sum(axis=1))
+        return np.where(usable, potential, np.inf), gradient
+
+
+def affordable_width(cost: float, multiple: int) -> int:
+    """How many chains to run at once, if a gradient takes ``cost`` microseconds for each.
+
+    Python's share of a step is about 300 µs however many there are. Each chain needs its own
+    warm-up, so they are added only while that share is most of the time.
+    """
+    return multiple * int(np.clip(400 / cost, multiple, max(64, multiple)) // multiple)
+
+
+class Noise:
+    """See the sampler's ``Noise``. Every number is new, but for the batch of a step."""
+
+    def __init__(self, generator: np.random.Generator, shape: tuple[int, int]) -> None:
+        self._generator, self._shape = generator, shape
+        self._seeds: np.ndarray | None = None
+
+    @property
+    def uniform(self) -> np.ndarray:
+        return self._generator.random((self._shape[0], 1))
+
+    @property
+    def jitter(self) -> float:
+        """Shared, so that trajectories which begin together end together."""
+        return self._generator.random()
+
+    def repeat(self, number: Any) -> "Noise":
+        return Noise(self._generator, self._shape)
+
+    def normal(self, step: Any) -> np.ndarray:
+        return self._generator.standard_normal(self._shape)
+
+    def at_wall(self, contact: Any) -> np.ndarray:
+        return 1 - self.uniform
+
+    def batch_key(self, step: Any) -> np.ndarray:
+        if self._seeds is None:
+            self._seeds = self._generator.integers(2**32, size=(self._shape[0], 2), dtype=np.uint32)
+        return self._seeds

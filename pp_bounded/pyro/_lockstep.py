@@ -1,0 +1,110 @@
+"""A Pyro model at many points in one call, and a record of what one run of it computes."""
+
+import hashlib
+import json
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pp_bounded._run.fingerprint import describe, probe_point
+from pp_bounded._sampler.backend import Energy
+from pp_bounded._sampler.lockstep import Batched, affordable_width
+
+from ._backend import to_numpy
+from ._chain import precision_for
+from ._density import Density, gradient_of
+from ._start import preparing
+
+_MICROSECONDS = 2e-3
+"""Of a gradient, for each number that the potential computes."""
+
+_PYTHON = 6
+"""Python's share of a step is so many times what it is beside a compiled gradient."""
+
+
+class _Record(TorchFunctionMode):
+    """Counts the numbers that torch computes and, if asked to, takes a digest of how it does."""
+
+    def __init__(self, *, digested: bool) -> None:
+        super().__init__()
+        self.digest, self.numbers, self._digested = hashlib.sha256(), 0, digested
+        self._made: dict[int, tuple[int, Tensor]] = {}
+
+    def _named(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._named(part) for part in value]
+        if isinstance(value, slice | torch.dtype):
+            return str(value)
+        return self._made[id(value)][0] if id(value) in self._made else describe(value)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._digested:
+            call = [func.__name__, args, sorted(kwargs.items())]
+            self.digest.update(json.dumps(self._named(call)).encode())
+        result = func(*args, **kwargs)
+        for part in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(part, Tensor):
+                self.numbers += part.numel()
+                self._made.setdefault(id(part), (len(self._made), part))
+        return result
+
+
+def recorded(density: Density, *, digested: bool = True) -> _Record:
+    position = density.layout.zeros().new_tensor(probe_point(density.layout.size))
+    rows = next(density.chunks())
+    with _Record(digested=digested) as record:
+        density.potential(position, rows)
+    return record
+
+
+@torch.enable_grad()
+def _together(density: Density, positions: Tensor) -> tuple[Tensor, Tensor]:
+    positions.requires_grad_()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        totals, terms = torch.vmap(lambda position: density.sums(position, None, "all"))(positions)
+    return terms, gradient_of(totals.sum(), positions)
+
+
+def _in_turn(density: Density, positions: Tensor, seeds: np.ndarray | None) -> tuple[Tensor, ...]:
+    if seeds is None:
+        energies = [density.energy(position) for position in positions]
+    else:
+        energies = [
+            density.estimate(x, density.batch(seed))
+            for x, seed in zip(positions, seeds, strict=True)
+        ]
+    return tuple(map(torch.stack, zip(*energies, strict=True)))
+
+
+@preparing()
+def batched(density: Density, multiple: int) -> Batched:
+    """Under ``vmap`` if the model allows it, which one that branches on a value does not."""
+    layout, mapped = density.layout, density.plate is None
+    if mapped:
+        try:
+            _together(density, layout.zeros().expand(2, -1) + 0.1)
+        except (RuntimeError, ValueError):
+            # Any other fault shows again when the chains take turns.
+            mapped = False
+    width = multiple
+    if mapped:
+        cost = _MICROSECONDS * recorded(density, digested=False).numbers + layout.size / 20
+        width = affordable_width(cost / (_PYTHON if layout.device.type == "cpu" else 100), multiple)
+
+    @preparing()
+    def evaluate(positions: np.ndarray, seeds: np.ndarray | None) -> Energy:
+        rows = torch.from_numpy(positions).to(layout.device)
+        with precision_for(density, exact=True):
+            found: Any = _together(density, rows) if mapped else None
+            # Where torch raises for one chain, it gives nothing for the others.
+            if found is None or found[0].isnan().all():
+                found = _in_turn(density, rows.detach(), seeds)
+        return Energy(*(to_numpy(part).astype(float) for part in found))
+
+    return Batched.of(density, evaluate, width)
