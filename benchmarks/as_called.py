@@ -2,8 +2,8 @@
 
 Each sampler meets each posterior in a fresh process. Times are that process's processor seconds
 after its imports, so pin this to one core. Each finished process is added to the CSV, and a second
-call goes on from there. An ESS is the smallest, in bulk or tails, of any parameter. On the two large
-posteriors only first calls are timed, and a peer's four chains are reckoned from one.
+call goes on from there. An ESS is the smallest, in bulk or tails, of any parameter. On the two
+large posteriors only first calls are timed, and a peer's four chains are reckoned from one.
 """
 
 import argparse

@@ -230,7 +230,10 @@ def in_pyro(posterior: Posterior) -> tuple[Callable[..., None], list[Any]]:
         return torch.stack(list(values)[1:])
 
     math = SimpleNamespace(sqrt=torch.sqrt, exp=torch.exp, cumsum=lambda x: x.cumsum(0))
-    data = [torch.tensor(x, dtype=torch.float32 if x.dtype.kind == "f" else None) for x in map(np.array, posterior.data)]
+    data = [
+        torch.tensor(x, dtype=torch.float32 if x.dtype.kind == "f" else None)
+        for x in map(np.array, posterior.data)
+    ]
     return lambda *data: posterior.model(Language(draw, math, recur), *data), data
 
 

@@ -50,6 +50,9 @@ class Host(Protocol):
     def generator(self) -> np.random.Generator:
         """For work that NumPy does."""
 
+    def derived_key(self, key: Any, number: int) -> Any:
+        """A key or seed that is independent of ``key`` and of those for other numbers."""
+
     def to_numpy(self, nest: Any) -> Any:
         """Copies on the host of the arrays in dicts and named tuples."""
 

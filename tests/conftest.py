@@ -65,6 +65,16 @@ def quick_compilation():
     jax.clear_caches()
 
 
+@pytest.fixture
+def optimised():
+    """For long chains, on which optimising the machine code does pay."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _tiny_models(request):
     """Every model in the tests of the core is."""

@@ -11,8 +11,9 @@ from tqdm.auto import tqdm
 
 from pp_bounded._arguments import one_of, positive
 from pp_bounded._io.inference_data import InferenceData
-from pp_bounded._jax.host import Host
+from pp_bounded._jax.host import Density, Host
 from pp_bounded._mixture.weights import log_evidence
+from pp_bounded._placement.faults import Curvature
 from pp_bounded._sampler.options import Options
 from pp_bounded.models._net.mode import NOISE_SITE, Mode
 from pp_bounded.models._pipeline.training import as_mode
@@ -34,8 +35,8 @@ def laplace(
     for number, mode in enumerate(modes):
         host = Host.of(model, (data,), {"frozen": mode.frozen}, key, binder=binder)
         binder, layout = host.binder, host.density.layout
-        region, scale, *_ = placement = host.place(options, mode.weights)
-        if placement.faults and placement.faults.singular:
+        center, scale, _, status, *_ = host.locate(options, mode.weights)
+        if status == Curvature.SINGULAR:
             raise ValueError(
                 f"The curvature at mode {number + 1} is singular or not finite, so it has no "
                 'Laplace approximation. Try curvature="fisher", or train it again.'
@@ -43,11 +44,11 @@ def laplace(
         chain, generator = [], task.generator(number)
         for _ in range(task.num_draws):
             offset = jnp.asarray(beta * generator.standard_normal(layout.size), layout.dtype)
-            values = layout.split(region.center + scale.times(offset))
+            values = layout.split(center + scale.times(offset))
             chain.append(Mode(as_mode(model, values).weights, mode.frozen))
         chains.append(chain)
         if mode_weights == "evidence":
-            potential = host.energies(np.asarray(region.center)[None])[0][0]
+            potential = float(binder.jit("terms", Density.terms)(host.density, center).sum())
             evidences.append(log_evidence(scale.factor, scale.dense, True, math.inf, potential))
     if not evidences:
         return mixture(chains)

@@ -13,12 +13,12 @@ import numpy as np
 import xarray as xr
 
 import pp_bounded
+from pp_bounded._ensemble.mixing import mixing_of_draws
 from pp_bounded._io.groups import Groups, Request
 from pp_bounded._io.inference_data import assemble, groups_of
 from pp_bounded._io.labels import storable
 from pp_bounded._progress import late_bars
 from pp_bounded._run.checkpoint import RESULT, Checkpoint
-from pp_bounded._run.mixing import mixing_of_draws
 from pp_bounded._workflow.bound import REPLACED, along, without_prior
 from pp_bounded._workflow.predictions import predictions
 from pp_bounded.evaluation._conflict.sites import SCORES_GROUP, can_check_sites, check_sites

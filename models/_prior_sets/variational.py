@@ -23,7 +23,7 @@ from pp_bounded._io.labels import DRAWS
 from pp_bounded._io.simulated import marked
 from pp_bounded._jax.convolution import loop_safe
 from pp_bounded._jax.simulation import Intercepting
-from pp_bounded._jax.sites import Repeatable, warn_of_fixed_weights
+from pp_bounded._jax.sites import Repeatable, warn_of_omissions
 from pp_bounded._memory import check_fits
 from pp_bounded._sampler.options import Options
 from pp_bounded._workflow.bound import Model
@@ -303,7 +303,7 @@ def fitted(
 ) -> Groups:
     """``posterior``, ``variational`` and ``optimization``."""
     host, structure = problem.host, problem.structure
-    warn_of_fixed_weights(structure)
+    warn_of_omissions(structure)
     start_key, fit_key, draw_key, check_key = jax.random.split(key, 4)
     units = units_of(problem, settings, start_key, start, host)
     field = MeanField(problem, settings, host.constrain(units.mean[None]))

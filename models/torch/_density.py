@@ -35,9 +35,7 @@ class NetDensity(ModelDensity):
             )
         self.model, self.data, self.frozen = model, data, frozen
         mean, self._precision, self._constant = self.layout.zeros(), self.layout.zeros(), 0.0
-        proper = {name: one for name, one in model._moments.items() if math.isfinite(one.sd)}
-        self._flat = not proper
-        for name, (center, sd) in proper.items():
+        for name, (center, sd) in model._moments.items():
             part = self.slices[name]
             mean[part] = model._like_own({name: center})[name].reshape(-1)
             self._precision[part] = sd**-2
@@ -76,8 +74,6 @@ class NetDensity(ModelDensity):
         if part != "all":
             return super().estimate(position, rows, part)
         terms, gradient = super().estimate(position, rows, "rest")
-        if self._flat:
-            return Energy(terms, gradient)
         deviation, share = self._deviation(position), 1 / self.temperature
         pull = self._precision * deviation
         gradient.add_(pull, alpha=share)

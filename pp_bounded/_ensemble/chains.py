@@ -8,7 +8,7 @@ import numpy as np
 from pp_bounded._placement.placement import Fit
 from pp_bounded._placement.region import Region
 from pp_bounded._sampler import lockstep, wall
-from pp_bounded._sampler.backend import Density, Noise
+from pp_bounded._sampler.backend import Noise
 from pp_bounded._sampler.correction import Point
 from pp_bounded._sampler.lockstep import Batched
 from pp_bounded._sampler.scale import Array, Namespace, Scale
@@ -70,7 +70,7 @@ class Block(NamedTuple):
 
 
 class Course(NamedTuple):
-    """Where the chains begin, what they share, and the ``count`` of transitions that each makes.
+    """Where the chains begin, what they share, and the number of transitions that each makes.
 
     In a warm-up a trajectory may be a fall, if ``falling`` is not None and is true. One that takes
     more than ``patience`` leaps for each step is given up, which is not exact.
@@ -80,7 +80,7 @@ class Course(NamedTuple):
     metric: Scale
     pace: Pace
     point: Point
-    count: Array
+    length: Array
     falling: Array | None
     patience: Array | None
 
@@ -97,7 +97,7 @@ class _Progress(NamedTuple):
 
 def together(
     dynamics: Dynamics,
-    density: Density,
+    density: Any,
     course: Course,
     noise: Noise,
     rows: Array,
@@ -132,7 +132,7 @@ def together(
             new = new._replace(
                 phase=new.phase._replace(error=xp.where(slow, xp.inf, new.phase.error))
             )
-        if new.halving is not None:
+        if new.halving is not None and old.halving is not None:
             # A chain that waits has no use for the ends of a step, which are many numbers to copy.
             old = old._replace(
                 halving=old.halving._replace(start=new.halving.start, origin=new.halving.origin)

@@ -37,7 +37,7 @@ def first_pace(step_size: float | None, size: int, longest: float) -> Pace:
 
 def _length(warmed: int, asked: int | None) -> int:
     ends = np.cumsum(_WINDOWS)
-    length = _WINDOWS[min(np.searchsorted(ends, warmed, "right"), len(_WINDOWS) - 1)]
+    length = _WINDOWS[min(int(np.searchsorted(ends, warmed, "right")), len(_WINDOWS) - 1)]
     left = (LONGEST if asked is None else asked) - warmed
     return left if left < 2 * length else length
 
@@ -101,7 +101,7 @@ def next_metric(metric: Scale, draws: np.ndarray, gradients: np.ndarray, blocks:
     spread = metric.solve(draws - draws.mean(axis=0))
     slopes = metric.transpose_times(gradients - gradients.mean(axis=0))
     squares = [a.T @ a if metric.dense else np.einsum("ij,ij->j", a, a) for a in (spread, slopes)]
-    new = adapt_metric(xp, metric, *squares, count, blocks)
+    new = adapt_metric(xp, metric, squares[0], squares[1], count, blocks)
     if not isinstance(metric, LowRank):
         return new
     some = np.linspace(0, count - 1, low_rank.num_rows(draws.shape[1])).astype(int)
@@ -137,8 +137,8 @@ def _adapted(
     # A quarter of a period, after which a Gaussian has forgotten where it was.
     duration = np.clip(1.6 * width, step_size / 2.5, MAX_STEPS * step_size)
     at_wall = pace.at_wall
-    if sampler.wall == "reflect" and (met := reports["contacts"].any(axis=0)).any():
-        at_wall = _at_wall(chains, metric, met) / frequency**2
+    if sampler.wall == "reflect" and reports["contacts"].any():
+        at_wall = _at_wall(chains, metric) / frequency**2
     chains = chains._replace(metric=metric, pace=Pace(step_size, duration, frequency, at_wall))
     return chains, slowest.reshape(-1, len(block.offsets)).T
 
@@ -168,7 +168,7 @@ def _widest(deviations: np.ndarray) -> tuple[float, np.ndarray]:
     return float(width), deviations @ direction
 
 
-def _at_wall(chains: Chains, metric: Scale, met: np.ndarray) -> float:
+def _at_wall(chains: Chains, metric: Scale) -> float:
     """ω² of the spring about the centre that pushes as hard at the wall as the target does."""
     offset, gradient = chains.point.offset, chains.point.gradient
     normal = metric.transpose_times(chains.region.shape.transpose_solve(offset))

@@ -4,18 +4,27 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+import xarray as xr
+
 from pp_bounded._arguments import random_source
+from pp_bounded._ensemble import causes
+from pp_bounded._ensemble.mixing import mixing_of
 from pp_bounded._host import Host, Sites
+from pp_bounded._placement.placement import DENSE_METRIC
 from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.scale import Scale
 
 from .groups import (
     Groups,
     Request,
     Summary,
+    by_parameter,
     draw_groups,
     region_groups,
     sample_stats,
     warn_if_stale,
+    with_causes,
 )
 from .inference_data import InferenceData, assemble
 
@@ -53,6 +62,27 @@ def groups_of_run(mcmc: Any, request: Request) -> Groups:
     return groups_of_finished(reader.finished(mcmc), request)
 
 
+def _with_causes(groups: Groups, host: Host, draws: Sites) -> xr.Dataset:
+    """The region group, with why a small model's chains have not mixed, if that can be measured."""
+    region, layout, length = (
+        groups["region"],
+        host.density.layout,
+        groups["sample_stats"].sizes["draw"],
+    )
+    whole = all(name in draws for name in layout.slices) and host.density.plate is None
+    if not whole or length < 100 or layout.size > DENSE_METRIC:
+        return region
+    if (mixing := mixing_of(groups, [slice(None)])) and mixing.least > 25:
+        return region
+    points = by_parameter(groups, "posterior", 2).reshape(-1, layout.size).astype(float)
+    scale, some = Scale(points.std(axis=0) + 1e-30), points[:: max(len(points) // 32, 1)]
+    with host.setting(), np.errstate(all="ignore"):
+        density = host.batched(1)
+        rounding = causes.rounding(density, some, scale, np.random.default_rng(0))
+        runaway = causes.runaway(density, some, some - some.mean(axis=0), scale)
+    return with_causes(region, density, [rounding], runaway)
+
+
 def groups_of_finished(run: Finished, request: Request) -> Groups:
     host, draws, fields, options, summary = run
     labels = request.labels(host)
@@ -61,6 +91,8 @@ def groups_of_finished(run: Finished, request: Request) -> Groups:
         groups["sample_stats"] = sample_stats(fields)
     if host is not None and options is not None and summary is not None:
         groups |= region_groups(host, options.describe(), summary, draws, labels)
+        if not options.bounded:
+            groups["region"] = _with_causes(groups, host, draws)
     cut = "region" in groups and bool(groups["region"]["binds"].any())
     groups["posterior"].attrs["exact"] = int((options is None or options.exact) and not cut)
     if not draws:

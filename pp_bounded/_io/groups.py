@@ -230,9 +230,10 @@ def region_groups(
     centers, sigma = layout.split(summary.center), layout.split(summary.fit.sigma)
     own = host.constrain(summary.center) if bent else centers
     plain = labels.dataset({n: v for n, v in sigma.items() if n not in bent}, by_chain)
+    free_scales = labels.dataset({n: sigma[n] for n in bent}, by_chain, space="free")
     groups = {
         "region": _region_group(summary, layout.slices).assign_attrs(settings),
-        "scale": plain.merge(labels.dataset({n: sigma[n] for n in bent}, by_chain, space="free")),
+        "scale": plain.merge(free_scales)[[storable(name) for name in sigma]],
         "center": labels.dataset({n: own[n] for n in centers}, by_chain),
     }
     if bent:
@@ -242,6 +243,24 @@ def region_groups(
         values = host.unconstrain({name: draws[name] for name in centers})
         groups["unconstrained_posterior"] = labels.dataset(values, DRAWS, space="free")
     return groups
+
+
+def by_parameter(groups: Groups, group: str, leading: int = 1) -> np.ndarray:
+    """A group's latent sites side by side in the unconstrained space, after its leading axes."""
+    free = groups.get(f"unconstrained_{group}", xr.Dataset())
+    arrays = [(free if name in free else groups[group])[name].values for name in groups["scale"]]
+    return np.concatenate([a.reshape(*a.shape[:leading], -1) for a in arrays], axis=-1)
+
+
+def with_causes(
+    region: xr.Dataset, density: Any, rounding: Sequence[float], runaway: np.ndarray
+) -> xr.Dataset:
+    """With each mode's rounding error, and the sites in which the posterior is improper."""
+    improper = [repr(name) for name, part in density.slices.items() if runaway[part].any()]
+    region = region.assign(
+        rounding=("chain", np.repeat(rounding, region.sizes["chain"] // len(rounding)))
+    )
+    return region.assign_attrs(improper=", ".join(improper), precision=density.dtype.name)
 
 
 def warn_if_stale(region: xr.Dataset) -> None:

@@ -11,6 +11,9 @@ import xarray as xr
 InferenceData: TypeAlias = Any
 """``arviz.InferenceData`` under ArviZ 0.x and ``xarray.DataTree`` under 1.x."""
 
+PRIOR_GROUPS = ("prior", "prior_predictive")
+"""Their chains and draws are not the posterior's."""
+
 
 def assemble(groups: Mapping[str, xr.Dataset]) -> InferenceData:
     """Wrap datasets in the container that the installed ArviZ reads."""

@@ -8,12 +8,10 @@ import xarray as xr
 from pp_bounded._run.checkpoint import Checkpoint
 
 from .groups import Groups
+from .inference_data import PRIOR_GROUPS
 from .netcdf import Block, blocks_of
 
 WINDOW_BYTES = 2**25
-
-PRIOR_GROUPS = ("prior", "prior_predictive")
-"""Their chains and draws are not the posterior's."""
 
 
 def growing(groups: Mapping[str, xr.Dataset]) -> Groups:

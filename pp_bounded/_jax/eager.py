@@ -59,8 +59,8 @@ class _Derivatives:
         compiled, binder = self.density.compiled, self.density.binder
 
         def call(*arguments: Any, **fixed: str) -> np.ndarray:
-            method = partial(getattr(Derivatives, name), **fixed)
-            method = binder.jit((name, *fixed.values()), method)
+            function = partial(getattr(Derivatives, name), **fixed)
+            method = binder.jit((name, *fixed.values()), function)
             return np.asarray(method(Derivatives(compiled, self.key), *arguments))
 
         return call

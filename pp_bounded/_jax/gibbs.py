@@ -12,6 +12,7 @@ from numpyro.infer.gibbs import GIBBS_SITES_KWARG
 
 from . import sites
 from .arguments import Arguments
+from .programs import dependents
 
 
 def siblings(kwargs: Mapping[str, Any]) -> Mapping[str, Any] | None:
@@ -49,13 +50,7 @@ def check_supports(model: sites.Model, arguments: Arguments, kwargs: Mapping[str
         latent = {name: site for name, site in trace.items() if sites.is_latent(site)}
         return {n: biject_to(s["fn"].support).inv(s["value"]) for n, s in latent.items()}
 
-    closed, shapes = jax.make_jaxpr(supports, return_shape=True)(dict(kwargs[GIBBS_SITES_KWARG]))
-    tainted = set(map(id, closed.jaxpr.invars))
-    for equation in closed.jaxpr.eqns:
-        if tainted.intersection(map(id, equation.invars)):
-            tainted.update(map(id, equation.outvars))
-    outputs = zip(sorted(shapes), closed.jaxpr.outvars, strict=True)
-    if moving := [name for name, output in outputs if id(output) in tainted]:
+    if moving := dependents(supports, dict(kwargs[GIBBS_SITES_KWARG])):
         raise ValueError(
             f"The supports of {moving} depend on other Gibbs blocks. Put those sites in one block."
         )

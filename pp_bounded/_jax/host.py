@@ -1,6 +1,6 @@
 """NumPyro as a ``Host``."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +13,13 @@ import numpy as np
 from pp_bounded._host import Sites
 from pp_bounded._placement.mode_search import Mode
 from pp_bounded._run.fingerprint import probe_point
+from pp_bounded._sampler.backend import T
 from pp_bounded._sampler.lockstep import Batched
 from pp_bounded._sampler.metric import given_scales
 from pp_bounded._sampler.options import Options
 
 from . import checks, eager, lockstep, simulation, sites
+from .arguments import Constant
 from .backend import full_precision
 from .binding import Binder
 from .density import Density
@@ -101,18 +103,24 @@ class Host:
         position = jnp.asarray(probe_point(layout.size), layout.dtype)
         return jax.device_get(self.binder.jit("probe", terms)(self.density, position))
 
+    def derived_key(self, key: Any, number: int) -> Any:
+        return jax.random.fold_in(key, number)
+
+    def _once(self, name: Any, make: Callable[[], T]) -> T:
+        return self.binder.once((name, Constant(self.density), Constant(self.strategy)), make)
+
     def program(self) -> str:
         return lockstep.traced(self.density).digest()
 
     def batched(self, multiple: int) -> Batched:
-        return self.binder.once(multiple, lambda: lockstep.batched(self.density, multiple))
+        return self._once(multiple, lambda: lockstep.batched(self.density, multiple))
 
     def flattened(self, start: Any) -> np.ndarray:
         start = checks.checked_start(self.density, start, (), constrained=False)
         return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(start)], dtype=float)
 
     def starts(self, defaults: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        draw = self.binder.once("starts", lambda: lockstep.starter(self.density, self.strategy))
+        draw = self._once("starts", lambda: lockstep.starter(self.density, self.strategy))
         words = generator.integers(2**32, size=(len(defaults), 2), dtype=np.uint32)
         return draw(defaults.astype(self.density.layout.dtype), words).astype(float)
 
@@ -126,7 +134,7 @@ class Host:
             return checks.examine(density, None, position, gradient, every_row=True)
 
         position = position.astype(density.layout.dtype)
-        checks.require(self.binder.jit("findings", findings)(density, position), position)
+        checks.require(self.binder.jit("findings", findings)(density, position), jnp.zeros(()))
 
     def locate(self, options: Options, center: Any = None, start: np.ndarray | None = None) -> Mode:
         density, layout = self.density, self.density.layout
@@ -141,16 +149,13 @@ class Host:
                 return stage(self.binder, *inputs)[0]
             return self.binder.jit(("locate", options), partial(stage, None))(*inputs)[0]
 
-    def energies(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.batched(1).at(positions)
-
     def constrain(self, positions: np.ndarray) -> Sites:
         density = self.density
         positions = positions.astype(density.layout.dtype)
         stored = density.structure.stored_sizes if density.structure else ()
         if not self.constrained and len(stored) <= len(density.slices):
             return density.layout.split(positions)
-        return self.binder.once("stored", lambda: lockstep.constrainer(density))(positions)
+        return self._once("stored", lambda: lockstep.constrainer(density))(positions)
 
     def _over_draws(self, function: simulation.PerDraw, draws: Any, name: str) -> Sites:
         shape = jax.tree.leaves(draws)[0].shape[:2]

@@ -14,7 +14,6 @@ from numpyro.distributions.transforms import biject_to
 from pp_bounded._ensemble.chains import Course, together
 from pp_bounded._sampler.backend import Backend, Energy, T
 from pp_bounded._sampler.correction import Point
-from pp_bounded._sampler.transition import Dynamics
 from pp_bounded._sampler.lockstep import Batched, ByChain, affordable_width
 
 from . import sites
@@ -25,6 +24,9 @@ from .programs import ONCE, Program
 
 _MICROSECONDS = 1.5e-4
 """Of a gradient on a CPU, for each number that the potential computes."""
+
+_COMPILING = 3.5e6
+"""About the microseconds that it takes to compile a walk."""
 
 _STARTS = 32
 
@@ -78,14 +80,14 @@ class _Traced(NamedTuple):
 
 
 @cache
-def _walking(dynamics: Dynamics, forward: bool, shape: tuple[int, ...]) -> Callable[..., Any]:
+def _walking(dynamics: Any, forward: bool, shape: tuple[int, ...]) -> Callable[..., Any]:
     def transform(sums: Callable[..., Any]) -> Callable[..., Any]:
         each = jax.vmap(gradient_of(sums, forward, has_aux=True))
         density: Any = _Traced(lambda positions, _: Energy(*each(positions)[::-1]))
 
         def walk(course: Course, words: jax.Array) -> Any:
             offsets = course.point.offset
-            course = course._replace(falling=course.falling > 0)
+            course = course._replace(falling=jnp.asarray(course.falling, bool))
             noise: Any = SharedNoise(words, np.uint32(0), offsets)
             return together(dynamics, density, course, noise, jnp.zeros(shape, offsets.dtype))
 
@@ -130,7 +132,7 @@ def batched(density: Density, multiple: int) -> Batched:
         return found
     walks: dict[Any, Callable[..., Any]] = {}
 
-    def compiled(dynamics: Dynamics, course: Course, generator: Any, shape: tuple[int, ...]) -> Any:
+    def compiled(dynamics: Any, course: Course, generator: Any, shape: tuple[int, ...]) -> Any:
         course = course._replace(falling=bool(course.falling), patience=course.patience or np.inf)
         course = jax.tree.map(lambda leaf: np.asarray(leaf, density.layout.dtype), course)
         inputs = course, generator.integers(2**32, size=2, dtype=np.uint32)
@@ -141,9 +143,8 @@ def batched(density: Density, multiple: int) -> Batched:
         point, rows, turns = jax.device_get(walks[key](*inputs))
         return Point(*(part.astype(float) for part in point)), rows, int(turns)
 
-    # Compiling takes about three seconds, and saves Python's share of each turn. On an accelerator
-    # no step may wait for the host.
-    repaid = 3.5e6 / (300 + width * size / 15) if jax.default_backend() == "cpu" else 0
+    # Compiling saves Python's share of each turn. On an accelerator no step may wait for the host.
+    repaid = _COMPILING / (300 + width * size / 15) if jax.default_backend() == "cpu" else 0
     return replace(found, compiled=compiled, repaid=repaid)
 
 

@@ -101,7 +101,7 @@ class Noise(NamedTuple):
 
 
 class SharedNoise(NamedTuple):
-    """The random numbers of one ``turn`` of chains in lockstep, whose offsets are ``like`` these."""
+    """The random numbers of a ``turn`` of chains in lockstep, whose offsets are ``like`` these."""
 
     key: jax.Array
     turn: Any

@@ -46,8 +46,9 @@ class Program:
         def hoisted(atom: Any) -> Any:
             if not isinstance(atom, Literal) or np.ndim(atom.val):
                 return atom
-            numbers.setdefault(atom.aval.dtype, []).append((Var(atom.aval), atom.val))
-            return numbers[atom.aval.dtype][-1][0]
+            kind: Any = atom.aval
+            numbers.setdefault(kind.dtype, []).append((variable := Var(kind), atom.val))
+            return variable
 
         # A power whose exponent the compiler cannot see is many times slower.
         equations = [
@@ -82,7 +83,7 @@ class Program:
         leaves = jax.tree.leaves((constants, examples))
         kinds = tuple((jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves)
         form = None if transform is _as_it_is else jax.tree.structure(examples)
-        settings = str(options), jax.config.jax_threefry_partitionable
+        settings = str(options), jax.config.values["jax_threefry_partitionable"]
         key = self._code, transform, form, kinds, settings
 
         def whole(constants: Any, leaves: list[Any]) -> Any:
@@ -147,7 +148,7 @@ def _lines(closed: Any) -> Iterator[str]:
 
     def named(atom: Any) -> str:
         if isinstance(atom, Literal):
-            return f"{atom.aval.dtype}:{hashlib.sha256(_bytes(atom.val)).hexdigest()}"
+            return f"{atom.aval}:{hashlib.sha256(_bytes(atom.val)).hexdigest()}"
         return str(names.setdefault(atom, len(names)))
 
     yield from (hashlib.sha256(_bytes(c)).hexdigest() for c in getattr(closed, "consts", ()))
@@ -177,3 +178,15 @@ def _operations(jaxpr: Any) -> float:
         else:
             total += size**1.5 if name in ("cholesky", "lu", "eigh", "qr", "svd") else size
     return total
+
+
+def dependents(function: Callable[[Any], dict[str, Any]], inputs: Any) -> list[str]:
+    """The entries of the function's result that are computed from its inputs."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(inputs)
+    tainted = set(map(id, closed.jaxpr.invars))
+    for equation in closed.jaxpr.eqns:
+        if tainted.intersection(map(id, equation.invars)):
+            tainted.update(map(id, equation.outvars))
+    flags = [id(output) in tainted for output in closed.jaxpr.outvars]
+    found = jax.tree.unflatten(jax.tree.structure(shapes), flags)
+    return [name for name, part in found.items() if any(jax.tree.leaves(part))]

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 
 from pp_bounded._arguments import jax_key
+from pp_bounded._ensemble.mixing import MIN_ESS
 from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.groups import Request
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded._run.call import Call, Goal, Wanted, held_out_host, split_keywords
 from pp_bounded._run.driver import TURN, run
-from pp_bounded._run.mixing import MIN_ESS
 
 from .kernel import BoundedMALA, settings_of
 from .noise import derived

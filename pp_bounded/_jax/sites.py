@@ -14,7 +14,7 @@ from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 from numpyro.infer import init_to_feasible
-from numpyro.infer.util import _guess_max_plate_nesting, _validate_model, constrain_fn
+from numpyro.infer.util import _validate_model, constrain_fn
 from numpyro.primitives import _PYRO_STACK, Messenger
 
 from pp_bounded._sampler import enumeration
@@ -23,6 +23,7 @@ from pp_bounded._sampler.enumeration import Enumeration, Term
 from pp_bounded._sampler.refusals import latent_in_plate, only_plate
 
 from .arguments import Arguments
+from .programs import dependents
 
 Model = Callable[..., Any]
 Values = dict[str, Any]
@@ -252,15 +253,16 @@ def _enumeration(model: Model, arguments: Arguments, trace: Mapping[str, Any]) -
     """``trace`` is of a run in which each discrete site has one value."""
     # An axis outside any plate would be taken for a discrete site's.
     _validate_model(trace, plate_warning="error")
-    found = Enumeration(_discrete(trace), _guess_max_plate_nesting(trace))
+    frames = (frame for site in trace.values() for frame in site.get("cond_indep_stack", ()))
+    found = Enumeration(_discrete(trace), -min((frame.dim for frame in frames), default=0))
     values = {name: site["value"] for name, site in trace.items() if is_latent(site)}
     every = run_enumerated(handlers.substitute(Repeatable(model), values), arguments, found.nesting)
-    hidden = tuple(
-        name
-        for name, site in trace.items()
-        if site["type"] == "deterministic"
-        and jax.tree.map(jnp.size, site["value"]) != jax.tree.map(jnp.size, every[name]["value"])
-    )
+
+    def deterministic(discrete: Values) -> Values:
+        sites = run(handlers.substitute(Repeatable(model), values | discrete), arguments)
+        return {n: site["value"] for n, site in sites.items() if site["type"] == "deterministic"}
+
+    hidden = tuple(dependents(deterministic, {name: trace[name]["value"] for name in found.sites}))
     if any(trace[name].get("_control_flow_done") for name in found.sites):
         return found._replace(hidden=hidden)
     terms = {
@@ -335,7 +337,8 @@ def inspect(model: Model, arguments: Arguments) -> Structure:
     return found[0]
 
 
-def warn_of_fixed_weights(structure: Structure) -> None:
+def warn_of_omissions(structure: Structure) -> None:
+    enumeration.warn_of_hidden(structure.enumeration)
     if structure.fixed_weights:
         warnings.warn(
             f"These parameters are not sampled and keep their initial values: "

@@ -5,7 +5,7 @@ good one has its borders in the valleys, so that no cell holds mass that its cha
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,7 +21,8 @@ def holds(region: Region, positions: np.ndarray) -> np.ndarray:
     return np.linalg.norm(region.offset(positions), axis=-1) <= region.radius * (1 + 1e-5)
 
 
-class Cell(NamedTuple):
+@dataclass(frozen=True)
+class Cell:
     """The points where one of the Gaussians that are marked as its ``own`` stands highest.
 
     Each is given a Student's tails, and counts only inside its fixed wall, if it has one.

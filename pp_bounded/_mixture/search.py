@@ -76,7 +76,7 @@ def _fitted(
         potential, gradient = density.at(draws)
         usable = np.isfinite(potential)
         if usable.mean() < 0.2 or usable.sum() < 4:
-            scale = Scale(scale.factor / 30, scale.inverse * 30 if scale.dense else None)
+            scale = Scale(scale.factor / 30, None if scale.inverse is None else scale.inverse * 30)
             continue
         evidence = log_volume(scale) + np.log(usable.mean()) - potential[usable].mean()
         new = next_metric(scale, draws[usable], gradient[usable], None)
@@ -119,7 +119,7 @@ def _add_stray(density: Batched, basins: list[Basin], path: np.ndarray) -> None:
     level = log_volume(scale) - evidence
     below = density.at(path)[0] <= level
     if below.any():
-        between = np.linspace(path[max(below.argmax() - 1, 0)], path[below.argmax()], 16)
+        between = np.linspace(path[max(int(below.argmax()) - 1, 0)], path[below.argmax()], 16)
         stray = between[np.argmax(density.at(between)[0] <= level)]
         min(basins, key=lambda basin: basin.gaussian.distance(stray)).strays.append(stray)
 
@@ -172,7 +172,9 @@ def _explored(
     heights: list[float] = []
     while True:
         new = width if count is None else min(width, count - done)
-        found, scale = _descend(density, np.resize(starts(new), (width, density.size)), scale, generator)
+        found, scale = _descend(
+            density, np.resize(starts(new), (width, density.size)), scale, generator
+        )
         rounds.append(_Descents(found.paths[:, :new], found.potential[:new], found.converged[:new]))
         done, resting = done + new, np.flatnonzero(found.converged & np.isfinite(found.potential))
         if count is None and resting.size:

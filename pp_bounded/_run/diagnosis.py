@@ -9,15 +9,15 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded._ensemble.causes import MOST_ROUNDING
+from pp_bounded._ensemble.mixing import MAX_R_HAT, MIN_ESS, Mixing, mixing_of
 from pp_bounded._io.export import groups_of_run
-from pp_bounded._io.groups import Groups, Request
+from pp_bounded._io.groups import Groups, Request, by_parameter
 from pp_bounded._io.inference_data import groups_of
 from pp_bounded._mixture.weights import coincide
 from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._sampler import wall
 
 from . import net_diagnosis
-from .mixing import MAX_R_HAT, MIN_ESS, Mixing, mixing_of
 
 _MIN_BFMI = 0.3
 _MAX_WEIGHT_ERROR = 0.02
@@ -192,13 +192,6 @@ def faults_of(region: xr.Dataset) -> list[str]:
     return [f"{finding} {advice}" for finding, advice in _faults(region)]
 
 
-def _by_parameter(groups: Groups, group: str) -> np.ndarray:
-    """A group's latent sites side by side in the unconstrained space, as (chain, parameter)."""
-    free = groups.get(f"unconstrained_{group}", xr.Dataset())
-    arrays = [(free if name in free else groups[group])[name].values for name in groups["scale"]]
-    return np.concatenate([a.reshape(len(a), -1) for a in arrays], axis=-1)
-
-
 def _are_relabellings(groups: Groups, weights: np.ndarray) -> bool:
     """Whether the modes weigh alike, and have the same values in another order."""
     posterior, labels = groups["posterior"], groups["sample_stats"]["mode"].values
@@ -221,13 +214,14 @@ def _mixture_notes(notes: _Notes, groups: Groups, modes: list[np.ndarray]) -> No
         text += f" {attrs['lost_modes']} more failed or were negligible, and were left out."
     lopsided = attrs["mode_weights"] == "evidence" and count > 1 and attrs["effective_modes"] < 1.1
     notes.add(text, 'One mode has all the evidence; for nets use "stacking".' if lopsided else None)
-    centers = _by_parameter(groups, "center")
-    site = _site_at(groups, int(np.argmax(centers.std(0) / _by_parameter(groups, "scale").mean(0))))
+    centers = by_parameter(groups, "center")
+    site = _site_at(groups, int(np.argmax(centers.std(0) / by_parameter(groups, "scale").mean(0))))
     for number, (chain, *_) in enumerate(modes):
         own, text = region.isel(chain=chain), f"Mode {number}: weight {weights[number]:.3f}"
         if "weight_error" in own:
             text += f" ± {float(own['weight_error']):.3f}"
-        text += f", at {site} = {np.array2string(groups['center'][site].values[chain], precision=3, threshold=6)}"
+        values = np.array2string(groups["center"][site].values[chain], precision=3, threshold=6)
+        text += f", at {site} = {values}"
         if "r_hat" in own:
             text += f"; R-hat {float(own['r_hat']):.3f}, ESS {float(own['ess']):.0f}"
         notes.add(f"{text}.")
@@ -262,7 +256,7 @@ def _mode_notes(notes: _Notes, groups: Groups, modes: list[np.ndarray]) -> bool:
         notes.add("Modes: there is one chain, so other modes would go unnoticed.")
         return True
     distinct: list[tuple[np.ndarray, np.ndarray]] = []
-    for mode in zip(_by_parameter(groups, "center"), _by_parameter(groups, "scale"), strict=True):
+    for mode in zip(by_parameter(groups, "center"), by_parameter(groups, "scale"), strict=True):
         if not any(coincide(*mode, *other) for other in distinct):
             distinct.append(mode)
     if len(distinct) > 1:

@@ -39,7 +39,7 @@ from .result import Mixture, Stratum, rows_of
 from .store import Draws, Journal, deferred_interrupt
 
 TURN = threading.RLock()
-"""Held for a whole call. The hosts keep their handlers, and torch its generator, for all threads."""
+"""Held for a whole call, since all threads share the hosts' handlers and torch's generator."""
 
 _SAVED = (State, Place, Gaussian, Placement, Region, Fit, Scale, LowRank, Chains, Pace, Point)
 _BLOCK_VALUES = 2**22
@@ -52,7 +52,7 @@ class _Job(NamedTuple):
     dynamics: Dynamics
     cell: Cell | None
     generator: np.random.Generator
-    count: int
+    length: int
     thinning: int
 
 
@@ -72,7 +72,7 @@ def _drawn(shared: tuple[Host, int, Any], job: _Job) -> tuple[Chains, np.ndarray
                 "its module was imported. If it has a checkpoint, give another folder."
             )
         walk = Walk(host.batched(multiple), job.dynamics, job.generator, job.cell, tick or int)
-        chains, block = walk(chains, job.count, job.thinning)
+        chains, block = walk(chains, job.length, job.thinning)
         return chains, *rows_of(chains, block, host.density.temperature)
 
 
@@ -83,12 +83,12 @@ class _Run:
         self.call, self.folder, self.bar = call, folder, bar
         self.journal = Journal(folder, _SAVED) if folder else None
         with heartbeat("Looking for modes", shown=not bar.disable):
-            self.modes = Modes(call, self.journal and self.journal.read(), bar.update)
+            self.modes = Modes(call, self.journal.read() if self.journal else None, bar.update)
         self.strata: dict[int, Stratum] = {}
 
     def _stratum(self, number: int) -> Stratum:
-        place, density = self.modes.state.sites[number], self.modes.density
-        path = self.folder and self.folder.folder / f"mode-{number + 1}.draws"
+        place, density = self.modes.state.places[number], self.modes.density
+        path = self.folder.folder / f"mode-{number + 1}.draws" if self.folder else None
         if path and not path.exists():
             place.mark, place.sums = (0, 0), None
         draws = Draws((density.width, density.size + len(FIELDS)), density.dtype, path, place.mark)
@@ -108,7 +108,9 @@ class _Run:
             ):
                 raise ValueError(f"The checkpoint {self.folder.folder} is of another model.")
 
-            far = {n: np.median(s.place.gaussian.distance(positions)) for n, s in self.strata.items()}
+            far = {
+                n: np.median(s.place.gaussian.distance(positions)) for n, s in self.strata.items()
+            }
             stratum = self.strata[min(far, key=far.__getitem__)]
             rows = np.column_stack(
                 [positions, *(stats.get(n, 0 * stats["distance"]) for n in FIELDS)]
@@ -153,14 +155,15 @@ class _Run:
                 draws.append(rows)
                 place.chains, place.mark = chains, draws.mark
                 place.sums = sums if place.sums is None else place.sums + sums
-                self.bar.update(remote * width * jobs[number].count * jobs[number].thinning)
+                self.bar.update(remote * width * jobs[number].length * jobs[number].thinning)
                 yield
 
     def _drop_exploded(self) -> None:
         for number, stratum in list(self.strata.items()):
             if (share := stratum.mean("diverging").mean()) > 0.5 and self.call.wanted.listed:
                 error = FloatingPointError(
-                    f"Its chain blew up: {share:.0%} of the proposals diverged. Lower the step size."
+                    f"Its chain blew up: {share:.0%} of the proposals diverged. Lower the step "
+                    "size."
                 )
                 self.modes.give_up(stratum.place.members, error, last=len(self.strata) == 1)
                 del self.strata[number]
@@ -168,7 +171,7 @@ class _Run:
     def steps(self, executor: Executor | None) -> Iterator[Mixture | None]:
         """Yields None wherever the state can be saved, and in the end the result."""
         (host, _, goal, *_), bar = self.call, self.bar
-        yield
+        yield None
         yield from self.modes.warm_up()
         self.strata = {number: self._stratum(number) for number in self.modes.state.modes}
         if self.folder:
@@ -258,7 +261,7 @@ def run(
         kept = folder if wanted.listed else None
         if kept and kept.has(RESULT):
             return assemble(kept.read(RESULT).groups)
-        _check_room(call, goal.num_samples * (wanted.searches if wanted.listed else 1), kept)
+        _check_room(call, goal.num_samples, kept)
         with tqdm(desc="warm-up", unit=" transitions", disable=not progress_bar) as bar:
             mixture = _Run(call, folder, bar).finished(executor)
         if kept:

@@ -36,7 +36,7 @@ _TRIAL = 24
 class Place:
     """A basin, and its chains once it has some.
 
-    It belongs to the mode of the site whose number is its ``owner``, or has failed if that is
+    It belongs to the mode of the place whose number is its ``owner``, or has failed if that is
     None. ``members`` are the searches or centres that led to it. ``tried`` says that it is known
     which other basins are joined to it. ``sums`` are over its chains' transitions, and ``mark``
     is that of their draws.
@@ -57,17 +57,17 @@ class Place:
 class State:
     """All that a run knows. ``unexamined`` searches ended in more basins than are looked at."""
 
-    sites: list[Place] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
     searches: int = 0
     unexamined: int = 0
 
     @property
     def modes(self) -> list[int]:
-        return [number for number, site in enumerate(self.sites) if site.owner == number]
+        return [number for number, place in enumerate(self.places) if place.owner == number]
 
     def hand_over(self, number: int, owner: int | None) -> None:
-        for site in self.sites:
-            site.owner = owner if site.owner == number else site.owner
+        for place in self.places:
+            place.owner = owner if place.owner == number else place.owner
 
 
 class Modes:
@@ -83,7 +83,7 @@ class Modes:
             self._survey()
 
     def generator(self, *stream: int) -> np.random.Generator:
-        """Each stage has its own, so that a resumed run has the random numbers of an unbroken one."""
+        """Each stage has its own, so that a resumed run draws as an unbroken one does."""
         return np.random.default_rng([self._entropy, *stream])
 
     @property
@@ -94,13 +94,13 @@ class Modes:
     def cell(self, number: int) -> Cell | None:
         if len(self.state.modes) == 1 or not self.partitioned:
             return None
-        sites = [site for site in self.state.sites if site.owner is not None]
-        walls = [site.placement.region if self.sampler.bounded else None for site in sites]
-        own = np.array([site.owner == number for site in sites])
-        return Cell([site.gaussian for site in sites], walls, own)
+        places = [place for place in self.state.places if place.owner is not None]
+        walls = [place.placement.region if self.sampler.bounded else None for place in places]
+        own = np.array([place.owner == number for place in places])
+        return Cell([place.gaussian for place in places], walls, own)
 
     def dynamics(self, number: int) -> Dynamics:
-        return self.sampler.dynamics(self.density, self.state.sites[number].placement)
+        return self.sampler.dynamics(self.density, self.state.places[number].placement)
 
     def _walk(self, number: int, cell: Cell | None, *stream: int) -> Walk:
         generator = self.generator(number, *stream)
@@ -169,21 +169,21 @@ class Modes:
             yield from ((sorted(basin.starts), None, basin) for basin in basins)
 
     def _survey(self) -> None:
-        sites = self.state.sites
+        places = self.state.places
         for members, center, basin in self._basins():
             try:
-                site = self._site(members, center, basin)
+                place = self._site(members, center, basin)
             except StartError as error:
                 self._failures |= dict.fromkeys(members, error)
                 continue
-            own = site.gaussian.center, site.placement.fit.sigma
-            twins = (s for s in sites if coincide(*own, s.gaussian.center, s.placement.fit.sigma))
+            own = place.gaussian.center, place.placement.fit.sigma
+            twins = (s for s in places if coincide(*own, s.gaussian.center, s.placement.fit.sigma))
             if twin := next(twins, None):
                 twin.members += members
             else:
-                sites.append(site)
-        for number, error in sorted(self._failures.items()):
-            self.give_up([number], error, last=not sites)
+                places.append(place)
+        for number in sorted(self._failures):
+            self.give_up([number], self._failures[number], last=not places)
 
     @property
     def _joining(self) -> bool:
@@ -209,19 +209,19 @@ class Modes:
             self._examine(mode.position)
         gaussian = Gaussian(mode.position, mode.scale, 0.0)
         strays = basin.strays if basin else []
-        return Place(gaussian, placement, members, len(self.state.sites), strays)
+        return Place(gaussian, placement, members, len(self.state.places), strays)
 
     def _scattered(self, number: int, among: list[int], generator: np.random.Generator) -> Point:
-        """Points for this site's chains, drawn by turns from the Gaussians of some sites."""
-        site, (centers, draws) = self.state.sites[number], np.empty((2, *self._shape))
+        """Points for this place's chains, drawn by turns from the Gaussians of some places."""
+        place, (centers, draws) = self.state.places[number], np.empty((2, *self._shape))
         for row, other in enumerate(among[: len(draws)]):
-            (center, scale, _), rows = self.state.sites[other].gaussian, np.s_[row :: len(among)]
+            (center, scale, _), rows = self.state.places[other].gaussian, np.s_[row :: len(among)]
             centers[rows] = center
             draws[rows] = center + scale.times(generator.normal(size=draws[rows].shape))
-        if site.chains is None and site.strays:
-            draws[np.linspace(0, len(draws) - 1, len(site.strays)).astype(int)] = site.strays
+        if place.chains is None and place.strays:
+            draws[np.linspace(0, len(draws) - 1, len(place.strays)).astype(int)] = place.strays
         starts = np.where(np.isfinite(self.density.at(draws)[0])[:, None], draws, centers)
-        region = site.placement.region
+        region = place.placement.region
         return self._walk(number, None, 0).settled(region, region.offset(starts))
 
     @property
@@ -230,7 +230,7 @@ class Modes:
 
     def _first_chains(self, number: int) -> Chains:
         wanted, generator = self.call.wanted, self.generator(number, 1)
-        region, _, fit, metric, step_size, *_ = self.state.sites[number].placement
+        region, _, fit, metric, step_size, *_ = self.state.places[number].placement
         metric = region.shape if metric is None else metric
         if self.sampler.bounded or wanted.centers:
             offsets = np.zeros(self._shape)
@@ -248,16 +248,18 @@ class Modes:
         return Chains(region, fit, metric, pace, point, rounding, np.zeros(self.density.size, bool))
 
     def _warmed(self, number: int, cell: Cell | None, until: float = np.inf) -> Iterator[None]:
-        site = self.state.sites[number]
-        assert site.chains is not None
-        while not site.chains.warm and site.chains.warmed < until:
-            walk = self._walk(number, cell, 2, site.chains.warmed)
-            site.chains = warmup.window(self.sampler, walk, site.chains, self.call.goal.num_warmup)
+        place = self.state.places[number]
+        assert place.chains is not None
+        while not place.chains.warm and place.chains.warmed < until:
+            walk = self._walk(number, cell, 2, place.chains.warmed)
+            place.chains = warmup.window(
+                self.sampler, walk, place.chains, self.call.goal.num_warmup
+            )
             yield
 
     def _join(self, number: int) -> None:
-        """Give this site to an earlier mode, or later sites to it, if chains pass between them."""
-        sites, chains = self.state.sites, self.state.sites[number].chains
+        """Give this place to an earlier mode, or later ones to it, if chains pass between them."""
+        places, chains = self.state.places, self.state.places[number].chains
         assert chains is not None
 
         def trial(of: int, chains: Any, length: int) -> Block:
@@ -270,8 +272,8 @@ class Modes:
         own = trial(number, chains, length)
         for earlier in (mode for mode in self.state.modes if mode < number):
             if self._near(earlier, number) and _among(
-                trial(earlier, sites[earlier].chains, length), own, np.s_[:], sites[earlier].gaussian,
-                sites[number].gaussian.center,
+                trial(earlier, places[earlier].chains, length), own, np.s_[:], places[earlier].gaussian,
+                places[number].gaussian.center,
             ):  # fmt: skip
                 self.state.hand_over(number, earlier)
                 return
@@ -283,49 +285,49 @@ class Modes:
             guests = trial(number, chains._replace(point=point), _TRIAL)
             for row, guest in enumerate(among):
                 columns, center = np.s_[row :: len(among)], origins[row]
-                if _among(own, guests, columns, sites[number].gaussian, center):
+                if _among(own, guests, columns, places[number].gaussian, center):
                     self.state.hand_over(guest, number)
 
     def _near(self, number: int, other: int) -> bool:
-        """Whether a trial is worth its time. Sites that are wrongly kept apart are still weighed."""
-        own, guest = (self.state.sites[n].gaussian for n in (number, other))
+        """Whether a trial is worth its time. What is wrongly kept apart is still weighed."""
+        own, guest = (self.state.places[n].gaussian for n in (number, other))
         size = own.center.size
         narrower = (log_volume(own.scale) - log_volume(guest.scale)) / size > np.log(20)
         return bool(not narrower and own.distance(guest.center) < 100 * size**0.5)
 
     def _confined(self, number: int) -> bool:
         """Bring this mode's chains into its cell. False if the others' cells hold them all."""
-        site, cell = self.state.sites[number], self.cell(number)
-        assert site.chains is not None
-        inside = np.ones(self.density.width, bool) if cell is None else cell(site.chains.positions)
+        place, cell = self.state.places[number], self.cell(number)
+        assert place.chains is not None
+        inside = np.ones(self.density.width, bool) if cell is None else cell(place.chains.positions)
         if inside.any() and not inside.all():
             rows = np.where(
                 inside, np.arange(inside.size), np.resize(inside.nonzero(), inside.size)
             )
-            site.chains = site.chains.rows(rows)
+            place.chains = place.chains.rows(rows)
         return bool(inside.any())
 
     def warm_up(self) -> Iterator[None]:
         """Each mode in turn. The state is whole whenever this yields."""
         state, joining = self.state, self._joining
-        for number, site in enumerate(state.sites):
-            if site.owner != number:
+        for number, place in enumerate(state.places):
+            if place.owner != number:
                 continue
-            site.chains = site.chains or self._first_chains(number)
-            if joining and not site.tried and len(state.modes) > 1:
+            place.chains = place.chains or self._first_chains(number)
+            if joining and not place.tried and len(state.modes) > 1:
                 yield from self._warmed(number, None, _FREE)
                 self._join(number)
-                site.tried = True
-            if site.owner == number and not self._confined(number):
+                place.tried = True
+            if place.owner == number and not self._confined(number):
                 state.hand_over(number, next(mode for mode in state.modes if mode != number))
-            if site.owner != number:
+            if place.owner != number:
                 continue
             yield from self._warmed(number, self.cell(number))
-            if joining and number == 0 and not site.chains.settled and len(state.modes) > 1:
+            if joining and number == 0 and not place.chains.settled and len(state.modes) > 1:
                 # Masses rest on chains that mix within each mode. Let R-hat see all the basins.
                 point = self._scattered(number, state.modes, self.generator(number, 5))
-                chains = site.chains._replace(point=point)
-                site.chains = self._walk(number, None, 6)(chains, _TRIAL)[0]
+                chains = place.chains._replace(point=point)
+                place.chains = self._walk(number, None, 6)(chains, _TRIAL)[0]
                 for mode in state.modes:
                     state.hand_over(mode, number)
         for number in state.modes:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pp_bounded._ensemble.chains import Block, Chains, near_wall
+from pp_bounded._ensemble.mixing import Mixing, mixing_of_columns, watched
 from pp_bounded._io.groups import (
     Groups,
     Summary,
@@ -16,6 +17,7 @@ from pp_bounded._io.groups import (
     region_groups,
     sample_stats,
     stacked,
+    with_causes,
 )
 from pp_bounded._io.inference_data import with_weights
 from pp_bounded._io.labels import DRAWS
@@ -25,7 +27,6 @@ from pp_bounded._mixture.cells import holds
 from pp_bounded._sampler.state import FIELDS, MEANS, Averages
 
 from .checkpoint import RESULT, Checkpoint
-from .mixing import Mixing, mixing_of_columns, watched
 from .modes import Modes, Place
 from .store import Draws
 
@@ -127,8 +128,8 @@ def _score(modes: Modes, stratum: Stratum) -> Any:
         return weighing.log_evidence(scale.factor, scale.dense, ellipsoid, region.radius, potential)
     if held_out is None:
         return None
-    draws = host.constrain(stratum.witnesses(goal.num_chains).reshape(-1, modes.density.size))
-    values = held_out.log_likelihood({name: draws[name][None] for name in host.density.slices})
+    sites = host.constrain(stratum.witnesses(goal.num_chains).reshape(-1, modes.density.size))
+    values = held_out.log_likelihood({name: sites[name][None] for name in host.density.slices})
     return np.concatenate([weighing.log_predictive(each) for each in values.values()])
 
 
@@ -150,7 +151,7 @@ class Mixture:
             stratum.mixing = mixing_of_columns(names, values)
             stratum.score, stratum.judged = _score(modes, stratum), stratum.length
         members = [
-            [n for one in modes.state.sites if one.owner == stratum.number for n in one.members]
+            [n for one in modes.state.places if one.owner == stratum.number for n in one.members]
             for stratum in strata
         ]
         weights = weighing.mode_weights(wanted.weighting, [one.score for one in strata], members)
@@ -229,15 +230,14 @@ class Mixture:
         count, density = goal.num_chains, self.modes.density
         summary = _joined([stratum.summary(count) for stratum in self.strata], density.dtype)
         groups = region_groups(host, options.describe(), summary, {}, labels)
-        region, chains = groups["region"], [stratum.chains for stratum in self.strata]
+        chains = [stratum.chains for stratum in self.strata]
         runaway = np.any([one.runaway for one in chains], axis=0)
-        improper = [repr(name) for name, part in density.slices.items() if runaway[part].any()]
+        region = with_causes(groups["region"], density, [one.rounding for one in chains], runaway)
+        groups["region"], by_mode = region, {}
         region.attrs |= {"searches": state.searches, "unexamined": state.unexamined}
-        region.attrs |= {"improper": ", ".join(improper), "precision": density.dtype.name}
-        by_mode: dict[str, Any] = {"rounding": [one.rounding for one in chains]}
         if mixed:
-            by_mode |= self._by_mode()
-            members = [len(place.members) for place in state.sites if place.owner is not None]
+            by_mode = self._by_mode()
+            members = [len(place.members) for place in state.places if place.owner is not None]
             negligible = len(state.modes) - len(self.strata)
             region.attrs |= {
                 "mode_weights": wanted.weighting if isinstance(wanted.weighting, str) else "given",

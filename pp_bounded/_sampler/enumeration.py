@@ -1,5 +1,6 @@
 """Discrete latent sites, which the hosts sum out: what can still be said of each observation."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -54,6 +55,16 @@ class Enumeration(NamedTuple):
                 "their own. Leave these groups out, and draw the sites with the host's "
                 "infer_discrete."
             )
+
+
+def warn_of_hidden(summed: Enumeration | None) -> None:
+    if summed and summed.hidden:
+        warnings.warn(
+            f"The deterministic sites {list(summed.hidden)} are left out of the draws, because "
+            f"they depend on {list(summed.sites)}, which are summed out. The host's infer_discrete "
+            "gives them.",
+            stacklevel=2,
+        )
 
 
 def objection(name: str, *, enumerable: bool, subsampled: bool) -> str | None:

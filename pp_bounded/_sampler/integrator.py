@@ -132,8 +132,10 @@ def after_leap(
         parts = xp.where(going, parts, xp.where(over | choosing, 1, 2 * parts))
         step = harmonic.fitted(xp, trajectory.step_size / parts, trajectory.frequency)
         left = xp.where(going, left - 1, parts)
-        energies = (xp.where(going, value, 0) for value in (gain, lowest, highest))
+        so_far, lowest, highest = (xp.where(going, value, 0) for value in (gain, lowest, highest))
         count = count + (fresh & ~whole)
-        return at, Halving(start, origin, step, parts, left, chosen, *energies, count, extra)
+        return at, Halving(
+            start, origin, step, parts, left, chosen, so_far, lowest, highest, count, extra
+        )
 
     return backend.when(~whole, halved, (after, halving))

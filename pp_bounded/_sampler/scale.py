@@ -51,7 +51,7 @@ class Scale(NamedTuple):
 
     def solve(self, vector: Array) -> Array:
         """S⁻¹ v."""
-        return vector @ self.inverse.T if self.dense else vector / self.factor
+        return vector / self.factor if self.inverse is None else vector @ self.inverse.T
 
     def transpose_solve(self, vector: Array) -> Array:
         """S⁻ᵀ v."""

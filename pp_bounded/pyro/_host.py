@@ -20,8 +20,8 @@ from pp_bounded._sampler.options import Options
 
 from . import _checks, _lockstep, _simulation, _start
 from ._backend import to_numpy
-from ._density import Density, ModelDensity
-from ._noise import seeded
+from ._density import Density, ModelDensity, PotentialDensity
+from ._noise import new_seed, seeded
 from ._sites import Call
 from ._structure import inspect
 
@@ -99,6 +99,10 @@ class Host:
     def generator(self) -> np.random.Generator:
         return np.random.default_rng(self.seed)
 
+    def derived_key(self, key: Any, number: int) -> int:
+        with seeded(key, number):
+            return new_seed()
+
     def to_numpy(self, nest: Any) -> Any:
         return to_numpy(nest)
 
@@ -144,7 +148,8 @@ class Host:
 
     def constrain(self, positions: np.ndarray) -> Sites:
         density, maps = self.density, self._maps
-        if None in maps.values():
+        # A net's density has more to do than map its sites.
+        if None in maps.values() or type(density) not in (ModelDensity, PotentialDensity):
             return stacked([to_numpy(self._model.constrain(self._tensor(x))) for x in positions])
         like = density.layout.unflatten(density.layout.zeros())
         free = {n: torch.tensor(x).to(like[n]) for n, x in density.layout.split(positions).items()}

@@ -28,7 +28,7 @@ from ._host import Host, bind
 from ._layout import Values
 from ._noise import seeded
 from ._sites import Call
-from ._structure import warn_of_fixed_weights
+from ._structure import warn_of_omissions
 
 
 class BoundedMALA(MCMCKernel):
@@ -114,7 +114,7 @@ class BoundedMALA(MCMCKernel):
         return density
 
     def _first_state(self, density: Density) -> ChainState:
-        warn_of_fixed_weights(density.structure)
+        warn_of_omissions(density.structure)
         options, strategy, initial = self._options, self._strategy, self._initial
         mode, origin = _start.locate(options, density, strategy, self._center, initial)
         with _start.preparing():
@@ -235,7 +235,7 @@ def settings_of(kernel: BoundedMALA) -> Settings:
     def bound(args: Any, kwargs: Any, seed: int = 0, center: Any = None, start: Any = None) -> Host:
         with seeded(seed):
             density = kernel._bind(args, kwargs, center, start)
-        warn_of_fixed_weights(density.structure)
+        warn_of_omissions(density.structure)
         return Host(density, seed, kernel._strategy)
 
     return Settings(kernel._options, kernel._center, kernel._strategy, bound)

@@ -5,12 +5,12 @@ from concurrent.futures import Executor
 from itertools import islice, repeat
 from typing import Any
 
+from pp_bounded._ensemble.mixing import MIN_ESS
 from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.groups import Request
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded._run.call import Call, Goal, Wanted, held_out_host, split_keywords
 from pp_bounded._run.driver import TURN, run
-from pp_bounded._run.mixing import MIN_ESS
 
 from ._kernel import BoundedMALA, settings_of
 from ._layout import by_site
@@ -118,7 +118,9 @@ def sample_mixture(
     with TURN:
         request, host = _request(groups, seed), bind(model_args, kwargs, seed, *wanted.first)
         other = held_out_host(held_out, wanted, bind if host.density.structure else None)
-        guesses = zip(wanted.centers or repeat(None), wanted.starts or repeat(None), repeat({}))
+        guesses: Any = zip(
+            wanted.centers or repeat(None), wanted.starts or repeat(None), repeat({})
+        )
         return run(
             Call(host, options, goal, wanted, request, other),
             executor=executor,

@@ -2,16 +2,18 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from pyro.util import check_site_shape
 from torch import Tensor
 from torch.distributions import Transform
+from torch.overrides import TorchFunctionMode
 
 from pp_bounded._placement.placement import ATTEMPTS
 from pp_bounded._sampler import enumeration
@@ -156,6 +158,38 @@ def _num_terms(site: Site, plate: Plate | None) -> int:
     return math.prod(points) // plate.batch_size * plate.size
 
 
+class _Taint(TorchFunctionMode):
+    """Follows what is computed from some tensors."""
+
+    def __init__(self, sources: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.tainted = {id(source): source for source in sources}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if any(id(part) in self.tainted for part in _tensors([args, [*(kwargs or {}).values()]])):
+            # An assignment to a part of a tensor has no result.
+            self.tainted |= {id(t): t for t in _tensors(args[0] if result is None else result)}
+        return result
+
+
+def _tensors(nest: Any) -> Iterator[Tensor]:
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, list | tuple):
+        yield from (tensor for part in nest for tensor in _tensors(part))
+
+
+def _dependents(call: Call, run: Recorder) -> tuple[str, ...]:
+    """The deterministic sites that are computed from discrete ones."""
+    values = {name: run.sites[name]["value"] for name in run.discrete}
+    given = call._replace(model=poutine.condition(call.model, values))
+    with _Taint(values.values()) as taint:
+        sites = Recorder(choose=lambda site: run.latent[site["name"]]).of(given).sites
+    deterministic = {n: site["value"] for n, site in sites.items() if _sites.is_deterministic(site)}
+    return tuple(name for name, value in deterministic.items() if id(value) in taint.tainted)
+
+
 def _enumeration(call: Call, run: Recorder) -> Enumeration:
     """``run`` is one in which each discrete site has one value."""
     dims = (frame.dim or 0 for site in run.sites.values() for frame in site["cond_indep_stack"])
@@ -167,7 +201,6 @@ def _enumeration(call: Call, run: Recorder) -> Enumeration:
             check_site_shape(scored, found.nesting)
     every = Recorder(choose=lambda site: run.latent[site["name"]])
     sites = every.of(call.enumerated(found.nesting)).sites
-    grown = [n for n, s in run.sites.items() if s["value"].numel() != sites[n]["value"].numel()]
     terms = {
         name: Term(
             tuple(_sites.log_prob(site).shape),
@@ -177,7 +210,7 @@ def _enumeration(call: Call, run: Recorder) -> Enumeration:
         for name, site in sites.items()
         if not _sites.is_deterministic(site)
     }
-    return found._replace(hidden=tuple(grown)).with_terms(terms)
+    return found._replace(hidden=_dependents(call, run)).with_terms(terms)
 
 
 def inspect(call: Call) -> Structure:
@@ -218,7 +251,8 @@ def inspect(call: Call) -> Structure:
     )
 
 
-def warn_of_fixed_weights(structure: Any) -> None:
+def warn_of_omissions(structure: Any) -> None:
+    enumeration.warn_of_hidden(structure and structure.enumeration)
     if structure and structure.fixed_weights:
         warnings.warn(
             "These parameters are not sampled and keep their values: "

@@ -1,4 +1,8 @@
-import arviz as az
+import json
+import shutil
+import tracemalloc
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +15,7 @@ from targets import INF, PLAIN, assert_mean, assert_normal
 
 from pp_bounded import BoundedMALA, ModeWarning, diagnose, resample, sample_mixture
 from pp_bounded import evaluation as ev
-from pp_bounded._io.inference_data import with_weights
+from pp_bounded._io.inference_data import assemble, with_weights
 from pp_bounded._mixture.weights import log_mass_inside, stacking
 
 KEY = jax.random.key(0)
@@ -33,9 +37,7 @@ def kernel():
 
 
 def mixture(kernel, *args, **options):
-    return sample_mixture(
-        kernel, *args, key=KEY, **{"num_warmup": 200, "progress_bar": False} | options
-    )
+    return sample_mixture(kernel, *args, key=KEY, **{"progress_bar": False} | options)
 
 
 @pytest.fixture(scope="module")
@@ -48,25 +50,27 @@ def found(kernel):
 
 
 def test_searches_that_coincide_merge_and_chains_share_their_modes_region(found):
-    np.testing.assert_array_equal(found.posterior["mode"], [0, 0, 1, 1])
+    np.testing.assert_array_equal(found.region["mode"], [0, 0, 1, 1])
     np.testing.assert_allclose(found.center["x"], [-6, -6, 5, 5], atol=0.01)
     assert found.region.attrs["merged_modes"] == 3
-    assert found.log_prior["x"].shape == (4, 1000)
+    x, labels = found.posterior["x"].values, found.sample_stats["mode"].values
+    assert found.log_prior["x"].shape == x.shape
     assert found.prior["x"].shape == (1, 50)
     assert found.sample_stats["num_gradients"].min() >= 2
-    x = found.posterior["x"].values
-    assert abs(np.corrcoef(x[0], x[1])[0, 1]) < 0.15
-    for chains, mean, sd in zip((x[:2], x[2:]), MEANS, SDS, strict=True):
-        assert_normal(chains, mean, sd * stats.truncnorm(-1 / sd, 1 / sd).std())
+    np.testing.assert_array_equal(labels, x > 0)
+    np.testing.assert_allclose(np.sum(labels == 0, axis=1), 1000, atol=1)
+    for mode, (mean, sd) in enumerate(zip(MEANS, SDS, strict=True)):
+        own = np.stack(
+            [chain[chosen == mode][:170] for chain, chosen in zip(x, labels, strict=True)]
+        )
+        assert_normal(own, mean, sd * stats.truncnorm(-1 / sd, 1 / sd).std())
 
 
 def test_evidence_weights_are_the_posteriors_masses_inside_the_regions(found):
     masses = MASSES * (2 * stats.norm.cdf(1 / SDS) - 1)
     np.testing.assert_allclose(found.region["log_evidence"][::2], np.log(masses), atol=1e-3)
     weights = masses / masses.sum()
-    np.testing.assert_allclose(
-        found.posterior["chain_weight"], np.repeat(weights / 2, 2), atol=1e-3
-    )
+    np.testing.assert_allclose(found.region["chain_weight"], np.repeat(weights / 2, 2), atol=1e-3)
     assert found.region.attrs["effective_modes"] == pytest.approx(1 / np.sum(weights**2), rel=1e-2)
     assert not found.region["overlap"].any()
     diagnosis = diagnose(found)
@@ -79,31 +83,35 @@ def test_evaluation_reads_the_weights(found):
     assert ev.hdr(found.posterior["x"], prob=0.5).intervals.max() < 0
 
 
-def test_resampling_gives_each_mode_its_share_for_arviz(found):
+def test_resampling_gives_one_chain_in_which_each_mode_has_its_share(found):
     equal = resample(found, seed=0)
-    x, weight = equal.posterior["x"].values, 2 * float(found.posterior["chain_weight"][0])
-    assert x.shape == (1, int(2000 / weight))
+    x, weight = equal.posterior["x"].values, 2 * float(found.region["chain_weight"][0])
+    assert x.shape == (1, found.posterior["x"].size)
     assert np.mean(x < 0) == pytest.approx(weight, abs=1 / x.size)
     np.testing.assert_array_equal(equal.sample_stats["mode"], x > 0)
     prior = special.logsumexp(stats.norm(MEANS, SDS).logpdf(x[..., None]), b=MASSES, axis=-1)
     np.testing.assert_allclose(equal.log_prior["x"], prior, atol=1e-4)
-    assert float(az.summary(equal, kind="stats")["mean"].iloc[0]) == pytest.approx(
-        x.mean(), abs=0.06
-    )
-    with pytest.raises(ValueError, match="no weights"):
-        resample(equal, seed=0)
+
+
+def test_resampling_follows_the_weights_of_chains():
+    chains = xr.Dataset({"x": (("chain", "draw"), np.repeat([[0.0], [1]], 100, axis=1))})
+    chains = with_weights(chains.assign_coords(chain=[0, 1], draw=range(100)), [0, 1], [0.8, 0.2])
+    equal = resample(assemble({"posterior": chains}), seed=0)
+    assert equal.posterior["x"].shape == (1, 125)
+    assert float(equal.posterior["x"].mean()) == pytest.approx(0.2)
+    np.testing.assert_array_equal(equal.sample_stats["mode"], equal.posterior["x"])
 
 
 def test_weights_may_be_equal_or_given_and_stacking_follows_held_out_data(kernel):
     equal = mixture(kernel, modes=CENTERS, num_samples=50, mode_weights="equal")
-    np.testing.assert_array_equal(equal.posterior["chain_weight"], [0.5, 0.5])
+    np.testing.assert_array_equal(equal.region["chain_weight"], [0.5, 0.5])
     given = mixture(kernel, modes=CENTERS + CENTERS[:1], num_samples=50, mode_weights=[1, 2, 5])
-    np.testing.assert_allclose(given.posterior["chain_weight"], [0.75, 0.25])
+    np.testing.assert_allclose(given.region["chain_weight"], [0.75, 0.25])
     held_out = (np.repeat(MEANS, [3, 7]),)
     stacked = mixture(
         kernel, modes=CENTERS, num_samples=50, mode_weights="stacking", held_out=held_out
     )
-    np.testing.assert_allclose(stacked.posterior["chain_weight"], [0.3, 0.7], atol=1e-4)
+    np.testing.assert_allclose(stacked.region["chain_weight"], [0.3, 0.7], atol=1e-4)
 
 
 def test_overlap_is_the_share_of_draws_in_another_region():
@@ -111,13 +119,13 @@ def test_overlap_is_the_share_of_draws_in_another_region():
         potential_fn=lambda x: 0 * x, radius=1, step_size=3.0, num_steps=1, **PLAIN
     )
     idata = mixture(kernel, modes=[0.0, 1.5], chains_per_mode=4, mode_weights="equal")
-    # 1,600 nearly independent draws, a quarter of which lie in the other interval.
-    assert float(idata.region["overlap"].mean()) == pytest.approx(0.25, abs=4.5 * 0.011)
+    # 4,000 nearly independent draws, a quarter of which lie in the other interval.
+    assert float(idata.region["overlap"].mean()) == pytest.approx(0.25, abs=4.5 * 0.007)
     assert "counts the posterior twice" in " ".join(str(diagnose(idata)).split())
 
 
 @pytest.mark.filterwarnings("ignore::pp_bounded.InexactWarning")
-def test_a_chain_that_blows_up_says_so_and_loses_no_other_mode(capsys):
+def test_a_chain_that_blows_up_says_so_and_loses_no_other_mode():
     def potential(x):
         gentle, stiff = 0.5 * (x + 50) ** 2, 1e4 * (x - 50) ** 4
         return jnp.where(
@@ -128,13 +136,12 @@ def test_a_chain_that_blows_up_says_so_and_loses_no_other_mode(capsys):
         potential_fn=potential, radius=INF, correction="none", step_size=0.5, num_steps=1, **PLAIN
     )
     with pytest.warns(ModeWarning) as caught:
-        idata = mixture(kernel, modes=[51.0, -50.0, -2e3], progress_bar=True, num_samples=4000)
-    lost = [str(w.message) for w in caught if w.category is ModeWarning]
+        idata = mixture(kernel, modes=[51.0, -50.0, -2e3], num_samples=4000)
+    lost = sorted(str(w.message) for w in caught if w.category is ModeWarning)
     assert "Mode 1 is left out of the mixture. Its chain blew up" in lost[0]
     assert "Mode 3 is left out of the mixture. The log density is NaN" in lost[1]
     assert idata.region.attrs["lost_modes"] == 2
     assert_mean(idata.posterior["Param:0"].values, -50)
-    assert "mode 2 of 3" in capsys.readouterr().err
     with pytest.raises(FloatingPointError, match="Lower the step size"):
         mixture(kernel, modes=[51.0])
 
@@ -194,3 +201,36 @@ def test_sites_named_like_the_chains_labels_are_kept():
         labelled = with_weights(xr.Dataset(values), np.arange(2), np.array([0.9, 0.1]))
     assert labelled["weight"].values.tolist() == labelled["mode_"].values.tolist() == [[7], [8]]
     assert labelled["chain_weight"].values.tolist() == [0.9, 0.1]
+
+
+def test_with_a_checkpoint_memory_stays_flat_in_the_length_of_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("pp_bounded._io.windows.WINDOW_BYTES", 2**19)
+    monkeypatch.setattr("pp_bounded._run.driver._BLOCK_VALUES", 2**16)
+    monkeypatch.setattr("pp_bounded._ensemble.mixing._WATCHED_VALUES", 2**16)
+    kernel, peaks = BoundedMALA(potential_fn=lambda x: (x**2).sum() / 2, curvature=1.0), []
+    for length in (8, 200, 1000):
+        tracemalloc.start()
+        options = {"num_samples": length, "num_warmup": 0, "checkpoint": tmp_path / str(length)}
+        x = mixture(kernel, modes=[np.zeros(4096)], **options).posterior["Param:0"]
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert x.shape == (1, 1000, 4096)
+    assert peaks[2] - peaks[1] < 0.1 * x.nbytes
+
+
+@pytest.mark.parametrize("name", ["mixture", "stopped-mixture"])
+def test_the_last_releases_checkpoints_keep_their_draws(name, tmp_path, recwarn):
+    def roots():
+        x = numpyro.sample("x", dist.Normal(0, 3))
+        numpyro.sample("y", dist.Normal(x**2, 0.5), obs=4.0)
+
+    saved = Path(__file__).parents[1] / "run" / "saved"
+    folder = shutil.copytree(saved / f"format-2-{name}", tmp_path / "run")
+    options = {"modes": [{"x": 2.0}, {"x": -2.0}], "num_samples": 20, "mode_weights": "equal"}
+    x = mixture(BoundedMALA(roots), checkpoint=folder, **options).posterior["x"].values
+    first, second = json.loads((saved / "expected.json").read_text())["mixture"]
+    stopped = name != "mixture"
+    np.testing.assert_allclose(x[x > 0], first)
+    np.testing.assert_allclose(x[x < 0][: 12 if stopped else 20], second[: 12 if stopped else 20])
+    assert x.size == 40
+    assert stopped == any("earlier release began" in str(one.message) for one in recwarn)

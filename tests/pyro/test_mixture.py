@@ -5,9 +5,8 @@ from clusters import loopback
 from pyro_targets import BoundedMALA, dist, pyro, torch
 
 from pp_bounded import ModeWarning
-from pp_bounded._io.inference_data import groups_of
 from pp_bounded.models.torch import as_model, sample_net
-from pp_bounded.pyro import _chain, sample_mixture
+from pp_bounded.pyro import sample_mixture
 
 SHORT = {"seed": 0, "num_warmup": 10, "num_samples": 20, "progress_bar": False}
 CENTERS = [{"x": -5.0}, {"x": 5.0}]
@@ -29,10 +28,9 @@ def test_searches_that_meet_are_merged_and_evidence_gives_the_modes_their_masses
         mode_weights="evidence", chains_per_mode=2, thinning=4, **SHORT,
     )  # fmt: skip
     x = idata.posterior["x"]
-    assert x.shape == (4, 5)
-    np.testing.assert_allclose(x["chain_weight"], [0.125, 0.125, 0.375, 0.375], atol=1e-3)
-    assert (abs(x - xr.DataArray([-5, -5, 5, 5], dims="chain")) <= 1.001).all()
-    assert not np.allclose(x[0], x[1])
+    np.testing.assert_allclose(idata.region["chain_weight"], [0.125] * 2 + [0.375] * 2, atol=1e-3)
+    assert (abs(abs(x) - 5) <= 1.001).all()
+    assert float((x > 0).mean()) == pytest.approx(0.75, abs=1 / x.size)
     assert idata.sample_stats["num_gradients"].min() >= 4
     assert idata.region.attrs["merged_modes"] == 1
     assert torch.equal(before, torch.get_rng_state())
@@ -44,7 +42,7 @@ def test_stacking_follows_the_held_out_data():
     idata = sample_mixture(
         kernel, modes=CENTERS, mode_weights="stacking", held_out=held_out, **SHORT
     )
-    np.testing.assert_allclose(idata.posterior["chain_weight"], [0.8, 0.2], atol=1e-3)
+    np.testing.assert_allclose(idata.region["chain_weight"], [0.8, 0.2], atol=1e-3)
 
 
 def test_a_mode_that_cannot_start_is_lost_alone():
@@ -78,28 +76,3 @@ def test_a_worker_process_has_the_callers_precision_and_parameters_and_gives_its
     assert there[0]["x"].dtype == np.float64
     for pair in zip(here, there, strict=True):
         xr.testing.assert_equal(*pair)
-
-
-def test_a_stopped_run_goes_on_to_the_very_draws_of_an_unbroken_one(tmp_path, monkeypatch):
-    def sample(seed=0, **options):
-        kernel, options = BoundedMALA(two_modes, beta=1), SHORT | options | {"seed": seed}
-        return groups_of(sample_mixture(kernel, modes=CENTERS, thinning=5, **options))
-
-    expected, step, steps = sample(), _chain.step, []
-
-    def failing(*arguments):
-        steps.append(None)
-        if len(steps) == 48:
-            raise KeyboardInterrupt
-        return step(*arguments)
-
-    monkeypatch.setattr(_chain, "step", failing)
-    monkeypatch.setattr("pp_bounded._run.store.Journal.due", property(lambda _: len(steps) == 45))
-    with pytest.raises(KeyboardInterrupt):
-        sample(checkpoint=tmp_path)
-    with pytest.raises(ValueError, match="differs in seed"):
-        sample(seed=1, checkpoint=tmp_path)
-    found = sample(checkpoint=tmp_path)
-    assert len(steps) == 48 + 15
-    for name, group in expected.items():
-        xr.testing.assert_equal(found[name], group)

@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import sys
-import tracemalloc
 import warnings
 from functools import partial
 from importlib.metadata import version
@@ -13,21 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-import xarray as xr
 
-from pp_bounded._io import netcdf, windows
-from pp_bounded._io.labels import DRAWS, Labels
-from pp_bounded._jax import leaves
-from pp_bounded._mixture import jobs
-from pp_bounded._mixture.join import ModeRun, combine
-from pp_bounded._mixture.weights import log_predictive
-from pp_bounded._placement.region import Region
-from pp_bounded._run import store
 from pp_bounded._run.checkpoint import FINISHED, Checkpoint, opened
 from pp_bounded._run.fingerprint import Fingerprint, differences
-from pp_bounded._run.interrupt import deferred_interrupt
-from pp_bounded._run.store import DrawFile, Draws
-from pp_bounded._sampler.scale import Scale
+from pp_bounded._run.store import deferred_interrupt
 
 
 def call(folder, size=1, dims=None, name="call"):
@@ -121,44 +109,25 @@ def test_probes_allow_for_rounding_and_a_later_release_may_add_settings():
     assert not differences(old, new, "settings")
 
 
-def test_draws_after_the_last_mark_are_dropped_and_a_cut_is_noticed(tmp_path):
-    def record(number):
-        return {"kept": {"a/b": np.full((2, 1), number, "f4"), "odd": np.bool_(number % 2)}}
-
-    file = DrawFile(tmp_path / "draws")
-    file.append(record(0))
-    mark = file.mark()
-    file.append(record(7))
-    file.mark()
-    file = DrawFile(tmp_path / "draws", mark)
-    file.append(record(1))
-    mark, found = file.mark(), file.read(slice(0, 2))["kept"]
-    assert found["a/b"].tolist() == [[[0], [0]], [[1], [1]]]
-    assert found["odd"].tolist() == [False, True]
-    (tmp_path / "draws").write_bytes((tmp_path / "draws").read_bytes()[:-1])
-    with pytest.raises(ValueError, match="draws is damaged"):
-        DrawFile(tmp_path / "draws", mark)
-
-
 KILLER = """
 import os, random, signal, sys, time
 import numpy as np
 from pp_bounded._run.checkpoint import opened
-from pp_bounded._run.store import Journal
+from pp_bounded._run.store import Draws, Journal
 from pp_bounded._run.fingerprint import Fingerprint
 
 def walk(folder, length, ready=None):
     with opened(folder, "walk", Fingerprint({}, {}, {})) as run, run.job("job") as job:
-        state = {"x": np.uint32(1)}
-        journal = Journal(job, 0, state)
-        done, state = journal.saved[:2] if journal.saved else (0, state)
+        journal = Journal(job, ())
+        x, mark = journal.read() or (1, (0, 0))
+        draws = Draws((1, 1), np.dtype("f8"), job.folder / "x.draws", mark)
         if ready:
             os.write(ready, b".")
-        for done in range(done + 1, length or done + 2):
-            state = {"x": np.uint32(int(state["x"]) * 48271 % (2**31 - 1))}
-            journal.draws.append({"kept": state})
-            journal.save(done, state)
-        return journal.draws.read(slice(0, done))["kept"]["x"].tolist()
+        for _ in range(length or 1):
+            x = x * 48271 % (2**31 - 1)
+            draws.append(np.full((1, 1, 1), x))
+            journal.save([x, draws.mark])
+        return draws.read(1, draws.made, 0, np.arange(draws.made)).ravel().astype(int)
 
 walk(sys.argv[1], 0)
 chance, (waiting, ready) = random.Random(0), os.pipe()
@@ -183,15 +152,6 @@ def test_a_chain_that_does_nothing_but_save_survives_kills_at_random_moments(tmp
     assert not list(tmp_path.rglob("*.part"))
 
 
-def test_any_pytree_comes_back_with_its_keys_and_weak_types():
-    tree = {"key": jax.random.key(3), "b": (jnp.full(2, 1.5), jnp.asarray(2), jnp.ones(0), None)}
-    arrays = {name: np.asarray(leaf) for name, leaf in leaves.by_path(tree).items()}
-    like = {"key": jax.random.key(0), "b": (0, 0, 0, None)}
-    found = leaves.restored(like, arrays, leaves.weak_paths(tree))
-    assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, tree)
-    assert jax.tree.all(jax.tree.map(jnp.array_equal, found, tree))
-
-
 def test_the_first_ctrl_c_waits_and_the_second_does_not():
     reached = []
 
@@ -206,44 +166,3 @@ def test_the_first_ctrl_c_waits_and_the_second_does_not():
             work(presses)
     assert reached == [(1, True)]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
-def stream(folder, length, width=2**14):
-    """Two modes' draws from the store to the result, in which draw d of mode m is all m + d."""
-
-    def export(kept, window):
-        group = Labels().dataset(kept["posterior"], DRAWS)
-        region = xr.Dataset({"radius": ("chain", [np.inf])})
-        stats = Labels().dataset({"lp": kept["posterior"]["w"][..., 0]}, DRAWS)
-        score = log_predictive(kept["posterior"]["w"][..., :1])
-        return {"posterior": group, "sample_stats": stats, "region": region}, score
-
-    with call(folder) as checkpoint:
-        runs = []
-        for mode in range(2):
-            with checkpoint.job(jobs.mode_folder(mode)) as job:
-                draws = Draws((1, length), job)
-                journal = draws.journal({})
-                for draw in range(length):
-                    draws.put(0, draw, {"posterior": {"w": np.full(width, mode + draw, "f4")}})
-                journal.save(length, {})
-                _, score = windows.export_draws(draws, jobs.MODE_DRAWS, export)
-            assert score == pytest.approx(log_predictive(mode + np.arange(length)[None, :, None]))
-            region = Region(np.zeros(1), Scale(np.ones(1)), np.inf)
-            runs.append(ModeRun({}, region, np.ones(1), [mode], np.zeros((1, 1, 1))))
-        jobs.write_mixture(checkpoint, runs, partial(combine, weighting="equal", requested=2))
-        return jobs.read_mixture(checkpoint)["posterior"]["w"]
-
-
-def test_memory_stays_flat_with_the_length_of_a_run(tmp_path, monkeypatch):
-    for module, name in ((windows, "WINDOW_BYTES"), (netcdf, "BLOCK_BYTES")):
-        monkeypatch.setattr(module, name, store._BUFFER_BYTES)
-    stream(tmp_path / "imports", 1, 1)
-    peaks = []
-    for length in (40, 200):
-        tracemalloc.start()
-        draws = stream(tmp_path / str(length), length)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-        np.testing.assert_array_equal(draws[..., -1], np.arange(2)[:, None] + np.arange(length))
-    assert peaks[1] - peaks[0] < 0.1 * draws.nbytes

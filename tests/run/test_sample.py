@@ -1,23 +1,27 @@
 """``sample`` under either host."""
 
+import json
+import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from hosts import host_named
-from posteriors import normal
+from posteriors import POSTERIORS, assert_agrees, eight_schools, funnel, normal
+from scipy import stats
 from targets import assert_normal
 
 from pp_bounded import SamplingWarning, diagnose
-from pp_bounded._run import convergent
+from pp_bounded._run import store
 
-SHORT = {"num_chains": 2, "num_warmup": 105, "num_samples": 50, "ess": 20}
+SHORT = {"num_chains": 2, "num_samples": 200, "ess": 20}
+SAVED = Path(__file__).parent / "saved"
+JAX = host_named("numpyro")
 
-
-@pytest.fixture(autouse=True)
-def _one_process(monkeypatch):
-    monkeypatch.setattr("joblib.cpu_count", lambda: 1)
+pytestmark = pytest.mark.filterwarnings("error::pp_bounded.SamplingWarning")
 
 
 @pytest.fixture(scope="module")
@@ -31,15 +35,16 @@ def model(host):
     return model
 
 
+def run(host, model, *args, **options):
+    return host.sample(model, *args, **{"seed": 0, "progress_bar": False} | options)
+
+
 def draw(host, model, y=3.0, **options):
-    return host.sample(model, host.array(y), **host.seed, **{"progress_bar": False} | options)
+    return run(host, model, host.array(y), **options)
 
 
-@pytest.mark.filterwarnings("error::pp_bounded.SamplingWarning")
 def test_chains_go_on_until_they_are_healthy(host, model, capsys):
-    idata = draw(
-        host, model, num_warmup=150, num_samples=40, log_likelihood=True, progress_bar=True
-    )
+    idata = draw(host, model, num_samples=40, log_likelihood=True, progress_bar=True)
     x = idata.posterior["x"].values
     assert len(x) == 4
     assert 100 < x.shape[1] == idata.log_likelihood.sizes["draw"] < 2000
@@ -47,7 +52,29 @@ def test_chains_go_on_until_they_are_healthy(host, model, capsys):
     assert diagnose(idata).healthy
     assert_normal(np.log(x), 1.5, 0.5**0.5)
     np.testing.assert_allclose(idata.unconstrained_posterior["x"], np.log(x), atol=1e-5)
+    lp = stats.norm.logpdf(np.log(x)) + stats.norm.logpdf(3 - np.log(x))
+    np.testing.assert_allclose(idata.sample_stats["lp"], lp, atol=1e-4)
     assert "R-hat=1.0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", POSTERIORS)
+def test_means_sds_and_tails_are_the_exact_ones(host, name):
+    model, exact = POSTERIORS[name](host)
+    idata = run(host, model)
+    assert "mode" not in idata.sample_stats
+    for site, truth in exact.items():
+        # The variance of Student's t with three degrees of freedom has no finite error.
+        assert_agrees(idata.posterior[site].values, truth, variance=name != "student")
+
+
+@pytest.mark.filterwarnings("ignore:.*proposals diverged:pp_bounded.SamplingWarning")
+@pytest.mark.parametrize("name", ["Neal's", "centred schools"])
+def test_a_funnel_is_one_mode_whose_neck_is_reached(name, optimised):
+    model, exact = funnel(JAX) if name == "Neal's" else eight_schools(JAX, centred=True)
+    idata = run(JAX, model)
+    assert "mode" not in idata.sample_stats
+    for site, truth in exact.items():
+        assert_agrees(idata.posterior[site].values, truth)
 
 
 @pytest.mark.parametrize("shown", [True, False])
@@ -58,92 +85,226 @@ def test_a_slow_export_has_a_bar_only_if_the_run_has(host, model, shown, capsys,
     assert "log_likelihood" in printed if shown else not printed
 
 
-def test_the_cap_ends_chains_that_cannot_agree_with_a_warning(host):
-    def potential(values):
-        return 20 * ((values["x"] ** 2 - 4) ** 2).sum()
-
-    options = SHORT | {"max_samples": 120, "init_params": {"x": host.array([[-2.1], [2.1]])}}
-    with pytest.warns(SamplingWarning, match="not mixed in the 120 draws.*'x'") as caught:
-        idata = host.sample(potential_fn=potential, **host.seed, **options, progress_bar=False)
+def test_the_cap_ends_chains_that_have_not_mixed_with_a_warning(host, model):
+    with pytest.warns(SamplingWarning, match="not mixed in the 40 draws") as caught:
+        idata = draw(host, model, num_samples=20, max_samples=40)
     assert caught[0].filename == __file__
-    assert "sample_mixture" in str(diagnose(idata))
+    assert not diagnose(idata).healthy
 
 
 def test_the_kernels_settings_are_taken_and_others_refused(host, model):
-    idata = draw(host, model, **SHORT, radius=0.1)
-    assert abs(np.log(idata.posterior["x"]) - 1.5).max() < 0.11
+    idata = draw(host, model, radius=0.5)
+    inside = stats.truncnorm(-(0.5**0.5), 0.5**0.5, 1.5, 0.5**0.5)
+    assert_agrees(np.log(idata.posterior["x"].values), inside.rvs(10**5, random_state=0))
+    assert diagnose(idata).wall_binds
+    assert not idata.posterior.attrs["exact"]
     for bad, message in [
         ({"thinning": 2}, "Unknown keywords"),
+        ({"draws": 2}, "num_samples= in place of draws="),
         ({"max_samples": 5}, "max_samples"),
         ({"init_params": {"x": host.array([0.0])}}, "leading axis of 4, one per chain"),
+        ({"center": {"x": -1.0}}, "center is not finite"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             draw(host, model, **bad)
+    with pytest.raises(ValueError, match=r"NaN or infinite at the start, in .*'y'"):
+        draw(host, model, np.nan)
 
 
-def test_the_draws_are_the_same_on_workers_and_after_an_interruption(host, model, tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_steps": 3, "temperature": 2.0},
+        {"beta": 30.0, "region": "ellipsoid", "boundary": "reject"},
+        {"center": {"x": 4.0}, "dense_mass": True, "num_warmup": 30},
+        {"curvature": "diagonal", "inverse_mass_matrix": 0.5, "adapt_mass_matrix": False},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_each_exact_variant_of_the_kernel_is_exact_in_lockstep(host, model, settings):
+    x = draw(host, model, **settings).posterior["x"].values
+    assert_normal(np.log(x), 1.5, (settings.get("temperature", 1) / 2) ** 0.5)
+
+
+def test_mini_batches_give_the_exact_posterior(host):
+    y = host.array(np.repeat([0.0, 10.0], 20))
+
+    def model():
+        mean = normal(host, "mean", 0.0, 1e3)
+        with host.ppl.plate("row", 40, subsample_size=10) as rows:
+            host.ppl.sample("y", host.dist.Normal(mean, 1.0), obs=y[rows])
+
+    assert_normal(run(host, model, num_samples=300).posterior["mean"].values, 5, 40**-0.5)
+
+
+def test_a_pyro_model_that_branches_on_a_value_is_sampled_chain_by_chain():
+    h = host_named("pyro")
+
+    def model():
+        x = normal(h, "x", 0.0, 1.0)
+        h.ppl.factor("f", -(x**2) if x > 0 else 0 * x)
+
+    # Half-normals of sd 1 on the left and 1/√3 on the right.
+    x = np.random.default_rng(0).normal(size=200_000)
+    kept = np.random.default_rng(1).uniform(size=x.size) < np.exp(-(x**2) * (x > 0))
+    assert_agrees(run(h, model, num_samples=300).posterior["x"].values, x[kept])
+
+
+def test_a_compiled_walk_is_exact(monkeypatch, optimised):
+    monkeypatch.setattr("pp_bounded._jax.lockstep._COMPILING", 0)
+    model, exact = POSTERIORS["banana"](JAX)
+    idata = run(JAX, model, ess=5000)
+    for site, truth in exact.items():
+        assert_agrees(idata.posterior[site].values, truth, min_ess=4000)
+
+
+def test_where_the_density_is_zero_chains_turn_round_at_little_cost(host):
+    def model():
+        x = normal(host, "x", 0.0, 1.0)
+        host.ppl.factor("f", host.xp.where(x > 0.5, 0.0, -np.inf))
+
+    idata = run(host, model)
+    assert_agrees(idata.posterior["x"].values, stats.truncnorm(0.5, 99).rvs(10**5, random_state=0))
+    assert idata.sample_stats["num_gradients"].mean() < 20
+
+
+def test_constant_entries_do_not_count_as_slow():
+    idata = run(JAX, lambda: JAX.ppl.sample("r", JAX.dist.LKJ(3, 2.0)))
+    assert idata.posterior.sizes["draw"] == 1000
+    assert diagnose(idata).healthy
+
+
+def huge_counts(h):
+    p = h.ppl.sample("p", h.dist.Uniform(0.0, 1.0))
+    h.ppl.sample("y", h.dist.Binomial(30_000_000, p), obs=h.array(9e6))
+
+
+def flat_ridge(h):
+    a, b = (h.ppl.sample(n, h.dist.ImproperUniform(h.dist.constraints.real, (), ())) for n in "ab")
+    h.ppl.sample("y", h.dist.Normal(a + b + normal(h, "c", 0.0, 1.0), 1.0), obs=h.array(1.0))
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"), [(huge_counts, "Use float64"), (flat_ridge, "'a', 'b'")]
+)
+def test_a_cause_that_no_longer_run_would_mend_is_named(host, model, cause):
+    with pytest.warns(SamplingWarning, match=cause):
+        idata = run(host, model, host, num_samples=100)
+    assert idata.posterior.sizes["draw"] == 100
+    assert cause in diagnose(idata).advice[0]
+    assert "longer" not in " ".join(diagnose(idata).advice)
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"), [(huge_counts, "Use float64"), (flat_ridge, "'a', 'b'")]
+)
+def test_it_is_named_under_mcmc_too(model, cause):
+    mcmc = JAX.run(JAX.BoundedMALA(lambda: model(JAX)), warmup=200, draws=200)
+    assert cause in diagnose(mcmc).advice[0]
+
+
+def test_float64_mends_the_rounding(float64):
+    p = run(JAX, huge_counts, JAX).posterior["p"].values
+    assert_normal(p, 0.3, (0.21 / 3e7) ** 0.5)
+
+
+def test_two_threads_may_sample_at_once(host, model):
+    with ThreadPoolExecutor(2) as threads:
+        both = list(threads.map(lambda y: draw(host, model, y, **SHORT), [3.0, -3.0]))
+    for idata, y in zip(both, [3.0, -3.0], strict=True):
+        np.testing.assert_array_equal(
+            idata.posterior["x"], draw(host, model, y, **SHORT).posterior["x"]
+        )
+
+
+def interrupted(call, saves):
+    """Press Ctrl-C during the save of that number."""
+    save, count = store.Journal.save, iter(range(1, 1000))
+
+    def pressing(journal, state):
+        save(journal, state)
+        if next(count) == saves:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(store.Journal, "save", pressing)
+        patch.setattr(store.Journal, "due", True)
+        call()
+
+
+def test_the_draws_are_the_same_on_workers_and_after_interruptions(host, tmp_path):
+    def roots(y):
+        host.ppl.sample("y", host.dist.Normal(normal(host, "x", 0.3, 3.0) ** 2, 0.5), obs=y)
+
     def same(**options):
-        found = draw(host, model, **SHORT, **options)
+        found = draw(host, roots, **SHORT, **options)
         for group, name in [("posterior", "x"), ("sample_stats", "lp"), ("region", "acceptance")]:
             np.testing.assert_array_equal(found[group][name], unbroken[group][name])
 
-    unbroken = draw(host, model, **SHORT)
+    unbroken = draw(host, roots, **SHORT)
     with ThreadPoolExecutor(2) as executor:
         same(executor=executor)
-    save = convergent.Journal.save
-
-    def dying(journal, done, *args, **header):
-        save(journal, done, *args, **header)
-        if done > 120:
-            raise KeyboardInterrupt
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convergent.Journal, "save", dying)
-        patch.setattr(convergent.Journal, "due", True)
-        patch.setattr(convergent, "_SLICE_SECONDS", 0)
-        with pytest.raises(KeyboardInterrupt):
-            draw(host, model, **SHORT, checkpoint=tmp_path)
+    for saves in (3, 6, 7):
+        interrupted(lambda: draw(host, roots, **SHORT, checkpoint=tmp_path), saves)
     same(checkpoint=tmp_path)
     same(checkpoint=tmp_path)
     with pytest.raises(ValueError, match="data"):
-        draw(host, model, 2.0, **SHORT, checkpoint=tmp_path)
+        draw(host, roots, 2.0, **SHORT, checkpoint=tmp_path)
+    (tmp_path / "mode-1.draws").write_bytes(b"cut")
+    with pytest.raises(ValueError, match="draws is damaged"):
+        same(checkpoint=tmp_path)
+    (tmp_path / "mode-1.draws").unlink()
+    assert draw(host, roots, **SHORT, checkpoint=tmp_path).posterior.sizes["draw"] > 200
 
 
-def test_on_several_cores_the_draws_are_the_same(host, model, monkeypatch):
-    alone = draw(host, model, **SHORT)
-    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
-    np.testing.assert_array_equal(draw(host, model, **SHORT).posterior["x"], alone.posterior["x"])
+def test_a_checkpoint_goes_on_to_a_higher_cap_and_keeps_its_draws(host, model, tmp_path):
+    with pytest.warns(SamplingWarning):
+        first = draw(host, model, num_samples=32, max_samples=32, checkpoint=tmp_path)
+    second = draw(host, model, num_samples=32, checkpoint=tmp_path)
+    assert diagnose(second).healthy
+    assert np.isin(first.posterior["x"], second.posterior["x"]).all()
 
 
-def test_new_data_compiles_nothing_but_a_changed_closure_is_seen():
-    h, prior, compiled = host_named("numpyro"), {"mean": np.zeros(2)}, []
-
+def capped(h, cap):
     def model(y):
-        scale = h.ppl.sample("unused", h.dist.HalfNormal(1.0))
-        x = normal(h, "x", prior["mean"] + 0 * scale, 1.0, 2)
-        h.ppl.sample("y", h.dist.Normal(x, 1.0), obs=y)
+        x = h.ppl.sample("x", h.dist.LogNormal(0.0, 1.0))
+        h.ppl.sample("y", h.dist.Normal(h.xp.minimum(x, h.array(cap)), 1.0), obs=y)
 
-    def listen(event, duration, **_):
-        compiled.extend([event] * event.endswith("backend_compile_duration"))
-
-    draw(h, model, [0.0, 0.0])
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        second = draw(h, model, [8.0, 8.0], ess=5000)
-        assert not compiled
-        prior["mean"] += 4
-        third = draw(h, model, [8.0, 8.0])
-        prior["mean"] = prior["mean"] + 4
-        fourth = draw(h, model, [8.0, 8.0])
-        assert compiled
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert_normal(second.posterior["x"].values, 4, 0.5**0.5)
-    assert_normal(third.posterior["x"].values, 6, 0.5**0.5)
-    assert_normal(fourth.posterior["x"].values, 8, 0.5**0.5)
+    return model
 
 
-def test_threads_keep_the_callers_precision(float64):
-    h = host_named("numpyro")
-    idata = h.sample(lambda: normal(h, "x", 1e9, 1.0), **h.seed, progress_bar=False)
-    assert_normal(idata.posterior["x"].values, 1e9, 1)
+def test_a_checkpoint_refuses_a_model_that_differs_only_far_away(host, tmp_path):
+    draw(host, capped(host, 900.0), **SHORT, checkpoint=tmp_path)
+    draw(host, capped(host, 900.0), **SHORT, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="differs in the model"):
+        draw(host, capped(host, 800.0), **SHORT, checkpoint=tmp_path)
+
+
+def test_a_worker_whose_model_is_another_is_refused(host):
+    class Importing(ThreadPoolExecutor):
+        """As a process that imports the model's module afresh."""
+
+        def submit(self, *job):
+            host.ppl.sd_of_the_test = 1.0
+            return super().submit(*job)
+
+    def model():
+        normal(host_named(name), "x", 0.0, host_named(name).ppl.sd_of_the_test)
+
+    name, host.ppl.sd_of_the_test = host.name, 3.0
+    assert_normal(run(host, model).posterior["x"].values, 0, 3)
+    with Importing(1) as executor, pytest.raises(ValueError, match="runs on a worker"):
+        run(host, model, executor=executor)
+    del host.ppl.sd_of_the_test
+
+
+def test_the_last_releases_checkpoint_keeps_its_draws_and_goes_on(tmp_path):
+    folder = shutil.copytree(SAVED / "format-2-sample", tmp_path / "run")
+    options = {"key": jax.random.key(0), "num_chains": 2, "num_samples": 30, "checkpoint": folder}
+    with pytest.raises(ValueError, match="another model"):
+        JAX.sample(capped(JAX, 2.5), 3.0, **options, progress_bar=False)
+    with pytest.warns(UserWarning, match="earlier release began"):
+        idata = JAX.sample(capped(JAX, 9.0), 3.0, **options, progress_bar=False)
+    stored = json.loads((SAVED / "expected.json").read_text())["sample"]
+    np.testing.assert_allclose(idata.posterior["x"][:, :30], stored, rtol=1e-6)
+    assert diagnose(idata).healthy

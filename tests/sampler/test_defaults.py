@@ -1,6 +1,5 @@
 """With no option set, either host gives the true posterior."""
 
-import jax
 import numpy as np
 import pytest
 from hosts import draws_of, host_named
@@ -9,14 +8,6 @@ from scipy import stats
 from targets import assert_mean, assert_normal
 
 from pp_bounded import diagnose, to_inference_data
-
-
-@pytest.fixture
-def optimised():
-    """For long chains, on which optimising the machine code does pay."""
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield
-    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.mark.filterwarnings("error::pp_bounded.WallWarning")

@@ -1,7 +1,7 @@
 """Whether chains have mixed, by the standard of Vehtari et al. (2021)."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -45,7 +45,7 @@ def watched(slices: Mapping[str, slice], num_draws: int) -> tuple[list[str], lis
     none is constant, as the diagonal of a correlation matrix is.
     """
     share = max(min(_WATCHED_VALUES // num_draws, 2000) // max(len(slices), 1), 1)
-    names, columns = ["the log density"], []
+    names, columns = ["the log density"], list[int]()
     for name, part in slices.items():
         columns += (
             some := range(part.start, part.stop, -(-max(part.stop - part.start, 1) // share))
@@ -65,21 +65,21 @@ def mixing_of_columns(names: Sequence[str], values: np.ndarray) -> Mixing | None
     return Mixing(float(r_hat.max()), float(ess.min()), float(tail.min()), slowest)
 
 
-def mixing_of(groups: Mapping[str, xr.Dataset], modes: Sequence[np.ndarray]) -> Mixing | None:
-    """``modes`` lists the chains of each mode."""
-    lp, posterior = groups["sample_stats"]["lp"], groups.get("posterior", xr.Dataset())
-    free = {**posterior.data_vars, **groups.get("unconstrained_posterior", xr.Dataset()).data_vars}
-    drawn = posterior.sizes.get("draw") == lp.sizes["draw"] and not posterior.attrs.get(
-        "fine_tuned"
-    )
-    sites = {
-        str(n): free[n].values.reshape(*lp.shape, -1)
-        for n in groups["scale"]
-        if drawn and n in free
-    }
-    names, parts = ["the log density"], [lp.values[..., None]]
-    for name, values in sites.items():
-        own, columns = watched({name: slice(0, values.shape[-1])}, lp.size * len(sites))
+def mixing_of_draws(lp: np.ndarray, draws: Mapping[str, np.ndarray]) -> Mixing | None:
+    names, parts = ["the log density"], [lp[..., None]]
+    for name, values in draws.items():
+        values = values.reshape(*lp.shape, -1)
+        own, columns = watched({name: slice(0, values.shape[-1])}, lp.size * len(draws))
         names, parts = names + own[1:], [*parts, values[..., columns]]
-    values = np.concatenate(parts, axis=-1)
-    return Mixing.worst([mixing_of_columns(names, values[chains]) for chains in modes])
+    return mixing_of_columns(names, np.concatenate(parts, axis=-1))
+
+
+def mixing_of(groups: Mapping[str, xr.Dataset], modes: Sequence[Any]) -> Mixing | None:
+    """``modes`` lists the chains of each mode."""
+    lp, posterior = groups["sample_stats"]["lp"].values, groups.get("posterior", xr.Dataset())
+    free = {**posterior.data_vars, **groups.get("unconstrained_posterior", xr.Dataset()).data_vars}
+    drawn = posterior.sizes.get("draw") == lp.shape[1] and not posterior.attrs.get("fine_tuned")
+    draws = {str(name): free[name].values for name in groups["scale"] if drawn and name in free}
+    return Mixing.worst(
+        [mixing_of_draws(lp[own], {n: x[own] for n, x in draws.items()}) for own in modes]
+    )
