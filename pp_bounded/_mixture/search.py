@@ -139,7 +139,7 @@ def _descend(
     path, own = [starts], scale is None
     for stage, budget in enumerate(_BUDGETS):
         frame = Scale(np.ones(density.size)) if scale is None else scale
-        descent = lbfgs(density, path[-1], frame, budget, tolerance=1e-3, visit=path.append)
+        descent = lbfgs(density, path[-1], frame, budget, tolerance=1e-6, visit=path.append)
         potential = descent.energy.terms.sum(axis=1)
         potential = np.where(np.isfinite(potential), potential, np.inf)
         path.append(descent.position)

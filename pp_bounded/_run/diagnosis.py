@@ -348,15 +348,15 @@ def diagnose(run: Any) -> Diagnosis:
     sites = _pressing_sites(region) if binds else ()
 
     _wall_notes(notes, region, sites)
-    moved = _movement_notes(notes, region)
+    # Where rounding or an improper posterior is at fault, other advice would only mislead.
+    futile = region.attrs.get("improper") or np.any(region.get("rounding", 0) > MOST_ROUNDING)
+    symptoms = _Notes() if futile else notes
+    moved = _movement_notes(symptoms, region)
     converged = _search_notes(notes, region)
-    shared = _mode_notes(notes, groups, modes)
-    mixing, faults = _mixing(groups, modes), list(_faults(region))
-    futile = bool(region.attrs.get("improper")) or (region.get("rounding", 0) > MOST_ROUNDING)
-    if not np.any(futile):
-        _mixing_notes(notes, mixing)
-        _energy_notes(notes, groups["sample_stats"])
-    for finding, advice in faults:
+    shared = _mode_notes(symptoms, groups, modes)
+    _mixing_notes(symptoms, mixing := _mixing(groups, modes))
+    _energy_notes(symptoms, groups["sample_stats"])
+    for finding, advice in _faults(region):
         notes.add(finding, advice)
     divergences = int(region["divergences"].sum())
     if not region.attrs["exact"]:

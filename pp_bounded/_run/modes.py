@@ -258,7 +258,7 @@ class Modes:
             yield
 
     def _join(self, number: int) -> None:
-        """Give this place to an earlier mode, or later ones to it, if chains pass between them."""
+        """Give this place to an earlier mode, or later ones to it, if chains pass between."""
         places, chains = self.state.places, self.state.places[number].chains
         assert chains is not None
 

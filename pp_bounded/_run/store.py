@@ -91,7 +91,10 @@ class Draws:
             rows = np.memmap(self._path, self._dtype, "r", shape=(self.made, *self._shape))
         earlier = self.earlier.get(chain, self._rows[:0, 0])
         old, first = places < len(earlier), chain * self._shape[0] // num_chains
-        lane, row = np.divmod(np.maximum(places - len(earlier), 0), self.needed(num_chains, length))
+        lanes, new = self._shape[0] // num_chains, max(length - len(earlier), 1)
+        later = np.maximum(places - len(earlier), 0)
+        lane = later * lanes // new
+        row = later + -lane * new // lanes
         columns = np.arange(self._shape[1])[columns]
         found = np.asarray(rows[row[:, None], first + lane[:, None], columns])
         found[old] = earlier[places[old, None], columns]

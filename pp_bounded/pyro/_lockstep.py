@@ -71,15 +71,23 @@ def _together(density: Density, positions: Tensor) -> tuple[Tensor, Tensor]:
     return terms, gradient_of(totals.sum(), positions)
 
 
-def _in_turn(density: Density, positions: Tensor, seeds: np.ndarray | None) -> tuple[Tensor, ...]:
-    if seeds is None:
-        energies = [density.energy(position) for position in positions]
-    else:
-        energies = [
-            density.estimate(x, density.batch(seed))
-            for x, seed in zip(positions, seeds, strict=True)
-        ]
-    return tuple(map(torch.stack, zip(*energies, strict=True)))
+class _InTurn:
+    """One chain after another. A chain that waits asks for its last point again, at no cost."""
+
+    def __init__(self, density: Density) -> None:
+        self._density, self._last = density, dict[bytes, Energy]()
+
+    def __call__(self, positions: Tensor, seeds: np.ndarray | None) -> tuple[Tensor, ...]:
+        density = self._density
+        if seeds is not None:
+            batches = map(density.batch, seeds)
+            energies = list(map(density.estimate, positions, batches))
+        else:
+            names = [row.tobytes() for row in to_numpy(positions)]
+            asked = dict(zip(names, positions, strict=True))
+            self._last = {n: self._last.get(n) or density.energy(x) for n, x in asked.items()}
+            energies = [self._last[name] for name in names]
+        return tuple(map(torch.stack, zip(*energies, strict=True)))
 
 
 @preparing()
@@ -92,7 +100,7 @@ def batched(density: Density, multiple: int) -> Batched:
         except (RuntimeError, ValueError):
             # Any other fault shows again when the chains take turns.
             mapped = False
-    width = multiple
+    width, in_turn = multiple, _InTurn(density)
     if mapped:
         cost = _MICROSECONDS * recorded(density, digested=False).numbers + layout.size / 20
         width = affordable_width(cost / (_PYTHON if layout.device.type == "cpu" else 100), multiple)
@@ -104,7 +112,7 @@ def batched(density: Density, multiple: int) -> Batched:
             found: Any = _together(density, rows) if mapped else None
             # Where torch raises for one chain, it gives nothing for the others.
             if found is None or found[0].isnan().all():
-                found = _in_turn(density, rows.detach(), seeds)
+                found = in_turn(rows.detach(), seeds)
         return Energy(*(to_numpy(part).astype(float) for part in found))
 
     return Batched.of(density, evaluate, width)

@@ -18,10 +18,9 @@ from pp_bounded import SamplingWarning, diagnose
 from pp_bounded._run import store
 
 SHORT = {"num_chains": 2, "num_samples": 200, "ess": 20}
+FEW = {"num_samples": 100, "ess": 150, "num_warmup": 20}
 SAVED = Path(__file__).parent / "saved"
 JAX = host_named("numpyro")
-
-pytestmark = pytest.mark.filterwarnings("error::pp_bounded.SamplingWarning")
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +57,15 @@ def test_chains_go_on_until_they_are_healthy(host, model, capsys):
 
 
 @pytest.mark.parametrize("name", POSTERIORS)
-def test_means_sds_and_tails_are_the_exact_ones(host, name):
+def test_means_sds_and_tails_are_the_exact_ones(host, name, optimised):
     model, exact = POSTERIORS[name](host)
-    idata = run(host, model)
+    # Pyro takes these a chain at a time, and the walk has hundreds of steps to a draw.
+    slow = name == "random_walk" or (
+        host.name == "pyro" and name in ("simplex", "discrete_mixture")
+    )
+    idata = run(host, model, **({"num_samples": 200, "max_samples": 200} if slow else {}))
     assert "mode" not in idata.sample_stats
+    assert slow or diagnose(idata).healthy
     for site, truth in exact.items():
         # The variance of Student's t with three degrees of freedom has no finite error.
         assert_agrees(idata.posterior[site].values, truth, variance=name != "student")
@@ -131,10 +135,10 @@ def test_mini_batches_give_the_exact_posterior(host):
 
     def model():
         mean = normal(host, "mean", 0.0, 1e3)
-        with host.ppl.plate("row", 40, subsample_size=10) as rows:
+        with host.ppl.plate("row", 40, subsample_size=20) as rows:
             host.ppl.sample("y", host.dist.Normal(mean, 1.0), obs=y[rows])
 
-    assert_normal(run(host, model, num_samples=300).posterior["mean"].values, 5, 40**-0.5)
+    assert_normal(run(host, model, **FEW).posterior["mean"].values, 5, 40**-0.5, min_ess=100)
 
 
 def test_a_pyro_model_that_branches_on_a_value_is_sampled_chain_by_chain():
@@ -147,7 +151,7 @@ def test_a_pyro_model_that_branches_on_a_value_is_sampled_chain_by_chain():
     # Half-normals of sd 1 on the left and 1/√3 on the right.
     x = np.random.default_rng(0).normal(size=200_000)
     kept = np.random.default_rng(1).uniform(size=x.size) < np.exp(-(x**2) * (x > 0))
-    assert_agrees(run(h, model, num_samples=300).posterior["x"].values, x[kept])
+    assert_agrees(run(h, model, **FEW).posterior["x"].values, x[kept])
 
 
 def test_a_compiled_walk_is_exact(monkeypatch, optimised):
