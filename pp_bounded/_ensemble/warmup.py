@@ -57,12 +57,12 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None) -> C
 
     memory = _memory(block, slowest)
     settled = block.offsets[..., 0].size / memory >= 100
+    rounding = causes.rounding(walk.density, chains.positions, chains.metric, walk.generator)
     long = chains.warmed >= 64 or chains.pace.duration > 64 * chains.pace.step_size
     if long and not settled and not sampler.bounded:
         travel = chains.positions - chains.region.center
-        runaway = causes.runaway(walk.density, chains.positions, travel, chains.metric)
+        runaway = causes.runaway(walk.density, chains.positions, travel, chains.metric, rounding)
         chains = chains._replace(runaway=runaway)
-    rounding = causes.rounding(walk.density, chains.positions, chains.metric, walk.generator)
     chains = chains._replace(rounding=rounding, settled=settled or asked is not None)
     hopeless = chains.runaway.any() or (rounding > causes.MOST_ROUNDING and chains.warmed >= 64)
     if hopeless:

@@ -79,7 +79,7 @@ def _with_causes(groups: Groups, host: Host, draws: Sites) -> xr.Dataset:
     with host.setting(), np.errstate(all="ignore"):
         density = host.batched(1)
         rounding = causes.rounding(density, some, scale, np.random.default_rng(0))
-        runaway = causes.runaway(density, some, some - some.mean(axis=0), scale)
+        runaway = causes.runaway(density, some, some - some.mean(axis=0), scale, rounding)
     return with_causes(region, density, [rounding], runaway)
 
 

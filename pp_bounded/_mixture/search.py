@@ -90,9 +90,13 @@ def _fitted(
     return best
 
 
+def _span(density: Batched) -> float:
+    """How far above another a basin can lie and matter. None is e⁷ times as wide all round."""
+    return 30 + 7 * density.size
+
+
 def _reach(density: Batched, gaussian: Gaussian) -> float:
-    """The potential above which no basin can matter: none is wider by e⁷ in every direction."""
-    return log_volume(gaussian.scale) - gaussian.evidence + 30 + 7 * density.size
+    return log_volume(gaussian.scale) - gaussian.evidence + _span(density)
 
 
 def _best_along(density: Batched, paths: np.ndarray, generator: np.random.Generator) -> Gaussian:
@@ -182,7 +186,14 @@ def _explored(
             apart = resting[~_joined(density, found, lowest, resting)]
             heights += found.potential[apart].round(1).tolist()
         # Good and Turing: the share of the basins that were seen once is the chance of another.
-        seen_once = np.count_nonzero(np.unique(heights, return_counts=True)[1] == 1)
+        levels, counts = np.unique(heights, return_counts=True)
+        # Rounding can stop a descent high up a narrow valley, so in time those cease to count.
+        highest = (
+            min(one.potential.min() for one in rounds) + _span(density)
+            if len(rounds) > 3
+            else np.inf
+        )
+        seen_once = np.count_nonzero((counts == 1) & (levels < highest))
         enough = done >= 16 and (seen_once <= done / 100 or done >= width**2 / 4)
         if done == count or (count is None and enough):
             break
