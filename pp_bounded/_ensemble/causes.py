@@ -9,6 +9,8 @@ from pp_bounded._sampler.scale import Scale
 MOST_ROUNDING = 0.25
 """Past this error in the log density, a Metropolis test is mostly noise."""
 
+_FAR = 1e4
+
 
 def rounding(
     density: Batched, positions: np.ndarray, scale: Scale, generator: np.random.Generator
@@ -36,14 +38,15 @@ def runaway(
     """Which parameters can go ten thousand times as far as the chains have, at no cost.
 
     ``travel`` is the way that each chain has come. The descent from so far out ends where the
-    chains are, unless the posterior is improper. Chains that have run into rounding's ``noise``
-    are as far out as their precision allows, so the test then goes less far.
+    chains are, unless the posterior is improper. Chains that have run into rounding's ``noise`` can
+    go no further, but they may lie along a ridge that is as many times as long as it is wide.
     """
-    factor = 1e4 if noise < MOST_ROUNDING else 30
     rows = np.arange(density.width) % len(positions)
     positions, travel = positions[rows], travel[rows]
-    spread = np.sqrt(np.mean(travel**2, axis=0)) + np.finfo(density.dtype).tiny
-    end = lbfgs(density, positions + factor * travel, scale, 100)
-    level = np.quantile(density.at(positions)[0], 0.75) + np.log(factor)
-    far = np.abs(end.position - positions) > factor / 3 * spread
+    potential, gradient = density.at(positions)
+    if noise > MOST_ROUNDING / 10:
+        return positions.std(axis=0) * gradient.std(axis=0) > 10 * _FAR
+    end = lbfgs(density, positions + _FAR * travel, scale, 100)
+    level = np.quantile(potential, 0.75) + np.log(_FAR)
+    far = np.abs(end.position - positions) > _FAR / 3 * np.sqrt(np.mean(travel**2, axis=0)) + 1
     return np.mean(far & (end.energy.terms.sum(axis=1, keepdims=True) < level), axis=0) > 0.2

@@ -156,8 +156,8 @@ def _faults(region: xr.Dataset) -> Iterator[tuple[str, str]]:
     """What is wrong whatever R-hat says, each with its remedy."""
     if sites := region.attrs.get("improper"):
         yield (
-            f"The posterior is improper in {sites}: the density does not fall, however far the "
-            "chains go that way.",
+            f"The posterior is improper in {sites}, or nearly so: the density does not fall, "
+            "however far the chains go that way.",
             f"Give {sites} a proper prior. No length of run will help.",
         )
     elif "rounding" in region and (region["rounding"] > MOST_ROUNDING).any():

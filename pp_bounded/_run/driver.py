@@ -240,8 +240,8 @@ def _fingerprint(call: Call, given: Mapping[str, Any]) -> Fingerprint:
     settings = {**given, **vars(options), "num_warmup": goal.num_warmup, traced: [host.program()]}
     output = {}
     if wanted.listed:
-        output = request.output | {"mode_weights": wanted.weighting, "held_out": given["held_out"]}
-        del settings["held_out"]
+        settings["mode_weights"] = wanted.weighting
+        output = request.output | {name: settings[name] for name in ("mode_weights", "held_out")}
     return Fingerprint(host.identity(**settings), {"the model": host.probe()}, output)
 
 

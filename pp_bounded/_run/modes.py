@@ -271,10 +271,13 @@ class Modes:
         length = max(8, 128 // self.density.width)
         own = trial(number, chains, length)
         for earlier in (mode for mode in self.state.modes if mode < number):
-            if self._near(earlier, number) and _among(
-                trial(earlier, places[earlier].chains, length), own, np.s_[:], places[earlier].gaussian,
+            if not self._near(earlier, number):
+                continue
+            home, origin = (
+                trial(earlier, places[earlier].chains, length),
                 places[number].gaussian.center,
-            ):  # fmt: skip
+            )
+            if _among(home, own, np.s_[:], places[earlier].gaussian, origin):
                 self.state.hand_over(number, earlier)
                 return
         later = [mode for mode in self.state.modes if mode > number and self._near(number, mode)]

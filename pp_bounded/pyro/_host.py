@@ -88,7 +88,9 @@ class Host:
     @contextmanager
     def setting(self) -> Iterator[None]:
         before, store = torch.get_default_dtype(), pyro.get_param_store()
-        params: Any = {name: dict(part) for name, part in self.params.items()}
+        # Other tensors, since Pyro gives each that it uses a reference which cannot be pickled.
+        values = {name: value.detach() for name, value in self.params["params"].items()}
+        params: Any = {"params": values, "constraints": dict(self.params["constraints"])}
         torch.set_default_dtype(self.default_dtype)
         try:
             with store.scope(params), pyro.validation_enabled(False), seeded(self.seed):

@@ -205,16 +205,20 @@ def test_sites_named_like_the_chains_labels_are_kept():
 
 def test_with_a_checkpoint_memory_stays_flat_in_the_length_of_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr("pp_bounded._io.windows.WINDOW_BYTES", 2**19)
-    monkeypatch.setattr("pp_bounded._run.driver._BLOCK_VALUES", 2**16)
+    monkeypatch.setattr("pp_bounded._io.netcdf.BLOCK_BYTES", 2**19)
+    monkeypatch.setattr("pp_bounded._run.driver._BLOCK_VALUES", 2**17)
     monkeypatch.setattr("pp_bounded._ensemble.mixing._WATCHED_VALUES", 2**16)
-    kernel, peaks = BoundedMALA(potential_fn=lambda x: (x**2).sum() / 2, curvature=1.0), []
-    for length in (8, 200, 1000):
+    kernel, peaks = (
+        BoundedMALA(potential_fn=lambda x: (x**2).sum() / 2, curvature=1.0, num_steps=1),
+        [],
+    )
+    for length in (8, 100, 400):
         tracemalloc.start()
         options = {"num_samples": length, "num_warmup": 0, "checkpoint": tmp_path / str(length)}
         x = mixture(kernel, modes=[np.zeros(4096)], **options).posterior["Param:0"]
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert x.shape == (1, 1000, 4096)
+    assert x.shape == (1, 400, 4096)
     assert peaks[2] - peaks[1] < 0.1 * x.nbytes
 
 

@@ -111,8 +111,9 @@ def test_a_model_centres_its_own_timestamps_in_64_bits(first, step):
 
 def test_timestamps_that_mini_batches_would_round_are_refused():
     def model(times):
+        x = numpyro.sample("x", dist.Normal())
         with numpyro.plate("row", 100, subsample_size=10) as rows:
-            observe(times[rows] - 1.7e9)
+            numpyro.sample("y", dist.Normal(x, 1), obs=times[rows] - 1.7e9)
 
     with pytest.raises(ValueError, match="Centre and scale the array"):
         draws(model, 1.7e9 + np.arange(100.0))
