@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ._ensemble.lockstep import Batched
 from ._placement.mode_search import Mode
-from ._sampler.lockstep import Batched
 from ._sampler.options import Options
 
 Sites = Mapping[str, np.ndarray]

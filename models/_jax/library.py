@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
 from pp_bounded._jax import backend
-from pp_bounded._jax.sharding import rows_sharded_like
+from pp_bounded._jax.arguments import rows_sharded_like
 from pp_bounded.models._net.library import Library, refuse_site
 from pp_bounded.models._net.mode import PLATE
 

@@ -3,8 +3,9 @@
 import numpy as np
 
 from pp_bounded._placement.descent import lbfgs
-from pp_bounded._sampler.lockstep import Batched
 from pp_bounded._sampler.scale import Scale
+
+from .lockstep import Batched
 
 MOST_ROUNDING = 0.25
 """Past this error in the log density, a Metropolis test is mostly noise."""

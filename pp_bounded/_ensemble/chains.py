@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pp_bounded._placement.placement import Fit
-from pp_bounded._placement.region import Region
-from pp_bounded._sampler import lockstep, wall
+from pp_bounded._sampler import wall
 from pp_bounded._sampler.backend import Noise
 from pp_bounded._sampler.correction import Point
-from pp_bounded._sampler.lockstep import Batched
+from pp_bounded._sampler.region import Fit, Region
 from pp_bounded._sampler.scale import Array, Namespace, Scale
 from pp_bounded._sampler.transition import Dynamics, Info, Pace, Path, Transition
 
+from . import lockstep
 from .causes import MOST_ROUNDING
+from .lockstep import Batched
 
 REPORTS = (
     "potential", "kinetic_energy", "acceptance", "diverging", "num_gradients",

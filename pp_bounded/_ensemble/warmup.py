@@ -8,19 +8,19 @@ import math
 
 import numpy as np
 
-from pp_bounded._placement.region import confine, longest_step
 from pp_bounded._sampler import low_rank
 from pp_bounded._sampler.adaptation import adapt_metric
 from pp_bounded._sampler.harmonic import WIDEST_TURN
-from pp_bounded._sampler.lockstep import NUMPY
 from pp_bounded._sampler.low_rank import LowRank
 from pp_bounded._sampler.metric import block_mask
+from pp_bounded._sampler.region import confine, longest_step
 from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.scale import Scale
 from pp_bounded._sampler.transition import MAX_STEPS, Pace
 
 from . import causes
 from .chains import Block, Chains, Walk, expecting
+from .lockstep import NUMPY
 
 LONGEST = 1000
 """The most transitions of a warm-up whose length is not given."""

@@ -10,8 +10,8 @@ import xarray as xr
 
 from pp_bounded._arguments import refuse_foreign, whole
 from pp_bounded._host import Host, Sites, Stream
-from pp_bounded._placement.placement import Fit
 from pp_bounded._sampler import wall
+from pp_bounded._sampler.region import Fit
 from pp_bounded._sampler.state import FIELDS, Averages, ChainState
 
 from .labels import DRAWS, Labels, storable

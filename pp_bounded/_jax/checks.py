@@ -15,7 +15,7 @@ from numpyro import handlers
 from pp_bounded._arguments import check_names
 from pp_bounded._placement.curvature import FULL_HESSIAN
 from pp_bounded._placement.faults import Faults, check_region, refuse
-from pp_bounded._sampler.refusals import FREE_SPACE, OWN_SPACE
+from pp_bounded._refusals import FREE_SPACE, OWN_SPACE
 
 from . import sites
 from .convolution import loop_safe

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pp_bounded._ensemble.lockstep import Batched
 from pp_bounded._host import Sites
 from pp_bounded._placement.mode_search import Mode
 from pp_bounded._run.fingerprint import probe_point
 from pp_bounded._sampler.backend import T
-from pp_bounded._sampler.lockstep import Batched
 from pp_bounded._sampler.metric import given_scales
 from pp_bounded._sampler.options import Options
 
-from . import checks, eager, lockstep, simulation, sites
+from . import checks, derivatives, lockstep, simulation, sites
 from .arguments import Constant
 from .backend import full_precision
 from .binding import Binder
@@ -145,7 +145,7 @@ class Host:
         inputs = density, given, Keys.of(self.key), initial
         stage = partial(locate, options, self.strategy)
         with full_precision(), np.errstate(all="ignore"):
-            if eager.suits(density):
+            if derivatives.suits(density):
                 return stage(self.binder, *inputs)[0]
             return self.binder.jit(("locate", options), partial(stage, None))(*inputs)[0]
 

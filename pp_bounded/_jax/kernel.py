@@ -19,16 +19,15 @@ from pp_bounded._io.export import NO_DRAWS, Finished
 from pp_bounded._io.groups import Summary
 from pp_bounded._memory import check_fits
 from pp_bounded._progress import heartbeat
+from pp_bounded._refusals import check_correction, check_no_data, checked_function
 from pp_bounded._run.call import Settings
 from pp_bounded._sampler.options import Options
-from pp_bounded._sampler.refusals import check_correction, check_no_data, checked_function
 from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.state import FIELDS, Clock
 
 from . import binding, chain, checks, gibbs, sites
 from .arguments import Arguments
-from .caller import arguments_of, current_call
-from .chain import BoundedMALAState
+from .chain import BoundedMALAState, arguments_of, current_call
 from .density import Density
 from .host import Host, given_of
 from .layout import Layout, named_leaves

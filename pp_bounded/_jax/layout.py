@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pp_bounded._sampler.refusals import checked_sites, not_real
+from pp_bounded._refusals import checked_sites, not_real
 
 
 @dataclass(frozen=True)

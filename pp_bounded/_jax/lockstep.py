@@ -12,9 +12,9 @@ from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
 from pp_bounded._ensemble.chains import Course, together
+from pp_bounded._ensemble.lockstep import Batched, ByChain, affordable_width
 from pp_bounded._sampler.backend import Backend, Energy, T
 from pp_bounded._sampler.correction import Point
-from pp_bounded._sampler.lockstep import Batched, ByChain, affordable_width
 
 from . import sites
 from .backend import JAX, full_precision
@@ -50,7 +50,7 @@ _ENERGIES = {forward: partial(_energies, forward) for forward in (False, True)}
 
 
 class _Lockstep(Backend):
-    """See ``pp_bounded._sampler.lockstep``."""
+    """See ``pp_bounded._ensemble.lockstep``."""
 
     shared = JAX
 

@@ -14,9 +14,9 @@ from pp_bounded._io.inference_data import InferenceData
 from pp_bounded._run.call import Call, Goal, Wanted, held_out_host, split_keywords
 from pp_bounded._run.driver import TURN, run
 
+from .arguments import compiler_sharded
 from .kernel import BoundedMALA, settings_of
 from .noise import derived
-from .sharding import compiler_sharded
 
 
 def sample(

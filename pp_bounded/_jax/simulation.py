@@ -18,11 +18,11 @@ from pp_bounded._io.simulated import Outline
 from pp_bounded._memory import check_fits
 from pp_bounded._progress import late_bar
 
-from . import blocks, sites
+from . import sites
+from .arguments import compiler_sharded
 from .binding import Binder
 from .convolution import loop_safe
 from .density import Density
-from .sharding import compiler_sharded
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2**25, 4096
 
@@ -298,10 +298,29 @@ def over_draws(
     check_fits(count * size(outputs), f"The {name} of {count:,} draws", "Thin the draws first.")
     results = {n: np.empty((count, *leaf.shape), leaf.dtype) for n, leaf in outputs.items()}
     block = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (size(first) + size(outputs) + 1)))
-    compiled = (binder or Binder()).jit(function, partial(blocks.mapped, function))
+    compiled = (binder or Binder()).jit(function, partial(mapped, function))
     for begin in late_bar(range(0, count, block), name):
         part, length = slice(begin, begin + block), min(block, count - begin)
-        rows = jax.tree.map(lambda leaf, part=part: blocks.padded(leaf[part], block), draws)
+        rows = jax.tree.map(lambda leaf, part=part: padded(leaf[part], block), draws)
         for site, values in compiled(density, rows, length).items():
             results[site][part] = np.asarray(values)[:length]
     return {site: values.reshape(shape + values.shape[1:]) for site, values in results.items()}
+
+
+def mapped(function: PerDraw, density: Density, block: Any, count: Any) -> Any:
+    """``function`` for the first ``count`` rows of a block. One program serves any count."""
+
+    def at(row: Any) -> Any:
+        return function(density, jax.tree.map(lambda leaf: leaf[row], block))
+
+    def fill(row: jax.Array, rows: Any) -> Any:
+        return jax.tree.map(lambda rows, one: rows.at[row].set(one), rows, at(row))
+
+    size, like = len(jax.tree.leaves(block)[0]), jax.eval_shape(at, 0)
+    blank = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), like)
+    return jax.lax.fori_loop(0, count, fill, blank)
+
+
+def padded(rows: Any, size: int) -> Any:
+    """A block of ``size`` that begins with these rows."""
+    return rows[np.minimum(np.arange(size), len(rows) - 1)]

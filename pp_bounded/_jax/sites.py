@@ -17,10 +17,10 @@ from numpyro.infer import init_to_feasible
 from numpyro.infer.util import _validate_model, constrain_fn
 from numpyro.primitives import _PYRO_STACK, Messenger
 
-from pp_bounded._sampler import enumeration
+from pp_bounded import _enumeration as enumeration
+from pp_bounded._enumeration import Enumeration, Term
+from pp_bounded._refusals import latent_in_plate, only_plate
 from pp_bounded._sampler.backend import Plate
-from pp_bounded._sampler.enumeration import Enumeration, Term
-from pp_bounded._sampler.refusals import latent_in_plate, only_plate
 
 from .arguments import Arguments
 from .programs import dependents

@@ -1,7 +1,7 @@
 """From what a NumPyro user gives, alone or in a Gibbs block, to a placement and a first state.
 
 Each stage runs in one of two ways. With a ``binder`` only what runs the model is compiled, and
-NumPy does the rest: see ``eager``. Without one, the stage is being traced as a whole.
+NumPy does the rest: see ``derivatives``. Without one, the stage is being traced as a whole.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.scale import Scale, from_covariance
 from pp_bounded._sampler.state import Clock
 
-from . import eager, sites
+from . import derivatives, sites
 from .backend import JAX, full_precision
 from .binding import Binder
 from .chain import BoundedMALAState
@@ -87,7 +87,7 @@ def _proposed(strategy: Any, density: Density, key: jax.Array, attempt: Any) -> 
 
 def _drawn_start(strategy: Any, binder: Binder | None, density: Density, key: jax.Array) -> Any:
     """The first of the strategy's points at which the density and its gradient are finite."""
-    seen = eager.density_for(density, binder)
+    seen = derivatives.density_for(density, binder)
     xp, propose = seen.backend.xp, _compiled(binder, "propose", partial(_proposed, strategy))
 
     def attempt(last: Any) -> Any:
@@ -154,10 +154,10 @@ def locate(
         start = _drawn_start(strategy, binder, density, keys.start)
     origin = Origin(center, start) if binder is None else jax.device_get(Origin(center, start))
     if given.joint is None:
-        derivatives = eager.derivatives_for(density, binder, keys.search)
+        seen = derivatives.derivatives_for(density, binder, keys.search)
         own_start = initial is None and strategy is None
         draw = partial(_prior_draw, binder, density, keys.start) if own_start else None
-        return placement.locate(options, derivatives, origin, given.scales, draw), origin
+        return placement.locate(options, seen, origin, given.scales, draw), origin
 
     mode = _block_of_joint_mode(options, density, given, keys.search)
     if center is not None:
@@ -176,7 +176,7 @@ def init(
     keys: Keys,
 ) -> tuple[BoundedMALAState, Findings]:
     """The first state, and what must be checked before it is used."""
-    chain = sampler.init(eager.density_for(density, binder), placed, clock, keys.batch)
+    chain = sampler.init(derivatives.density_for(density, binder), placed, clock, keys.batch)
     position, every_row = chain.position, chain.dynamics.correction.sees_all_data
     state = BoundedMALAState(
         **vars(chain), z=density.layout.unflatten(position), rng_key=keys.chain
@@ -200,7 +200,7 @@ def _first_state(
     key: jax.Array,
     initial: Any,
 ) -> tuple[BoundedMALAState, Findings]:
-    keys, seen = Keys.of(key), eager.density_for(density, binder)
+    keys, seen = Keys.of(key), derivatives.density_for(density, binder)
     mode, origin = locate(options, strategy, binder, density, given, keys, initial)
     chosen = initial is not None or strategy is not None
     placed = placement.around(options, seen, mode, origin, chosen=chosen)
@@ -225,7 +225,12 @@ def first_states(
     chains = () if is_prng_key(keys) else keys.shape[:1]
     inputs = (density, given, clock, keys, initial)
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
-    if traced or given.joint is not None or not eager.suits(density) or sum(chains) > _EAGER_CHAINS:
+    if (
+        traced
+        or given.joint is not None
+        or not derivatives.suits(density)
+        or sum(chains) > _EAGER_CHAINS
+    ):
         begin = partial(_first_state, options, strategy, None)
         if chains:
             begin = jax.vmap(begin, in_axes=(None, None, None, 0, 0))
@@ -245,4 +250,4 @@ def first_states(
         each = [one(k, jax.tree.map(itemgetter(n), initial)) for n, k in enumerate(keys)]
         state = jax.tree.map(stack, *(state for state, _ in each))
         findings = jax.tree.map(stack, *jax.device_get([findings for _, findings in each]))
-    return eager.to_device(state, density.layout.dtype), findings
+    return derivatives.to_device(state, density.layout.dtype), findings

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pp_bounded._placement.region import Region
+from pp_bounded._sampler.region import Region
 
 from .search import Gaussian, log_volume
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-from pp_bounded._sampler.lockstep import Batched
+from pp_bounded._ensemble.lockstep import Batched
 from pp_bounded._sampler.scale import Scale
 from pp_bounded.evaluation._convergence import effective_size
 

@@ -2,10 +2,11 @@
 
 import enum
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from pp_bounded._sampler.region import Faults
 from pp_bounded._sampler.scale import Array, Namespace
 
 
@@ -37,21 +38,6 @@ def first_of(xp: Namespace, cases: Sequence[tuple[Array, int]], otherwise: int) 
     for holds, value in reversed(cases):
         outcome = xp.where(holds, code(xp, value, holds), outcome)
     return outcome
-
-
-class Faults(NamedTuple):
-    """What may be wrong with a placement. Compiled code cannot raise, so it is kept for later.
-
-    ``center`` and ``start`` are as the user gave them. The flags are set only where the region
-    rests on what failed, and ``blame`` is large for the parameters behind that.
-    """
-
-    center: Array | None
-    start: Array
-    no_mode: Array
-    singular: Array
-    blame: Array
-    outside: Array
 
 
 _MESSAGES = {

@@ -11,44 +11,16 @@ from pp_bounded._sampler import low_rank
 from pp_bounded._sampler.backend import Backend, Density, Derivatives, Energy
 from pp_bounded._sampler.metric import block_mask, given_metric
 from pp_bounded._sampler.options import ADAPTIVE, PAPER_BETA, Options
+from pp_bounded._sampler.region import Faults, Fit, Placement, Region, confine, typical_distance
 from pp_bounded._sampler.scale import Array, Namespace, Scale, as_dense, from_covariance, norm
 
 from .curvature import choose
-from .faults import Curvature, Faults, Search, code
+from .faults import Curvature, Search, code
 from .mode_search import Mode, find_mode, no_mode
-from .region import Region, confine, typical_distance
 
 DENSE_METRIC = 300
 """Up to this many parameters, a full Hessian makes the default metric dense. Beyond, it is
 diagonal but for a few axes."""
-
-
-class Fit(NamedTuple):
-    """What is reported of the Gaussian behind a region: its sds, and how far out its draws lie.
-
-    ``search`` and ``curvature`` are ``Search`` and ``Curvature`` codes.
-    """
-
-    sigma: Array
-    annulus: Array
-    search: Array
-    curvature: Array
-
-
-class Placement(NamedTuple):
-    """A region, the Gaussian ``scale`` behind it, and a chain's first metric, step and offset.
-
-    Without a ``metric`` the region's shape serves as one, and without a ``step_size`` the sampler
-    chooses it. ``faults`` is what the host must look at before a chain starts here.
-    """
-
-    region: Region
-    scale: Scale
-    fit: Fit
-    metric: Scale | None
-    step_size: Array | None
-    offset: Array
-    faults: Faults | None = None
 
 
 def given(

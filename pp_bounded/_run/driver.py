@@ -20,11 +20,10 @@ from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 from pp_bounded._mixture.cells import Cell
 from pp_bounded._mixture.search import Gaussian
-from pp_bounded._placement.placement import Fit, Placement
-from pp_bounded._placement.region import Region
 from pp_bounded._progress import heartbeat, late_bars
 from pp_bounded._sampler.correction import Point
 from pp_bounded._sampler.low_rank import LowRank
+from pp_bounded._sampler.region import Fit, Placement, Region
 from pp_bounded._sampler.scale import Scale
 from pp_bounded._sampler.state import FIELDS
 from pp_bounded._sampler.transition import Dynamics, Pace

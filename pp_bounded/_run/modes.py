@@ -10,16 +10,16 @@ import numpy as np
 
 from pp_bounded._ensemble import causes, warmup
 from pp_bounded._ensemble.chains import Block, Chains, Walk
+from pp_bounded._ensemble.lockstep import NUMPY, Batched
 from pp_bounded._mixture.cells import Cell
 from pp_bounded._mixture.search import Basin, Gaussian, find_basins, log_volume
 from pp_bounded._mixture.weights import ModeWarning, coincide
 from pp_bounded._placement.faults import Curvature, Search, StartError, check_region, refuse
 from pp_bounded._placement.mode_search import Mode
 from pp_bounded._placement.placement import ATTEMPTS, Origin, Placement, around
-from pp_bounded._placement.region import longest_step
 from pp_bounded._sampler.correction import Point
-from pp_bounded._sampler.lockstep import NUMPY, Batched
 from pp_bounded._sampler.options import Options
+from pp_bounded._sampler.region import longest_step
 from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.scale import Scale
 from pp_bounded._sampler.transition import Dynamics

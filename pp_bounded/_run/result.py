@@ -21,7 +21,6 @@ from pp_bounded._io.groups import (
 )
 from pp_bounded._io.inference_data import with_weights
 from pp_bounded._io.labels import DRAWS
-from pp_bounded._io.windows import write_windows
 from pp_bounded._mixture import weights as weighing
 from pp_bounded._mixture.cells import holds
 from pp_bounded._sampler.state import FIELDS, MEANS, Averages
@@ -29,6 +28,7 @@ from pp_bounded._sampler.state import FIELDS, MEANS, Averages
 from .checkpoint import RESULT, Checkpoint
 from .modes import Modes, Place
 from .store import Draws
+from .windows import write_windows
 
 NEGLIGIBLE = 1e-3
 """A mode with less of the mass is left out."""

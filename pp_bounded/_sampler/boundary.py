@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pp_bounded._placement.region import Region
-
 from . import flight, harmonic
 from .backend import Backend, Noise
 from .correction import Point
 from .flight import MAX_BOUNCES, Leg, Particle
 from .harmonic import Step
+from .region import Region
 from .scale import Array, Namespace, Scale
 
 

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from pp_bounded._placement.region import Region
-
 from .backend import Density, Energy, Noise
 from .energy import Verdict, judge
+from .region import Region
 from .scale import Array, Scale
 
 

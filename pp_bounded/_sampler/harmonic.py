@@ -15,10 +15,9 @@ unchanged.
 import math
 from typing import NamedTuple
 
-from pp_bounded._placement.region import Region
-
 from .backend import Backend, Noise
 from .flight import MAX_BOUNCES, Particle, anchor
+from .region import Region
 from .scale import Array, Namespace, Scale, dot
 
 WIDEST_TURN = 2.2

@@ -12,13 +12,12 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pp_bounded._placement.region import Region
-
 from . import boundary
 from .backend import Backend
 from .energy import kick, refresh
 from .flight import Particle, fly_freely
 from .harmonic import leapfrog
+from .region import Region
 from .scale import Array, Namespace, Scale, dot
 
 _WALL = boundary.choose("reflect", isotropic=False, fitted=False)

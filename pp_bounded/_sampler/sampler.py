@@ -4,9 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from pp_bounded._placement.placement import Placement
-from pp_bounded._placement.region import Region
-
 from . import boundary, correction, integrator, low_rank, wall, warmup
 from .adaptation import MIN_WINDOW
 from .backend import Density, Noise
@@ -14,6 +11,7 @@ from .correction import Point
 from .low_rank import LowRank
 from .metric import block_mask
 from .options import ADAPTIVE, Options
+from .region import Placement, Region
 from .scale import Array, norm
 from .state import MEANS, Averages, ChainState, Clock
 from .transition import Dynamics, Info, Transition, repeated

@@ -3,10 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from pp_bounded._placement.placement import Fit
-from pp_bounded._placement.region import Region
-
 from .correction import Point
+from .region import Fit, Region
 from .scale import Array, Namespace, Scale
 from .transition import Dynamics
 from .warmup import AdaptState, Window

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pp_bounded._placement.region import Region
-
 from . import harmonic
 from .backend import Backend, Density, Noise
 from .boundary import Boundary
@@ -12,6 +10,7 @@ from .correction import Correction, Point
 from .energy import Verdict, kick, refresh, work
 from .flight import Particle
 from .integrator import Halving, Phase, Trajectory, after_leap
+from .region import Region
 from .scale import Array, Namespace, Scale, dot
 
 MAX_STEPS = 256

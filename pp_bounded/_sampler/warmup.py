@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from pp_bounded._placement.region import Region, confine, longest_step
-
 from . import adaptation, energy, low_rank
 from .adaptation import Memory, Moments, Search, Slowest, Spring, WallForce
 from .backend import Backend
@@ -11,6 +9,7 @@ from .correction import Point
 from .harmonic import WIDEST_TURN
 from .integrator import Trajectory
 from .low_rank import LowRank, Rows
+from .region import Region, confine, longest_step
 from .scale import Array, Namespace, Scale, dot, norm
 from .transition import Info, Pace
 

@@ -12,7 +12,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from pp_bounded._arguments import check_names
 from pp_bounded._placement import faults
-from pp_bounded._sampler.refusals import FREE_SPACE, OWN_SPACE, checked_sites
+from pp_bounded._refusals import FREE_SPACE, OWN_SPACE, checked_sites
 
 from . import _sites
 from ._density import Density, ModelDensity, Rows

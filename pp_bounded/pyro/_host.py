@@ -11,11 +11,11 @@ import pyro
 import torch
 from torch.distributions import Transform
 
+from pp_bounded._ensemble.lockstep import Batched
 from pp_bounded._host import Sites
 from pp_bounded._io.groups import stacked
 from pp_bounded._placement.mode_search import Mode
 from pp_bounded._run.fingerprint import probe_point
-from pp_bounded._sampler.lockstep import Batched
 from pp_bounded._sampler.options import Options
 
 from . import _checks, _lockstep, _simulation, _start

@@ -9,6 +9,7 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch.distributions import Transform
 from torch.distributions.transforms import identity_transform
 
+from pp_bounded import _refusals as refusals
 from pp_bounded._arguments import check_names, whole
 from pp_bounded._io.export import Finished
 from pp_bounded._io.groups import Summary, stacked, statistics
@@ -16,7 +17,6 @@ from pp_bounded._memory import check_fits
 from pp_bounded._placement.placement import around
 from pp_bounded._progress import heartbeat
 from pp_bounded._run.call import Settings
-from pp_bounded._sampler import refusals
 from pp_bounded._sampler.options import Options
 from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.state import FIELDS, ChainState

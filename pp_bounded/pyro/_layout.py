@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pp_bounded._sampler.refusals import not_real
+from pp_bounded._refusals import not_real
 
 Values = dict[str, Tensor]
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pp_bounded._ensemble.lockstep import Batched, affordable_width
 from pp_bounded._run.fingerprint import describe, probe_point
 from pp_bounded._sampler.backend import Energy
-from pp_bounded._sampler.lockstep import Batched, affordable_width
 
 from ._backend import to_numpy
 from ._chain import precision_for

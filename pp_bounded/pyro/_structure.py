@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.distributions import Transform
 from torch.overrides import TorchFunctionMode
 
+from pp_bounded import _enumeration as enumeration
+from pp_bounded._enumeration import Enumeration, Term
 from pp_bounded._placement.placement import ATTEMPTS
-from pp_bounded._sampler import enumeration
+from pp_bounded._refusals import latent_in_plate, only_plate
 from pp_bounded._sampler.backend import Plate
-from pp_bounded._sampler.enumeration import Enumeration, Term
-from pp_bounded._sampler.refusals import latent_in_plate, only_plate
 
 from . import _sites
 from ._layout import Values

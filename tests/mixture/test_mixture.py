@@ -204,7 +204,7 @@ def test_sites_named_like_the_chains_labels_are_kept():
 
 
 def test_with_a_checkpoint_memory_stays_flat_in_the_length_of_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr("pp_bounded._io.windows.WINDOW_BYTES", 2**19)
+    monkeypatch.setattr("pp_bounded._run.windows.WINDOW_BYTES", 2**19)
     monkeypatch.setattr("pp_bounded._io.netcdf.BLOCK_BYTES", 2**19)
     monkeypatch.setattr("pp_bounded._run.driver._BLOCK_VALUES", 2**17)
     monkeypatch.setattr("pp_bounded._ensemble.mixing._WATCHED_VALUES", 2**16)

@@ -10,10 +10,10 @@ from scipy.linalg import expm
 from targets import INF, assert_mean, assert_normal, run, standard_normal
 
 from pp_bounded import BoundedMALA
-from pp_bounded._jax.eager import NUMPY
-from pp_bounded._placement.region import Region
+from pp_bounded._jax.derivatives import NUMPY
 from pp_bounded._sampler import harmonic
 from pp_bounded._sampler.flight import Particle
+from pp_bounded._sampler.region import Region
 from pp_bounded._sampler.scale import Scale
 
 

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pp_bounded._placement.region import Region
+from pp_bounded._ensemble.lockstep import LOCKSTEP
 from pp_bounded._sampler import boundary, harmonic
 from pp_bounded._sampler.backend import Energy
 from pp_bounded._sampler.correction import Correction
 from pp_bounded._sampler.integrator import TOLERANCE, Trajectory
-from pp_bounded._sampler.lockstep import LOCKSTEP
+from pp_bounded._sampler.region import Region
 from pp_bounded._sampler.scale import Scale
 from pp_bounded._sampler.transition import Dynamics, Transition
 

@@ -14,9 +14,9 @@ from pp_bounded._io import windows
 from pp_bounded._jax.binding import Binder
 from pp_bounded._mixture.jobs import Found, run_modes
 from pp_bounded._mixture.join import ModeRun
-from pp_bounded._placement.region import Region
 from pp_bounded._run import worker
 from pp_bounded._run.jobs import run_jobs
+from pp_bounded._sampler.region import Region
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compilation"),

@@ -1,9 +1,9 @@
-"""The region to which the posterior is restricted, and how a metric fits into it."""
+"""The region to which the posterior is restricted, a placement in it, and how a metric fits it."""
 
 from typing import NamedTuple
 
-from pp_bounded._sampler.low_rank import LowRank
-from pp_bounded._sampler.scale import Array, Namespace, Scale, eigh, stretch
+from .low_rank import LowRank
+from .scale import Array, Namespace, Scale, eigh, stretch
 
 
 class Region(NamedTuple):
@@ -22,6 +22,49 @@ class Region(NamedTuple):
 
     def offset(self, position: Array) -> Array:
         return self.shape.solve(position - self.center)
+
+
+class Fit(NamedTuple):
+    """What is reported of the Gaussian behind a region: its sds, and how far out its draws lie.
+
+    ``search`` and ``curvature`` are ``Search`` and ``Curvature`` codes.
+    """
+
+    sigma: Array
+    annulus: Array
+    search: Array
+    curvature: Array
+
+
+class Faults(NamedTuple):
+    """What may be wrong with a placement. Compiled code cannot raise, so it is kept for later.
+
+    ``center`` and ``start`` are as the user gave them. The flags are set only where the region
+    rests on what failed, and ``blame`` is large for the parameters behind that.
+    """
+
+    center: Array | None
+    start: Array
+    no_mode: Array
+    singular: Array
+    blame: Array
+    outside: Array
+
+
+class Placement(NamedTuple):
+    """A region, the Gaussian ``scale`` behind it, and a chain's first metric, step and offset.
+
+    Without a ``metric`` the region's shape serves as one, and without a ``step_size`` the sampler
+    chooses it. ``faults`` is what the host must look at before a chain starts here.
+    """
+
+    region: Region
+    scale: Scale
+    fit: Fit
+    metric: Scale | None
+    step_size: Array | None
+    offset: Array
+    faults: Faults | None = None
 
 
 def _relative(region: Region, metric: Scale) -> Array:

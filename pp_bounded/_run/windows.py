@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import xarray as xr
 
-from pp_bounded._run.checkpoint import Checkpoint
+from pp_bounded._io.groups import Groups
+from pp_bounded._io.inference_data import PRIOR_GROUPS
+from pp_bounded._io.netcdf import Block, blocks_of
 
-from .groups import Groups
-from .inference_data import PRIOR_GROUPS
-from .netcdf import Block, blocks_of
+from .checkpoint import Checkpoint
 
 WINDOW_BYTES = 2**25
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pp_bounded._arguments import check_names
-
-from .backend import Plate
-from .options import Options
+from pp_bounded._sampler.backend import Plate
+from pp_bounded._sampler.options import Options
 
 OWN_SPACE = "Give it in the model's own space."
 FREE_SPACE = "It is unconstrained, and with several chains has a leading chain axis."

@@ -14,8 +14,8 @@ from typing import Any
 import array_api_compat.numpy
 import numpy as np
 
-from .backend import Backend, Energy, Plate, T
-from .scale import Array, Namespace
+from pp_bounded._sampler.backend import Backend, Energy, Plate, T
+from pp_bounded._sampler.scale import Array, Namespace
 
 NUMPY = Backend(array_api_compat.numpy)
 """For one chain, or for what all the chains share."""
