@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pp_bounded._jax.convolution import loop_safe
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import Cut
@@ -69,7 +70,7 @@ def each_draw(
         few = parts.skips and isinstance(inputs.rows, int) and 2 * inputs.rows <= _ROWS_TOGETHER
         others = jax.tree.map(lambda a: a[: count - len(found)], draws)
         together = _ROWS_TOGETHER // inputs.rows if few else None
-        found.insert(0, jax.lax.map(above, others, batch_size=together))
+        found.insert(0, jax.lax.map(loop_safe(above), others, batch_size=together))
     return jax.tree.map(lambda *arrays: jnp.concat(arrays), *found)
 
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from pp_bounded._jax.convolution import loop_safe
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._serving.detector import Layers
@@ -30,16 +29,11 @@ def visit_layers(network: Network, arrays: Arrays, inputs: Inputs, visit: Visit)
     program = jax.make_jaxpr(network.apply)(arrays, inputs)
     names = [name if name in network.sites else None for name in sorted(arrays)]
     given = jax.tree.leaves((arrays, inputs))
-    layers: dict[str, Any] = {}
-
-    def values() -> list[jax.Array]:
-        origins = [*names, *[_DATA] * (len(given) - len(names))]
-        for name, layer in _layers_in(program, given, origins):
-            layers.setdefault(name, layer)
-        return [layer.values for layer in layers.values()]
-
-    found = zip(loop_safe(values)(), layers.items(), strict=True)
-    return {name: visit(name, layer._replace(values=one)) for one, (name, layer) in found}
+    origins, found = [*names, *[_DATA] * (len(given) - len(names))], {}
+    for name, layer in _layers_in(program, given, origins):
+        if name not in found:
+            found[name] = visit(name, layer)
+    return found
 
 
 def _evaluate(program: Any, arguments: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
@@ -89,9 +83,16 @@ def _convolved(x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> Layer
         # Whole patches would cost many times what a grouped or transposed convolution does.
         return LayerInput(x)
     edges = [(0, 0, 0), *((low, high, 0) for low, high in params["padding"]), (0, 0, 0)]
-    sizes = (kernel.shape[axis] for axis in taps)
-    windows = map(Window, sizes, params["window_strides"], params["rhs_dilation"])
-    return LayerInput(jax.lax.pad(x, jnp.zeros((), x.dtype), edges), tuple(windows))
+    sizes, x = [kernel.shape[axis] for axis in taps], jax.lax.pad(x, jnp.zeros((), x.dtype), edges)
+    steps, axes = (params["window_strides"], params["rhs_dilation"]), "XYZUVW"[: len(sizes)]
+
+    def convolve(matrix: jax.Array) -> jax.Array:
+        return jax.lax.conv_general_dilated(
+            x.astype(matrix.dtype), matrix.reshape(*sizes, -1, matrix.shape[1]), steps[0], "VALID",
+            None, steps[1], (f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+        )  # fmt: skip
+
+    return LayerInput(x, tuple(map(Window, sizes, *steps)), convolve)
 
 
 def _layers_in_loop(
@@ -121,6 +122,6 @@ def _layers_in_loop(
     for index in range(options["length"]):
         for (name, layer), stack in pairs:
             if name.partition("[")[0] in sources[stop:]:
-                yield f"{name}[{index}]", layer._replace(values=stack[index])
+                yield f"{name}[{index}]", LayerInput(stack[index], layer.windows)
             elif not index:
-                yield name, layer._replace(values=stack)
+                yield name, LayerInput(stack, layer.windows)

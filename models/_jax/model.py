@@ -107,7 +107,10 @@ class NetModel(BaseModel[Network]):
         self, draws: Arrays, frozen: Arrays, inputs: Inputs, visit: Any = None
     ) -> tuple[Arrays, dict[str, Any]]:
         network, last = self._network, {name: values[-1] for name, values in draws.items()}
-        found = each_draw(self._summary, draws, frozen, network.sites, inputs, watched=bool(visit))
+        written = replace(self, _network=replace(network, in_loops=False), pretrained=None)
+        found = each_draw(
+            written._summary, draws, frozen, network.sites, inputs, watched=bool(visit)
+        )
         return found, visit_layers(network, frozen | last, inputs, visit) if visit else {}
 
     def _unused_sites(self, data: Data) -> list[str]:

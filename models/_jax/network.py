@@ -54,6 +54,7 @@ class Network:
         names: The name of each leaf; None for a leaf that is no array.
         constants: By position, the leaves that are no floating-point arrays.
         merge: Makes the user's module of the tree.
+        in_loops: Whether its convolutions take the form that is fast in a compiled loop.
         dropout: Whether it is called in training, with dropout.
         normalize: And with BatchNorm on each batch's own statistics.
     """
@@ -67,6 +68,7 @@ class Network:
     constants: Mapping[int, Any]
     sites: Mapping[str, Site]
     merge: Callable[[Any], Any] = lambda tree: tree
+    in_loops: bool = True
     dropout: bool = False
     normalize: bool = False
 
@@ -91,7 +93,7 @@ class Network:
 
     def __call__(self, arrays: Arrays, x: Any) -> Any:
         inputs = x if isinstance(x, Inputs) else Inputs((x,), {})
-        output = loop_safe(self.apply)(arrays, inputs)
+        output = (loop_safe(self.apply) if self.in_loops else self.apply)(arrays, inputs)
         if isinstance(output, jax.Array) and output.shape[:1] != (inputs.rows,):
             raise ValueError(
                 f"The net must return one array with a row for each of its {inputs.rows} inputs, "

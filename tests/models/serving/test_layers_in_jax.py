@@ -32,10 +32,10 @@ def vectors(model, x):
 def test_a_convolution_is_its_patches_times_its_kernel(options):
     net = nnx.Conv(3, 4, (3, 2), use_bias=False, rngs=nnx.Rngs(0), **options)
     x = RNG.normal(size=(2, 7, 6, 3)).astype(np.float32)
-    patches = vectors(as_model(net), x)["kernel"]
-    np.testing.assert_allclose(
-        patches @ net.kernel[...].reshape(-1, 4), net(x).reshape(-1, 4), atol=1e-5
-    )
+    model, kernel = as_model(net), net.kernel[...].reshape(-1, 4)
+    given = visit_layers(model._network, model._values, model._read(x, None).inputs, lambda _, g: g)
+    for product in (given["kernel"].vectors() @ kernel, given["kernel"].times(kernel)):
+        np.testing.assert_allclose(product, net(x).reshape(-1, 4), atol=1e-5)
 
 
 def test_the_papers_cnn_has_four_layers_in_order():
