@@ -23,6 +23,6 @@ from ._serving.novelty import fit_novelty as fit_novelty
 from ._serving.prediction import as_nets as as_nets
 from ._serving.prediction import predict as predict
 from ._serving.predictor import as_predictor as as_predictor
-from ._serving.storage import load as load
-from ._serving.storage import load_predictor as load_predictor
-from ._serving.storage import save as save
+from ._storage import load as load
+from ._storage import load_predictor as load_predictor
+from ._storage import save as save

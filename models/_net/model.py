@@ -50,7 +50,7 @@ class Net(Protocol):
 
     @property
     def optional(self) -> Collection[str]:
-        """Frozen arrays, such as integer buffers, that a mode or a format 1 file may lack."""
+        """Frozen arrays, such as integer buffers, that a mode or a file may lack."""
 
     @property
     def signature(self) -> Signature: ...

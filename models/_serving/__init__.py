@@ -1,1 +1,1 @@
-"""From draws of a net to predictions, novelty and files, for both back ends."""
+"""From draws of a net to predictions, novelty and predictors, for both back ends."""

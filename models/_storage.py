@@ -21,9 +21,9 @@ from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._net.mode import NOISE_SITE
 from pp_bounded.models._net.model import BaseModel
 
-from .draws import DIGEST, without_frozen
-from .predictor import Rules, back_end
-from .saved_net import SavedNet, describe, idle_layers
+from ._serving.draws import DIGEST, without_frozen
+from ._serving.predictor import Rules, back_end
+from ._serving.saved_net import SavedNet, describe, idle_layers
 
 Groups = dict[str, xr.Dataset]
 
