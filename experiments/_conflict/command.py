@@ -53,7 +53,7 @@ def run_study(out: Path, preset: Preset, seed: int, executor: Executor | None = 
         data = {
             name: folder.result(
                 f"teacher-{'-'.join(map(str, case.hidden))}",
-                partial(fits.teacher_data, preset, case.hidden, seed),
+                partial(fits.teacher_data, preset, case, seed),
             )
             for name, case in preset.cases.items()
         }

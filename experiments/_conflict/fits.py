@@ -12,16 +12,12 @@ from pp_bounded import evaluation as ev
 from pp_bounded._io.inference_data import groups_of
 from pp_bounded.models import MLP, GaussianPrior, NetModel, as_model, fit_priors, predict, train
 
-from .plan import NOISE, Preset, Run
+from .plan import NOISE, Case, Preset, Run
 
 _FIRST_NOISE = 0.5
 _TEACHER_BATCH = 100
 _LEARNING_RATE = 0.01
 _INITIAL_SD = 0.001
-
-
-def curve(x: np.ndarray) -> np.ndarray:
-    return np.cos(x) / (np.abs(x) + 1) + 100
 
 
 def features(x: np.ndarray) -> np.ndarray:
@@ -35,13 +31,13 @@ def _net(hidden: tuple[int, ...], seed: int, **options: Any) -> NetModel:
     return as_model(net, likelihood="gaussian", **options)
 
 
-def teacher_data(preset: Preset, hidden: tuple[int, ...], seed: int) -> xr.DataTree:
+def teacher_data(preset: Preset, case: Case, seed: int) -> xr.DataTree:
     """The poster's three stages: noisy data, a teacher fitted to them, and its own data."""
     rng = np.random.default_rng(seed)
     x = rng.uniform(-10, 10, preset.num_rows)
-    first = curve(x) + _FIRST_NOISE * rng.normal(size=len(x))
+    first = np.cos(x) / (np.abs(x) + 1) + case.offset + _FIRST_NOISE * rng.normal(size=len(x))
     # An ordinary net: this prior is too wide to matter.
-    model = _net(hidden, seed, sigma=_FIRST_NOISE, prior=GaussianPrior(1000.0))
+    model = _net(case.hidden, seed, sigma=_FIRST_NOISE, prior=GaussianPrior(1000.0))
     teacher = train(
         model,
         features(x),

@@ -13,7 +13,10 @@ NOISE = 0.1
 
 @dataclass(frozen=True)
 class Case:
-    """A teacher with these ``hidden`` layers, so many rows of its data, and both priors' sd."""
+    """A teacher with these ``hidden`` layers, so many rows of its data, and both priors' sd.
+
+    The data lie around ``offset``, which is about one sd of the output under the prior N(0, I).
+    """
 
     title: str
     hidden: tuple[int, ...]
@@ -21,6 +24,7 @@ class Case:
     prior_sd: float
     methods: tuple[str, ...]
     vi_steps: int
+    offset: float = 100.0
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,13 @@ class Preset:
         """No sampler can be shown to mix over the poster's net, so a small one is fitted too."""
         poster = Case("Poster", self.hidden, self.num_rows, 1.0, ("auto", "vi"), self.vi_steps)
         methods = tuple(METHODS)
-        small = Case("Small", self.small_hidden, self.few_rows, 1.0, methods, self.small_vi_steps)
+        steps = self.small_vi_steps
+        small = Case("Small", self.small_hidden, self.few_rows, 1.0, methods, steps, offset=10.0)
         narrow = replace(small, title="Small, narrow priors", prior_sd=0.05)
         return {"poster": poster, "small": small, "narrow": narrow}
 
 
-PRESETS = {"quick": Preset("quick", minutes=6, nuts_samples=500, repeats=1), "full": Preset()}
+PRESETS = {"quick": Preset("quick", minutes=6, nuts_samples=250, repeats=1), "full": Preset()}
 
 
 class Run(NamedTuple):

@@ -39,7 +39,7 @@ def report(study: Study) -> Page:
     page.heading("The data")
     page.paragraph(
         f"{preset.num_rows:,} inputs are uniform on [−10, 10], and enter as x, |x| and x², "
-        "standardised. The first data are cos x/(|x| + 1) + 100 with noise of variance 0.25. A "
+        "standardised. The first data are cos x/(|x| + 1), an offset, and noise of sd 0.5. A "
         f"ReLU net, the teacher, is fitted to them. Its outputs with noise of sd {NOISE} are the "
         "data of the fits. Repeats differ in their random draws and, where rows are few, in "
         "their rows. Figures show the first repeat."
@@ -48,8 +48,9 @@ def report(study: Study) -> Page:
     for name, case in preset.cases.items():
         page.heading(case.title)
         page.paragraph(
-            f"A 3-{'-'.join(map(str, case.hidden))}-1 net, {case.num_rows:,} rows, and priors of "
-            f"sd {case.prior_sd:g}. VI takes {case.vi_steps:,} steps."
+            f"A 3-{'-'.join(map(str, case.hidden))}-1 net, {case.num_rows:,} rows around "
+            f"{case.offset:g}, and priors of sd {case.prior_sd:g}. VI takes "
+            f"{case.vi_steps:,} steps."
         )
         page.figure(figures.checks(study.pair(name, "auto")), "The check of both priors.")
         for method in case.methods:
