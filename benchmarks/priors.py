@@ -3,7 +3,7 @@
 Usage: python benchmarks/priors.py [time] [net]
 
 time: five priors of a small regression with their checks, and one run of NUTS. Each is the first
-call of a process of its own, so that compiling is counted.
+call of a process of its own, so that compiling is counted. Imports are not.
 net: a small net's predictive means and sds, inside and outside the range of its data.
 """
 
@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+import arviz  # noqa: F401
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -22,27 +23,32 @@ from pp_bounded import evaluation as ev
 from pp_bounded.models import MLP, GaussianPrior, as_model, fit_priors
 
 
-def seconds(nuts: bool) -> float:
+def seconds(nuts: bool, progress_bar: bool = True) -> float:
     rng = np.random.default_rng(0)
     case = cases(rng)["regression"]
     data = case.wide, case.x, rng.normal(26 + case.x @ [5.9, 0.56], 18)
     start = time.process_time()
     if nuts:
         lengths = {"num_warmup": 1000, "num_samples": 1000, "num_chains": 4}
-        mcmc = MCMC(NUTS(case.model), **lengths, chain_method="sequential")
+        mcmc = MCMC(
+            NUTS(case.model), **lengths, chain_method="sequential", progress_bar=progress_bar
+        )
         mcmc.run(jax.random.key(0), *data)
         jax.block_until_ready(mcmc.get_samples())
     else:
         priors = {str(n): {"school": dist.Normal(0, 5 + 10 * n)} for n in range(5)}
-        for member in fit_priors(priors, *data, model=case.model, seed=0).values():
+        for member in fit_priors(
+            priors, *data, model=case.model, seed=0, progress_bar=progress_bar
+        ).values():
             ev.prior_conflict(member)
     return time.process_time() - start
 
 
 def timing() -> None:
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh:
-        ours, nuts = fresh.map(seconds, [False, True])
-    print(f"Five priors and checks: {ours:.1f} CPU s; NUTS: {nuts:.1f}; ratio {ours / nuts:.2f}")
+        for bar in (True, False):
+            ours, nuts = fresh.map(seconds, [False, True], [bar, bar])
+            print(f"progress_bar={bar}: five priors and checks {ours:.1f} CPU s, NUTS {nuts:.1f}")
 
 
 def net() -> None:

@@ -14,8 +14,9 @@ from ._credal.comparison import compare_priors
 from ._credal.credal_set import CredalSet
 from ._credal.entropy import credal_entropy
 from ._credal.labels import credal_label_set
+from ._credal.union import ihdr
 from ._gaussian import Gaussian
-from ._hdr.dispatch import hdr, ihdr, label_set
+from ._hdr.dispatch import hdr, label_set
 from ._hdr.regions import HDR, LabelSet
 from ._layers import layer_summary
 from ._metrics import classification_metrics, regression_metrics, reliability

@@ -22,10 +22,11 @@ from pp_bounded.evaluation._draws import (
     template_of,
     weighted_mean,
 )
+from pp_bounded.evaluation._hdr.dispatch import check_layout
 from pp_bounded.evaluation._predictions import mean_probs
 
 from .agreement import means_differ
-from .credal_set import check_layout, check_same_inputs, members_of
+from .credal_set import check_same_inputs, members_of
 
 
 def credal_expectation(

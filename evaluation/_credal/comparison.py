@@ -10,10 +10,11 @@ import xarray as xr
 from pp_bounded.evaluation._conflict.prior_predictive import prior_conflict
 from pp_bounded.evaluation._conflict.sites import can_check_sites, check_sites
 from pp_bounded.evaluation._draws import as_dataset, as_draws, element_names, groups_of
-from pp_bounded.evaluation._hdr.dispatch import ihdr
+from pp_bounded.evaluation._hdr.dispatch import check_layout
 
 from .agreement import mean_and_error
-from .credal_set import check_layout, members_of
+from .credal_set import members_of
+from .union import ihdr
 
 UNION = "union"
 _MOST_QUANTITIES = 500

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.special import fdtrc
 
-from pp_bounded.evaluation._draws import SAMPLE_DIMS, as_array, chain_modes, groups_of, template_of
+from pp_bounded.evaluation._draws import SAMPLE_DIMS, chain_modes, groups_of, template_of
 
 _DATA_GROUPS = ("observed_data", "constant_data", "predictions_constant_data")
 _PREDICTIVE_GROUPS = ("predictions", "posterior_predictive", "prior_predictive")
@@ -137,37 +136,6 @@ def members_of(members: Any) -> dict[str, Any]:
     _check_same_data({name: groups_of(member) or {} for name, member in named.items()})
     _check_same_shape(named)
     return named
-
-
-def check_layout(draws: Any) -> None:
-    """Refuse a plain array whose first two axes are (draw, input), and not (chain, draw).
-
-    Chains are independent, so that no draw's number tells anything of its value. An input's does.
-    """
-    if isinstance(draws, xr.DataArray) or len(getattr(draws, "shape", ())) < 2:
-        return
-    rows, columns = draws.shape[:2]
-    if min(rows, columns) < 2 or 0 in draws.shape:
-        return
-    first = as_array(draws).reshape(rows, columns, -1)[..., 0].astype(float)
-    if not np.isfinite(first).all():
-        return
-    if rows > max(columns, 19) or any(map(_columns_differ, (first, np.abs(first - first.mean())))):
-        raise ValueError(
-            f"The array of shape {tuple(draws.shape)} seems to be laid out (draw, input, ...), as "
-            "Predictive gives it, but plain arrays are read as (chain, draw, ...). Pass "
-            "draws[None]. If the first axis does hold chains, name the axes in an xarray.DataArray."
-        )
-
-
-def _columns_differ(values: np.ndarray) -> bool:
-    """A two-way analysis of variance. Autocorrelation lowers the p-value, but not the ratio."""
-    rows, columns = values.shape
-    centred = values - values.mean(1, keepdims=True)
-    between = rows * np.mean(centred.mean(0) ** 2)
-    within = centred.var(0, ddof=1).mean()
-    ratio = between / within if within > 0 else 0.0
-    return bool(ratio > 3 and fdtrc(columns - 1, (rows - 1) * (columns - 1), ratio) < 1e-6)
 
 
 def check_same_inputs(arrays: Mapping[str, xr.DataArray], what: str = "") -> None:

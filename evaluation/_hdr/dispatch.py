@@ -1,13 +1,13 @@
-"""Highest density regions and their unions: choose the method that fits the input."""
+"""Highest density regions: choose the method that fits the input."""
 
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from scipy.special import fdtrc
 
-from pp_bounded.evaluation._credal.agreement import chance_gap, labels_agree
-from pp_bounded.evaluation._credal.credal_set import check_layout, check_same_inputs, members_of
 from pp_bounded.evaluation._draws import (
+    as_array,
     as_numbers,
     check_share,
     draw_weights,
@@ -15,7 +15,7 @@ from pp_bounded.evaluation._draws import (
     read_draws,
     template_of,
 )
-from pp_bounded.evaluation._predictions import least_mass, mean_probs, read_gaussians, read_probs
+from pp_bounded.evaluation._predictions import least_mass, mean_probs, read_gaussians
 
 from .density import distribution_hdr, gaussian_mixture_hdr, is_distribution
 from .draws import are_counts, continuous_hdr, integer_hdr
@@ -90,51 +90,35 @@ def label_set(probs: Any, prob: float = 0.95) -> LabelSet:
     return LabelSet._from_mask(mask, mean.values[None], mean, prob)
 
 
-def ihdr(members: Any, prob: float = 0.95, **options: Any) -> Any:
-    """The union of the members' highest density regions; its gaps stay gaps.
+def check_layout(draws: Any) -> None:
+    """Refuse a plain array whose first two axes are (draw, input), and not (chain, draw).
 
-    It holds at least `prob` under every member, and so under every mixture of them.
-
-    Args:
-        members: a :class:`CredalSet`, or a list or name → member mapping of anything that
-            :func:`hdr` takes or returns.
-        prob: the mass inside each member's region.
-        options: passed to :func:`hdr` for each member.
-
-    >>> from scipy.stats import norm
-    >>> ihdr({"low": norm(0), "high": norm(5)})
-    HDR(95% of ['low', 'high']: [-1.96, 1.96] ∪ [3.04, 6.96])
+    Chains are independent, so that no draw's number tells anything of its value. An input's does.
     """
-    check_share(prob)
-    regions: dict[str, Any] = {}
-    sampled = []
-    reading = {name: value for name, value in options.items() if name != "bounds"}
-    for name, member in members_of(members).items():
-        if not isinstance(member, HDR | LabelSet):
-            given, member = member, hdr(member, prob, **options)
-            if not is_distribution(given):
-                sampled.append(read_values(given, **reading))
-        elif member.prob != prob or options:
-            raise ValueError(
-                f"Member {name!r} is a finished region with prob={member.prob}. "
-                "Pass that prob and no other option, or pass its draws."
-            )
-        regions[name] = member
-    if all(isinstance(region, LabelSet) for region in regions.values()):
-        check_same_inputs({name: region.included for name, region in regions.items()})
-        union = LabelSet._union(regions)
-        if len(sampled) < len(regions):
-            return union
-        return union._agreeing(labels_agree([read_probs(draws) for draws, _ in sampled]))
-    if any(isinstance(region, LabelSet) for region in regions.values()):
-        raise ValueError("Some members give labels and others intervals; supply one kind.")
-    check_same_inputs({name: region._inputs for name, region in regions.items()})
-    joined = HDR._union(regions)
-    if len(sampled) < len(regions):
-        return joined
-    count, width = np.asarray(joined.count), np.asarray(joined.width)
-    gap = np.minimum(count * chance_gap(sampled, width / count, prob), width / 2)
-    return joined._agreeing(np.asarray(joined.disagreement) * width < gap)
+    if isinstance(draws, xr.DataArray) or len(getattr(draws, "shape", ())) < 2:
+        return
+    rows, columns = draws.shape[:2]
+    if min(rows, columns) < 2 or 0 in draws.shape:
+        return
+    first = as_array(draws).reshape(rows, columns, -1)[..., 0].astype(float)
+    if not np.isfinite(first).all():
+        return
+    if rows > max(columns, 19) or any(map(_columns_differ, (first, np.abs(first - first.mean())))):
+        raise ValueError(
+            f"The array of shape {tuple(draws.shape)} seems to be laid out (draw, input, ...), as "
+            "Predictive gives it, but plain arrays are read as (chain, draw, ...). Pass "
+            "draws[None]. If the first axis does hold chains, name the axes in an xarray.DataArray."
+        )
+
+
+def _columns_differ(values: np.ndarray) -> bool:
+    """A two-way analysis of variance. Autocorrelation lowers the p-value, but not the ratio."""
+    rows, columns = values.shape
+    centred = values - values.mean(1, keepdims=True)
+    between = rows * np.mean(centred.mean(0) ** 2)
+    within = centred.var(0, ddof=1).mean()
+    ratio = between / within if within > 0 else 0.0
+    return bool(ratio > 3 and fdtrc(columns - 1, (rows - 1) * (columns - 1), ratio) < 1e-6)
 
 
 def read_values(

@@ -11,9 +11,10 @@ import xarray as xr
 from pp_bounded.evaluation._conflict.check import SITE_PREFIX, ConflictCheck
 from pp_bounded.evaluation._credal.comparison import UNION, compared
 from pp_bounded.evaluation._credal.credal_set import CredalSet
+from pp_bounded.evaluation._credal.union import ihdr
 from pp_bounded.evaluation._draws import as_numbers, draw_weights, groups_of
 from pp_bounded.evaluation._gaussian import Gaussian, read_source
-from pp_bounded.evaluation._hdr.dispatch import hdr, ihdr, read_values
+from pp_bounded.evaluation._hdr.dispatch import hdr, read_values
 from pp_bounded.evaluation._hdr.intervals import join
 from pp_bounded.evaluation._hdr.regions import HDR
 from pp_bounded.evaluation._layers import layer_moments

@@ -14,7 +14,7 @@ from pp_bounded._io.labels import Labels, storable
 from .problem import Problem
 
 _DRAWS = 32
-_MOST_WORK = 2e7  # parameters times terms of the density
+_MOST_WORK = 5e7  # sites times parameters times terms of the density
 _MOST_ENTRIES = 3e5  # of all the parts' Hessians
 # With more of its prior's variance gone, a parameter's draws tell its conflict better.
 _MOST_CONTRACTION = 0.7
@@ -33,7 +33,8 @@ def site_scores(problem: Problem, posterior: xr.Dataset) -> xr.Dataset:
     by_site = {name: np.full((3, *values.shape[2:]), np.nan) for name, values in draws.items()}
     size = host.density.layout.size
     small = (
-        size * problem.structure.num_terms <= _MOST_WORK and len(slices) * size**2 <= _MOST_ENTRIES
+        len(slices) * size * problem.structure.num_terms <= _MOST_WORK
+        and len(slices) * size**2 <= _MOST_ENTRIES
     )
     if small and not problem.structure.enumeration:
         free = draws | (dict(host.unconstrain(draws)) if host.constrained else {})

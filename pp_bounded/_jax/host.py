@@ -159,7 +159,7 @@ class Host:
 
     def _over_draws(self, function: simulation.PerDraw, draws: Any, name: str) -> Sites:
         shape = jax.tree.leaves(draws)[0].shape[:2]
-        return simulation.over_draws(function, self.density, draws, shape, name, self.binder)
+        return simulation.over_draws(function, self.density, draws, shape, name)
 
     def unconstrain(self, draws: Sites) -> Sites:
         return self._over_draws(simulation.unconstrained, draws, "unconstrained_posterior")

@@ -40,7 +40,7 @@ class Program:
     def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
         # A new object, or JAX would give the trace that it remembers.
         traced, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*examples)
-        self._outputs, jaxpr = jax.tree.structure(shapes), traced.jaxpr
+        self.shapes, self._outputs, jaxpr = shapes, jax.tree.structure(shapes), traced.jaxpr
         numbers: dict[np.dtype, list[tuple[Var, Any]]] = {}
 
         def hoisted(atom: Any) -> Any:

@@ -20,9 +20,9 @@ from pp_bounded._progress import late_bar
 
 from . import sites
 from .arguments import compiler_sharded
-from .binding import Binder
 from .convolution import loop_safe
 from .density import Density
+from .programs import Program
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2**25, 4096
 
@@ -158,23 +158,28 @@ def observations(density: Density) -> tuple[sites.Values, sites.Values]:
     return values, scales
 
 
-def _derivatives(density: Density, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    priors = [(name, f"_{name}_log_det") for name in density.layout.names]
+def _parts(density: Density, position: jax.Array) -> jax.Array:
+    """The potential of the likelihood, and then that of each latent site's prior."""
+    terms = {name: values.sum() for name, values in density.site_terms(position, None).items()}
+    priors = [terms.pop(name) + terms.pop(f"_{name}_log_det", 0) for name in density.layout.names]
+    return jnp.stack([sum(terms.values()), *priors])
 
-    def likelihood(position: jax.Array) -> jax.Array:
-        terms = density.site_terms(position, None)
-        rest = [v.sum() for name, v in terms.items() if not any(name in own for own in priors)]
-        return jnp.stack(rest).sum(keepdims=True)
 
-    def prior(position: jax.Array) -> jax.Array:
-        terms = density.site_terms(position, None, "prior")
-        return jnp.stack([sum(terms[n].sum() for n in own if n in terms) for own in priors])
+def _derivatives(parts: Callable[[Any], jax.Array]) -> Callable[[Any], Any]:
+    """One part at a time, which compiles in half the time that all at once would."""
 
-    def gradients(position: jax.Array) -> tuple[jax.Array, jax.Array]:
-        stack = jnp.concatenate([jax.jacrev(part)(position) for part in (likelihood, prior)])
-        return stack, stack
+    def both(position: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        gradient = jax.grad(lambda position: parts(position) @ weights)
+        return gradient(position), jax.jacfwd(gradient)(position)
 
-    return jax.lax.map(jax.jacfwd(gradients, has_aux=True), positions)[::-1]
+    def at(position: jax.Array) -> Any:
+        return jax.lax.map(partial(both, position), jnp.eye(jax.eval_shape(parts, position).size))
+
+    return partial(jax.lax.map, at)
+
+
+def _mapped(function: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
+    return partial(mapped, lambda _, draw: function(draw), None)
 
 
 @dataclass(frozen=True)
@@ -185,7 +190,7 @@ class Simulator:
 
     def _over_draws(self, function: PerDraw, draws: Any, name: str) -> Sites:
         shape = jax.tree.leaves(draws)[0].shape[:2]
-        return over_draws(function, self.host.density, draws, shape, name, self.host.binder)
+        return over_draws(function, self.host.density, draws, shape, name)
 
     def observations(self) -> tuple[Sites, Sites]:
         return jax.device_get(self.host.binder.jit("scaled", observations)(self.host.density))
@@ -204,8 +209,9 @@ class Simulator:
         return self._over_draws(prior, _keys(stream, (1, count)), "prior")
 
     def derivatives(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        compiled = self.host.binder.jit("parts", _derivatives)
-        return jax.device_get(compiled(self.host.density, positions))
+        positions = positions.astype(self.host.density.layout.dtype)
+        program = Program(partial(_parts, self.host.density), positions[0])
+        return jax.device_get(program.compiled(positions, transform=_derivatives)(positions))
 
 
 def _keys(stream: Stream, shape: tuple[int, ...]) -> np.ndarray:
@@ -284,13 +290,14 @@ def over_draws(
     draws: Any,
     shape: tuple[int, int],
     name: str,
-    binder: Binder | None = None,
 ) -> Mapping[str, np.ndarray]:
     """Apply ``function`` to each of ``draws``, whose leaves have the leading axes ``shape``."""
     count = math.prod(shape)
     draws = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[2:]), draws)
     first = jax.tree.map(lambda leaf: leaf[0], draws)
-    outputs = jax.eval_shape(function, density, first)
+    # One draw's program, so that the numbers in it are inputs, and other priors share its code.
+    program = Program(partial(function, density), first)
+    outputs = program.shapes
 
     def size(tree: Any) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
@@ -298,11 +305,11 @@ def over_draws(
     check_fits(count * size(outputs), f"The {name} of {count:,} draws", "Thin the draws first.")
     results = {n: np.empty((count, *leaf.shape), leaf.dtype) for n, leaf in outputs.items()}
     block = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (size(first) + size(outputs) + 1)))
-    compiled = (binder or Binder()).jit(function, partial(mapped, function))
     for begin in late_bar(range(0, count, block), name):
         part, length = slice(begin, begin + block), min(block, count - begin)
         rows = jax.tree.map(lambda leaf, part=part: padded(leaf[part], block), draws)
-        for site, values in compiled(density, rows, length).items():
+        inputs = rows, np.int32(length)
+        for site, values in program.compiled(*inputs, transform=_mapped)(*inputs).items():
             results[site][part] = np.asarray(values)[:length]
     return {site: values.reshape(shape + values.shape[1:]) for site, values in results.items()}
 
