@@ -135,8 +135,8 @@ def measure(case: Case, count: int, rng: np.random.Generator) -> dict[str, int]:
 
 def measure_net(count: int, rng: np.random.Generator) -> dict[str, int]:
     """Each data set comes from a net that is drawn from the prior."""
-    prior, x = GaussianPrior(1.0, fan_in=True), rng.normal(size=(100, 2)).astype("f4")
-    net = MLP([2, 16, 1], key=jax.random.key(0))
+    prior, x = GaussianPrior(1.0, fan_in=True), rng.normal(size=(40, 2)).astype("f4")
+    net = MLP([2, 8, 1], key=jax.random.key(0))
     model = as_model(net, likelihood="gaussian", sigma=0.2, prior=prior)
     alarms = 0
     for _ in trange(count, leave=False, mininterval=20):
