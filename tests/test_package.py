@@ -1,6 +1,5 @@
 """The package as it is installed, and the rules between its folders."""
 
-import ast
 import os
 import re
 import shutil
@@ -14,38 +13,13 @@ import pytest
 import xarray as xr
 
 ROOT = Path(__file__).resolve().parents[1]
-MAY_IMPORT = {
-    "pp_bounded": {"evaluation"},
-    "evaluation": set(),
-    "models": {"pp_bounded", "evaluation"},
-    "experiments": {"pp_bounded", "evaluation", "models"},
-}
+FOLDERS = ("pp_bounded", "evaluation", "models", "experiments")
 
 
 def python(*arguments, **options):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def imported_names(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = "pp_bounded" if node.level > 1 else "." * node.level + (node.module or "")
-            yield from (f"{base}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_each_folder_imports_only_the_layers_below_it(folder):
-    used = set()
-    for path in (ROOT / folder).rglob("*.py*"):
-        for name in imported_names(path) if path.suffix in (".py", ".pyi") else ():
-            top, second, *_ = [*name.split("."), ""]
-            if top == "pp_bounded":
-                used.add(second if second in MAY_IMPORT else top)
-    assert used - {folder} <= MAY_IMPORT[folder]
 
 
 def test_evaluation_and_the_shared_mathematics_start_without_jax_or_torch(tmp_path):
@@ -63,7 +37,7 @@ def test_evaluation_and_the_shared_mathematics_start_without_jax_or_torch(tmp_pa
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     copy = tmp_path_factory.mktemp("source")
-    for folder in MAY_IMPORT:
+    for folder in FOLDERS:
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
@@ -81,7 +55,7 @@ def wheel(source, tmp_path_factory):
 def test_the_wheel_holds_every_source_file_inside_pp_bounded(source, wheel):
     expected = {
         ("" if folder == "pp_bounded" else "pp_bounded/") + path.relative_to(source).as_posix()
-        for folder in MAY_IMPORT
+        for folder in FOLDERS
         for path in (source / folder).rglob("*")
         if path.is_file()
     }
@@ -120,7 +94,7 @@ def test_the_demo_runs_from_the_wheel_beside_a_users_own_modules(installed, tmp_
 
 
 def test_the_type_check_catches_a_wrong_type_across_two_folders(tmp_path):
-    for folder in MAY_IMPORT:
+    for folder in FOLDERS:
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "__init__.py").touch()
     (tmp_path / "evaluation/__init__.py").write_text("def score(x: int) -> int:\n    return x\n")

@@ -139,6 +139,8 @@ def _search_notes(notes: _Notes, region: xr.Dataset) -> bool | None:
             f"Mode search: there were {searches} starts. A mode may have been missed if under "
             f"{min(3 / searches, 1):.1%} of such starts would lead to it."
         )
+    elif (search == Search.NO_MODE).any():
+        notes.add("Mode search: it found no finite mode, so the chain began where the search did.")
     # Without a fixed wall the centre is only where the chain begins.
     if region.attrs.get("beta") != "auto" and np.isfinite(region["radius"]).all():
         if (search == Search.UNFINISHED).any():
