@@ -56,7 +56,7 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None) -> C
     chains, slowest = _adapted(sampler, walk, chains, block)
 
     memory = _memory(block, slowest)
-    settled = block.offsets[..., 0].size / memory >= 100
+    settled = block.offsets[..., 0].size / memory >= min(12 * width, 100)
     rounding = causes.rounding(walk.density, chains.positions, chains.metric, walk.generator)
     long = chains.warmed >= 64 or chains.pace.duration > 64 * chains.pace.step_size
     if long and not settled and not sampler.bounded:

@@ -194,7 +194,7 @@ def _explored(
             else np.inf
         )
         seen_once = np.count_nonzero((counts == 1) & (levels < highest))
-        enough = done >= 16 and (seen_once <= done / 100 or done >= width**2 / 4)
+        enough = done >= 8 and (seen_once <= done / 100 or done >= width**2 / 4)
         if done == count or (count is None and enough):
             break
     longest = max(len(one.paths) for one in rounds)
