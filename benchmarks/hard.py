@@ -1,7 +1,7 @@
 """Posteriors with a neck or long correlations: effective draws for each gradient, against NUTS.
 
-``sample`` and NUTS have their defaults. The ESS is the smallest, in bulk or tails, of any parameter. The
-last column is the share of draws below the exact 5% quantile of a scale, where that is known.
+``sample`` and NUTS have their defaults. The ESS is the smallest, in bulk or tails, of any
+parameter. The last column is the share of draws below a scale's exact 5% quantile, if it is known.
 """
 
 import argparse
