@@ -161,7 +161,7 @@ def _joined(density: Batched, descents: _Descents, head: int, rows: np.ndarray) 
     ends, potential = descents.paths[-1], descents.potential
     between = ends[rows] + _ALONG[:, None, None] * (ends[head] - ends[rows])
     ridge = density.at(np.vstack(between))[0].reshape(len(_ALONG), -1).max(axis=0)
-    return (ridge < np.maximum(potential[rows], potential[head]) + 0.5) | (rows == head)
+    return (ridge < np.maximum(potential[rows], potential[head]) + 0.05) | (rows == head)
 
 
 def _explored(

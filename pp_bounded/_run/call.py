@@ -80,13 +80,19 @@ class Goal:
             mixing is not None and mixing.r_hat < MAX_R_HAT and mixing.least >= self._size(weight)
         )
 
-    def longer(self, count: int, mixing: Mixing | None, weight: float) -> int:
-        """The length to try after chains of ``count`` draws fell short."""
-        factor = 2.0
-        if mixing is not None:
-            least = 1.2 if mixing.r_hat < MAX_R_HAT else 1.6
-            factor = max(1.1 * self._size(weight) / mixing.least, least)
-        return min(math.ceil(count * min(factor, 8)), self.max_samples)
+    def longer(self, count: int, mixing: Mixing | None, weight: float) -> tuple[int, int]:
+        """The length to try after chains of ``count`` draws fell short, and a factor on thinning.
+
+        So that ``max_samples`` does not keep chains that mix from a high ``ess``, their further
+        draws are thinned, by no more than that ``ess`` is above the usual one.
+        """
+        if mixing is None:
+            return min(2 * count, self.max_samples), 1
+        factor = 1.1 * self._size(weight) / mixing.least
+        thinner = min(math.ceil(2 * count * factor / self.max_samples), (self.ess or 0) // MIN_ESS)
+        thinner = max(thinner, 1) if 4 * count <= self.max_samples else 1
+        factor = max(1 + (factor - 1) / thinner, 1.2 if mixing.r_hat < MAX_R_HAT else 1.6)
+        return min(math.ceil(count * min(factor, 8)), self.max_samples), thinner
 
 
 @dataclass(frozen=True)

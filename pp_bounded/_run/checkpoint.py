@@ -25,7 +25,6 @@ from pp_bounded._memory import readable
 from .fingerprint import Fingerprint, differences
 
 RESULT = "result.nc"
-FINISHED = "finished.nc"
 REDO = "Delete it to have that part of the work done again."
 
 _RUN, _LOCK = "run.nc", ".lock"
@@ -183,7 +182,7 @@ def _claimed(path: Path, wanted: dict[str, Any]) -> Checkpoint:
         checkpoint = Checkpoint(path, saved["token"])
         changed = differences(saved, wanted, "settings") or differences(saved, wanted, "probes")
         relabelled = differences(saved, wanted, "output")
-        if changed or (relabelled and work & {FINISHED, RESULT}):
+        if changed or (relabelled and RESULT in work):
             raise ValueError(
                 f"The checkpoint {path} is of another run. This call differs in "
                 f"{', '.join(changed + relabelled)}. Repeat the first call, or give another folder."

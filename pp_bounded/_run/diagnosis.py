@@ -95,7 +95,7 @@ def _wall_notes(notes: _Notes, region: xr.Dataset, sites: tuple[str, ...]) -> No
             f"Wall: it binds. {contact:.0%} of the proposals met it and {near:.0%} of the draws "
             f"lie in the outer tenth of the radius, mostly through {', '.join(sites)}. The draws "
             "come from a restricted posterior, narrower than the full one.",
-            # A wall that the user chose is meant to bind. Format 1 has default walls that do.
+            # A wall that the user chose is meant to bind. Old results have default walls that do.
             advice if region.attrs["default_wall"] else None,
         )
     elif contact > 0:

@@ -91,7 +91,11 @@ class _Run:
         if path and not path.exists():
             place.mark, place.sums = (0, 0), None
         draws = Draws((density.width, density.size + len(FIELDS)), density.dtype, path, place.mark)
-        return Stratum(number, place, draws, self.call.goal.num_samples)
+        assert place.chains is not None
+        goal = self.call.goal
+        return Stratum(
+            number, place, draws, goal.num_samples, goal.thinning or place.chains.thinning
+        )
 
     def _inherit(self) -> None:
         """Put the draws of an earlier release's chains first, in the modes where they lie."""
@@ -130,7 +134,7 @@ class _Run:
         if needed <= draws.made:
             return None
         draws.reserve(needed)
-        width, thinning = self.modes.density.width, self.call.goal.thinning or chains.thinning
+        width, thinning = self.modes.density.width, stratum.thinning
         most = min(
             _BLOCK_VALUES // chains.point.offset.size,
             max(512 * width / chains.turns / thinning, 16),
@@ -144,8 +148,7 @@ class _Run:
         """Draw until each mode has its length."""
         width, num_chains = self.modes.density.width, self.call.goal.num_chains
         self.bar.total = self.bar.n + width * sum(
-            max(one.draws.needed(num_chains, one.length) - one.draws.made, 0)
-            * (self.call.goal.thinning or one.chains.thinning)
+            max(one.draws.needed(num_chains, one.length) - one.draws.made, 0) * one.thinning
             for one in self.strata.values()
         )
         while jobs := {n: job for n, one in self.strata.items() if (job := self._job(one))}:
@@ -191,19 +194,18 @@ class _Run:
                     return
 
     def _lengthened(self, mixture: Mixture) -> bool:
-        goal, lengths = self.call.goal, {}
-        for stratum, weight in zip(mixture.strata, mixture.weights, strict=True):
-            futile = stratum.chains.rounding > MOST_ROUNDING or stratum.chains.runaway.any()
-            if not (futile or goal.met_by(stratum.mixing, weight)):
-                lengths[stratum.number] = goal.longer(stratum.length, stratum.mixing, weight)
-        lengths = {n: length for n, length in lengths.items() if length > self.strata[n].length}
+        goal, longer = self.call.goal, {}
+        for one, weight in zip(mixture.strata, mixture.weights, strict=True):
+            futile = one.chains.rounding > MOST_ROUNDING or one.chains.runaway.any()
+            if not (futile or goal.met_by(one.mixing, weight) or one.length >= goal.max_samples):
+                length, thinner = goal.longer(one.length, one.mixing, weight)
+                longer[one.number] = replace(one, length=length, thinning=one.thinning * thinner)
         try:
-            _check_room(self.call, sum(lengths.values()), None)
+            _check_room(self.call, sum(one.length for one in longer.values()), None)
         except MemoryError:
             return False
-        for number, length in lengths.items():
-            self.strata[number] = replace(self.strata[number], length=length)
-        return bool(lengths)
+        self.strata |= longer
+        return bool(longer)
 
     def finished(self, executor: Executor | None) -> Mixture:
         """With a checkpoint, the state is saved now and then, at the end, and on Ctrl-C."""

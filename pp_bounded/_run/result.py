@@ -74,6 +74,7 @@ class Stratum:
     place: Place
     draws: Draws
     length: int
+    thinning: int
     mixing: Mixing | None = None
     score: Any = None
     judged: int = 0

@@ -9,6 +9,7 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.infer.mcmc.util import TraceEinsumEvaluator
+from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor
 
 from pp_bounded._sampler.backend import Energy, Plate, fold, num_sums
@@ -214,7 +215,8 @@ class ModelDensity(Density):
         run, call = Recorder(self.layout.unflatten(position)), self.call.enumerated(nesting)
         with poutine.trace() as handler, pyro.validation_enabled(False):
             run.of(call)
-        total = TraceEinsumEvaluator(handler.trace, True, nesting).log_prob(handler.trace)
+        trace = prune_subsample_sites(handler.trace)
+        total = TraceEinsumEvaluator(trace, True, nesting).log_prob(trace)
         jacobians = {f"{name}'s Jacobian": (value, 1) for name, value in run.jacobians.items()}
         return {"the sum over the discrete sites": (total, 1), **jacobians}
 

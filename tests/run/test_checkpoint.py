@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pp_bounded._run.checkpoint import FINISHED, Checkpoint, opened
+from pp_bounded._run.checkpoint import RESULT, Checkpoint, opened
 from pp_bounded._run.fingerprint import Fingerprint, differences
 from pp_bounded._run.store import deferred_interrupt
 
@@ -47,7 +47,7 @@ def test_settings_bind_once_there_is_work_and_labels_once_it_is_exported(tmp_pat
         pass
     with call(tmp_path, dims="mended") as run, run.job("a") as job:
         job.read_arrays("trained.nc")
-        job.write_arrays(FINISHED, {})
+        job.write_arrays(RESULT, {})
     with pytest.raises(ValueError, match=r"dims \(it has 'mended'"), call(tmp_path):
         pass
 

@@ -164,7 +164,9 @@ def test_a_deterministic_site_of_summed_out_values_is_left_out_and_named(host):
         host.ppl.deterministic("odds", p / (1 - p))
 
     with pytest.warns(UserWarning, match=r"\['share'\] are left out"):
-        idata = host.sample(model, seed=0, num_samples=50, ess=10, progress_bar=False)
+        idata = host.sample(
+            model, seed=0, num_warmup=2, num_samples=20, max_samples=20, progress_bar=False
+        )
     assert set(idata.posterior.data_vars) == {"p", "odds"}
 
 
