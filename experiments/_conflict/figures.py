@@ -21,7 +21,7 @@ def _panels(count: int, **options: Any) -> tuple[Figure, Any]:
 
 
 def _draw_teacher(ax: Any, data: xr.DataTree) -> None:
-    ax.plot(data["grid"]["x"], data["grid"]["teacher"], color="black", linewidth=1, label="teacher")
+    ax.plot(data["grid"]["x"], data["grid"]["teacher"], color="black", linewidth=1, label="truth")
 
 
 def regions(pair: Pair, data: xr.DataTree) -> Figure:

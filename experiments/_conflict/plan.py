@@ -36,8 +36,8 @@ class Preset:
     hidden: tuple[int, ...] = (100, 100)
     num_rows: int = 30_000
     batch_size: int = 1000
-    small_hidden: tuple[int, ...] = (10, 10)
-    few_rows: int = 100
+    small_hidden: tuple[int, ...] = (16,)
+    few_rows: int = 50
     teacher_steps: int = 15_000
     vi_steps: int = 3000
     small_vi_steps: int = 30_000
@@ -53,8 +53,8 @@ class Preset:
         poster = Case("Poster", self.hidden, self.num_rows, 1.0, ("auto", "vi"), self.vi_steps)
         methods = tuple(METHODS)
         steps = self.small_vi_steps
-        small = Case("Small", self.small_hidden, self.few_rows, 1.0, methods, steps, offset=10.0)
-        narrow = replace(small, title="Small, narrow priors", prior_sd=0.05)
+        small = Case("Small", self.small_hidden, self.few_rows, 1.0, methods, steps, offset=5.0)
+        narrow = replace(small, title="Small, narrow priors", prior_sd=0.1)
         return {"poster": poster, "small": small, "narrow": narrow}
 
 

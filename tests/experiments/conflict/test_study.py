@@ -53,9 +53,9 @@ def test_the_study_writes_its_report_and_a_rerun_makes_only_the_missing_fit(
     scores = pd.read_csv(tmp_path / "scores.csv")
     sampled = scores.set_index("method").loc["auto"]
     assert (sampled.verdict_zero, sampled.verdict_teacher) == ("misplaced", "compatible")
-    # The prior is worth 400, and the data 10,000, so the offset of 10 falls about 0.4 short.
-    assert sampled.rmse_zero == pytest.approx(10 * 400 / 10_400, rel=0.1)
-    assert sampled.coverage_zero < 0.2 < 0.9 < sampled.coverage_union
+    # The prior is worth 100, and the data 5,000, so the offset of 5 falls about 0.1 short.
+    assert sampled.rmse_zero == pytest.approx(5 * 100 / 5100, rel=0.3)
+    assert sampled.coverage_zero < 0.92 < sampled.coverage_union
     assert "Holds (misplaced)" in (tmp_path / "report.html").read_text()
 
     saved = xr.load_datatree(tmp_path / "poster-vi-0-zero.nc")

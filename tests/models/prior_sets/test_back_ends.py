@@ -101,3 +101,16 @@ def test_a_net_is_trained_under_each_prior_and_the_layer_at_fault_is_named(nets)
     assert credal["wide"]["posterior_predictive"]["y"].shape[2:] == (64,)
     assert ev.prior_conflict(credal["wide"]).sites == ()
     assert ev.prior_conflict(credal["narrow"]).sites[0] == "second"
+
+
+def test_a_small_nets_member_is_its_true_posterior_also_far_from_the_data(nets):
+    x = np.linspace(-1, 1, 20, dtype="f4")[:, None]
+    y, weights = 2 * x[:, 0], {"slope": np.zeros((1, 1))}
+    model = nets.model(lambda w, x: x @ w["slope"], weights, likelihood="gaussian", sigma=1.0)
+    bare = {"prior_predictive": False, "posterior_predictive": False, "progress_bar": False}
+    priors = {"own": GaussianPrior(0.5)}
+    member = fit_priors(priors, x, y, model=model, seed=0, predict_at=10 * x[-1:], **bare)["own"]
+    precision = 0.5**-2 + np.sum(x**2)
+    assert member["posterior"].attrs["exact"] == 1
+    mean, sd = 10 * (y @ x[:, 0]) / precision, 10 * precision**-0.5
+    assert_normal(member["predictions"]["mu"][..., 0], mean, sd)
