@@ -32,6 +32,7 @@ from .problem import Problem, Start
 
 _MOST_PARETO_K = 0.7
 _STEPS_PER_LOSS = 100
+_SEARCH = Options()  # One object, by which refits share the traced search.
 _NOT_FINITE = (
     "The loss of VI is not finite at step {}. Check the data for NaN and for values outside the "
     "likelihood's support, or lower learning_rate."
@@ -158,7 +159,7 @@ def units_of(problem: Problem, settings: Settings, key: Any, start: Start, host:
         mean = host.density.layout.flatten(values | {n: v[0, 0] for n, v in free.items()})
         return Units(mean, jnp.full_like(mean, settings.initial_sd), jnp.ones_like(mean))
     strategy = init_to_value(values=values) if values else None
-    mode = dataclasses.replace(host, key=key, strategy=strategy).locate(Options())
+    mode = dataclasses.replace(host, key=key, strategy=strategy).locate(_SEARCH)
     if values and not np.isfinite(mode.position).all():
         raise ValueError(f"The start of {list(values)} is outside the prior's support.")
     factor = np.asarray(mode.scale.factor, float)
