@@ -35,7 +35,7 @@ def test_nuts_agrees_with_the_default_and_a_fixed_wall_cuts_one_directions_tails
 
 def test_the_mixture_weighs_two_modes_as_quadrature_does_and_nuts_does_not(follow):
     positive = follow("modes")["positive"]
-    assert positive["sample_mixture"] == pytest.approx(positive["quadrature"], abs=0.02)
+    assert positive["sample"] == pytest.approx(positive["quadrature"], abs=0.02)
     assert positive["NUTS"] < positive["quadrature"] - 0.08
 
 

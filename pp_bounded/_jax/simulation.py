@@ -314,7 +314,7 @@ def over_draws(
     return {site: values.reshape(shape + values.shape[1:]) for site, values in results.items()}
 
 
-def mapped(function: PerDraw, density: Density, block: Any, count: Any) -> Any:
+def mapped(function: Callable[[Any, Any], Any], density: Any, block: Any, count: Any) -> Any:
     """``function`` for the first ``count`` rows of a block. One program serves any count."""
 
     def at(row: Any) -> Any:

@@ -221,7 +221,7 @@ def _mixture_notes(notes: _Notes, groups: Groups, modes: list[np.ndarray]) -> No
     for number, (chain, *_) in enumerate(modes):
         own, text = region.isel(chain=chain), f"Mode {number}: weight {weights[number]:.3f}"
         if "weight_error" in own:
-            text += f" ± {float(own['weight_error']):.3f}"
+            text += f" ± {float(own['weight_error']):.1g}"
         values = np.array2string(groups["center"][site].values[chain], precision=3, threshold=6)
         text += f", at {site} = {values}"
         if "r_hat" in own:

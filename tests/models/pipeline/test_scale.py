@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import resumable
 from clusters import loopback
+from jax._src import compiler
 from resumable import X, Y, assert_same
 
 from pp_bounded._run import worker
@@ -65,11 +66,34 @@ def sharded(*arrays):
     return jax.device_put(arrays, jax.NamedSharding(mesh, jax.P("rows")))
 
 
-def test_a_net_on_sharded_rows_gives_the_same_draws(model, net):
+@pytest.fixture
+def programs(monkeypatch):
+    """The compiled code of each program that sums over devices."""
+    texts, load = [], compiler.compile_or_get_cached
+
+    def spy(*arguments, **options):
+        executable = load(*arguments, **options)
+        texts.extend(text for text in [executable.get_hlo_text()] if "all-reduce" in text)
+        return executable
+
+    monkeypatch.setattr(compiler, "compile_or_get_cached", spy)
+    return texts
+
+
+def assert_stays_sharded(programs, half, whole):
+    """No device ever holds an array of the whole data's shape."""
+    assert any(half in program for program in programs)
+    assert not any(whole in program for program in programs)
+
+
+def test_a_net_on_sharded_rows_gives_the_same_draws_and_never_gathers_them(model, net, programs):
     assert_same(resumable.net(model, *sharded(X, Y)), net, rtol=1e-3, atol=1e-4)
+    # The cycles read what the frozen layer makes of each row.
+    assert_stays_sharded(programs, "f32[20,1,3]", "f32[40,1,3]")
 
 
-def test_any_model_on_sharded_rows_gives_the_same_draws():
+def test_any_model_on_sharded_rows_gives_the_same_draws_and_never_gathers_them(programs):
     (y,) = sharded(resumable.OBSERVED)
     found, expected = (run["posterior"] for run in (resumable.mixture(y=y), resumable.mixture()))
     np.testing.assert_allclose(found["x"], expected["x"], rtol=1e-3)
+    assert_stays_sharded(programs, "f32[7]", "f32[14]")
