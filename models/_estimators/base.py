@@ -20,6 +20,7 @@ from pp_bounded._arguments import one_of, positive, whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 
+from .format_2 import earlier_inputs
 from .net import ACTIVATIONS, PRIOR_MEANS, TableNet
 from .scaling import Input
 
@@ -102,9 +103,9 @@ class BoundedEstimator(BaseEstimator, ABC):
 
     @abstractmethod
     def _learn_targets(
-        self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
+        self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray, earlier: bool
     ) -> tuple[int, np.ndarray]:
-        """Set the attributes that describe the targets.
+        """Set the attributes that describe the targets, as format 2 did if ``earlier``.
 
         Gives the number of outputs, and the variance that rounding adds to each encoded target.
         """
@@ -171,15 +172,21 @@ class BoundedEstimator(BaseEstimator, ABC):
         # A fit that fails must not leave the last one's draws beside its own scaling.
         self.__dict__.pop("_groups", None)
         x, y, weights = self._training_rows(X, y, sample_weight)
-        self._inputs = Input.learn(x, weights)
+        # Only now, so that a loaded estimator predicts without waiting for JAX.
+        from .sampling import Rows, Settings, is_of_format_2, sample_table
+
+        if earlier := is_of_format_2(checkpoint):
+            warnings.warn(
+                f"An earlier release began the checkpoint {checkpoint}. Its modes are kept, and "
+                "the fit goes on with that release's scaling of the columns.",
+                stacklevel=2,
+            )
+        self._inputs = (earlier_inputs if earlier else Input.learn)(x, weights)
         blocks = np.array_split(x, 1 + x.size // _VALUES_PER_BLOCK)
         inputs = np.concatenate([self._inputs(block).astype(np.float32) for block in blocks])
-        outputs, rounding = self._learn_targets(y, inputs, weights)
+        outputs, rounding = self._learn_targets(y, inputs, weights, earlier)
         self._net = TableNet((inputs.shape[1], *hidden, outputs), activation)
         self._seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        # Only now, so that a loaded estimator predicts without waiting for JAX.
-        from .sampling import Rows, Settings, sample_table
-
         variance = np.average(np.einsum("ij,ij->i", inputs, inputs), weights=weights)
         settings = Settings(
             self._net.prior_sds(float(self.prior_scale), max(float(variance), 1)),

@@ -76,7 +76,7 @@ class BoundedClassifier(ClassifierMixin, BoundedEstimator):
         return y
 
     def _learn_targets(
-        self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
+        self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray, earlier: bool
     ) -> tuple[int, np.ndarray]:
         self.classes_ = np.unique(y)
         if len(self.classes_) < 2:
@@ -189,7 +189,7 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
         return check_array(y, dtype=np.float64, ensure_2d=False, input_name="y", estimator=self)
 
     def _learn_targets(
-        self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
+        self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray, earlier: bool
     ) -> tuple[int, np.ndarray]:
         if value := isolated_target(y, weights):
             warnings.warn(
@@ -197,7 +197,10 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
                 'is a code for "not measured", leave its rows out.',
                 stacklevel=3,
             )
-        self._target = TargetScaling.learn(y, inputs, weights)
+        if earlier:
+            self._target = TargetScaling.warp_for(y, inputs, weights, rounded=float)
+        else:
+            self._target = TargetScaling.learn(y, inputs, weights)
         return 1, self._target.rounding(y, weights)
 
     def _encode(self, y: np.ndarray) -> np.ndarray:

@@ -28,7 +28,7 @@ from pp_bounded._io.inference_data import with_weights
 from pp_bounded._io.labels import DRAWS, Labels
 from pp_bounded._jax.backend import JAX
 from pp_bounded._placement.faults import Curvature, Search
-from pp_bounded._run.checkpoint import Checkpoint, opened
+from pp_bounded._run.checkpoint import Checkpoint, opened, saved_settings
 from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import run_jobs
 from pp_bounded._sampler import langevin, wall
@@ -357,6 +357,10 @@ def _sample_mode(
         return own.read_arrays(_DRAWS_FILE)[0]["chain"]
 
 
+def is_of_format_2(checkpoint: str | Path | None) -> bool:
+    return saved_settings(checkpoint).get("earlier_scaling", False)
+
+
 def sample_table(
     net: TableNet,
     rows: Rows,
@@ -374,6 +378,7 @@ def sample_table(
             probes = {"X": {"x": rows.x}, "y": {"y": rows.y}, "sample_weight": {"w": rows.weights}}
             probes["prior_scale"] = {"sds": np.array([*settings.prior_sds.values()])}
             known = asdict(net) | asdict(replace(settings, prior_sds={}))
+            known["earlier_scaling"] = is_of_format_2(checkpoint)
             folder = exits.enter_context(opened(checkpoint, "fit", Fingerprint(known, probes, {})))
         shared = chains, folder, progress_bar and executor is None
         regimes = choose_regimes(chains, rows, progress_bar)

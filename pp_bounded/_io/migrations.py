@@ -279,6 +279,12 @@ def _scaling_was_by_column(file: Opened) -> None:
         new[name] = "feature", np.concatenate(parts)
 
 
+@_from_format(2, "checkpoint")
+def _an_estimator_had_another_scaling(file: Opened) -> None:
+    if (settings := file.header.get("settings", {})).get("function") == "fit":
+        settings["earlier_scaling"] = True
+
+
 @_from_format(1, "table run")
 def _one_file_held_the_scores_too(file: Opened) -> None:
     """Its regions lay evenly around the mean, and its rows were held out at random."""

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -260,6 +261,19 @@ def test_an_executor_and_a_checkpoint_change_no_draw(tmp_path):
     np.testing.assert_array_equal(found, expected)
     with pytest.raises(ValueError, match="differs in y"):
         estimator.fit(x, np.where(x["dose"] > 0, y + 50, y), checkpoint=tmp_path)
+
+
+def test_a_checkpoint_of_format_2_keeps_its_finished_mode(tmp_path):
+    """The table has skew, a rare category, a code, gaps and a far value."""
+    x = pd.read_csv(SAVED / "checkpoint-format-2.csv")
+    y, expected = x.pop("y"), x.pop("first_mode")
+    folder = shutil.copytree(SAVED / "checkpoint-format-2", tmp_path / "checkpoint")
+    estimator = BoundedRegressor(4, **SHORT | {"modes": 2}, random_state=0)
+    with pytest.warns(UserWarning, match="An earlier release began"):
+        estimator.fit(x, y, checkpoint=folder)
+    found = estimator.to_inference_data(x)["predictions"]["mu"].mean("draw")
+    np.testing.assert_allclose(found[0], expected, rtol=1e-4)
+    assert np.corrcoef(found[1], y)[0, 1] > 0.8
 
 
 def test_the_classifier_finds_the_true_probabilities_of_words(classifier):
