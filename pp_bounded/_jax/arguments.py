@@ -5,7 +5,7 @@ arithmetic on NumPy's arrays in 64 bits, so to convert them would change its ans
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -35,7 +35,10 @@ class Constant:
 
 
 class _Rows(np.ndarray):
-    """A NumPy array from which a traced mini-batch can be taken."""
+    """A NumPy array that a traced value can index, such as a plate's rows."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array.view(_Rows) if array.ndim else np.asarray(array)[()]
 
     def __getitem__(self, index: Any) -> Any:
         if not is_traced(index):
@@ -44,7 +47,7 @@ class _Rows(np.ndarray):
         rounded = exact.astype(jax.dtypes.canonicalize_dtype(exact.dtype))
         if rounded.dtype != exact.dtype and 0 < 1e-3 * exact.std() < abs(rounded - exact).max():
             raise ValueError(
-                f"Mini-batches are taken in {rounded.dtype}, which cannot tell values near "
+                f"Rows are picked in {rounded.dtype}, which cannot tell values near "
                 f"{abs(exact).max():.3g} apart. Centre and scale the array before indexing it."
             )
         return jnp.asarray(rounded)[index]
@@ -57,7 +60,6 @@ class _Frame:
 
     tree: Any
     leaves: tuple[Constant | None, ...]
-    subsampled: bool = False
 
 
 @jax.tree_util.register_dataclass
@@ -78,14 +80,10 @@ class Arguments:
         frame = _Frame(tree, tuple(None if isinstance(x, kind) else Constant(x) for x in leaves))
         return cls(tuple(leaf for leaf in leaves if isinstance(leaf, kind)), frame)
 
-    def subsampled(self) -> "Arguments":
-        return replace(self, frame=replace(self.frame, subsampled=True))
-
     def unpack(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def given(value: Any) -> Any:
             # A view is a new object, so JAX cannot mistake it for the array as that once was.
-            kind = _Rows if self.frame.subsampled else np.ndarray
-            return value.view(kind) if type(value) in (np.ndarray, _Rows) else value
+            return value.view(_Rows) if type(value) in (np.ndarray, _Rows) else value
 
         arrays = iter(self.arrays)
         leaves = [next(arrays) if leaf is None else given(leaf.value) for leaf in self.frame.leaves]

@@ -87,7 +87,6 @@ class Binder:
         forward: bool = False,
     ) -> Density:
         arguments, structure = self._inspect(model, args, kwargs)
-        arguments = arguments.subsampled() if structure.plate else arguments
         shapes = tuple(site.free_shape for site in structure.latent.values())
         tree = jax.tree.structure(dict.fromkeys(structure.latent, 0))
         layout = Layout(tree, shapes, jnp.result_type(float))

@@ -109,6 +109,17 @@ def test_a_model_centres_its_own_timestamps_in_64_bits(first, step):
     assert_normal(draws(model, times, 2 * scaled), 2, 0.1)
 
 
+def test_a_plates_rows_index_numpy_arrays_whose_reductions_are_still_numbers():
+    def model(group, y):
+        with numpyro.plate("group", group.max() + 1):
+            x = numpyro.sample("x", dist.Normal(0, 100))
+        assert np.isscalar(y.std())
+        with numpyro.plate("row", len(y)) as rows:
+            numpyro.sample("y", dist.Normal(x[group[rows]], 1), obs=(y - 1)[rows])
+
+    assert_normal(draws(model, np.zeros(100, int), np.full(100, 3.0))[..., 0], 2, 0.1)
+
+
 def test_timestamps_that_mini_batches_would_round_are_refused():
     def model(times):
         x = numpyro.sample("x", dist.Normal())

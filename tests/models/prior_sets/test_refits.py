@@ -20,9 +20,7 @@ def normal_mean(y, batch_size=None):
 
 
 def check(y, model=normal_mean, **options):
-    return refit_conflict(
-        model, jax.numpy.asarray(y), **({"key": KEY, "progress_bar": False} | options)
-    )
+    return refit_conflict(model, y, **({"key": KEY, "progress_bar": False} | options))
 
 
 def test_divergences_and_the_p_value_match_the_conjugate_model_in_mini_batches():

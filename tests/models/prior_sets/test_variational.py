@@ -56,8 +56,7 @@ def test_kl_over_the_number_of_batches_targets_the_posterior(batched):
 
 @pytest.mark.parametrize(("batch_size", "power"), [(30, 30), (None, 120)])
 def test_kl_over_the_number_of_rows_raises_the_likelihood_to_the_batch_size(batch_size, power):
-    data = map(jax.numpy.asarray, (X, Y))
-    idata = fit(regression, *data, model_kwargs={"batch_size": batch_size}, kl_scale="rows")
+    idata = fit(regression, X, Y, model_kwargs={"batch_size": batch_size}, kl_scale="rows")
     assert_close(idata["variational"]["slope"], *best_mean_field(power))
 
 
