@@ -133,7 +133,7 @@ def test_what_cannot_be_exported_is_refused(mcmc):
         to_inference_data(mcmc.kernel)
     with pytest.raises(ValueError, match="Pass a seed"):
         to_inference_data(mcmc, prior_predictive=True)
-    with pytest.raises(TypeError, match="seed for a Pyro run"):
+    with pytest.raises(TypeError, match="A Pyro model takes seed="):
         to_inference_data(mcmc, key=0)
     partial = run(BoundedMALA(pair, beta=1), warmup=0, draws=2, save_params=["loc"])
     assert list(to_inference_data(partial).posterior) == ["loc"]
