@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import saved_runs
@@ -43,6 +44,14 @@ def test_a_net_that_ends_in_softmax_is_read_as_it_was_sampled():
     pytest.importorskip("pyro.infer", reason="needs the pyro extra")
     path = SAVED / "format-1-torch-softmax.nc"
     assert_predicts_as_then(load_predictor(path, saved_runs.torch_net(1, softmax=True)), load(path))
+
+
+@pytest.mark.parametrize("binds", [False, True])
+def test_earlier_draws_count_as_exact_only_if_their_wall_cut_nothing(binds, tmp_path):
+    path = shutil.copy(Path(__file__).parents[2] / "run/saved/format-2-mixture/result.nc", tmp_path)
+    with h5py.File(path, "r+") as file:
+        file["region/binds"][0] = binds
+    assert load(path)["posterior"].attrs["exact"] == (not binds)
 
 
 def test_a_credal_sets_members_predict_the_same():
