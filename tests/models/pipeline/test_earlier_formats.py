@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 import saved_runs
@@ -11,6 +10,7 @@ from saved_runs import X
 
 from pp_bounded import diagnose
 from pp_bounded import evaluation as ev
+from pp_bounded._io import netcdf
 from pp_bounded.models import load, load_predictor
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -47,10 +47,13 @@ def test_a_net_that_ends_in_softmax_is_read_as_it_was_sampled():
 
 
 @pytest.mark.parametrize("binds", [False, True])
-def test_earlier_draws_count_as_exact_only_if_their_wall_cut_nothing(binds, tmp_path):
-    path = shutil.copy(Path(__file__).parents[2] / "run/saved/format-2-mixture/result.nc", tmp_path)
-    with h5py.File(path, "r+") as file:
-        file["region/binds"][0] = binds
+def test_earlier_draws_count_as_exact_only_if_their_wall_cut_nothing(binds, tmp_path, monkeypatch):
+    saved = Path(__file__).parents[2] / "run/saved/format-2-mixture/result.nc"
+    groups, header = netcdf.read_whole(saved)
+    groups["region"]["binds"][0], groups["posterior"].attrs["exact"] = binds, 1
+    with monkeypatch.context() as patch:
+        patch.setattr(netcdf, "FORMAT", 2)
+        netcdf.write(path := tmp_path / "run.nc", groups, header, overwrite=False)
     assert load(path)["posterior"].attrs["exact"] == (not binds)
 
 
