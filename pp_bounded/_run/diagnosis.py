@@ -224,7 +224,7 @@ def _mixture_notes(notes: _Notes, groups: Groups, modes: list[np.ndarray]) -> No
             text += f" ± {float(own['weight_error']):.1g}"
         values = np.array2string(groups["center"][site].values[chain], precision=3, threshold=6)
         text += f", at {site} = {values}"
-        if "r_hat" in own:
+        if "ess" in own:
             text += f"; R-hat {float(own['r_hat']):.3f}, ESS {float(own['ess']):.0f}"
         notes.add(f"{text}.")
     if "mode" in groups["sample_stats"] and _are_relabellings(groups, weights):
@@ -274,7 +274,7 @@ def _mode_notes(notes: _Notes, groups: Groups, modes: list[np.ndarray]) -> bool:
 def _mixing(groups: Groups, modes: list[np.ndarray]) -> Mixing | None:
     """A mixture keeps only a share of a light mode's draws, so each was judged as it ran."""
     region = groups["region"]
-    if "r_hat" not in region:
+    if "ess" not in region:
         return mixing_of(groups, modes)
     ess, tail_ess = region["ess"].values, region["tail_ess"].values
     slowest = f"mode {int(region['mode'][np.minimum(ess, tail_ess).argmin()])}"
