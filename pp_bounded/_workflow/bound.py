@@ -30,7 +30,7 @@ def library_of(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -
     """``"numpyro"`` or ``"pyro"``. A library that the program has not imported stays so."""
     if not callable(model):
         raise TypeError(f"model must be a NumPyro or Pyro model, not {type(model).__name__}.")
-    loaded = [name for name in ("numpyro", "pyro") if name in sys.modules]
+    loaded = [name for name in ("numpyro", "pyro") if f"{name}.primitives" in sys.modules]
     if len(loaded) == 1:
         return loaded[0]
 

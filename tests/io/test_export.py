@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import warnings
 
 import arviz as az
@@ -135,3 +137,8 @@ def test_bad_requests_are_refused(mcmc):
         warnings.filterwarnings("error", "dims names")
         with pytest.raises(UserWarning, match=r"\['niose'\]"):
             to_inference_data(mcmc, dims={"niose": []})
+
+
+def test_numpyro_stays_whole_when_arviz_is_imported_first():
+    code = "import arviz, pp_bounded; pp_bounded.BoundedMALA; import numpyro; numpyro.infer.util"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -85,7 +85,7 @@ def test_nothing_with_a_value_for_each_row_is_saved_unasked_and_the_call_says_so
     derived["total"] = DRAWS, [[1.0]], {"deterministic": 1}
     groups = groups_of(example()) | {"log_likelihood": by_row, "held_out": by_row}
     groups["posterior"] = xr.Dataset({"w": ((*DRAWS, "w_dim_0"), [[[1.0, 2.0]]]), **derived})
-    message = r"without posterior\['mu'\], .*log_likelihood.*observed_data.*keep_data=True"
+    message = r"without posterior\['mu'\], (?=.*log_likelihood)(?=.*observed_data).*keep_data=True"
     with pytest.warns(UserWarning, match=message):
         save(assemble(groups), tmp_path / "run.nc")
     loaded = groups_of(load(tmp_path / "run.nc"))
