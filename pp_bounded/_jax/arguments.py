@@ -37,7 +37,7 @@ class Constant:
 class _Rows(np.ndarray):
     """A NumPy array that a traced value can index, such as a plate's rows."""
 
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+    def __array_wrap__(self, array: Any, *_: Any) -> Any:
         return array.view(_Rows) if array.ndim else np.asarray(array)[()]
 
     def __getitem__(self, index: Any) -> Any:
