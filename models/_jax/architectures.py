@@ -20,6 +20,7 @@ class MLP(nnx.Module):
         sizes: The numbers of inputs, of units in each hidden layer, and of outputs. Each input
             is flattened first.
         key: Draws the initial weights.
+        seed: A number in place of the key.
         activation: ``"relu"``, ``"tanh"``, ``"gelu"``, ``"silu"`` or a function.
 
     Example:
@@ -31,7 +32,8 @@ class MLP(nnx.Module):
         self,
         sizes: Sequence[int],
         *,
-        key: jax.Array,
+        key: jax.Array | None = None,
+        seed: int | None = None,
         activation: str | Callable[[jax.Array], jax.Array] = "relu",
     ) -> None:
         if not hasattr(sizes, "__len__") or len(sizes) < 2:
@@ -42,7 +44,7 @@ class MLP(nnx.Module):
             raise ValueError(
                 f"activation must be a function or one of {list(_ACTIVATIONS)}, not {activation!r}."
             )
-        rngs = _rngs(key)
+        rngs = nnx.Rngs(jax_key(key, seed))
         *hidden, output = [nnx.Linear(int(a), int(b), rngs=rngs) for a, b in pairwise(sizes)]
         self.hidden = nnx.List(hidden)
         self.output = output
@@ -71,6 +73,7 @@ class CNN(nnx.Module):
     Args:
         num_outputs: The number of classes, or of regression targets.
         key: Draws the initial weights.
+        seed: A number in place of the key.
         input_shape: An image's height, width and channels.
 
     Example:
@@ -79,11 +82,16 @@ class CNN(nnx.Module):
     """
 
     def __init__(
-        self, num_outputs: int = 10, *, key: jax.Array, input_shape: Sequence[int] = (28, 28, 1)
+        self,
+        num_outputs: int = 10,
+        *,
+        key: jax.Array | None = None,
+        seed: int | None = None,
+        input_shape: Sequence[int] = (28, 28, 1),
     ) -> None:
         whole("num_outputs", num_outputs)
         self.input_shape = height, width, channels = _image_shape(input_shape, smallest=4)
-        rngs = _rngs(key)
+        rngs = nnx.Rngs(jax_key(key, seed))
         self.conv1 = nnx.Conv(channels, 16, (3, 3), rngs=rngs)
         self.conv2 = nnx.Conv(16, 32, (3, 3), rngs=rngs)
         self.hidden = nnx.Linear((height // 4) * (width // 4) * 32, 64, rngs=rngs)
@@ -111,15 +119,21 @@ class ResNet18(nnx.Module):
     Args:
         num_outputs: The number of classes, or of regression targets.
         key: Draws the initial weights.
+        seed: A number in place of the key.
         input_shape: An image's height, width and channels.
     """
 
     def __init__(
-        self, num_outputs: int = 10, *, key: jax.Array, input_shape: Sequence[int] = (28, 28, 1)
+        self,
+        num_outputs: int = 10,
+        *,
+        key: jax.Array | None = None,
+        seed: int | None = None,
+        input_shape: Sequence[int] = (28, 28, 1),
     ) -> None:
         whole("num_outputs", num_outputs)
         self.input_shape = _image_shape(input_shape, smallest=1)
-        rngs = _rngs(key)
+        rngs = nnx.Rngs(jax_key(key, seed))
         self.stem = _NormalizedConv(self.input_shape[-1], 64, 7, 2, rngs)
         widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
         self.blocks = nnx.List([_ResidualBlock(a, b, rngs) for a, b in pairwise(widths)])
@@ -154,11 +168,6 @@ class _ResidualBlock(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         skipped = x if self.shortcut is None else self.shortcut(x)
         return jax.nn.relu(skipped + self.second(jax.nn.relu(self.first(x))))
-
-
-def _rngs(key: jax.Array) -> nnx.Rngs:
-    jax_key(key, None)
-    return nnx.Rngs(key)
 
 
 def _image_shape(shape: Sequence[int], smallest: int) -> tuple[int, int, int]:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -61,3 +63,9 @@ def test_the_mlp_activates_hidden_layers_but_not_the_output():
 def test_bad_sizes_and_shapes_are_refused(run, message):
     with pytest.raises((ValueError, TypeError), match=message):
         jax.eval_shape(run)
+
+
+def test_a_seed_gives_the_net_that_its_key_does():
+    x = np.ones((1, 8, 8, 1))
+    for make in (partial(MLP, [64, 3]), partial(CNN, input_shape=(8, 8, 1))):
+        np.testing.assert_array_equal(make(seed=3)(x), make(key=jax.random.key(3))(x))
