@@ -91,6 +91,3 @@ class Host(Protocol):
 
     def completed(self, draws: Sites) -> Sites:
         """With any deterministic sites that the library's ``MCMC`` does not keep."""
-
-    def log_likelihood(self, draws: Sites) -> Sites:
-        """Pointwise, of the observed sites and the factors."""

@@ -1,7 +1,6 @@
 """Finding a module's layers among the functions that it calls, so that any module will do."""
 
 import inspect
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._serving.layer_inputs import LayerInput, Visit, Window
+from pp_bounded.pyro._backend import tensors_in
 
 from ._network import Network
 
@@ -100,17 +100,6 @@ class Watching(TorchFunctionMode):
         # At once: the net may go on to change these values, and all layers' would fill the memory.
         site = str(self.site(weights))
         self.found[site] = self.visit(site, given)
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Those in lists and tuples too. Torch's own search takes longer than a small layer."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(value)
-    return found
 
 
 def _convolved(given: dict[str, Any], *, transposed: bool) -> LayerInput:

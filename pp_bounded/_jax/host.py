@@ -157,15 +157,9 @@ class Host:
             return density.layout.split(positions)
         return self._once("stored", lambda: lockstep.constrainer(density))(positions)
 
-    def _over_draws(self, function: simulation.PerDraw, draws: Any, name: str) -> Sites:
-        shape = jax.tree.leaves(draws)[0].shape[:2]
-        return simulation.over_draws(function, self.density, draws, shape, name)
-
     def unconstrain(self, draws: Sites) -> Sites:
-        return self._over_draws(simulation.unconstrained, draws, "unconstrained_posterior")
+        shape, name = jax.tree.leaves(draws)[0].shape[:2], "unconstrained_posterior"
+        return simulation.over_draws(simulation.unconstrained, self.density, draws, shape, name)
 
     def completed(self, draws: Sites) -> Sites:
         return draws
-
-    def log_likelihood(self, draws: Sites) -> Sites:
-        return self._over_draws(simulation.log_likelihood, draws, "log_likelihood")

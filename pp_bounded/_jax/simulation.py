@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -178,10 +179,6 @@ def _derivatives(parts: Callable[[Any], jax.Array]) -> Callable[[Any], Any]:
     return partial(jax.lax.map, at)
 
 
-def _mapped(function: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
-    return partial(mapped, lambda _, draw: function(draw), None)
-
-
 @dataclass(frozen=True)
 class Simulator:
     """See ``pp_bounded._io.simulated.Simulator``."""
@@ -305,29 +302,28 @@ def over_draws(
     check_fits(count * size(outputs), f"The {name} of {count:,} draws", "Thin the draws first.")
     results = {n: np.empty((count, *leaf.shape), leaf.dtype) for n, leaf in outputs.items()}
     block = min(_BLOCK_ROWS, max(1, _BLOCK_BYTES // (size(first) + size(outputs) + 1)))
+    like = jax.tree.map(itemgetter(np.zeros(block, int)), draws)
+    compiled = program.compiled(like, np.int32(block), transform=_for_first_rows)
     for begin in late_bar(range(0, count, block), name):
-        part, length = slice(begin, begin + block), min(block, count - begin)
-        rows = jax.tree.map(lambda leaf, part=part: padded(leaf[part], block), draws)
-        inputs = rows, np.int32(length)
-        for site, values in program.compiled(*inputs, transform=_mapped)(*inputs).items():
-            results[site][part] = np.asarray(values)[:length]
+        length = min(block, count - begin)
+        rows = jax.tree.map(itemgetter(begin + np.minimum(np.arange(block), length - 1)), draws)
+        for site, values in compiled(rows, np.int32(length)).items():
+            results[site][begin : begin + length] = np.asarray(values)[:length]
     return {site: values.reshape(shape + values.shape[1:]) for site, values in results.items()}
 
 
-def mapped(function: Callable[[Any, Any], Any], density: Any, block: Any, count: Any) -> Any:
+def _for_first_rows(function: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
     """``function`` for the first ``count`` rows of a block. One program serves any count."""
 
-    def at(row: Any) -> Any:
-        return function(density, jax.tree.map(lambda leaf: leaf[row], block))
+    def mapped(block: Any, count: Any) -> Any:
+        def at(row: Any) -> Any:
+            return function(jax.tree.map(itemgetter(row), block))
 
-    def fill(row: jax.Array, rows: Any) -> Any:
-        return jax.tree.map(lambda rows, one: rows.at[row].set(one), rows, at(row))
+        def fill(row: jax.Array, rows: Any) -> Any:
+            return jax.tree.map(lambda rows, one: rows.at[row].set(one), rows, at(row))
 
-    size, like = len(jax.tree.leaves(block)[0]), jax.eval_shape(at, 0)
-    blank = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), like)
-    return jax.lax.fori_loop(0, count, fill, blank)
+        size, like = len(jax.tree.leaves(block)[0]), jax.eval_shape(at, 0)
+        blank = jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape), leaf.dtype), like)
+        return jax.lax.fori_loop(0, count, fill, blank)
 
-
-def padded(rows: Any, size: int) -> Any:
-    """A block of ``size`` that begins with these rows."""
-    return rows[np.minimum(np.arange(size), len(rows) - 1)]
+    return mapped

@@ -33,6 +33,7 @@ from .checks import Findings, examine, region_findings
 from .density import Density
 from .derivatives import Derivatives
 from .noise import derived, uniform_start
+from .programs import is_traced
 
 # More chains than this search faster side by side, in one compiled program.
 _EAGER_CHAINS = 32
@@ -224,7 +225,7 @@ def first_states(
     """All the stages, for a key or a batch of keys."""
     chains = () if is_prng_key(keys) else keys.shape[:1]
     inputs = (density, given, clock, keys, initial)
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
+    traced = is_traced(inputs)
     if (
         traced
         or given.joint is not None

@@ -21,6 +21,7 @@ from pp_bounded._io.groups import (
 )
 from pp_bounded._io.inference_data import with_weights
 from pp_bounded._io.labels import DRAWS
+from pp_bounded._io.simulated import simulator_of
 from pp_bounded._mixture import weights as weighing
 from pp_bounded._mixture.cells import holds
 from pp_bounded._sampler.state import FIELDS, MEANS, Averages
@@ -130,7 +131,8 @@ def _score(modes: Modes, stratum: Stratum) -> Any:
     if held_out is None:
         return None
     sites = host.constrain(stratum.witnesses(goal.num_chains).reshape(-1, modes.density.size))
-    values = held_out.log_likelihood({name: sites[name][None] for name in host.density.slices})
+    latent = {name: sites[name][None] for name in host.density.slices}
+    values = simulator_of(held_out).log_likelihood(latent)
     return np.concatenate([weighing.log_predictive(each) for each in values.values()])
 
 

@@ -5,7 +5,7 @@ those costs about a hundred times what it does on a NumPy scalar, and on a GPU a
 loops need their values on the host anyway.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -148,3 +148,14 @@ def to_numpy(value: Any) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(map(to_numpy, value))
     return value
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Those in lists and tuples too. Torch's own search takes longer than a small layer."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found

@@ -177,6 +177,3 @@ class Host:
             names = _simulation.whole_deterministic_sites(self._model, first)
             function = partial(_simulation.deterministic, names)
             return {**draws, **(self._over_draws(function, draws, "posterior") if names else {})}
-
-    def log_likelihood(self, draws: Sites) -> Sites:
-        return self._over_draws(_simulation.log_likelihood, draws, "log_likelihood")

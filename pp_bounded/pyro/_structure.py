@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from pp_bounded._refusals import latent_in_plate, only_plate
 from pp_bounded._sampler.backend import Plate
 
 from . import _sites
+from ._backend import tensors_in
 from ._layout import Values
 from ._sites import Call, Recorder, Site
 
@@ -167,17 +168,10 @@ class _Taint(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if any(id(part) in self.tainted for part in _tensors([args, [*(kwargs or {}).values()]])):
+        if any(id(part) in self.tainted for part in tensors_in([*args, *(kwargs or {}).values()])):
             # An assignment to a part of a tensor has no result.
-            self.tainted |= {id(t): t for t in _tensors(args[0] if result is None else result)}
+            self.tainted |= {id(t): t for t in tensors_in([args[0] if result is None else result])}
         return result
-
-
-def _tensors(nest: Any) -> Iterator[Tensor]:
-    if isinstance(nest, Tensor):
-        yield nest
-    elif isinstance(nest, list | tuple):
-        yield from (tensor for part in nest for tensor in _tensors(part))
 
 
 def _dependents(call: Call, run: Recorder) -> tuple[str, ...]:
