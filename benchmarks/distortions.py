@@ -65,11 +65,11 @@ def main() -> None:
     # The first round only warms both up.
     for images in [batches[0][:1], *batches]:
         start = time.process_time()
-        ours = distort_all(images, seed=0, workers=1, progress_bar=False)
+        ours = distort_all(images, seed=0)
         middle = time.process_time()
         theirs = [direct(image, np.random.default_rng([0, i])) for i, image in enumerate(images)]
         times.append(np.diff([start, middle, time.process_time()]) * 1e3 / len(images))
-        gaps = np.stack(list(ours.values()), axis=1).astype(int) - theirs
+        gaps = ours.swapaxes(0, 1).astype(int) - theirs
         equal.append(abs(gaps).max(axis=(2, 3)) <= 1)
     fast, slow = np.median(times[1:], axis=0)
     print(f"ms of CPU a digit: ours {fast:.1f}, scikit-image {slow:.1f}")

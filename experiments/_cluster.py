@@ -1,21 +1,11 @@
 """The ``--scheduler`` option: run a command's jobs on a Dask cluster."""
 
-import argparse
 import sys
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Executor
 from contextlib import contextmanager
 
 _CONNECT_SECONDS = 10
-
-
-def add_scheduler_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--scheduler",
-        metavar="ADDRESS",
-        help="run the jobs on the Dask cluster at this address, such as tcp://HOST:8786 "
-        "(default: in this process)",
-    )
 
 
 @contextmanager

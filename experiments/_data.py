@@ -21,6 +21,9 @@ class LabeledImages(NamedTuple):
     x: np.ndarray
     y: np.ndarray
 
+    def _rows(self, chosen: Any) -> "LabeledImages":
+        return LabeledImages(self.x[chosen], self.y[chosen])
+
     def __repr__(self) -> str:
         return (
             f"LabeledImages(x=<{self.x.dtype} {self.x.shape}>, y=<{self.y.dtype} {self.y.shape}>)"
@@ -140,7 +143,13 @@ def _find(source: _Source, name: str, root: Path) -> Path:
 
 
 def _downloaded(source: _Source, name: str) -> Path:
-    pooch = _pooch()
+    try:
+        import pooch
+    except ImportError as error:
+        raise ImportError(
+            "Downloading data needs pooch. In a clone of pp_bounded: pip install '.[studies]'. "
+            f"Or name a folder with the files in data_dir or {_FOLDER_VARIABLE}."
+        ) from error
     # The checksum is of the decompressed bytes, so the caller checks it.
     try:
         path = pooch.retrieve(
@@ -155,17 +164,6 @@ def _downloaded(source: _Source, name: str) -> Path:
             f"folder and name that folder in data_dir or {_FOLDER_VARIABLE}."
         ) from error
     return Path(path)
-
-
-def _pooch() -> Any:
-    try:
-        import pooch
-    except ImportError as error:
-        raise ImportError(
-            "Downloading data needs pooch. In a clone of pp_bounded: pip install '.[studies]'. "
-            f"Or name a folder with the files in data_dir or {_FOLDER_VARIABLE}."
-        ) from error
-    return pooch
 
 
 class _WrongFile(Exception):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from pp_bounded.experiments._cli import _COMMANDS, parser_for
+from pp_bounded.experiments._cli import parser
 
 PINNED = Path(__file__).with_name("public_api.txt")
 JAX_SIDE = ["pp_bounded", "pp_bounded.models", "pp_bounded.evaluation", "pp_bounded.experiments"]
@@ -79,9 +79,8 @@ def of_results():
 
 def of_commands():
     lines = []
-    for name in _COMMANDS:
-        choices = next(a for a in parser_for(name)._actions if a.dest == "command").choices
-        for action in choices[name]._actions:
+    for name, command in next(a for a in parser()._actions if a.dest == "command").choices.items():
+        for action in command._actions:
             if not isinstance(action, argparse._HelpAction):
                 words = [name, *(action.option_strings or [action.dest.upper()])]
                 words += ["{" + ",".join(action.choices) + "}"] if action.choices else []

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pp_bounded.experiments._benchmark import command, plan, replicate
+from pp_bounded.experiments._benchmark import command, plan
 from pp_bounded.experiments._cli import main
 from pp_bounded.experiments._data import LabeledImages
 from pp_bounded.models import MLP
 
 BUDGET = replace(
-    plan.PRESETS["quick"].budgets["cnn"],
+    plan.PRESETS["quick"]["cnn"],
     seeds=2, training_images=128, validation_images=24, epochs=20, start_epochs=20,
     dropout_epochs=20, swag_epochs=2, cycle_epochs=10, test_images=20, strange_images=4,
 )  # fmt: skip
@@ -38,11 +38,10 @@ class Coarse(MLP):
 def install(patch):
     patch.setattr(command, "load_mnist", strokes)
     patch.setattr(command, "load_fashion_mnist", strokes)
-    patch.setitem(replicate.NETS, "cnn", Coarse)
-    patch.setattr(replicate, "TRAINING_DIGITS", 128)
-    preset = plan.Preset("quick", {"cnn": BUDGET}, {"cnn": 1})
-    patch.setitem(plan.PRESETS, "quick", preset)
-    replicate.model_of.cache_clear()
+    patch.setitem(plan.NETS, "cnn", Coarse)
+    patch.setattr(plan, "TRAINING_DIGITS", 128)
+    patch.setitem(plan.PRESETS, "quick", {"cnn": BUDGET})
+    plan.model_of.cache_clear()
 
 
 if __name__ == "__main__":

@@ -1,174 +1,104 @@
 """The lbMALA paper's benchmark: telling distorted digits from clean ones."""
 
 import argparse
-import sys
-from dataclasses import asdict
-from importlib.metadata import version
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
-from pp_bounded.experiments._cluster import add_scheduler_argument, executor_at
-from pp_bounded.experiments._data import LabeledImages, load_fashion_mnist, load_mnist
-from pp_bounded.experiments._options import add_data_dir, add_study, duration
+import pandas as pd
+import xarray as xr
 
-from .plan import CLOTHES, PRESETS, TUNED, Preset, modes_of
+from pp_bounded.experiments._data import load_fashion_mnist, load_mnist
+from pp_bounded.experiments._study import Study, study_of
 
-if TYPE_CHECKING:
-    from pp_bounded._run.jobs import Workers
-    from pp_bounded.experiments._folder import StudyFolder
+from .fits import Fit, cells_of, train_mode
+from .images import CLEAN, ScoredImages, distorted, images_of
+from .plan import CLOTHES, PRESETS, TRAINING_DIGITS, Budget, Replicate, Sources
+from .report import report
+from .scores import SEARCHED_KINDS, tidy
+from .strokes import scikit_image
 
-    from .replicate import Replicate, Sources
+Choice = tuple[str, dict[str, Any]]
+"""A method, and options in place of its usual ones."""
 
-_GALLERY_DIGITS = 8
-_SEARCH_MINUTES = 5
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_study(parser, "benchmark", {name: sum(p.minutes.values()) for name, p in PRESETS.items()})
-    parser.add_argument(
-        "--backbone",
-        choices=["cnn", CLOTHES, "resnet18"],
-        help="run only this net for now (default: all that the preset has)",
-    )
-    parser.add_argument(
-        "--search",
-        action="store_true",
-        help="instead, try the other methods' settings on validation digits, and write search.csv",
-    )
-    add_data_dir(parser, "mnist/ and fashion-mnist/")
-    add_scheduler_argument(parser)
+_SEARCHED_DIGITS = 400
+TRIALS: list[Choice] = [
+    ("ensemble", {}),
+    ("mahalanobis", {}),
+    *(("knn", {"k": k}) for k in (1, 10, 50)),
+    *(("vim", {"share": share}) for share in (0.25, 0.5, 0.75)),
+    *(("gram", {"orders": n, "image": image}) for n in (1, 3, 10) for image in (False, True)),
+    *(("multiswag", {"learning_rate": rate}) for rate in (0.01, 0.03, 0.1)),
+    *(("laplace_equal", {"beta": beta}) for beta in (0.01, 0.03, 0.1)),
+]
 
 
 def run(args: argparse.Namespace) -> None:
-    from pp_bounded._run.jobs import Workers
-    from pp_bounded.experiments._folder import StudyFolder
-
-    from . import rivals
-    from .replicate import Sources
-    from .strokes import scikit_image
-
-    preset = PRESETS[args.preset]
-    offered = ["cnn"] if args.search else list(preset.budgets)
+    budgets = PRESETS[args.preset]
+    offered = ["cnn"] if args.search else list(budgets)
     if args.backbone not in (None, *offered):
-        what = "--search" if args.search else f"The {preset.name} preset"
+        what = "--search" if args.search else f"The {args.preset} preset"
         raise ValueError(f"{what} has no {args.backbone}, only {', '.join(offered)}.")
     scikit_image()
     clothes = None if args.search else load_fashion_mnist(data_dir=args.data_dir)
+    test: Any = None if args.search else load_mnist("test", data_dir=args.data_dir)
     sources = Sources(load_mnist("train", data_dir=args.data_dir), clothes)
-    if not rivals.are_installed():
-        print(
-            "Mahalanobis, nearest neighbours, ViM and Gram are left out. To add them, run "
-            "pip install pytorch-ood, and then the same command again.",
-            file=sys.stderr,
-        )
-    settings = {
-        "preset": preset.name,
-        "budgets": {
-            backbone: {name: value for name, value in asdict(budget).items() if value is not None}
-            for backbone, budget in preset.budgets.items()
-        },
-        "tuned": TUNED,
-        "version": version("pp-bounded"),
-    }
-    with executor_at(args.scheduler) as executor, Workers(executor, sources) as workers:
+    sizes = {backbone: vars(budget) for backbone, budget in budgets.items()}
+    with study_of(args, sources, preset=args.preset, budgets=sizes) as study:
         if args.search:
-            folder = StudyFolder(args.out, "benchmark", settings)
-            print(f"Table: {_search(folder, workers, preset, sources)}")
-            return
-        test = load_mnist("test", data_dir=args.data_dir)
-        folder = StudyFolder(args.out, "benchmark", settings)
-        backbones = [args.backbone] if args.backbone else offered
-        print(f"Report: {_benchmark(folder, workers, preset, backbones, sources, test)}")
+            return _search(study, budgets["cnn"], sources)
+        gallery = None
+        for backbone in [args.backbone] if args.backbone else offered:
+            for seed in range(budgets[backbone].seeds):
+                replicate = Replicate(backbone, budgets[backbone], seed)
+                images = images_of(study, replicate, sources, test)
+                if gallery is None and backbone != CLOTHES:
+                    gallery = images.images[:-1, :5]
+                prefix = f"fit-{backbone}-{seed}-"
+                _fits(study, replicate, images, {prefix + m: (m, {}) for m in replicate.methods})
+    # With those of the backbones that earlier calls ran.
+    fits = (study.read(file.stem) for file in sorted(study.folder.glob("fit-*.nc")))
+    cells = [cell.to_dataset() for fit in fits for cell in fit.children.values()]
+    study.write_table("scores", tidy(cells))
+    study.write_report(report(cells, gallery, budgets).html())
 
 
-def _search(folder: "StudyFolder", workers: "Workers", preset: Preset, sources: "Sources") -> Path:
-    minutes = max(_SEARCH_MINUTES, preset.minutes["cnn"] / 5)
-    print(f"The search takes {duration(minutes)} on one core.", file=sys.stderr)
-    from .search import search
-
-    table = search(folder, workers, preset.budgets["cnn"], sources)
-    print(table.to_string(index=False, float_format="{:.4f}".format, na_rep=""))
-    return folder.write_text("search.csv", table.to_csv(index=False, float_format="%.5g"))
-
-
-def _benchmark(
-    folder: "StudyFolder",
-    workers: "Workers",
-    preset: Preset,
-    backbones: list[str],
-    sources: "Sources",
-    test: LabeledImages,
-) -> Path:
-    """Make the cells that the folder lacks, and return the path of the report."""
-    from tqdm.auto import tqdm
-
-    from .cells import FITS, fits_of
-    from .replicate import Replicate
-    from .report import write_report
-    from .results import cell_name, read_results
-
-    budgets = {backbone: preset.budgets[backbone] for backbone in backbones}
-    replicates = [
-        Replicate(n, one, seed) for n, one in budgets.items() for seed in range(one.seeds)
-    ]
-    names = [
-        cell_name(replicate.backbone, method, replicate.seed)
-        for replicate in replicates
-        for fit in fits_of(replicate)
-        for method in FITS[fit]
-    ]
-    saved, minutes = sum(map(folder.has, names)), sum(preset.minutes[name] for name in budgets)
-    print(
-        f"The {preset.name} preset makes {len(names)} results, in {duration(minutes)} on one core. "
-        f"{saved} of them are in {folder.path} already.",
-        file=sys.stderr,
-    )
-    with tqdm(total=len(names), initial=saved, unit="result", smoothing=0) as bar:
-        for replicate in replicates:
-            backbone, budget, seed = replicate
-            bar.set_description(f"{backbone}, seed {seed + 1} of {budget.seeds}")
-            _finish_seed(folder, workers, replicate, sources, test, bar)
-    print("Drawing the report.", file=sys.stderr)
-    table = read_results(folder.path).table
-    folder.write_text("scores.csv", table.to_csv(index=False, float_format="%.5g"))
-    return write_report(folder.path)
-
-
-def _finish_seed(
-    folder: "StudyFolder",
-    workers: "Workers",
-    replicate: "Replicate",
-    sources: "Sources",
-    test: LabeledImages,
-    bar: Any,
-) -> None:
-    import xarray as xr
-
-    from .cells import FITS, Fit, cells_of, fits_of
-    from .images import images_of
-    from .modes import shared_modes
-    from .results import cell_name
-
+def _fits(
+    study: Study, replicate: Replicate, images: ScoredImages, choices: Mapping[str, Choice]
+) -> dict[str, xr.DataTree]:
+    """The modes that these methods share are trained first."""
     backbone, budget, seed = replicate
-
-    def lacks(method: str) -> bool:
-        return not folder.has(cell_name(backbone, method, seed))
-
-    todo = {fit: modes_of(fit, budget) for fit in fits_of(replicate) if any(map(lacks, FITS[fit]))}
-    if not todo:
-        return
-    bar.set_postfix_str("distorting")
-    images = images_of(folder, replicate, sources, test)
-    if backbone != CLOTHES:
-        gallery = images.images[:-1, :_GALLERY_DIGITS]
-        folder.result("gallery", lambda: xr.DataTree(gallery.to_dataset()))
-    modes = shared_modes(folder, workers, replicate, set().union(*todo.values()), bar)
-    jobs = {
-        fit: Fit(replicate, fit, [modes[m] for m in wanted], images) for fit, wanted in todo.items()
+    names = {
+        (epochs, number): f"mode-{backbone}-{seed}-{number}-of-{epochs}-epochs"
+        for method, _ in choices.values()
+        for epochs, number in budget.modes_of(method)
     }
-    bar.set_postfix_str("fitting")
-    for fit, cells in workers.run(cells_of, jobs):
-        for method in filter(lacks, cells):
-            folder.save(cell_name(backbone, method, seed), xr.DataTree(cells[method]))
-            bar.update()
-        bar.set_postfix_str(f"finished {fit}")
+    title = f"{backbone}, seed {seed + 1} of {budget.seeds}"
+    training = {name: (replicate, *which) for which, name in names.items()}
+    modes = study.results(train_mode, training, f"{title}, modes")
+    jobs = {}
+    for name, (method, options) in choices.items():
+        own = [modes[names[which]] for which in budget.modes_of(method)]
+        jobs[name] = Fit(replicate, method, budget.options_of(method) | options, own, images)
+    return study.results(cells_of, jobs, f"{title}, methods")
+
+
+def _search(study: Study, budget: Budget, sources: Sources) -> None:
+    """It is given no test digit, and scores no held-out distortion."""
+    first = TRAINING_DIGITS + budget.validation_images
+    digits = sources.digits._rows(slice(first, first + _SEARCHED_DIGITS))
+    images = distorted(study, "validation", digits, _SEARCHED_DIGITS, 0)
+    searched = images.images["kind"].isin([CLEAN, *SEARCHED_KINDS])
+    images = images._replace(images=images.images[searched])
+    replicate = Replicate("cnn", replace(budget, modes=2, draws=4), 0)
+    fits = _fits(study, replicate, images, {f"trial-{n}": one for n, one in enumerate(TRIALS)})
+    rows = []
+    for (_, options), fit in zip(TRIALS, fits.values(), strict=True):
+        settings = ", ".join(f"{name}={value}" for name, value in options.items())
+        rows.append(
+            tidy(cell.to_dataset() for cell in fit.children.values()).assign(settings=settings)
+        )
+    aucs = pd.concat(rows).query("metric == 'auc'").rename(columns={"value": "auc"})
+    table = aucs.groupby(["method", "settings", "score"], sort=False)["auc"].mean().reset_index()
+    print(table.to_string(index=False, float_format="{:.4f}".format))
+    study.write_table("search", table)

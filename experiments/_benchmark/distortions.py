@@ -1,19 +1,12 @@
 """The distortions of Morpho-MNIST (Castro et al., 2019), at three severities each."""
 
-import hashlib
-from pathlib import Path
 from typing import NamedTuple
 
-import joblib
 import numpy as np
 from scipy import ndimage
 from scipy.spatial.distance import cdist
-from tqdm.auto import tqdm
 
-from pp_bounded._arguments import whole
-from pp_bounded._io.atomic import writing
-
-from .strokes import LARGE, SCALE, SIDE, Strokes, find_strokes, neighbours, scikit_image, shrink
+from .strokes import LARGE, SCALE, Strokes, find_strokes, neighbours, scikit_image, shrink
 
 
 class Condition(NamedTuple):
@@ -49,47 +42,14 @@ _CUT_OVERSHOOT = 2
 _CUT_CLEARANCE = 8
 _DIRECTION_WINDOW = 8
 
-_DIGITS_PER_TASK = 100
-# Part of each cache file's name: raise it whenever the outputs change.
-_REVISION = 1
 
+def distort_all(images: np.ndarray, seed: int, first: int = 0) -> np.ndarray:
+    """Bytes (n, 28, 28) under each of ``CONDITIONS``, laid out (condition, input, row, column).
 
-def distort_all(
-    images: np.ndarray,
-    *,
-    seed: int,
-    cache: Path | None = None,
-    workers: int | None = None,
-    progress_bar: bool = True,
-) -> dict[str, np.ndarray]:
-    """The images under each of ``CONDITIONS``, by its name.
-
-    Args:
-        images: uint8, of shape (n, 28, 28). The results have the same type and shape.
-        seed: With a digit's position in ``images``, it decides where that digit swells and breaks.
-        cache: A folder, which keeps one file for each choice of images and seed.
-        workers: The number of processes; by default one for each core.
+    The seed and a digit's number, counted from ``first``, decide where it swells and breaks.
     """
-    images = np.asarray(images)
-    if images.dtype != np.uint8 or images.shape[1:] != (SIDE, SIDE):
-        raise ValueError(
-            f"images must be uint8 of shape (n, {SIDE}, {SIDE}), not {images.dtype} of shape "
-            f"{images.shape}. For x from load_mnist, give np.rint(255 * x[..., 0]).astype('uint8')."
-        )
-    seed = whole("seed", seed, least=0)
-    workers = joblib.cpu_count() if workers is None else whole("workers", workers)
-    file = None
-    if cache is not None:
-        Path(cache).mkdir(parents=True, exist_ok=True)
-        digest = hashlib.sha256(repr((_REVISION, CONDITIONS, seed)).encode() + images.tobytes())
-        file = Path(cache) / f"distortions-{digest.hexdigest()[:16]}.npz"
-        if (saved := _read(file)) is not None:
-            return saved
-    stack = _in_parallel(images, seed, workers, progress_bar)
-    result = {condition.name: part for condition, part in zip(CONDITIONS, stack, strict=True)}
-    if file is not None:
-        _write(file, result)
-    return result
+    numbered = enumerate(images, first)
+    return np.stack([distort(one, np.random.default_rng([seed, n])) for n, one in numbered], axis=1)
 
 
 def distort(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -162,44 +122,3 @@ def _around(point: np.ndarray, radius: float) -> tuple[tuple[slice, ...], np.nda
     )
     rows, columns = (np.arange(s.start, s.stop) - at for s, at in zip(window, point, strict=True))
     return window, rows[:, None], columns
-
-
-def _in_parallel(images: np.ndarray, seed: int, workers: int, progress_bar: bool) -> np.ndarray:
-    scikit_image()
-    starts = range(0, len(images), _DIGITS_PER_TASK)
-    result = np.empty((len(CONDITIONS), *images.shape), np.uint8)
-    # joblib starts fresh processes. A fork would copy JAX's threads, and may hang.
-    parts = joblib.Parallel(max(min(workers, len(starts)), 1), return_as="generator")(
-        joblib.delayed(_task)(images[start : start + _DIGITS_PER_TASK], start, seed)
-        for start in starts
-    )
-    with tqdm(total=len(images), desc="distorting", unit="digit", disable=not progress_bar) as bar:
-        for start, part in zip(starts, parts, strict=True):
-            result[:, start : start + _DIGITS_PER_TASK] = part
-            bar.update(part.shape[1])
-    return result
-
-
-def _task(images: np.ndarray, start: int, seed: int) -> np.ndarray:
-    return np.stack(
-        [
-            distort(image, np.random.default_rng([seed, position]))
-            for position, image in enumerate(images, start)
-        ],
-        axis=1,
-    )
-
-
-def _read(file: Path) -> dict[str, np.ndarray] | None:
-    """None if the file is missing or damaged, which the archive's checksums show."""
-    try:
-        with file.open("rb") as stream, np.load(stream) as saved:
-            return {condition.name: saved[condition.name] for condition in CONDITIONS}
-    # zipfile, zlib and NumPy's header parser raise a dozen types between them.
-    except Exception:
-        return None
-
-
-def _write(file: Path, result: dict[str, np.ndarray]) -> None:
-    with writing(file) as part, part.open("wb") as stream:
-        np.savez_compressed(stream, allow_pickle=False, **result)

@@ -1,6 +1,6 @@
 """The images that a seed scores: clean ones, and strange ones under each condition."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +8,14 @@ import xarray as xr
 from scipy import ndimage
 
 from pp_bounded.experiments._data import LabeledImages
-from pp_bounded.experiments._folder import StudyFolder
+from pp_bounded.experiments._study import Study
 
 from .distortions import CONDITIONS, distort_all
-from .plan import CLOTHES, KNOWN_CLASSES
-from .replicate import Replicate, Sources, rows_of
-from .results import CLEAN, FASHION, UNKNOWN_CLASS
+from .plan import CLOTHES, KNOWN_CLASSES, Replicate, Sources
+
+CLEAN, FASHION, UNKNOWN_CLASS = "clean", "fashion", "unknown_class"
+_DIGITS_PER_JOB = 500
+_DIMS = ("condition", "input", "row", "column")
 
 
 class ScoredImages(NamedTuple):
@@ -61,18 +63,29 @@ def as_bytes(x: np.ndarray) -> np.ndarray:
 
 
 def distorted(
-    folder: StudyFolder, digits: LabeledImages, count: int, seed: int, kinds: Sequence[str] = ()
+    study: Study, name: str, digits: LabeledImages, count: int, seed: int
 ) -> ScoredImages:
-    """The first ``count`` digits under every distortion, or under those of some ``kinds``."""
+    """The first ``count`` digits under every distortion, which the study keeps under this name."""
     clean, others = np.split(as_bytes(digits.x), [count])
-    found = distort_all(clean, seed=seed, cache=folder.path / "distortions", progress_bar=False)
-    chosen = [condition for condition in CONDITIONS if not kinds or condition.kind in kinds]
-    parts = [_labelled(found[one.name], one.name, one.kind, one.level) for one in chosen]
+    jobs = {
+        f"distorted-{name}-{first}": (clean[first : first + _DIGITS_PER_JOB], seed, first)
+        for first in range(0, count, _DIGITS_PER_JOB)
+    }
+    blocks = study.results(_distort, jobs, "distorting").values()
+    found = np.concatenate([block["images"].values for block in blocks], axis=1)
+    parts = [
+        _labelled(x, one.name, one.kind, one.level)
+        for x, one in zip(found, CONDITIONS, strict=True)
+    ]
     return ScoredImages(xr.concat([_labelled(clean, CLEAN), *parts], "condition"), others, digits.y)
 
 
+def _distort(_: Sources, job: tuple[np.ndarray, int, int]) -> xr.DataTree:
+    return xr.DataTree(xr.Dataset({"images": (_DIMS, distort_all(*job))}))
+
+
 def images_of(
-    folder: StudyFolder, replicate: Replicate, sources: Sources, test: LabeledImages
+    study: Study, replicate: Replicate, sources: Sources, test: LabeledImages
 ) -> ScoredImages:
     """Seeds start at evenly spaced places in the test sets, so that they distort other digits."""
     budget, seed, clothes = replicate.budget, replicate.seed, sources.clothes
@@ -88,8 +101,8 @@ def images_of(
             xr.concat([_labelled(clean, CLEAN), *parts], "condition"), others, known.y
         )
     rows = (seed * len(test.y) // budget.seeds + np.arange(budget.test_images)) % len(test.y)
-    digits, rng = distorted(folder, rows_of(test, rows), count, seed), np.random.default_rng(seed)
-    clean = digits.images.values[0].astype(float)
+    digits = distorted(study, f"{replicate.backbone}-{seed}", test._rows(rows), count, seed)
+    clean, rng = digits.images.values[0].astype(float), np.random.default_rng(seed)
     parts = [
         _labelled(np.rint(change(clean, rng).clip(0, 255)).astype(np.uint8), name)
         for name, change in CHANGES.items()
@@ -100,5 +113,4 @@ def images_of(
 
 def _labelled(images: np.ndarray, name: str, kind: str = "", level: int = 0) -> xr.DataArray:
     labels = {"kind": ("condition", [kind or name]), "level": ("condition", [level])}
-    dims = ("condition", "input", "row", "column")
-    return xr.DataArray(images[None], {"condition": [name], **labels}, dims, "images")
+    return xr.DataArray(images[None], {"condition": [name], **labels}, _DIMS, "images")

@@ -1,14 +1,59 @@
-"""How much the benchmark runs, and what each method is told."""
+"""How much the benchmark runs, what each method is told, and each seed's net and rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from pp_bounded.experiments._data import LabeledImages
+from pp_bounded.models import CNN, GaussianPrior, NetModel, ResNet18, as_model
+from pp_bounded.models._pipeline.training import SGD
 
 TRAINING_DIGITS = 54_000
 """Of MNIST's 60,000, in the file's order. The rest are the validation digits."""
 CLOTHES = "cnn_clothes"
 """The CNN on some classes of Fashion-MNIST, to which the other classes are strange."""
 KNOWN_CLASSES = 6
+NETS: dict[str, Callable[..., Any]] = {
+    "cnn": CNN,
+    CLOTHES: lambda key: CNN(KNOWN_CLASSES, key=key),
+    "resnet18": ResNet18,
+}
+
+LABELS = {
+    "bounded_mala_novelty": "Our chain, novelty",
+    "ensemble_novelty": "Deep ensemble, novelty",
+    "map_novelty": "MAP, novelty",
+    "gram": "Gram matrices",
+    "mahalanobis": "Mahalanobis",
+    "knn": "Nearest neighbours",
+    "vim": "ViM",
+    "bounded_mala": "Our chain",
+    "ensemble": "Deep ensemble",
+    "map": "MAP",
+    "dropout": "MC dropout",
+    "swag": "SWAG",
+    "multiswag": "MultiSWAG",
+    "laplace": "Laplace mixture",
+    "laplace_fixed": "Laplace, fixed noise",
+    "mala": "Unbounded MALA",
+    "lbmala_paper": "lbMALA, the paper's",
+    "fine_tuned": "Fine-tuning alone",
+    "laplace_equal": "Laplace, equal weights",
+    "max_softmax": "MAP, max-softmax",
+    "energy": "MAP, energy",
+    "ink": "Amount of ink",
+}
+"""Each method. One whose name ends in _novelty comes of the same fit as its first part."""
+BASELINES = (
+    "dropout", "swag", "multiswag", "laplace", "laplace_equal", "laplace_fixed", "mala",
+    "lbmala_paper", "fine_tuned",
+)  # fmt: skip
+_FROM_START = ("swag", "multiswag", "mala", "lbmala_paper", "fine_tuned")
+_ONE_MODE = ("map", "max_softmax", "energy", "swag", "mala", "lbmala_paper", "fine_tuned")
 
 
 @dataclass(frozen=True)
@@ -53,14 +98,40 @@ class Budget:
     test_images: int
     strange_images: int
 
+    def modes_of(self, method: str) -> list[tuple[int, int]]:
+        """The shared modes that a method takes, as (epochs, number)."""
+        count = 0 if method in ("dropout", "ink") else 1 if method in _ONE_MODE else self.modes
+        epochs = self.start_epochs if method in _FROM_START else self.epochs
+        return [(epochs, number) for number in range(count)]
 
-@dataclass(frozen=True)
-class Preset:
-    """``minutes`` are each backbone's, on one core."""
+    def options_of(self, method: str) -> dict[str, Any]:
+        """The arguments of ``fit_posterior``, or of a detector.
 
-    name: str
-    budgets: Mapping[str, Budget]
-    minutes: Mapping[str, int]
+        ``--search`` chose the detectors', Laplace's β and ``swag_rate``, on validation digits.
+        """
+        each = self.draws // self.modes
+        tuning = {"num_draws": min(self.draws, 5), "fine_tune_epochs": self.fine_tune_epochs}
+        chain = {"num_warmup": self.paper_warmup, "num_samples": self.paper_samples, **tuning}
+        swag = {"swag_epochs": self.swag_epochs, "learning_rate": self.swag_rate}
+        laplace = {"method": "laplace", "curvature": "fisher", "beta": 0.03}
+        options: dict[str, dict[str, Any]] = {
+            "dropout": {"num_draws": self.draws, "epochs": self.dropout_epochs},
+            "swag": {"num_draws": self.draws, **swag},
+            "multiswag": {"num_draws": each, **swag},
+            # The evidence may leave it a single mode, which must then supply all the draws.
+            "laplace": {"num_draws": self.draws, **laplace},
+            "laplace_equal": {"num_draws": each, "mode_weights": "equal", **laplace},
+            "laplace_fixed": {"num_draws": each},
+            "mala": chain,
+            "lbmala_paper": chain,
+            # The modes were trained on these very rows, so the wide wall is safe.
+            "bounded_mala": {"beta": 1.0, "cycles": self.cycles, "cycle_epochs": self.cycle_epochs},
+            "fine_tuned": tuning,
+            "knn": {"k": 1},
+            "vim": {"share": 0.75},
+            "gram": {"orders": 3, "image": True},
+        }
+        return options.get(method, {})
 
 
 _PAPER = Budget(
@@ -94,63 +165,70 @@ _QUICK = replace(
 )  # fmt: skip
 
 PRESETS = {
-    "quick": Preset("quick", {"cnn": _QUICK}, {"cnn": 5}),
-    "laptop": Preset(
-        "laptop",
-        {"cnn": _LAPTOP, CLOTHES: _LAPTOP_CLOTHES, "resnet18": _LAPTOP_RESNET},
-        {"cnn": 22, CLOTHES: 6, "resnet18": 12},
-    ),
-    "full": Preset(
-        "full",
-        {"cnn": _FULL, CLOTHES: _FULL_CLOTHES, "resnet18": _FULL_RESNET},
-        {"cnn": 300, CLOTHES: 40, "resnet18": 400},
-    ),
-    "paper": Preset(
-        "paper", {"cnn": _PAPER, "resnet18": _PAPER}, {"cnn": 1500, "resnet18": 80_000}
-    ),
+    "quick": {"cnn": _QUICK},
+    "laptop": {"cnn": _LAPTOP, CLOTHES: _LAPTOP_CLOTHES, "resnet18": _LAPTOP_RESNET},
+    "full": {"cnn": _FULL, CLOTHES: _FULL_CLOTHES, "resnet18": _FULL_RESNET},
+    "paper": {"cnn": _PAPER, "resnet18": _PAPER},
 }
 
-TUNED: dict[str, dict[str, Any]] = {
-    "laplace": {"curvature": "fisher", "beta": 0.03},
-    "knn": {"k": 1},
-    "vim": {"share": 0.75},
-    "gram": {"orders": 3, "image": True},
-}
-"""What ``--search`` chose on the validation digits, which also kept ``swag_rate``."""
 
-BASELINES = (
-    "dropout", "swag", "multiswag", "laplace", "laplace_fixed", "mala", "lbmala_paper",
-    "fine_tuned",
-)  # fmt: skip
-_FROM_START = ("swag", "multiswag", "mala", "lbmala_paper", "fine_tuned")
-_ONE_MODE = ("map", "swag", "mala", "lbmala_paper", "fine_tuned")
+class Sources(NamedTuple):
+    """MNIST's training set, and Fashion-MNIST's test set. The search has no clothes."""
+
+    digits: LabeledImages
+    clothes: Any
 
 
-def modes_of(method: str, budget: Budget) -> list[tuple[int, int]]:
-    """The shared modes that a method takes, as (epochs, number)."""
-    if method in ("dropout", "ink"):
-        return []
-    epochs = budget.start_epochs if method in _FROM_START else budget.epochs
-    return [(epochs, number) for number in range(1 if method in _ONE_MODE else budget.modes)]
+class Replicate(NamedTuple):
+    """One seed of one backbone."""
+
+    backbone: str
+    budget: Budget
+    seed: int
+
+    @property
+    def methods(self) -> list[str]:
+        """Those that are fitted in this seed."""
+        left_out = () if self.seed < self.budget.baseline_seeds else BASELINES
+        return [name for name in LABELS if name not in left_out and not name.endswith("_novelty")]
+
+    @property
+    def model(self) -> NetModel:
+        return model_of(self.backbone)
+
+    @property
+    def optimizer(self) -> Any:
+        return self.budget.sgd_rate and SGD(self.budget.sgd_rate, momentum=0.9)
+
+    @property
+    def key(self) -> jax.Array:
+        """The same for every method, so that the paper's chain and its controls see one noise."""
+        return jax.random.fold_in(jax.random.key(self.seed), 2**31)
+
+    @property
+    def classes(self) -> np.ndarray:
+        """Of the clothes, in this seed's order. The net knows the first ``KNOWN_CLASSES``."""
+        return np.random.default_rng(self.seed).permutation(10)
+
+    def training(self, sources: Sources) -> LabeledImages:
+        return self._known(sources)._rows(slice(self.budget.training_images))
+
+    def validation(self, sources: Sources) -> LabeledImages:
+        start = self.budget.training_images if self.backbone == CLOTHES else TRAINING_DIGITS
+        return self._known(sources)._rows(slice(start, start + self.budget.validation_images))
+
+    def test_clothes(self, sources: Sources) -> LabeledImages:
+        return self._known(sources)._rows(slice(-self.budget.test_images, None))
+
+    def _known(self, sources: Sources) -> LabeledImages:
+        if self.backbone != CLOTHES:
+            return sources.digits
+        labels = np.argsort(self.classes).astype(np.int32)[sources.clothes.y]
+        return LabeledImages(sources.clothes.x, labels)._rows(labels < KNOWN_CLASSES)
 
 
-def options_of(method: str, budget: Budget) -> dict[str, Any]:
-    """The arguments of ``fit_posterior``, or for our chain of ``sample_net``."""
-    each = budget.draws // budget.modes
-    tuning = {"num_draws": min(budget.draws, 5), "fine_tune_epochs": budget.fine_tune_epochs}
-    chain = {"num_warmup": budget.paper_warmup, "num_samples": budget.paper_samples, **tuning}
-    swag = {"swag_epochs": budget.swag_epochs, "learning_rate": budget.swag_rate}
-    options: dict[str, dict[str, Any]] = {
-        "dropout": {"num_draws": budget.draws, "epochs": budget.dropout_epochs},
-        "swag": {"num_draws": budget.draws, **swag},
-        "multiswag": {"num_draws": each, **swag},
-        # The evidence may leave it a single mode, which must then supply all the draws.
-        "laplace": {"num_draws": budget.draws},
-        "laplace_fixed": {"num_draws": each},
-        "mala": chain,
-        "lbmala_paper": chain,
-        # The modes were trained on these very rows, so the wide wall is safe.
-        "bounded_mala": {"beta": 1.0, "cycles": budget.cycles, "cycle_epochs": budget.cycle_epochs},
-        "fine_tuned": tuning,
-    }
-    return options.get(method, {}) | TUNED.get(method, {})
+@cache
+def model_of(backbone: str) -> NetModel:
+    """One object for each backbone, so that every seed uses the same compiled programs."""
+    net = NETS[backbone](key=jax.random.key(0))
+    return as_model(net, prior=GaussianPrior(1.0), batch_size=64)

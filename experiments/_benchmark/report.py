@@ -1,76 +1,36 @@
 """The benchmark's page. Its text describes the method; every outcome is computed."""
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
-from pp_bounded.experiments._folder import StudyFolder
-from pp_bounded.experiments._page import Page
+from pp_bounded.experiments._page import Page, legend_below
 
-from . import figures
-from .distortions import CONDITIONS
-from .plan import CLOTHES, KNOWN_CLASSES
-from .results import (
-    CONTROLS,
-    FURTHER_KINDS,
-    HELD_OUT_KINDS,
-    KINDS,
-    LABELS,
-    LEVEL_WEIGHTS,
-    NOVELTIES,
-    OURS,
-    REFERENCE,
-    RIVALS,
-    SEARCHED_KINDS,
-    UNKNOWN_CLASS,
-    Results,
-    aucs,
-    over_seeds,
-    paired_differences,
-    read_results,
-    summary,
-)
+from .distortions import AMOUNTS
+from .images import CHANGES, CLEAN
+from .plan import CLOTHES, KNOWN_CLASSES, LABELS, Budget
+from .scores import HELD_OUT_KINDS, MEANS, SEARCHED_KINDS, aucs, gains, over_seeds, summary, tidy
 
-_MISSING = "–"
 _BACKBONES = {"cnn": "CNN", CLOTHES: "CNN on clothes", "resnet18": "ResNet18"}
-# Column of the summary → its heading and its decimals.
-_AUCS = {
-    "near": ("Near OOD", 3),
-    "searched": ("Searched", 3),
-    "held_out": ("Held out", 3),
-    "further": ("Further changes", 3),
-    "fashion": ("Fashion", 3),
-    UNKNOWN_CLASS: ("Unknown classes", 3),
+_LEAST_ENTROPY = 1e-10
+_LINES = {
+    method: {"color": f"C{number % 10}", "ls": ("-", "--", ":")[number // 10], "marker": marker}
+    for (number, method), marker in zip(enumerate(LABELS), cycle("os^"))
 }
-_FIT = {"accuracy": ("Accuracy", 4), "nll": ("NLL", 4), "ece": ("ECE", 4)}
-# From the plain net to our whole recipe, one change at a time.
-_STEPS = (
-    ("the score itself", "map_novelty", "map"),
-    ("the other modes", "ensemble_novelty", "map_novelty"),
-    ("the chain", OURS, "ensemble_novelty"),
-)
 
 
-def write_report(folder: Path) -> Path:
-    """Write ``report.html`` from the cells that the folder holds so far, and return its path."""
-    results = read_results(folder)
-    study = StudyFolder(folder, "benchmark", results.settings)
-    return study.write_text("report.html", report(results).html())
-
-
-def report(results: Results) -> Page:
+def report(
+    cells: Sequence[xr.Dataset], gallery: xr.DataArray | None, budgets: Mapping[str, Budget]
+) -> Page:
     page = Page("Telling strange images from ordinary ones")
-    backbones = {str(name): rows for name, rows in results.table.groupby("backbone", sort=False)}
-    page.bullets(
-        (f"{_BACKBONES[name]}.", verdict(summary(rows))) for name, rows in backbones.items()
-    )
     page.paragraph(
         "This is the lbMALA paper's benchmark. Nets learn from undistorted MNIST digits, and each "
         "method scores how strange an image looks. An AUC is the chance that a strange test image "
         "scores higher than a clean one: 0.5 is a guess, and 1 is perfect. A ± is Student's 95% "
-        "interval over the seeds."
+        "interval over the seeds. A figure without one comes from one seed."
     )
     page.paragraph(
         "Near OOD is the mean AUC of the twelve distortions. Settings were chosen on validation "
@@ -78,208 +38,124 @@ def report(results: Results) -> Page:
         f"{' and '.join(HELD_OUT_KINDS)} (held out) and the further changes are the real test. The "
         f"CNN on clothes learns {KNOWN_CLASSES} classes of Fashion-MNIST; the rest are strange."
     )
-    if results.gallery is not None:
-        page.figure(
-            figures.gallery(results.gallery),
-            "Test digits at each severity. Plain is enlarged, thresholded and shrunk like the "
-            "others, but not distorted.",
-        )
-    for backbone, rows in backbones.items():
-        _add_scores(page, rows, _BACKBONES[backbone])
+    if gallery is not None:
+        _add_gallery(page, gallery)
+    for backbone, rows in tidy(cells).groupby("backbone", sort=False):
+        page.heading(_BACKBONES[str(backbone)])
+        _add_scores(page, rows)
         if backbone != CLOTHES:
-            _add_details(page, results, rows, backbone, _BACKBONES[backbone])
-    _add_method(page, results)
+            _add_severities(page, aucs(rows))
+            _add_histograms(page, [cell for cell in cells if cell.backbone == backbone])
+    page.heading("Budgets")
+    sizes = pd.DataFrame({_BACKBONES[name]: vars(one) for name, one in budgets.items()}, dtype=str)
+    page.table(sizes.rename_axis("Setting"), "Results under other budgets cannot be compared.")
     return page
 
 
-def verdict(scores: pd.DataFrame) -> str:
-    """Who won, by how much and why, from one backbone's summary."""
-    column = _main_column(scores)
-    means = over_seeds(scores[column])["mean"].droplevel("backbone")
-
-    def gap(method: str, other: str) -> pd.Series:
-        return paired_differences(scores[column], other).xs(method, level="method").iloc[0]
-
-    def over(method: str, other: str) -> str:
-        return _estimate(gap(method, other), 3, "+")
-
-    # By the paired difference, since methods that ran in other seeds had other luck.
-    others = means.index.drop(REFERENCE, errors="ignore")
-    gains = (
-        {REFERENCE: 0.0} | {m: gap(m, REFERENCE)["mean"] for m in others}
-        if REFERENCE in means
-        else means
+def _add_gallery(page: Page, images: xr.DataArray) -> None:
+    """The paper's Figure 3."""
+    kinds = images["kind"].values
+    titles = np.where(np.isin(kinds, list(CHANGES)), "further changes", kinds)
+    groups = {str(title): titles == title for title in titles}
+    axes = page.panels(
+        "Test digits at each severity. Plain is enlarged, thresholded and shrunk like the others, "
+        "but not distorted.",
+        len(groups),
+        height=3.1,
+        width_ratios=[at.sum() for at in groups.values()],
     )
-    best = str(pd.Series(gains).idxmax())
-    text = [f"The best mean AUC is {means[best]:.3f}, by {_quoted(best)}."]
-    if REFERENCE in means and best != REFERENCE:
-        text.append(f"Against the deep ensemble's entropy that is {over(best, REFERENCE)}.")
-    ours = next((name for name in NOVELTIES if name in means), None)
-    if ours and (present := [name for name in RIVALS if name in means]):
-        rival = str(means[present].idxmax())
-        text.append(
-            f"{_quoted(ours)} stands at {over(ours, rival)} against the best feature-space "
-            f"detector, {_quoted(rival)}."
-        )
-    steps = [f"{over(*pair)} from {what}" for what, *pair in _STEPS if {*pair} <= {*means.index}]
-    if steps:
-        text.append(f"Against a single net's entropy, novelty gets {'; '.join(steps)}.")
-    if scores.index.unique("seed").size > 1 and any(
-        "±" not in sentence for sentence in text[1:] + steps
-    ):
-        text.append("A figure without ± comes from one seed.")
-    return " ".join(text)
+    for ax, (title, at) in zip(axes, groups.items(), strict=True):
+        sheet = np.hstack([np.vstack(digits) for digits in images.values[at]])
+        ax.imshow(sheet, cmap="gray_r", vmin=0, vmax=255, interpolation="nearest")
+        labels = AMOUNTS.get(title, kinds[at] if at.sum() > 1 else [""])
+        ax.set_xticks((np.arange(at.sum()) + 0.5) * images.shape[-1], labels, fontsize="x-small")
+        ax.set(title=title, yticks=[])
 
 
-def _main_column(scores: pd.DataFrame) -> str:
-    return "near" if scores["near"].notna().any() else UNKNOWN_CLASS
+def _add_estimates(page: Page, figures: pd.DataFrame, caption: str, sign: str = "") -> None:
+    mean, half = over_seeds(figures.dropna(how="all"))
+    text = mean.map(f"{{:{sign}.3f}}".format, na_action="ignore").astype(object)
+    text += half.map(lambda width: "" if np.isnan(width) else f"\xa0±\xa0{width:.3f}")
+    page.table(text.rename(LABELS), caption)
 
 
-def _quoted(method: str) -> str:
-    return f"“{LABELS[method]}”"
-
-
-def _estimate(row: pd.Series, decimals: int, sign: str) -> str:
-    if np.isnan(row["mean"]):
-        return _MISSING
-    mean, half = f"{row['mean']:{sign}.{decimals}f}".replace("-", "−"), row["upper"] - row["mean"]
-    return mean if np.isnan(half) else f"{mean}\xa0±\xa0{half:.{decimals}f}"
-
-
-def _label(method: str) -> str:
-    return LABELS[method] + (" (control)" if method in CONTROLS else "")
-
-
-def _table(
-    page: Page,
-    scores: pd.DataFrame,
-    columns: Mapping[str, tuple[str, int]],
-    caption: str,
-    reduce: Callable[[pd.Series], pd.DataFrame] = over_seeds,
-) -> None:
-    sign = "" if reduce is over_seeds else "+"
-    cells = pd.DataFrame(
-        {
-            heading: reduce(scores[column]).apply(_estimate, axis=1, args=(decimals, sign))
-            for column, (heading, decimals) in columns.items()
-            if scores[column].notna().any()
-        }
-    )
-    rows = (
-        [_label(method), *row] for (_, method), *row in cells.itertuples() if {*row} != {_MISSING}
-    )
-    page.table(["Method", *cells], rows, caption)
-
-
-def _can_pair(scores: pd.DataFrame) -> bool:
-    methods = set(scores.index.unique("method")) - {"ink"}
-    return REFERENCE in methods and len(methods) > 1
-
-
-def _add_scores(page: Page, rows: pd.DataFrame, name: str) -> None:
+def _add_scores(page: Page, rows: pd.DataFrame) -> None:
+    """The tables, and the paper's Figures 7 to 12."""
     scores = summary(rows)
-    seeds = scores.groupby("method", sort=False).size()
-    page.heading(f"{name}: results")
-    if seeds.max() == 1:
-        page.paragraph("One seed ran, so there are no intervals, and small gaps mean little.")
-    else:
-        fewer = "; ".join(f"{LABELS[str(m)]}: {n}" for m, n in seeds[seeds < seeds.max()].items())
-        rest = f" These have fewer, so compare them by their paired differences. {fewer}."
-        page.paragraph(f"Means over {seeds.max()} seeds.{rest * bool(fewer)}")
-    _table(
+    means = scores.filter(MEANS)
+    if "ensemble" in scores.index:
+        gain = gains(means).iloc[:, 0].groupby("method").mean()
+        scores = scores.loc[gain.sort_values(ascending=False).index]
+        means = scores.filter(MEANS)
+        caption = "Each AUC minus the deep ensemble's in the same seed. The best method is first."
+        _add_estimates(page, gains(means), caption, "+")
+    _add_estimates(
         page,
-        scores,
-        {"rank": ("Rank", 1)} | _AUCS,
-        "The score is the predictive entropy, unless the name gives another. The feature-space "
-        "detectors average over the ensemble's nets. The amount of ink needs no net: it shows how "
-        "easy the task is.",
+        means,
+        "The AUCs. The score is the predictive entropy, unless the name gives another. The "
+        "detectors of features average over the ensemble's nets. The amount of ink needs no net.",
     )
-    if _can_pair(scores):
-        caption = "The method's AUC minus the deep ensemble's by entropy, in the same seed."
-        _table(page, scores, _AUCS, caption, paired_differences)
-    column = _main_column(scores)
     if len(theirs := rows[rows["score"] == "mutual_information"]):
-        caption = f"{_AUCS[column][0]}, by the score that several draws allow."
-        _table(page, summary(theirs), {column: ("Mutual information", 3)}, caption)
-    fitted = scores.drop(
-        index=[*NOVELTIES, "max_softmax", "energy"], level="method", errors="ignore"
+        _add_estimates(page, summary(theirs).filter(MEANS), "The AUCs of the mutual information.")
+    _add_estimates(page, scores.filter(["accuracy", "nll", "ece"]), "On the clean test images.")
+
+    mean, half = over_seeds(
+        scores.filter(["rank", "Fashion", "training_seconds", "evaluation_seconds"])
     )
-    if fitted["nll"].notna().any():
-        _table(page, fitted, _FIT, "On the clean test images.")
+    axes = page.panels(
+        "The rank is by AUC in each distortion, where 1 is best and the severities count 3, 2 and "
+        "1 from the mildest. Times are of the CPU. Training includes the shared modes that a "
+        "method uses, and the first seed includes compiling.",
+        mean.shape[1],
+        height=1 + 0.25 * len(mean),
+        sharey=True,
+    )
+    for ax, name in zip(axes, mean, strict=True):
+        ax.errorbar(mean[name], mean.index.map(LABELS), xerr=half[name].fillna(0), fmt="o")
+        ax.set(xlabel=name.replace("_", " "), ylim=(len(mean) - 0.4, -0.6))
+        ax.grid(color="0.92")
 
 
-def _add_details(
-    page: Page, results: Results, rows: pd.DataFrame, backbone: str, name: str
-) -> None:
-    page.heading(f"{name}: each distortion")
-    if _can_pair(summary(rows)):
-        page.figure(
-            figures.differences(results, backbone),
-            "Paired by seed, so that the luck of the modes that the methods share cancels.",
-        )
-    page.figure(
-        figures.severity(results, backbone),
-        "Means over the seeds. Novelty is black, and controls are grey.",
-    )
-    means = aucs(rows).groupby(["method", "kind", "level"])["value"].mean()
-    page.table(
-        ["Method", "plain", *KINDS],
-        (
-            [
-                _label(method),
-                *(
-                    ", ".join(f"{value:.3f}" for value in means[method, kind])
-                    for kind in (CONDITIONS[0].kind, *KINDS)
-                ),
-            ]
-            for method in rows["method"].unique()
-        ),
-        "Mean AUCs, from the mildest severity to the strongest. Plain should be near 0.5.",
-    )
-    further = {kind: (kind, 3) for kind in FURTHER_KINDS}
-    _table(page, summary(rows), further, "AUCs under the further changes, which set nothing.")
-    if entropies := figures.entropies(results, backbone):
-        page.figure(
-            figures.histograms(entropies),
-            "Histograms of the test digits' entropies, over all seeds. Each panel has its own "
-            f"height. Entropies under {figures.LEAST_ENTROPY:g} are drawn there.",
-        )
-    page.heading(f"{name}: ranks, far OOD and times")
-    weights = ", ".join(f"{weight:.3f}" for weight in LEVEL_WEIGHTS.values())
-    page.figure(
-        figures.ranks(results, backbone),
-        "All methods and controls are ranked by AUC in each distortion, in the seeds that ran "
-        "them all. The kinds count "
-        f"alike, and the severities have the weights {weights}, the mildest first. A rank "
-        "ignores how small a gap is.",
-    )
-    page.figure(figures.far_ood(results, backbone), "Clothes against clean digits.")
-    page.figure(
-        figures.times(results, backbone),
-        "CPU time, as a mean over the seeds. Training includes the shared modes that a method "
-        "uses. The first seed includes compilation.",
-    )
+def _add_severities(page: Page, rows: pd.DataFrame) -> None:
+    """The paper's Figure 4."""
+    means = rows.pivot_table("value", ["kind", "level"], "method", sort=False)
+    axes = page.panels("The AUCs, as means over the seeds.", len(AMOUNTS), height=5.5)
+    for ax, (kind, amounts) in zip(axes, AMOUNTS.items(), strict=True):
+        for method, values in means.loc[kind].items():
+            ax.plot(list(map(str, amounts)), values, label=LABELS[method], ms=3, **_LINES[method])
+        ax.set(title=kind, xlabel="severity")
+    legend_below(axes[0], 5)
+    each = means.loc[["plain", *CHANGES]].droplevel("level").T.rename_axis(columns=None)
+    page.table(each.rename(LABELS), "The further changes' AUCs. Plain should be near 0.5.")
 
 
-def _add_method(page: Page, results: Results) -> None:
-    page.heading("Budgets")
-    budgets = results.settings["budgets"]
-    names = dict.fromkeys(name for budget in budgets.values() for name in budget)
-    page.table(
-        ["Setting", *(_BACKBONES.get(backbone, backbone) for backbone in budgets)],
-        (
-            [name.replace("_", " "), *(budget.get(name, _MISSING) for budget in budgets.values())]
-            for name in names
-        ),
-        f"The {results.settings['preset']} preset. Results under different budgets cannot be "
-        "compared.",
+def _add_histograms(page: Page, cells: Sequence[xr.Dataset]) -> None:
+    """The paper's Figures 5 and 6."""
+    logs: dict[str, list[xr.DataArray]] = {}
+    for cell in (cell for cell in cells if "entropy" in cell["score"].values):
+        entropy = cell["values"].sel(score="entropy").clip(min=_LEAST_ENTROPY)
+        logs.setdefault(cell.method, []).append(xr.ufuncs.log10(entropy))
+    axes = page.panels(
+        "Histograms of the test digits' entropies, over all seeds. Each panel has its own height. "
+        f"Entropies under {_LEAST_ENTROPY:g} are drawn there.",
+        len(AMOUNTS),
+        len(logs),
+        height=1.1 + 0.85 * len(logs),
+        squeeze=False,
+        sharex=True,
     )
-    if tuned := results.settings.get("tuned"):
-        page.table(
-            ["Method", "Settings"],
-            (
-                [LABELS[method], ", ".join(f"{name} = {value}" for name, value in chosen.items())]
-                for method, chosen in tuned.items()
-            ),
-            "Chosen on validation digits, by pp-bounded benchmark --search.",
-        )
+    edges = np.linspace(np.log10(_LEAST_ENTROPY), 0.5, 43)
+    for row, (method, seeds) in zip(axes, logs.items(), strict=True):
+        values, kinds = xr.concat(seeds, "input").values, seeds[0]["kind"].values
+        counts = np.array([np.histogram(one, edges)[0] for one in values])
+        for ax, kind in zip(row, AMOUNTS, strict=True):
+            ax.stairs(counts[0], edges, fill=True, color="0.8", label=CLEAN)
+            for level, colour in enumerate(("#f0a830", "#d6452c", "#5a1a78")):
+                own = counts[kinds == kind][level]
+                ax.stairs(own, edges, color=colour, label=f"severity {level + 1}")
+            ax.set_yticks([])
+        row[0].set_ylabel(LABELS[method], rotation=0, ha="right", va="center")
+    for top, bottom, kind in zip(axes[0], axes[-1], AMOUNTS, strict=True):
+        top.set_title(kind)
+        bottom.set_xlabel("log₁₀ entropy (nats)")
+    legend_below(axes[0, 0], 4)

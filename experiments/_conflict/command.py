@@ -1,68 +1,64 @@
 """Repeat and extend the poster on prior-data conflict in Bayesian neural networks."""
 
 import argparse
-import sys
-from concurrent.futures import Executor
 from dataclasses import asdict
-from functools import partial
-from importlib.metadata import version
-from pathlib import Path
+from itertools import product
 
-from pp_bounded.experiments._cluster import add_scheduler_argument, executor_at
-from pp_bounded.experiments._options import add_seed, add_study
+import numpy as np
+import pandas as pd
 
-from .plan import PRESETS, Preset, runs
+from pp_bounded.experiments._page import Page
+from pp_bounded.experiments._study import study_of
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_study(parser, "conflict", {name: preset.minutes for name, preset in PRESETS.items()})
-    add_seed(parser, "the data and every fit")
-    add_scheduler_argument(parser)
+from . import report
+from .fits import METHODS, PRESETS, PRIORS, Run, fit, teacher_data
 
 
 def run(args: argparse.Namespace) -> None:
-    with executor_at(args.scheduler) as executor:
-        print(f"Report: {run_study(args.out, PRESETS[args.preset], args.seed, executor)}")
+    preset = PRESETS[args.preset]
+    cases = preset.cases
+    pairs = [
+        (name, method, repeat)
+        for name, case in cases.items()
+        for method, repeat in product(case.methods, range(preset.repeats))
+    ]
+    with study_of(args, (preset, args.seed), preset=asdict(preset), seed=args.seed) as study:
+        data = study.results(teacher_data, cases, "teachers")
+        runs = [Run(*pair, prior) for pair in pairs for prior in PRIORS]
+        fits = study.results(fit, {one.name: (one, data[one.case]) for one in runs}, "fits")
 
+    def pair(case: str, method: str, repeat: int = 0) -> report.Pair:
+        return {prior: fits[Run(case, method, repeat, prior).name] for prior in PRIORS}
 
-def run_study(out: Path, preset: Preset, seed: int, executor: Executor | None = None) -> Path:
-    """Make the fits that ``out`` lacks, and return the path of the report."""
-    import xarray as xr
-    from tqdm.auto import tqdm
-
-    from pp_bounded._run.jobs import run_jobs
-    from pp_bounded.experiments._folder import StudyFolder
-
-    sizes = {name: value for name, value in asdict(preset).items() if name != "minutes"}
-    settings = {"preset": sizes, "seed": seed, "version": version("pp-bounded")}
-    folder = StudyFolder(out, "conflict", settings)
-    planned = list(runs(preset))
-    saved = sum(folder.has(one.name) for one in planned)
-    print(
-        f"The {preset.name} preset makes {len(planned)} fits, in about {preset.minutes} minutes on "
-        f"one core. {saved} of them are in {folder.path} already.",
-        file=sys.stderr,
+    scores = pd.DataFrame(
+        {"case": name, "method": method, "title": f"{cases[name].title}: {METHODS[method]}"}
+        | report.scores_of(pair(name, method, repeat), np.asarray(data[name]["grid/teacher"]))
+        for name, method, repeat in pairs
     )
+    study.write_table("scores", scores)
 
-    # Late, so that --help and a refused folder need not wait for JAX.
-    from . import fits
-    from .report import report
-    from .scores import Study
-
-    with tqdm(total=len(planned), initial=saved, desc="fitting", unit="fit", smoothing=0) as bar:
-        data = {
-            name: folder.result(
-                f"teacher-{'-'.join(map(str, case.hidden))}",
-                partial(fits.teacher_data, preset, case, seed),
-            )
-            for name, case in preset.cases.items()
-        }
-        missing = {one.name: one for one in planned if not folder.has(one.name)}
-        for name, fit in run_jobs(fits.fit, (preset, seed, data), missing, executor=executor):
-            folder.result(name, fit.copy)
-            bar.update()
-    made = {one.name: folder.result(one.name, xr.DataTree) for one in planned}
-    print("Scoring the fits and drawing the report.", file=sys.stderr)
-    study = Study(preset, seed, data, made)
-    folder.write_text("scores.csv", study.scores.to_csv(index=False))
-    return folder.write_text("report.html", report(study).html())
+    page = Page("Prior-data conflict in a Bayesian neural network")
+    page.paragraph(
+        "Marquardt, Rodemann and Augustin's poster fits a net by variational inference (VI) under "
+        "two priors: one centred on zero, and one on the weights of the teacher that made the "
+        "data. It finds that the first fits worse while its posterior variances look the same, "
+        "and proposes the union of both priors' highest density regions. This report repeats "
+        "that, and asks the same of true posteriors."
+    )
+    page.code(f"pp-bounded conflict --preset {args.preset} --seed {args.seed}")
+    report.add_findings(page, scores)
+    report.add_data(page, data["poster"])
+    for name, case in cases.items():
+        page.heading(case.title)
+        page.paragraph(
+            f"A 3-{'-'.join(map(str, case.hidden))}-1 net, {case.num_rows:,} rows around "
+            f"{case.offset:g}, and priors of sd {case.prior_sd:g}. VI takes "
+            f"{case.vi_steps:,} steps."
+        )
+        report.add_checks(page, pair(name, "auto"))
+        for method in case.methods:
+            report.add_fits(page, METHODS[method], pair(name, method), data[name])
+    if notices := [f"{n}: {text}" for n, one in fits.items() if (text := one.attrs["warnings"])]:
+        page.heading("Warnings")
+        page.bullets(notices)
+    study.write_report(page.html())

@@ -1,8 +1,9 @@
-"""The conflict study's data and fits, each reduced to what the report needs."""
+"""The conflict study's presets, data and fits, each reduced to what the report needs."""
 
 import math
 import warnings
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,14 +11,76 @@ import xarray as xr
 
 from pp_bounded import evaluation as ev
 from pp_bounded._io.inference_data import groups_of
+from pp_bounded._io.labels import Labels
 from pp_bounded.models import MLP, GaussianPrior, NetModel, as_model, fit_priors, predict, train
 
-from .plan import NOISE, Case, Preset, Run
+PRIORS = ("zero", "teacher")
+"""The two priors of every case, named after their means."""
 
-_FIRST_NOISE = 0.5
-_TEACHER_BATCH = 100
-_LEARNING_RATE = 0.01
-_INITIAL_SD = 0.001
+METHODS = {"auto": "default", "nuts": "NUTS", "vi": "VI"}
+NOISE, _FIRST_NOISE = 0.1, 0.5
+_TEACHER_BATCH, _LEARNING_RATE, _INITIAL_SD = 100, 0.01, 0.001
+
+
+@dataclass(frozen=True)
+class Case:
+    """A teacher with these ``hidden`` layers, so many rows of its data, and both priors' sd.
+
+    The data lie around ``offset``, which is about one sd of the output under the prior N(0, I).
+    """
+
+    title: str
+    hidden: tuple[int, ...]
+    num_rows: int
+    prior_sd: float
+    methods: tuple[str, ...]
+    vi_steps: int
+    offset: float = 100.0
+
+
+@dataclass(frozen=True)
+class Preset:
+    """The study's sizes. The defaults are the full study's."""
+
+    hidden: tuple[int, ...] = (100, 100)
+    num_rows: int = 30_000
+    batch_size: int = 1000
+    small_hidden: tuple[int, ...] = (16,)
+    few_rows: int = 50
+    teacher_steps: int = 15_000
+    vi_steps: int = 3000
+    small_vi_steps: int = 30_000
+    nuts_samples: int = 1000
+    repeats: int = 3
+    num_draws: int = 1000
+    num_prior_draws: int = 500
+    grid_size: int = 200
+
+    @property
+    def cases(self) -> dict[str, Case]:
+        """No sampler can be shown to mix over the poster's net, so a small one is fitted too."""
+        poster = Case("Poster", self.hidden, self.num_rows, 1.0, ("auto", "vi"), self.vi_steps)
+        methods = tuple(METHODS)
+        steps = self.small_vi_steps
+        small = Case("Small", self.small_hidden, self.few_rows, 1.0, methods, steps, offset=5.0)
+        narrow = replace(small, title="Small, narrow priors", prior_sd=0.1)
+        return {"poster": poster, "small": small, "narrow": narrow}
+
+
+PRESETS = {"quick": Preset(nuts_samples=250, repeats=1), "full": Preset()}
+
+
+class Run(NamedTuple):
+    """One fit."""
+
+    case: str
+    method: str
+    repeat: int
+    prior: str
+
+    @property
+    def name(self) -> str:
+        return "-".join(map(str, self))
 
 
 def features(x: np.ndarray) -> np.ndarray:
@@ -31,8 +94,9 @@ def _net(hidden: tuple[int, ...], seed: int, **options: Any) -> NetModel:
     return as_model(net, likelihood="gaussian", **options)
 
 
-def teacher_data(preset: Preset, case: Case, seed: int) -> xr.DataTree:
+def teacher_data(shared: tuple[Preset, int], case: Case) -> xr.DataTree:
     """The poster's three stages: noisy data, a teacher fitted to them, and its own data."""
+    preset, seed = shared
     rng = np.random.default_rng(seed)
     x = rng.uniform(-10, 10, preset.num_rows)
     first = np.cos(x) / (np.abs(x) + 1) + case.offset + _FIRST_NOISE * rng.normal(size=len(x))
@@ -54,22 +118,17 @@ def teacher_data(preset: Preset, case: Case, seed: int) -> xr.DataTree:
     outputs = predict(model, teacher, inputs, batch_size=1024, progress_bar=False)
     at_rows, at_grid = np.split(outputs["predictions"]["mu"].values[0, 0], [len(x)])
     y = at_rows + NOISE * rng.normal(size=len(x))
-    weights = {
-        name: ([f"{name}_dim_{axis}" for axis in range(value.ndim)], np.asarray(value))
-        for name, value in teacher.weights.items()
-    }
     groups = {
         "rows": xr.Dataset({"x": ("row", x), "first": ("row", first), "y": ("row", y)}),
         "grid": xr.Dataset({"x": ("input", grid), "teacher": ("input", at_grid)}),
-        "teacher": xr.Dataset(weights),
+        "teacher": Labels().dataset(teacher.weights, ()),
     }
     return xr.DataTree.from_dict(groups)
 
 
-def fit(shared: tuple[Preset, int, dict[str, xr.DataTree]], run: Run) -> xr.DataTree:
-    """``shared`` is the preset, the seed and each case's data."""
-    preset, seed, every = shared
-    case, data = preset.cases[run.case], every[run.case]
+def fit(shared: tuple[Preset, int], job: tuple[Run, xr.DataTree]) -> xr.DataTree:
+    (preset, seed), (run, data) = shared, job
+    case = preset.cases[run.case]
     teacher = {str(name): array.values for name, array in data["teacher"].to_dataset().items()}
     prior = GaussianPrior(case.prior_sd, center=teacher if run.prior == "teacher" else 0.0)
     # With few rows, each repeat has its own.

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
-from .options import Reading
 from .text import listed, matches
 
 MOST_BYTES = 50_000_000
@@ -31,6 +30,21 @@ _ENCODINGS = (*_UNICODE, "cp1252", "cp932", "gb18030")
 Records = Iterable[list[str]]
 Judge = Callable[[Records], tuple[int, bool]]
 """How many of the wanted names the header of these rows has, and whether it has several cells."""
+
+
+class Reading(NamedTuple):
+    """What the user said about a file. What is None is told from the file itself."""
+
+    encoding: str | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    last_year: int | None = None
+    sheet: str | None = None
+
+    @classmethod
+    def of(cls, args: Any) -> "Reading":
+        return cls(*(getattr(args, name) for name in cls._fields))
 
 
 class Sheet(NamedTuple):
@@ -257,3 +271,8 @@ def _as_typed(value: Any, reading: Reading) -> str:
     text = str(value).removesuffix(".0")
     text += "0" * bool(COULD_BE_THOUSANDS.fullmatch(text))
     return text.replace(".", ",") if reading.decimal == "comma" else text
+
+
+def stem(table: Path) -> str:
+    """The name of houses.csv, and of houses.csv.gz, is houses."""
+    return Path(table.stem).stem if table.suffix.lower() == ".gz" else table.stem

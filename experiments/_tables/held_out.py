@@ -1,17 +1,20 @@
 """Scoring a fitted estimator on the held-out rows, and saying what the scores show."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
-from scipy.stats import binomtest, norm
+from scipy.stats import binom, binomtest, norm
 
 from pp_bounded import evaluation as ev
 from pp_bounded.models._estimators.base import unmixed_chains
 
+from .run import HeldOut
+
 PROB = 0.9
-FIFTHS = ("lowest", "second", "middle", "fourth", "highest")
+_FIFTHS = ("lowest", "second", "middle", "fourth", "highest")
 _ROWS_FOR_CONVERGENCE = 100
 _SURPRISE = 0.01
 # Coverage this near to the claim is good, however many rows show the difference.
@@ -64,34 +67,48 @@ def how_held_out(about: Mapping[str, Any]) -> str:
     return " and ".join(f"{ways[n]} {about[n]!r}" for n in ways if about[n]) or "at random"
 
 
-def parts_by_prediction(held_out: xr.Dataset, count: int) -> list[xr.Dataset]:
-    """A regression's rows in equal parts, from the lowest predictions to the highest."""
-    order = np.argsort(held_out["mean"].values, kind="stable")
-    return [held_out.isel(input=rows) for rows in np.array_split(order, count)]
-
-
-def coverage_faults(held_out: xr.Dataset) -> Iterator[str]:
-    """Where the regions' coverage is off by more than chance: overall, or in a part of the rows.
+def coverage_by_part(held_out: xr.Dataset) -> pd.DataFrame:
+    """For all the rows and, in a regression, for each fifth and both end tenths of the predictions.
 
     Regions of one width can be right on average and yet far too narrow for the largest targets.
+    A part has a ``fault`` if its coverage is off by more than chance.
     """
     claimed = min(float(held_out["mass"].mean()), 1) if "mass" in held_out else PROB
-    parts = {"all the rows": held_out}
+    parts = {"all the rows": np.arange(held_out.sizes["input"])}
     if "mean" in held_out and held_out.sizes["input"] >= 10:
-        tenths = parts_by_prediction(held_out, 10)
-        names = [*(f"the {name} fifth" for name in FIFTHS), "the lowest tenth", "the highest tenth"]
-        each = [*parts_by_prediction(held_out, 5), tenths[0], tenths[-1]]
-        parts |= {
-            f"{name} of the predictions": part for name, part in zip(names, each, strict=True)
+        order = np.argsort(held_out["mean"].values, kind="stable")
+        tenths = np.array_split(order, 10)
+        names = [*(f"{name} fifth" for name in _FIFTHS), "lowest tenth", "highest tenth"]
+        each = zip(names, [*np.array_split(order, 5), tenths[0], tenths[-1]], strict=True)
+        parts |= {f"the {name} of the predictions": rows for name, rows in each}
+    table: dict[str, Any] = {}
+    for name, rows in parts.items():
+        covered, count = int(held_out["covered"][rows].sum()), len(rows)
+        chance = binomtest(covered, count, claimed).pvalue * (2 if table else 1)
+        is_off = chance < _SURPRISE and abs(covered / count - claimed) > _TOLERANCE
+        fault = (
+            f"In {name}, regions that claim {claimed:.0%} hold {covered:,} of {count:,} "
+            f"targets, so they are too {'narrow' if covered < claimed * count else 'wide'}."
+        )
+        low, high = np.divide(binom.interval(0.95, count, claimed), count)
+        table[name] = {
+            "Rows": count,
+            "Covered": f"{covered / count:.0%}",
+            "By chance": f"{low:.0%} to {high:.0%}",
+            "Mean width": f"{float(held_out['width'][rows].mean()):.4g}",
+            "fault": fault * bool(is_off),
         }
-    for name, part in parts.items():
-        covered, count = int(part["covered"].sum()), part.sizes["input"]
-        chance = binomtest(covered, count, claimed).pvalue * (1 if part is held_out else 2)
-        if chance < _SURPRISE and abs(covered / count - claimed) > _TOLERANCE:
-            yield (
-                f"In {name}, regions that claim {claimed:.0%} hold {covered:,} of {count:,} "
-                f"targets, so they are too {'narrow' if covered < claimed * count else 'wide'}."
-            )
+    return pd.DataFrame.from_dict(table, orient="index").rename_axis("Part")
+
+
+def summary(saved: HeldOut, estimator: Any) -> str:
+    """What ``fit`` prints."""
+    held_out, about = saved.scores, saved.about
+    lines = [f"On {held_out.sizes['input']:,} rows, held out {how_held_out(about)}:"]
+    for name, value, comparison in scores_table(held_out, about["false_alarm"]):
+        lines.append(f"  {name:<28}{value.replace('±', '+-'):<18}({comparison})")
+    faults = [*coverage_by_part(held_out)["fault"], mixing_fault(estimator)]
+    return "\n".join(filter(None, lines + faults))
 
 
 def mixing_fault(estimator: Any) -> str:

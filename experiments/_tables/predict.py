@@ -5,42 +5,25 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .options import Reading, add_reading, check_output, share, stem
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from pp_bounded._io.atomic import writing
+
+from .cells import Cells
+from .columns import encode
+from .files import Reading, stem
+from .rows import data_rows
+from .run import TableModel, check_output
+from .table import read_table, write_table
 
 _ROWS_PER_BLOCK = 500
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, help="the folder that `pp-bounded fit` wrote")
-    parser.add_argument("table", type=Path, help="new rows, with the columns that the run uses")
-    parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="(default: ./TABLE-predictions.csv)"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
-    parser.add_argument(
-        "--prob",
-        type=share,
-        default=0.9,
-        help="the probability inside each region or label set (default: %(default)s)",
-    )
-    add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     out = args.out or Path(f"{stem(args.table)}-predictions.csv")
     check_output(out, args.overwrite, args.table, *args.run.glob("*.nc"))
-    import numpy as np
-    import pandas as pd
-    from tqdm.auto import tqdm
-
-    from pp_bounded._io.atomic import writing
-
-    from .cells import Cells
-    from .columns import encode
-    from .rows import data_rows
-    from .run import TableModel
-    from .table import read_table, write_table
-
     saved = TableModel.read(args.run)
     table = read_table(args.table, [column.name for column in saved.columns], Reading.of(args))
     cells = data_rows(Cells(table))
@@ -95,8 +78,6 @@ def _labels(estimator: Any, x: Any, prob: float) -> dict[str, Any]:
 
 
 def _numbers(estimator: Any, x: Any, prob: float, decimal: str) -> dict[str, Any]:
-    import numpy as np
-
     variance, limits = estimator.uncertainty(x), estimator.hdr(x, prob).intervals.values
     gaps = [
         " | ".join(

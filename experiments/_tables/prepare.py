@@ -19,7 +19,7 @@ from .columns import (
     read_target,
     read_values,
 )
-from .options import Reading
+from .files import Reading
 from .rows import data_rows
 from .table import read_table
 

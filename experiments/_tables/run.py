@@ -4,6 +4,7 @@
 report needs of the held-out rows is in a third.
 """
 
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -62,6 +63,18 @@ class HeldOut:
                 )
             groups, header = _read(folder / HELD_OUT)
         return cls(groups["held_out"], header["about"])
+
+
+def check_output(path: Path, overwrite: bool, *inputs: Path) -> None:
+    """Refuse, before any work, a file that cannot be written or that should not be."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise OSError(
+            f"Cannot write {path}. Give as --out a file in a folder that you can write to."
+        )
+    if path.exists() and any(path.samefile(other) for other in inputs if other.exists()):
+        raise FileExistsError(f"{path} is one of this command's inputs. Give another --out.")
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists. Give another --out, or --overwrite.")
 
 
 def _write(path: Path, groups: dict[str, xr.Dataset], header: dict[str, Any]) -> None:

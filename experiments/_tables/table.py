@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .files import MOST_COLUMNS, MOST_ROWS, ROWS_SEARCHED, Records, over_limit, read_sheet
-from .options import Reading
+from .files import MOST_COLUMNS, MOST_ROWS, ROWS_SEARCHED, Reading, Records, over_limit, read_sheet
 from .text import folded, listed, matches, tidy
 
 _NUMBER = re.compile(r"-?\d[\d.,]*")

@@ -1,5 +1,6 @@
 """Denoising one picture with a Deep Decoder (Heckel and Hand, 2019): the paper's Figure 1."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,16 +10,27 @@ import xarray as xr
 from numpyro.infer import MCMC
 
 from pp_bounded import BoundedMALA
+from pp_bounded._io.labels import Labels
 from pp_bounded.experiments._benchmark.strokes import scikit_image
 from pp_bounded.models import Mode, as_model, predict, train
-from pp_bounded.models._serving.draws import stacked
 
-from .plan import PICTURE_BETA, PICTURE_NOISE, STEPS_PER_TRAJECTORY, Preset
+from .sweep import STEPS_PER_TRAJECTORY, arrays_of
 
+PICTURE_NOISE, PICTURE_BETA = 0.1, 0.5
 _DOUBLINGS = 4
 _LEARNING_RATE = 0.02
 _DRAWS = 50
 _PICTURE = ("row", "column", "colour")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """``steps`` are Adam's. A chain warms up for ``length`` trajectories, and samples as many."""
+
+    side: int
+    channels: int
+    steps: int
+    length: int
 
 
 def decoder_weights(channels: int) -> dict[str, Any]:
@@ -60,51 +72,45 @@ def psnr(pictures: Any, clean: Any) -> np.ndarray:
     return -10 * np.log10(np.mean((np.asarray(pictures) - np.asarray(clean)) ** 2, (-3, -2, -1)))
 
 
-def sample_picture(side: int) -> np.ndarray:
-    """The face in NASA's portrait of Eileen Collins, which is installed with scikit-image."""
-    skimage = scikit_image()
-    return skimage.transform.resize(skimage.data.astronaut()[:256, 96:352], (side, side))
-
-
 class Denoiser:
     """The noisy picture, its MAP, and chains that start there."""
 
-    def __init__(self, preset: Preset, key: jax.Array) -> None:
+    def __init__(self, sizes: Picture, key: jax.Array) -> None:
         code_key, noise_key, self._train_key, self._chain_key = jax.random.split(key, 4)
-        self._preset, side = preset, preset.picture_side >> _DOUBLINGS
-        self._clean = sample_picture(preset.picture_side)
+        self._sizes, side = sizes, sizes.side >> _DOUBLINGS
+        # The face in NASA's portrait of Eileen Collins, which is installed with scikit-image.
+        face = scikit_image().data.astronaut()[:256, 96:352]
+        self._clean = scikit_image().transform.resize(face, (sizes.side, sizes.side))
         # Not clipped, so that the likelihood is the true one.
         noisy = self._clean + PICTURE_NOISE * jax.random.normal(noise_key, self._clean.shape)
-        self._code = jax.random.normal(code_key, (1, preset.channels, side, side))
+        self._code = jax.random.normal(code_key, (1, sizes.channels, side, side))
         self._target = jnp.reshape(noisy, (1, -1))
-        weights = decoder_weights(preset.channels)
+        weights = decoder_weights(sizes.channels)
         self._model = as_model(decode, weights, likelihood="gaussian", sigma=PICTURE_NOISE)
 
     def fit(self) -> xr.DataTree:
         """The ``pictures`` clean, noisy and map, and the MAP's ``weights``."""
         options: dict[str, Any] = {"key": self._train_key, "learning_rate": _LEARNING_RATE}
-        mode = train(
-            self._model, self._code, self._target, epochs=self._preset.picture_steps, **options
-        )
+        mode = train(self._model, self._code, self._target, epochs=self._sizes.steps, **options)
         pictures: dict[str, Any] = {"clean": self._clean, "noisy": self._target}
         pictures["map"] = self._render(mode.weights)
         shaped = {
             name: (_PICTURE, np.reshape(a, self._clean.shape)) for name, a in pictures.items()
         }
         return xr.DataTree.from_dict(
-            {"pictures": xr.Dataset(shaped), "weights": stacked([mode.weights])}
+            {"pictures": xr.Dataset(shaped), "weights": Labels().dataset(mode.weights, ())}
         )
 
-    def sample(self, fit: xr.DataTree, *, bounded: bool) -> xr.DataTree:
+    def sample(self, fit: xr.DataTree, bounded: bool) -> xr.DataTree:
         """An exact chain's ``last`` draw, the ``mean`` of its pictures, and their course."""
-        center = {str(name): value.values[0] for name, value in fit["weights"].data_vars.items()}
+        center = arrays_of(fit["weights"])
         wall: dict[str, Any] = (
             {"region": "ellipsoid", "beta": PICTURE_BETA} if bounded else {"radius": np.inf}
         )
         kernel = BoundedMALA(
             self._model, center=center, curvature="fisher", num_steps=STEPS_PER_TRAJECTORY, **wall
         )
-        length = self._preset.picture_samples
+        length = self._sizes.length
         thinning = max(length // _DRAWS, 1)
         mcmc = MCMC(kernel, num_warmup=length, num_samples=length, thinning=thinning)
         mcmc.run(self._chain_key, self._code, self._target)

@@ -1,154 +1,130 @@
 """The typicality study's page. Its text describes the method; every outcome is computed."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from scipy import special, stats
 
-from pp_bounded.experiments._folder import StudyFolder
-from pp_bounded.experiments._page import Page
+from pp_bounded.experiments._page import Page, legend_below
 
-from . import figures
-from .deep_decoder import psnr
-from .plan import LEAST_PROB, PICTURE_BETA, PICTURE_NOISE, PRIOR_SD, STEPS_PER_TRAJECTORY, Preset
+from .deep_decoder import PICTURE_BETA, PICTURE_NOISE, Picture, psnr
+from .sweep import LEAST_PROB, PRIOR_SD, STEPS_PER_TRAJECTORY, Chains
 
-Fits = Mapping[str, Any]
+_POINTS = 20_000
 
 
-def write_report(folder: StudyFolder, preset: Preset, seed: int, fits: Fits) -> Path:
-    """Write ``scores.csv``, ``psnr.csv`` and ``report.html``, and return the page's path."""
-    scores, pictures = _sweep_table(preset, fits), _picture_table(fits)
-    folder.write_text("scores.csv", scores.to_csv(index=False))
-    folder.write_text("psnr.csv", pictures.to_csv(index=False))
-    page = Page("Why put a wall around a mode?")
-    page.paragraph(
-        "In many dimensions, nearly all of a distribution's mass lies far from its mode. The "
-        "lbMALA paper argues that draws from a net's posterior are therefore worse nets than the "
-        "MAP, and keeps them close with a wall. This report puts that to the test."
-    )
-    page.code(f"pp-bounded typicality --preset {preset.name} --seed {seed}")
+def share_in_sphere(dimension: Any) -> np.ndarray:
+    """The share of a cube's volume that lies in the sphere that touches its faces."""
+    return (np.pi / 4) ** (dimension / 2) / special.gamma(dimension / 2 + 1)
+
+
+def add_geometry(page: Page, seed: int) -> None:
     page.heading("The geometry")
-    page.figure(
-        figures.geometry(seed),
+    flat, shares, annulus = page.panels(
         "The paper's Figure 2. Left: uniform points, grey in the sphere and orange outside it. "
         "Right: a standard Gaussian's draws, over their exact density, lie about √d from its mode.",
+        columns=3,
     )
-    _add_sweep(page, preset, fits, scores)
-    _add_picture(page, preset, fits, pictures)
-    return folder.write_text("report.html", page.html())
+    rng = np.random.default_rng(seed)
+    points = rng.uniform(-1, 1, (_POINTS, 12))
+    inside, ticks = np.cumsum(points**2, axis=1) <= 1, [-1, 0, 1]
+    cube = flat.figure.add_subplot(flat.get_subplotspec(), projection="3d")
+    flat.remove()
+    cube.scatter(*points[:1200, :3].T, c=np.where(inside[:1200, 2], "0.45", "C1"), s=5, lw=0)
+    cube.set(xticks=ticks, yticks=ticks, zticks=ticks, title="A cube and its sphere")
+    cube.set_box_aspect((1, 1, 1), zoom=0.9)
+
+    dimensions = np.arange(1, 13)
+    shares.plot(dimensions, share_in_sphere(dimensions), color="0.45", label="exact")
+    shares.plot(dimensions, inside.mean(axis=0), "o", color="C1", ms=4, label=f"{_POINTS:,} points")
+    shares.set(xlabel="dimension d", ylabel="share in the sphere", title="The corners take over")
+    shares.legend()
+
+    radii = np.linspace(0, 23, 500)
+    for number, d in enumerate((1, 10, 100, 400)):
+        lengths = np.linalg.norm(rng.normal(size=(4000, d)), axis=1)
+        annulus.hist(lengths, 20, density=True, color=f"C{number}", alpha=0.3)
+        annulus.plot(radii, stats.chi.pdf(radii, d), color=f"C{number}", label=f"d = {d}")
+    annulus.set(xlabel="distance from the mode", ylim=(0, 1), title="The Gaussian annulus")
+    annulus.legend(ncols=2)
 
 
-def _sweep_table(preset: Preset, fits: Fits) -> pd.DataFrame:
-    groups = [("map", 0.0, fits["mode"]["scores"])] + [
-        (method, beta, fits[f"beta-{beta:g}"][method])
-        for beta in preset.betas
-        for method in figures.METHODS
-    ]
-    return pd.DataFrame(
-        {"method": method, "beta": beta, "distance": 0.0}
-        | {name: float(values.values.mean()) for name, values in group.data_vars.items()}
-        for method, beta, group in groups
+def add_sweep(page: Page, sizes: Chains, results: Iterable[Any]) -> pd.DataFrame:
+    """Returns the scores, with a row for each group of each result."""
+    table = pd.DataFrame(
+        {"method": method} | {name: float(array.mean()) for name, array in group.items()}
+        for result in results
+        for method, group in result.items()
     )
-
-
-def _chains(fits: Fits) -> dict[str, Any]:
-    return {name: fits[f"picture-{name}"] for name in ("unbounded", "bounded")}
-
-
-def _picture_table(fits: Fits) -> pd.DataFrame:
-    pictures = fits["picture-map"]["pictures"]
-    clean = pictures["clean"]
-    rows = [{"picture": name, "psnr": psnr(pictures[name], clean)} for name in ("noisy", "map")]
-    return pd.DataFrame(
-        rows
-        + [
-            {
-                "picture": name,
-                "psnr": chain["psnr"].values.mean(),
-                "psnr_sd": chain["psnr"].values.std(),
-                "psnr_of_mean": psnr(chain["mean"], clean),
-                **{figure: float(chain[figure]) for figure in ("distance", "acceptance")},
-            }
-            for name, chain in _chains(fits).items()
-        ]
-    )
-
-
-def _num_weights(fit: Any) -> int:
-    return sum(array.size for array in fit["weights"].data_vars.values())
-
-
-def _add_sweep(page: Page, preset: Preset, fits: Fits, scores: pd.DataFrame) -> None:
     page.heading("A classifier at each distance from its mode")
     page.paragraph(
-        f"The paper's CNN ({_num_weights(fits['mode']):,} weights, prior sd {PRIOR_SD}) learns "
-        f"MNIST for {preset.epochs} epochs, and is scored on {preset.num_test:,} test digits. The "
-        "Laplace scales σ come from the Fisher diagonal. A Laplace draw is the mode plus βσ times "
-        "standard noise, so β = 1 is that approximation's own typical set. BoundedMALA samples the "
-        "posterior inside the ellipsoid on which those draws lie."
+        f"The paper's CNN learns MNIST for {sizes.epochs} epochs under a prior of sd {PRIOR_SD}, "
+        f"and is scored on {sizes.num_test:,} test digits. A Laplace draw is the mode plus βσ "
+        "times standard noise, with σ from the Fisher diagonal. A bounded chain samples the "
+        "posterior inside the ellipsoid on which those draws lie. It starts at one of them, at "
+        f"β = 1 at most, takes {2 * sizes.length * STEPS_PER_TRAJECTORY:,} mini-batch steps with "
+        f"no Metropolis test, and keeps {sizes.num_draws} correlated draws from the second half."
     )
-    page.paragraph(
-        "Each chain starts at a Laplace draw (at β = 1 if its wall is wider), so it cannot score "
-        f"well by staying at the mode. It takes {2 * preset.num_samples * STEPS_PER_TRAJECTORY:,} "
-        f"mini-batch steps with no Metropolis test, and keeps {preset.num_draws} draws from the "
-        "second half. They are correlated, so averaging helps them less than it helps as many "
-        "independent Laplace draws."
-    )
-    page.figure(
-        figures.sweep(scores),
+    axes = page.panels(
         "Averaged is the score of the draws' mean prediction. One draw is the mean of their own "
         f"scores. Probabilities are floored at {LEAST_PROB:g}.",
+        columns=3,
     )
-    columns = ["distance", "accuracy", "nll", "draw_accuracy", "draw_nll"]
+    for ax, name in zip(axes, ("accuracy", "nll", "distance"), strict=True):
+        for method, colour in {"laplace": "C1", "bounded": "C0"}.items():
+            rows = table[table["method"] == method]
+            for column, line, what in ((name, "o-", "averaged"), (f"draw_{name}", "x--", "a draw")):
+                if column in rows:
+                    ax.plot("beta", column, line, data=rows, c=colour, label=f"{method}, {what}")
+        ax.axhline(table[table["method"] == "map"][name].item(), color="0.4", lw=0.8, label="MAP")
+        ax.set(xlabel="β", xlim=(0, None), ylabel=name)
+    axes[1].set(ylabel="NLL (nats)", yscale="log")
+    legend_below(axes[0], 5)
     page.table(
-        ["Method", "β", "Distance", "Accuracy", "NLL", "One draw's accuracy", "One draw's NLL"],
-        (
-            [
-                figures.METHODS.get(row["method"], "MAP"),
-                f"{row['beta']:g}",
-                *(f"{row[column]:.3f}" for column in columns),
-            ]
-            for _, row in scores.iterrows()
-        ),
+        table.set_index(["method", "beta"]),
         "Distance is from the mode, as a share of the Gaussian annulus. Every β gets the same "
         "noise, so chains that start alike and never meet their walls are equal.",
     )
+    return table
 
 
-def _add_picture(page: Page, preset: Preset, fits: Fits, table: pd.DataFrame) -> None:
+def add_picture(page: Page, sizes: Picture, fit: Any, chains: Mapping[str, Any]) -> pd.DataFrame:
+    """Returns each picture's peak signal-to-noise ratio."""
     page.heading("Denoising with a Deep Decoder")
     page.paragraph(
-        f"A Deep Decoder ({_num_weights(fits['picture-map']):,} weights, prior sd 1) is fitted to "
-        f"one picture of {preset.picture_side} by {preset.picture_side} pixels, with noise of sd "
-        f"{PICTURE_NOISE}. The MAP is the end of {preset.picture_steps:,} Adam steps. From there, "
-        f"two exact chains take {2 * preset.picture_samples * STEPS_PER_TRAJECTORY:,} steps each, "
-        f"half of them as warm-up: one with no wall, one in the ellipsoid of β = {PICTURE_BETA}."
+        f"A Deep Decoder with a prior of sd 1 is fitted to one picture of {sizes.side} pixels a "
+        f"side, with noise of sd {PICTURE_NOISE}. The MAP is the end of {sizes.steps:,} steps of "
+        f"Adam. From there, two exact chains take {2 * sizes.length * STEPS_PER_TRAJECTORY:,} "
+        f"steps each, half as warm-up: one with no wall, one in the ellipsoid β = {PICTURE_BETA}."
     )
-    pictures, chains = fits["picture-map"]["pictures"], _chains(fits)
-    shown = {"Noisy": pictures["noisy"].values, "MAP": pictures["map"].values}
+    clean, noisy, best = (fit["pictures"][name].values for name in ("clean", "noisy", "map"))
+    shown = {"Original": clean, "Noisy": noisy, "MAP": best}
     shown |= {f"{name.capitalize()} draw": chain["last"].values for name, chain in chains.items()}
-    page.figure(
-        figures.denoising(shown, pictures["clean"].values),
-        "The paper's Figure 1, with each chain's last draw and the PSNR against the original: "
-        "NASA's portrait of Eileen Collins, from scikit-image.",
-    )
-    rows = table.set_index("picture")
-    best = rows["psnr"]["map"]
+    caption = "The paper's Figure 1. NASA's portrait of Eileen Collins comes with scikit-image."
+    for ax, title in zip(page.panels(caption, len(shown), height=2.5), shown, strict=True):
+        ax.imshow(shown[title].clip(0, 1), interpolation="nearest")
+        ratio = "" if title == "Original" else f"{psnr(shown[title], clean):.1f} dB"
+        ax.set(title=f"{title}\n{ratio}", xticks=[], yticks=[])
+
+    rows = {"noisy": {"psnr": psnr(noisy, clean)}, "map": {"psnr": psnr(best, clean)}}
+    ax = page.panels("A trend here means that a chain has not settled.", height=2.8)
+    ax.axhline(rows["map"]["psnr"], color="0.4", lw=0.8, label="MAP")
+    for name, chain in chains.items():
+        ax.plot(chain["trajectory"], chain["psnr"], label=name)
+        rows[name] = {
+            "psnr": chain["psnr"].values.mean(),
+            "psnr_sd": chain["psnr"].values.std(),
+            "psnr_of_mean": psnr(chain["mean"], clean),
+            **{figure: chain[figure].item() for figure in ("distance", "acceptance")},
+        }
+    ax.set(xlabel="trajectory", ylabel="PSNR (dB)")
+    legend_below(ax, 3)
+    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("picture")
     page.table(
-        ["Chain", "A draw, dB", "Minus the MAP", "The draws' mean, dB", "Distance", "Accepted"],
-        (
-            [
-                name,
-                f"{row['psnr']:.2f} ± {row['psnr_sd']:.2f}",
-                f"{row['psnr'] - best:+.2f}",
-                f"{row['psnr_of_mean']:.2f}",
-                f"{row['distance']:.2f}",
-                f"{row['acceptance']:.0%}",
-            ]
-            for name, row in rows.loc[list(chains)].iterrows()
-        ),
-        f"The mean and sd over the kept draws. The MAP has {best:.2f} dB. Distance is the last "
-        "draw's from the MAP, as a share of the Gaussian annulus.",
+        table,
+        "The peak signal-to-noise ratio in decibels: its mean and sd over the draws, and that of "
+        "their mean. Distance is the last draw's from the MAP, as a share of the Gaussian annulus.",
     )
-    page.figure(figures.courses(chains, best), "A trend here means that a chain has not settled.")
+    return table.reset_index()

@@ -3,7 +3,7 @@ from importlib.metadata import version
 import pytest
 
 from pp_bounded.experiments._cli import main
-from pp_bounded.experiments._demo.command import _folder
+from pp_bounded.experiments._demo import _folder
 
 
 def test_the_demo_never_overwrites_earlier_results(tmp_path, monkeypatch, capsys):

@@ -1,8 +1,7 @@
 import base64
 from html.parser import HTMLParser
 
-import pytest
-from matplotlib.figure import Figure
+import pandas as pd
 
 from pp_bounded.experiments._page import Page
 
@@ -26,17 +25,13 @@ def test_markup_in_any_text_stays_text_and_figures_are_embedded():
     page = Page(MARKUP)
     for add in (page.heading, page.paragraph, page.code):
         add(MARKUP)
-    page.bullets([MARKUP, (MARKUP, MARKUP)])
-    page.table([MARKUP], [[MARKUP]], MARKUP)
-    page.figure(Figure(figsize=(1, 1)), MARKUP)
+    page.bullets([MARKUP])
+    page.table(pd.DataFrame({MARKUP + "!": MARKUP}, pd.Index([MARKUP], name=MARKUP)), MARKUP)
+    page.panels(MARKUP, height=1)
     parsed = Parsed(page.html())
     assert "script" not in parsed.tags
-    assert parsed.texts.count(MARKUP) == 12
+    assert parsed.texts.count(MARKUP) == 11
+    assert MARKUP + "!" in parsed.texts
     assert parsed.tags["img"]["alt"] == MARKUP
     image = parsed.tags["img"]["src"].removeprefix("data:image/png;base64,")
     assert base64.b64decode(image).startswith(b"\x89PNG")
-
-
-def test_a_row_of_the_wrong_length_is_refused():
-    with pytest.raises(ValueError, match="one cell for each"):
-        Page("title").table(["a", "b"], [[1]], "caption")

@@ -10,11 +10,13 @@ import pytest
 import tiny_benchmark
 import xarray as xr
 
-from pp_bounded.experiments._benchmark import command, replicate, report, rivals, search
-from pp_bounded.experiments._benchmark.cells import scored
-from pp_bounded.experiments._benchmark.plan import BASELINES, PRESETS, modes_of, options_of
-from pp_bounded.experiments._benchmark.results import LABELS, RIVALS, read_results, summary
+from pp_bounded.experiments import _study
+from pp_bounded.experiments._benchmark import command, fits, plan
+from pp_bounded.experiments._benchmark.detectors import DETECTORS
+from pp_bounded.experiments._benchmark.plan import BASELINES, LABELS, PRESETS
+from pp_bounded.experiments._benchmark.scores import summary
 from pp_bounded.experiments._cli import main
+from pp_bounded.experiments._page import Page
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -27,9 +29,9 @@ def stamps(folder):
 def tiny():
     with pytest.MonkeyPatch.context() as patch:
         tiny_benchmark.install(patch)
-        patch.setattr(report, "write_report", lambda folder: folder / "report.html")
+        patch.setattr(command, "report", lambda *_: Page(""))
         yield
-    replicate.model_of.cache_clear()
+    plan.model_of.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +40,7 @@ def resumed(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("benchmark")
     words = ["benchmark", "--out", str(folder)]
     with subprocess.Popen([sys.executable, tiny_benchmark.__file__, *words]) as process:
-        while not (folder / "cell-cnn-map-0.nc").exists() and process.poll() is None:
+        while not (folder / "fit-cnn-0-map.nc").exists() and process.poll() is None:
             time.sleep(0.01)
         process.kill()
     left = stamps(folder)
@@ -48,46 +50,46 @@ def resumed(tiny, tmp_path_factory):
 
 def test_a_killed_run_keeps_its_results_and_the_next_makes_the_rest(resumed):
     folder, left = resumed
-    assert "cell-cnn-map-0.nc" in left
-    assert "cell-cnn-ink-0.nc" not in left
+    assert "fit-cnn-0-map.nc" in left
+    assert "fit-cnn-0-ink.nc" not in left
     assert left.items() <= stamps(folder).items()
-    made, methods = (
-        read_results(folder).cells,
-        set(LABELS) - set(() if rivals.are_installed() else RIVALS),
-    )
-    assert {method for _, method, seed in made if seed == 0} == methods
-    assert {method for _, method, seed in made if seed == 1} == methods - {
-        *BASELINES,
-        "laplace_equal",
-    }
+    made = pd.read_csv(folder / "scores.csv").groupby("seed")["method"].agg(set)
+    assert made.tolist() == [set(LABELS), set(LABELS) - set(BASELINES)]
 
 
 def test_what_the_killed_run_made_is_what_another_makes_through_an_executor(resumed, monkeypatch):
-    file = resumed[0] / "cell-cnn-map-0.nc"
-    before = xr.load_dataset(file, engine="h5netcdf")
+    file = resumed[0] / "fit-cnn-0-map.nc"
+    before = xr.load_dataset(file, group="map")
     file.unlink()
-    (resumed[0] / "mode-cnn-20-epochs-0-0.nc").unlink()
+    (resumed[0] / "mode-cnn-0-0-of-20-epochs.nc").unlink()
     with ThreadPoolExecutor(1) as executor:
-        monkeypatch.setattr(command, "executor_at", lambda address: nullcontext(executor))
+        monkeypatch.setattr(_study, "executor_at", lambda address: nullcontext(executor))
         assert main(["benchmark", "--out", str(resumed[0])]) == 0
-    xr.testing.assert_allclose(before, xr.load_dataset(file, engine="h5netcdf"), rtol=1e-3)
+    xr.testing.assert_allclose(before, xr.load_dataset(file, group="map"), rtol=1e-3)
 
 
 def test_every_method_learns_the_strokes_and_the_csv_holds_its_figures(resumed):
     table = pd.read_csv(resumed[0] / "scores.csv")
-    scores = summary(table).drop(index=["ink", *RIVALS], level="method", errors="ignore")
-    assert scores.drop(columns=["rank", "unknown_class"]).notna().all(axis=None)
+    every = summary(table)
+    assert every[["Near OOD", "Further changes", "Fashion"]].notna().all(axis=None)
+    scores = every.dropna(subset="nll")
+    assert set(scores.index.unique(0)) == {m for m in LABELS if "novelty" not in m} - {
+        "ink",
+        *DETECTORS,
+    }
     # Laplace draws lie on the distant shell. Guessing gets 15 of the 20 right once in 50 times.
     distant = scores.index.get_level_values("method").isin(["laplace", "laplace_equal"])
     assert (scores["accuracy"] >= np.where(distant, 0.75, 0.9)).all()
-    assert (scores.loc["cnn", "map_novelty"]["noise"] > 0.9).all()
+    assert table.query("method == 'map_novelty' and kind == 'noise'")["value"].min() > 0.9
     ink = table.query("method == 'ink' and kind == 'thickening'")
     assert (ink["value"] == 1).all()
 
 
 def test_the_controls_score_the_maps_own_logits(resumed):
-    cells = read_results(resumed[0]).cells
-    odds, entropy = (cells["cnn", name, 0]["values"].values for name in ("max_softmax", "map"))
+    odds, entropy = (
+        xr.load_dataset(resumed[0] / f"fit-cnn-0-{name}.nc", group=name)["values"].values
+        for name in ("max_softmax", "map")
+    )
     doubt = 1 / (1 + np.exp(-odds.astype(float)))
     expected = -doubt * np.log(doubt) - (1 - doubt) * np.log1p(-doubt)
     np.testing.assert_allclose(entropy, expected, rtol=1e-3, atol=1e-7)
@@ -96,28 +98,29 @@ def test_the_controls_score_the_maps_own_logits(resumed):
 def test_the_search_scores_validation_digits_under_two_distortions(tiny, tmp_path, monkeypatch):
     seen = []
 
-    def recorded(sources, fit, idata):
+    def recorded(sources, fit):
         seen.append(fit.images)
-        return scored(sources, fit, idata)
+        return fits.cells_of(sources, fit)
 
-    monkeypatch.setattr(search, "TRIALS", {"ensemble": search.TRIALS["ensemble"]})
-    monkeypatch.setattr(search, "TRAINING_DIGITS", 128)
-    monkeypatch.setattr(search, "_DIGITS", 4)
-    monkeypatch.setattr(search, "scored", recorded)
+    monkeypatch.setattr(command, "TRIALS", [("ensemble", {}), ("knn", {"k": 10})])
+    monkeypatch.setattr(command, "TRAINING_DIGITS", 128)
+    monkeypatch.setattr(command, "_SEARCHED_DIGITS", 4)
+    monkeypatch.setattr(command, "cells_of", recorded)
     assert main(["benchmark", "--search", "--out", str(tmp_path)]) == 0
     table = pd.read_csv(tmp_path / "search.csv")
-    assert table["score"].tolist() == ["entropy", "mutual_information", "novelty"]
+    assert table["score"].tolist() == ["novelty", "entropy", "mutual_information", "knn"]
+    assert table["settings"].iloc[-1] == "k=10"
     assert table["auc"].between(0, 1).all()
     assert set(seen[0].images["kind"].values) == {"clean", "thickening", "fracture"}
     np.testing.assert_array_equal(seen[0].inputs[:4], tiny_benchmark.strokes("train").x[152:156])
 
 
 def test_the_paper_preset_has_the_papers_epochs_and_rates():
-    budget = PRESETS["paper"].budgets["resnet18"]
+    budget = PRESETS["paper"]["resnet18"]
     assert (budget.sgd_rate, budget.training_images) == (1e-3, 54_000)
-    assert modes_of("ensemble", budget) == [(20, number) for number in range(5)]
-    assert modes_of("lbmala_paper", budget) == modes_of("swag", budget) == [(10, 0)]
-    assert options_of("lbmala_paper", budget) == {
+    assert budget.modes_of("ensemble") == [(20, number) for number in range(5)]
+    assert budget.modes_of("lbmala_paper") == budget.modes_of("swag") == [(10, 0)]
+    assert budget.options_of("lbmala_paper") == {
         "num_warmup": 1000, "num_samples": 400, "num_draws": 5, "fine_tune_epochs": 10,
     }  # fmt: skip
 

@@ -12,8 +12,8 @@ RANDOM = [c.name for c in CONDITIONS if c.kind in ("swelling", "fracture")]
 FIXED = [c.name for c in CONDITIONS if c.name not in RANDOM]
 
 
-def run(images, **options):
-    return distort_all(images, **{"seed": 0, "workers": 1, "progress_bar": False} | options)
+def run(images, seed=0, first=0):
+    return dict(zip([c.name for c in CONDITIONS], distort_all(images, seed, first), strict=True))
 
 
 def ring():
@@ -29,11 +29,6 @@ def bar():
 
 def strokes_of(image):
     return find_strokes(image, np.random.default_rng([0, 0]))
-
-
-def assert_same(first, second):
-    assert list(first) == list(second)
-    np.testing.assert_array_equal(list(first.values()), list(second.values()))
 
 
 def test_thinning_and_thickening_are_erosion_and_dilation_by_a_disc():
@@ -86,52 +81,15 @@ def test_blank_faint_dotted_and_full_images_give_images():
         assert found[3].max() <= 1
         assert found[4].min() == 255
     assert run(images)["plain"][1].argmax() == 14 * 28 + 14
-    assert run(images[:0])["plain"].shape == (0, 28, 28)
 
 
-def test_the_seed_decides_the_result_and_the_number_of_workers_does_not(monkeypatch):
+def test_the_seed_and_a_digits_number_decide_its_distortions_and_its_block_does_not():
     images = np.stack([ring()] * 4)
-    alone = run(images)
-    monkeypatch.setattr(distortions, "_DIGITS_PER_TASK", 3)
-    assert_same(alone, run(images, workers=2))
+    whole, last, other = run(images), run(images[3:], first=3), run(images, seed=1)
     for name in RANDOM:
-        assert (alone[name][0] != alone[name][3]).any()
-        assert (alone[name] != run(images, seed=1)[name]).any()
-
-
-def test_the_cache_serves_only_the_same_images_and_seed(tmp_path, monkeypatch):
-    first = run(ring()[None], cache=tmp_path / "new")
-    run(ring()[None], cache=tmp_path / "new", seed=1)
-    run(bar()[None], cache=tmp_path / "new")
-    assert len(list((tmp_path / "new").iterdir())) == 3
-    monkeypatch.delattr(distortions, "distort")
-    assert_same(first, run(ring()[None], cache=tmp_path / "new"))
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda b: b"", lambda b: b[: len(b) // 2], lambda b: b[:200] + bytes(20) + b[220:]]
-)
-def test_a_damaged_cache_is_made_again(tmp_path, damage):
-    first = run(ring()[None], cache=tmp_path)
-    (file,) = tmp_path.iterdir()
-    file.write_bytes(damage(file.read_bytes()))
-    assert_same(first, run(ring()[None], cache=tmp_path))
-    with np.load(file) as saved:
-        assert_same(first, dict(saved))
-
-
-@pytest.mark.parametrize(
-    ("images", "options", "message"),
-    [
-        (np.zeros((2, 28, 28)), {}, "must be uint8"),
-        (np.zeros((28, 28), "uint8"), {}, r"shape \(n, 28, 28\)"),
-        (np.zeros((1, 28, 28), "uint8"), {"workers": 0}, "workers"),
-        (np.zeros((1, 28, 28), "uint8"), {"seed": -1}, "seed"),
-    ],
-)
-def test_bad_arguments_are_refused(images, options, message):
-    with pytest.raises(ValueError, match=message):
-        run(images, **options)
+        np.testing.assert_array_equal(whole[name][3:], last[name])
+        assert (whole[name][0] != whole[name][3]).any()
+        assert (whole[name] != other[name]).any()
 
 
 @pytest.fixture(scope="module")

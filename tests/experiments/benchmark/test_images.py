@@ -1,17 +1,14 @@
 import numpy as np
 
 from pp_bounded.experiments._benchmark.images import CHANGES, images_of
-from pp_bounded.experiments._benchmark.plan import CLOTHES, PRESETS
-from pp_bounded.experiments._benchmark.replicate import Replicate, Sources
-from pp_bounded.experiments._benchmark.results import FURTHER_KINDS
+from pp_bounded.experiments._benchmark.plan import CLOTHES, PRESETS, Replicate, Sources
 from pp_bounded.experiments._data import LabeledImages
 
 
 def test_the_further_changes_move_a_dot_where_they_should():
     dot, rng = np.zeros((1, 28, 28)), np.random.default_rng(0)
     dot[0, 13, 20] = 255
-    assert tuple(CHANGES) == FURTHER_KINDS
-    places = {n: divmod(int(CHANGES[n](dot, rng).argmax()), 28) for n in FURTHER_KINDS[:3]}
+    places = {n: divmod(int(CHANGES[n](dot, rng).argmax()), 28) for n in list(CHANGES)[:3]}
     assert places == {"rotation": (9, 18), "shift": (16, 23), "mirroring": (13, 7)}
     assert (CHANGES["occlusion"](np.ones((9, 28, 28)), rng).sum(axis=(1, 2)) == 28**2 - 8**2).all()
 
@@ -21,7 +18,7 @@ def test_no_garment_serves_twice_and_the_net_never_sees_a_strange_class():
     numbers, x = np.arange(10_000), np.zeros((10_000, 2, 1, 1), np.float32)
     x[:, :, 0, 0] = np.transpose(divmod(numbers, 100)) / 255
     sources = Sources(None, LabeledImages(x, numbers % 10))
-    replicate = Replicate(CLOTHES, PRESETS["full"].budgets[CLOTHES], 1)
+    replicate = Replicate(CLOTHES, PRESETS["full"][CLOTHES], 1)
     scored = images_of(None, replicate, sources, None)
     parts = [replicate.training(sources).x, replicate.validation(sources).x, scored.inputs]
     found = np.rint(255 * np.concatenate(parts)[:, :, 0, 0] @ [100, 1]).astype(int)

@@ -1,4 +1,3 @@
-import argparse
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +8,11 @@ from clusters import loopback
 from scipy.stats import norm
 
 from pp_bounded import evaluation as ev
-from pp_bounded.experiments._conflict import fits
-from pp_bounded.experiments._conflict.command import add_arguments, run
-from pp_bounded.experiments._conflict.plan import PRESETS, Preset
-from pp_bounded.experiments._conflict.scores import coverage, verdicts
-from pp_bounded.experiments._page import Page
+from pp_bounded.experiments import _page
+from pp_bounded.experiments._cli import main
+from pp_bounded.experiments._conflict import command, fits
+from pp_bounded.experiments._conflict.fits import PRESETS, Preset
+from pp_bounded.experiments._conflict.report import coverage, verdicts
 
 
 class Tiny(Preset):
@@ -25,7 +24,6 @@ class Tiny(Preset):
 
 
 TINY = Tiny(
-    "quick",
     small_hidden=(),
     num_rows=200,
     teacher_steps=6000,
@@ -37,19 +35,17 @@ TINY = Tiny(
 )
 
 
-def command(*words):
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    run(parser.parse_args(map(str, words)))
+def run(*words):
+    return main(["conflict", *map(str, words)])
 
 
 def test_the_study_writes_its_report_and_a_rerun_makes_only_the_missing_fit(
-    tmp_path, monkeypatch, quick_compilation
+    tmp_path, monkeypatch, capsys, quick_compilation
 ):
     # The figures are built, but turning them into pixels is slow and tested with the page.
-    monkeypatch.setattr(Page, "figure", lambda page, _, caption: page.paragraph(caption))
+    monkeypatch.setattr(_page, "_image", lambda _, caption: caption)
     monkeypatch.setitem(PRESETS, "quick", TINY)
-    command("--out", tmp_path)
+    assert run("--out", tmp_path) == 0
     scores = pd.read_csv(tmp_path / "scores.csv")
     sampled = scores.set_index("method").loc["auto"]
     assert (sampled.verdict_zero, sampled.verdict_teacher) == ("misplaced", "compatible")
@@ -61,19 +57,18 @@ def test_the_study_writes_its_report_and_a_rerun_makes_only_the_missing_fit(
     saved = xr.load_datatree(tmp_path / "poster-vi-0-zero.nc")
     (tmp_path / "poster-vi-0-zero.nc").unlink()
 
-    def remake(_, run):
-        saved.attrs["remade"] = run.name
+    def remake(_, job):
+        saved.attrs["remade"] = job[0].name
         return saved
 
-    monkeypatch.setattr(fits, "fit", remake)
-    monkeypatch.setattr("pp_bounded.experiments._conflict.report.report", lambda _: Page(""))
+    monkeypatch.setattr(command, "fit", remake)
     with loopback(1, processes=False) as client:
-        command("--out", tmp_path, "--scheduler", client.scheduler.address)
+        assert run("--out", tmp_path, "--scheduler", client.scheduler.address) == 0
     made = [xr.load_datatree(path).attrs.get("remade") for path in tmp_path.glob("poster-*.nc")]
     assert list(filter(None, made)) == ["poster-vi-0-zero"]
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "scores.csv"), scores)
-    with pytest.raises(ValueError, match="another seed"):
-        command("--out", tmp_path, "--seed", 1)
+    assert run("--out", tmp_path, "--seed", 1) == 2
+    assert "another seed" in capsys.readouterr().err
 
 
 def test_the_full_preset_has_the_posters_sizes():
@@ -97,4 +92,4 @@ def test_coverage_is_the_noises_mass_in_a_region_with_a_gap():
 def test_a_claim_holds_if_it_does_in_every_repeat():
     scores = {"verdict_zero": "wide", "rmse_ratio": [1, 2], "variance_ratio": 2, "widening": 1.05}
     expected = ["Does not hold (wide)", "Sometimes (1–2)", "Holds (2)", "Does not hold (1.05)"]
-    assert verdicts(pd.DataFrame(scores)) == expected
+    assert verdicts(pd.DataFrame(scores)).tolist() == expected

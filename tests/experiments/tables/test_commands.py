@@ -15,7 +15,7 @@ from pp_bounded._io import netcdf
 from pp_bounded.evaluation import regression_metrics
 from pp_bounded.experiments._cli import main
 from pp_bounded.experiments._tables import fit
-from pp_bounded.experiments._tables.options import Reading
+from pp_bounded.experiments._tables.files import Reading
 from pp_bounded.experiments._tables.predict import _numbers
 from pp_bounded.experiments._tables.prepare import Roles, prepare
 from pp_bounded.experiments._tables.run import HeldOut, TableModel

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pp_bounded.experiments._tables.options import Reading
+from pp_bounded.experiments._tables.files import Reading
 from pp_bounded.experiments._tables.prepare import Roles, prepare
 
 

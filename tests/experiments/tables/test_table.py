@@ -13,7 +13,7 @@ import pytest
 from pp_bounded.experiments._tables import files
 from pp_bounded.experiments._tables.cells import Cells
 from pp_bounded.experiments._tables.columns import encode, learn_columns, read_inputs, read_target
-from pp_bounded.experiments._tables.options import Reading
+from pp_bounded.experiments._tables.files import Reading
 from pp_bounded.experiments._tables.rows import data_rows
 from pp_bounded.experiments._tables.table import as_text, read_table
 

@@ -1,5 +1,4 @@
 import sys
-from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,24 +9,18 @@ from scipy import ndimage
 from scipy.special import expit, softmax
 
 from pp_bounded import models
+from pp_bounded.experiments import _page
 from pp_bounded.experiments._cli import main
 from pp_bounded.experiments._data import LabeledImages
 from pp_bounded.experiments._page import Page
-from pp_bounded.experiments._typicality import command, deep_decoder, figures
-from pp_bounded.experiments._typicality.plan import PICTURE_BETA, PRESETS
-from pp_bounded.experiments._typicality.sweep import Sweep
+from pp_bounded.experiments._typicality import command, deep_decoder, report, sweep
+from pp_bounded.experiments._typicality.command import PRESETS
+from pp_bounded.experiments._typicality.deep_decoder import PICTURE_BETA, Picture
+from pp_bounded.experiments._typicality.sweep import Chains, Sweep
 
-TINY = replace(
-    PRESETS["quick"],
-    num_test=100,
-    epochs=100,
-    betas=(0.1, 3.0),
-    num_samples=20,
-    num_draws=10,
-    picture_side=8,
-    channels=4,
-    picture_steps=300,
-    picture_samples=40,
+TINY = (
+    Chains(num_test=100, epochs=100, betas=(0.1, 3.0), length=20, num_draws=10),
+    Picture(side=8, channels=4, steps=300, length=40),
 )
 
 
@@ -47,10 +40,10 @@ def study(tmp_path_factory, quick_compilation):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(PRESETS, "quick", TINY)
         patch.setattr(command, "load_mnist", rows)
-        patch.setattr(models, "CNN", linear_net)
+        patch.setattr(sweep, "CNN", linear_net)
         patch.setattr(deep_decoder, "_DOUBLINGS", 1)
-        patch.setattr(Page, "figure", lambda page, _, caption: page.paragraph(caption))
-        patch.setattr(Sweep, "at", lambda self, beta: made.append((self, beta)) or at(self, beta))
+        patch.setattr(_page, "_image", lambda _, caption: caption)
+        patch.setattr(Sweep, "at", lambda self, job: made.append((self, job[1])) or at(self, job))
         assert main(["typicality", "--out", str(folder)]) == 0
         first = (folder / "scores.csv").read_text()
         (folder / "beta-0.1.nc").unlink()
@@ -69,7 +62,7 @@ def test_a_rerun_makes_only_the_missing_fit_and_gives_the_same_scores(study):
 
 
 def test_the_maps_scores_are_those_of_its_saved_weights(study):
-    weights = xr.load_dataset(study[0] / "mode.nc", group="weights").isel(chain=0)
+    weights = xr.load_dataset(study[0] / "mode.nc", group="weights")
     x, y = (part[:100] for part in rows("test"))
     probs = softmax(x @ weights["output.kernel"].values + weights["output.bias"].values, axis=1)
     found = pd.read_csv(study[0] / "scores.csv").iloc[0]
@@ -108,14 +101,15 @@ def test_the_decoder_equals_its_definition():
 
 
 def test_the_spheres_share_of_the_cube_matches_known_volumes_and_the_simulation():
-    np.testing.assert_allclose(figures.share_in_sphere(np.arange(1, 4)), [1, np.pi / 4, np.pi / 6])
-    exact, simulated = (line.get_ydata() for line in figures.geometry(0).axes[1].lines)
+    np.testing.assert_allclose(report.share_in_sphere(np.arange(1, 4)), [1, np.pi / 4, np.pi / 6])
+    report.add_geometry(page := Page(""), 0)
+    exact, simulated = (line.get_ydata() for line in page._parts[-1][0].axes[0].lines)
     np.testing.assert_allclose(simulated, exact, atol=4 * 0.5 / np.sqrt(20_000))
 
 
 @pytest.mark.parametrize("preset", PRESETS.values(), ids=PRESETS)
 def test_a_presets_chains_keep_as_many_draws_as_laplace_makes(preset):
-    assert preset.num_samples % preset.num_draws == 0
+    assert preset[0].length % preset[0].num_draws == 0
 
 
 @pytest.mark.parametrize("missing", ["scikit-image", "train-images"])

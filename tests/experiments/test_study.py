@@ -1,48 +1,45 @@
 import pytest
 import xarray as xr
 
-from pp_bounded.experiments._folder import StudyFolder
+from pp_bounded._run.jobs import Workers
+from pp_bounded.experiments._study import Study, claim
 
 SETTINGS = {"seed": 0, "sizes": (1, 2)}
 
 
-def result(value):
-    return xr.DataTree.from_dict({"group": xr.Dataset({"value": ("row", [value])})})
+def result(shared, job):
+    if job is None:
+        raise KeyboardInterrupt
+    return xr.DataTree.from_dict({"group": xr.Dataset({"value": shared + job})})
 
 
 def test_a_rerun_reads_a_finished_result_and_computes_an_interrupted_one(tmp_path):
-    def interrupted():
-        raise KeyboardInterrupt
-
-    folder = StudyFolder(tmp_path / "new", "study", SETTINGS)
-    folder.result("first", lambda: result(1))
+    study = Study(tmp_path, Workers(None, 10))
     with pytest.raises(KeyboardInterrupt):
-        folder.result("second", interrupted)
-    again = StudyFolder(tmp_path / "new", "study", SETTINGS)
-    assert again.result("first", lambda: result(2))["group"]["value"].item() == 1
-    assert again.result("second", lambda: result(2))["group"]["value"].item() == 2
+        study.results(result, {"first": 1, "second": None}, "")
+    found = study.results(result, {"first": 2, "second": 2}, "")
+    assert [one["group/value"].item() for one in found.values()] == [11, 12]
 
 
 def test_results_of_other_settings_or_another_study_are_not_mixed_in(tmp_path):
-    StudyFolder(tmp_path, "study", SETTINGS)
+    claim(tmp_path, "study", SETTINGS)
     with pytest.raises(ValueError, match="another seed"):
-        StudyFolder(tmp_path, "study", SETTINGS | {"seed": 1})
+        claim(tmp_path, "study", SETTINGS | {"seed": 1})
     with pytest.raises(ValueError, match="not this study's"):
-        StudyFolder(tmp_path, "other", SETTINGS)
+        claim(tmp_path, "other", SETTINGS)
 
 
 @pytest.mark.parametrize("name", ["report.html", "settings.json"])
 def test_a_folder_with_other_files_is_left_as_it_is(tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(ValueError, match="new or empty folder"):
-        StudyFolder(tmp_path, "study", SETTINGS)
+        claim(tmp_path, "study", SETTINGS)
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "mine"}
     with pytest.raises(ValueError, match="is a file"):
-        StudyFolder(tmp_path / name, "study", SETTINGS)
+        claim(tmp_path / name, "study", SETTINGS)
 
 
 def test_a_damaged_result_is_named(tmp_path):
-    folder = StudyFolder(tmp_path, "study", SETTINGS)
     (tmp_path / "first.nc").write_text("damaged")
     with pytest.raises(ValueError, match=r"first\.nc cannot be read"):
-        folder.result("first", lambda: result(1))
+        Study(tmp_path, Workers(None, 0)).results(result, {"first": 1}, "")

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import jax
 
-from pp_bounded.experiments._benchmark import modes
+from pp_bounded.experiments._benchmark import fits
 from pp_bounded.experiments._data import LabeledImages
 
 
@@ -13,10 +13,10 @@ def test_training_undoes_a_worse_epoch_slows_down_and_ends_at_the_second(monkeyp
         calls.append((start, learning_rate))
         return len(calls)
 
-    monkeypatch.setattr(modes, "train", train)
-    monkeypatch.setattr(modes, "predict", lambda model, mode, *_, **__: mode)
+    monkeypatch.setattr(fits, "train", train)
+    monkeypatch.setattr(fits, "predict", lambda model, mode, *_, **__: mode)
     metrics = lambda mode, y: SimpleNamespace(nll=nlls[mode])  # noqa: E731
-    monkeypatch.setattr(modes.ev, "classification_metrics", metrics)
+    monkeypatch.setattr(fits.ev, "classification_metrics", metrics)
     data = LabeledImages(None, None)
-    assert modes.train_until_converged(None, data, data, jax.random.key(0), 30) == (4, 5)
+    assert fits.train_until_converged(None, data, data, jax.random.key(0), 30) == (4, 5)
     assert calls == [(None, 0.005), (1, 0.005), (1, 0.00125), (3, 0.00125), (4, 0.00125)]

@@ -1,1 +1,0 @@
-"""``pp-bounded demo``."""
