@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import xarray as xr
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_regressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
@@ -20,7 +20,7 @@ from pp_bounded._arguments import one_of, positive, whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 
-from .format_2 import earlier_inputs
+from .format_2 import earlier_inputs, earlier_weights
 from .net import ACTIVATIONS, PRIOR_MEANS, TableNet
 from .scaling import Input
 
@@ -171,16 +171,17 @@ class BoundedEstimator(BaseEstimator, ABC):
             raise ValueError("Only a fit with an integer random_state can be resumed. Set one.")
         # A fit that fails must not leave the last one's draws beside its own scaling.
         self.__dict__.pop("_groups", None)
-        x, y, weights = self._training_rows(X, y, sample_weight)
         # Only now, so that a loaded estimator predicts without waiting for JAX.
         from .sampling import Rows, Settings, is_of_format_2, sample_table
 
         if earlier := is_of_format_2(checkpoint):
             warnings.warn(
                 f"An earlier release began the checkpoint {checkpoint}. Its modes are kept, and "
-                "the fit goes on with that release's scaling of the columns.",
+                "the fit goes on as that release's did: with its scaling of the columns and of "
+                "sample_weight, and without any far targets.",
                 stacklevel=2,
             )
+        x, y, weights = self._training_rows(X, y, sample_weight, earlier)
         self._inputs = (earlier_inputs if earlier else Input.learn)(x, weights)
         blocks = np.array_split(x, 1 + x.size // _VALUES_PER_BLOCK)
         inputs = np.concatenate([self._inputs(block).astype(np.float32) for block in blocks])
@@ -209,12 +210,16 @@ class BoundedEstimator(BaseEstimator, ABC):
         self._judge_mixing(inputs[:: 1 + len(inputs) // _ROWS_FOR_MIXING])
         return self
 
-    def _training_rows(self, X: Any, y: Any, sample_weight: Any) -> tuple[np.ndarray, ...]:
+    def _training_rows(
+        self, X: Any, y: Any, sample_weight: Any, earlier: bool
+    ) -> tuple[np.ndarray, ...]:
         x, y = validate_data(self, X, y, ensure_min_samples=2, **_NUMBERS)
         weights = _check_sample_weight(sample_weight, x, dtype=np.float64, ensure_non_negative=True)
         if not weights.any():
             raise ValueError("sample_weight is zero for every row. Give some row a weight.")
         y = self._checked_targets(y)
+        if earlier:
+            weights = earlier_weights(y, weights, is_regressor(self))
         rows, weights = _merged(x, y, weights)
         rows, weights = rows[weights > 0], weights[weights > 0]
         return x[rows], y[rows], weights

@@ -1,11 +1,21 @@
-"""The scaling under which the modes in a checkpoint of format 2 were drawn.
+"""The weights and the scaling under which the modes in a checkpoint of format 2 were drawn.
 
-Its modes predict only with that scaling, which it does not hold. So it is found from the rows.
+Its modes predict only with those, which it does not hold. So they are found from the rows.
 """
 
 import numpy as np
 
 from .scaling import LINEAR_RANGE, SKEWED_INPUT, Input, mean_and_sd, quantile, skewness
+
+
+def earlier_weights(y: np.ndarray, weights: np.ndarray, is_regression: bool) -> np.ndarray:
+    """Weights that were not whole had a mean of 1, and a far target had none."""
+    if (weights % 1).any():
+        weights = weights / weights[weights > 0].mean()
+    if not is_regression:
+        return weights
+    low, high = _ordinary_range(y[weights > 0], weights[weights > 0], gap=20, share=0.05)
+    return weights * ((low <= y) & (y <= high))
 
 
 def earlier_inputs(x: np.ndarray, weights: np.ndarray) -> Input:
@@ -20,9 +30,7 @@ def _inputs_of(column: int, values: np.ndarray, weights: np.ndarray) -> list[Inp
     gaps = None if present.all() else mark._replace(gap=2.0)
     if not present.any():
         return [mark, None, gaps, None, None]
-    distinct, codes = np.unique(values[present], return_inverse=True)
-    shares = np.bincount(codes, weights[present]) / weights[present].sum()
-    low, high = -_upper_limit(-distinct[::-1], shares[::-1]), _upper_limit(distinct, shares)
+    low, high = _ordinary_range(values[present], weights[present], gap=5, share=0.25)
     ordinary = (low <= values) & (values <= high)
     values, weights = values[ordinary], weights[ordinary]
     least, first, middle, last = (quantile(values, s, weights) for s in (0.002, 0.01, 0.5, 0.99))
@@ -45,12 +53,20 @@ def _inputs_of(column: int, values: np.ndarray, weights: np.ndarray) -> list[Inp
     ]
 
 
-def _upper_limit(ascending: np.ndarray, shares: np.ndarray) -> float:
-    """Past a gap of five spreads lay at most 2% of the rows, or one value in a quarter of them."""
-    first, few = (np.searchsorted(s.cumsum(), 0.02, "right") for s in (shares, shares[::-1]))
-    most = max(few, shares[-1] <= 0.25)
-    for last in range(max(len(shares) - 1 - most, first + 2), len(shares) - 1):
-        spread = ascending[last] - ascending[first]
-        if ascending[last + 1] - ascending[last] > 5 * spread:
-            return float(ascending[last] + 2.5 * spread)
-    return np.inf
+def _ordinary_range(
+    values: np.ndarray, weights: np.ndarray, gap: float, share: float
+) -> tuple[float, float]:
+    """Past a ``gap`` of so many spreads lay at most 2% of the rows, or one value in a ``share``."""
+    distinct, codes = np.unique(values, return_inverse=True)
+    shares = np.bincount(codes, weights) / weights.sum()
+
+    def upper_limit(ascending: np.ndarray, shares: np.ndarray) -> float:
+        first, few = (np.searchsorted(s.cumsum(), 0.02, "right") for s in (shares, shares[::-1]))
+        most = max(few, shares[-1] <= share)
+        for last in range(max(len(shares) - 1 - most, first + 2), len(shares) - 1):
+            spread = ascending[last] - ascending[first]
+            if ascending[last + 1] - ascending[last] > gap * spread:
+                return float(ascending[last] + gap * spread / 2)
+        return np.inf
+
+    return -upper_limit(-distinct[::-1], shares[::-1]), upper_limit(distinct, shares)

@@ -263,14 +263,22 @@ def test_an_executor_and_a_checkpoint_change_no_draw(tmp_path):
         estimator.fit(x, np.where(x["dose"] > 0, y + 50, y), checkpoint=tmp_path)
 
 
-def test_a_checkpoint_of_format_2_keeps_its_finished_mode(tmp_path):
-    """The table has skew, a rare category, a code, gaps and a far value."""
+@pytest.mark.parametrize("name", ["checkpoint-format-2", "weighted-checkpoint-format-2"])
+def test_a_checkpoint_of_format_2_keeps_its_finished_mode(name, tmp_path):
+    """The table has skew, a rare category, a code, gaps and a far value.
+
+    The second fit had weights that are not whole, and a far target, which that release dropped.
+    """
     x = pd.read_csv(SAVED / "checkpoint-format-2.csv")
     y, expected = x.pop("y"), x.pop("first_mode")
-    folder = shutil.copytree(SAVED / "checkpoint-format-2", tmp_path / "checkpoint")
+    given = [y]
+    if name.startswith("weighted"):
+        given = [y.mask(y.index == 3, -99999), 2.5 + y.index % 2]
+        expected = np.loadtxt(SAVED / f"{name}.csv")
+    folder = shutil.copytree(SAVED / name, tmp_path / "checkpoint")
     estimator = BoundedRegressor(4, **SHORT | {"modes": 2}, random_state=0)
     with pytest.warns(UserWarning, match="An earlier release began"):
-        estimator.fit(x, y, checkpoint=folder)
+        estimator.fit(x, *given, checkpoint=folder)
     found = estimator.to_inference_data(x)["predictions"]["mu"].mean("draw")
     np.testing.assert_allclose(found[0], expected, rtol=1e-4)
     assert np.corrcoef(found[1], y)[0, 1] > 0.8
