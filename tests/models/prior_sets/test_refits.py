@@ -1,11 +1,14 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
+from pp_bounded.evaluation import divergence_conflict
 from pp_bounded.models import refit_conflict
+from pp_bounded.models._prior_sets import refits
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -47,6 +50,24 @@ def test_the_real_data_are_fitted_as_the_simulated_are_however_roughly():
     table = check(np.zeros(N), **rough).table
     # Unfinished fits are too narrow, which adds about 0.7 to the least divergence of 0.74.
     assert 1.2 < table["observed"].item() == pytest.approx(table["reference"].min().item(), abs=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:Some of the fits")
+def test_p_values_are_uniform_without_conflict(monkeypatch):
+    """One call, and so one compiled program, makes the fits of 120 checks with 4 refits each."""
+    rng, simulate = np.random.default_rng(0), refits._data_sets
+
+    def with_real_data_at_every_fifth(*arguments):
+        sets = simulate(*arguments)
+        sets[::5] = [{"y": jnp.asarray(rng.normal(rng.normal(), size=N))} for _ in range(120)]
+        return sets
+
+    monkeypatch.setattr(refits, "_data_sets", with_real_data_at_every_fifth)
+    table = check(np.zeros(N), num_refits=599, options={"num_steps": 20}).table
+    checks = np.append(table["observed"], table["reference"]).reshape(120, 5)
+    p_values = [divergence_conflict(real, rest, false_alarm=0.2).p_value for real, *rest in checks]
+    counts = np.bincount(np.rint(5 * np.array(p_values)).astype(int), minlength=6)[1:]
+    assert stats.chisquare(counts).pvalue > 0.001
 
 
 def with_factor(y):
