@@ -17,9 +17,9 @@ from ._draws import (
     template_of,
     unmasked,
     weighted_mean,
-    weighted_variance,
 )
 from ._predictions import class_positions, mean_probs, read_gaussians
+from ._uncertainty import variance
 
 
 @dataclass(frozen=True)
@@ -114,20 +114,29 @@ def conformal(
     return Conformal("classification", limit, prob, len(scores))
 
 
+def conformal_quantile(scores: np.ndarray, miss: float) -> float:
+    """A new score exceeds it with probability at most `miss`."""
+    from_top = min(int(miss * (len(scores) + 1) + 1e-9), len(scores))
+    return float(np.sort(scores)[-max(from_top, 1)])
+
+
+def least_scores(miss: float) -> int:
+    """For :func:`conformal_quantile`, or a rank's p-value as small as `miss`."""
+    return math.ceil(1 / miss - 1 - 1e-9)
+
+
 def _limits(parts: dict[str, np.ndarray], prob: float) -> tuple[float, ...]:
-    """The conformal quantile of each set of scores. Its key begins a statement of its size."""
-    least = math.ceil(prob / (1 - prob) - 1e-9)
+    """The limit for each set of scores. Its key begins a statement of its size."""
+    least = least_scores(1 - prob)
     if few := [f"{name} {len(scores)}" for name, scores in parts.items() if len(scores) < least]:
         raise ValueError(
             f"A coverage of {prob} needs at least {least} held-out targets, but {', '.join(few)}. "
             "Give more, or lower prob."
         )
-    ranks = (math.ceil((len(scores) + 1) * prob - 1e-9) for scores in parts.values())
-    return tuple(float(np.sort(s)[r - 1]) for s, r in zip(parts.values(), ranks, strict=True))
+    return tuple(conformal_quantile(scores, 1 - prob) for scores in parts.values())
 
 
 def _mean_and_sd(predictions: Any, sigma: Any) -> tuple[xr.DataArray, xr.DataArray]:
-    mu, sd = read_gaussians(predictions, sigma)
-    weights, inputs = draw_weights(mu), template_of(mu)
-    variance = weighted_variance(mu.values, weights) + weighted_mean(sd**2, weights)
-    return labelled(weighted_mean(mu.values, weights), inputs), labelled(np.sqrt(variance), inputs)
+    mu = read_gaussians(predictions, sigma)[0]
+    sd = variance(predictions, sigma=sigma)["total"].rename(None) ** 0.5
+    return labelled(weighted_mean(mu.values, draw_weights(mu)), sd), sd

@@ -1,10 +1,11 @@
 """Read draws, with their labels and weights, from inference data, xarray objects or arrays."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 SAMPLE_DIMS = ("chain", "draw")
@@ -178,6 +179,18 @@ def labelled(values: Any, template: xr.DataArray) -> xr.DataArray:
     return template.copy(data=np.reshape(values, template.shape))
 
 
+def table_of_rows(rows: Mapping[str, Mapping[str, Any]], dim: str) -> xr.Dataset:
+    frame = pd.DataFrame(list(rows.values()))
+    return xr.Dataset({name: (dim, frame[name].tolist()) for name in frame}, {dim: list(rows)})
+
+
+def blocks_of(values: np.ndarray) -> Iterator[tuple[int, slice]]:
+    """Indices of a chain and some of its draws, so that work arrays need little memory."""
+    step = max(1, 2**20 // values[0, 0].size)
+    for chain, start in product(range(len(values)), range(0, values.shape[1], step)):
+        yield chain, slice(start, start + step)
+
+
 def weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The mean over (chain, draw), summed in float64 without a float64 copy of the draws."""
     return np.einsum("cd,cd...->...", weights, values, dtype=float)
@@ -186,13 +199,8 @@ def weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
 def weighted_variance(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The variance of the weighted draws themselves, with no correction for their number."""
     mean = weighted_mean(values, weights)
-    total = np.zeros_like(mean)
-    step = max(1, 2**22 // mean.size)
-    for chain, share in zip(values, weights, strict=True):
-        for start in range(0, len(chain), step):
-            block = slice(start, start + step)
-            total += np.tensordot(share[block], (chain[block] - mean) ** 2, 1)
-    return total
+    parts = (np.tensordot(weights[at], (values[at] - mean) ** 2, 1) for at in blocks_of(values))
+    return np.asarray(sum(parts))
 
 
 def check_share(value: float, name: str = "prob") -> None:

@@ -1,6 +1,6 @@
 """Scores of a predictive distribution against the targets."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import xarray as xr
 from scipy.special import logsumexp, ndtr
 
 from ._draws import (
+    blocks_of,
     check_share,
     counted,
     draw_weights,
@@ -19,13 +20,15 @@ from ._draws import (
 from ._predictions import class_positions, mean_probs, read_gaussians
 
 
-def _summary(metrics: Any) -> str:
-    figures = (f"{part.name}={getattr(metrics, part.name):.4g}" for part in fields(metrics))
-    return f"{type(metrics).__name__}({', '.join(figures)})"
-
-
 @dataclass(frozen=True)
-class ClassificationMetrics:
+class _Metrics:
+    def __repr__(self) -> str:
+        figures = (f"{name}={value:.4g}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({', '.join(figures)})"
+
+
+@dataclass(frozen=True, repr=False)
+class ClassificationMetrics(_Metrics):
     """The result of :func:`classification_metrics`."""
 
     accuracy: float
@@ -33,21 +36,15 @@ class ClassificationMetrics:
     brier: float
     ece: float
 
-    def __repr__(self) -> str:
-        return _summary(self)
 
-
-@dataclass(frozen=True)
-class RegressionMetrics:
+@dataclass(frozen=True, repr=False)
+class RegressionMetrics(_Metrics):
     """The result of :func:`regression_metrics`."""
 
     rmse: float
     nll: float
     coverage: float
     prob: float
-
-    def __repr__(self) -> str:
-        return _summary(self)
 
 
 def classification_metrics(probs: Any, y: Any, *, num_bins: int = 15) -> ClassificationMetrics:
@@ -120,16 +117,22 @@ def regression_metrics(
     mu, sd = read_gaussians(predictions, sigma)
     inputs, weights = template_of(mu), draw_weights(mu)
     target, counts = per_input(unmasked(y)[0], inputs, "y").astype(float), counted(y, inputs)
-    log_density, below = np.full(target.shape, -np.inf), np.zeros(target.shape)
-    for means, scales, share in zip(mu.values, sd, weights, strict=True):
-        z = (target - means) / scales
-        each = -0.5 * z**2 - np.log(scales * np.sqrt(2 * np.pi))
-        chain = logsumexp(each, axis=0, b=share.reshape(-1, *[1] * target.ndim))
-        log_density = np.logaddexp(log_density, chain)
-        below += np.tensordot(share, ndtr(z), 1)
+    log_density, below = mixture_at(target, mu.values, sd, weights)
     return RegressionMetrics(
         rmse=float(np.sqrt(np.mean((weighted_mean(mu.values, weights) - target)[counts] ** 2))),
         nll=float(-log_density[counts].mean()),
         coverage=float(np.mean(np.abs(below - 0.5)[counts] <= prob / 2)),
         prob=prob,
     )
+
+
+def mixture_at(y: np.ndarray, mu: np.ndarray, sd: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The log density at each `y` of one Gaussian for each draw, and the probability below it."""
+    log_density, below = np.full(y.shape, -np.inf), np.zeros(y.shape)
+    for at in blocks_of(mu):
+        z = (y - mu[at]) / sd[at]
+        each = -0.5 * z**2 - np.log(sd[at] * np.sqrt(2 * np.pi))
+        block = logsumexp(each, axis=0, b=weights[at].reshape(-1, *[1] * y.ndim))
+        log_density = np.logaddexp(log_density, block)
+        below += np.tensordot(weights[at], ndtr(z), 1)
+    return np.array([log_density, below])

@@ -1,7 +1,6 @@
 """How well a score tells strange inputs from ordinary ones, and how to act on it.
 
 A higher score always means stranger, and the strange inputs are the positive class.
-scikit-learn is imported on use: it takes longer than the rest of this package together.
 """
 
 import math
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ._conformal import conformal_quantile, least_scores
 from ._draws import as_numbers, check_share, find_group, groups_of
 from ._uncertainty import NOVELTY_GROUP, entropy, novelty, variance
 
@@ -61,8 +61,8 @@ def _by_input(scores: Any) -> Any:
     return scores.sum(dims, skipna=False) if dims else scores
 
 
-def pooled(inside: Any, outside: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each input is strange, and its score."""
+def ranked(inside: Any, outside: Any) -> list[np.ndarray]:
+    """Each input's place among the distinct scores of both sets, counted from the highest."""
     inside, outside = _strangeness(inside), _strangeness(outside)
     if len(names := {_name_of(inside), _name_of(outside)} - {None}) > 1 and "novelty" in names:
         raise ValueError(
@@ -70,8 +70,17 @@ def pooled(inside: Any, outside: Any) -> tuple[np.ndarray, np.ndarray]:
             "Predict both from what fit_novelty returned."
         )
     ordinary, strange = read_scores(inside, "inside"), read_scores(outside, "outside")
-    scores = np.concatenate([ordinary, strange])
-    return np.arange(len(scores)) >= len(ordinary), scores
+    places = np.unique(-np.concatenate([ordinary, strange]), return_inverse=True)[1]
+    return np.split(places, [len(ordinary)])
+
+
+def roc(inside: np.ndarray, outside: np.ndarray) -> list[np.ndarray]:
+    """The false-positive and the true-positive rates, as the threshold falls past each place.
+
+    Unlike scikit-learn's, it needs no sorting, which a bootstrap would repeat in each resample.
+    """
+    count = max(inside.max(), outside.max()) + 2
+    return [np.bincount(p + 1, minlength=count).cumsum() / len(p) for p in (inside, outside)]
 
 
 def ood_auc(inside: Any, outside: Any) -> float:
@@ -82,9 +91,7 @@ def ood_auc(inside: Any, outside: Any) -> float:
     >>> ood_auc([0.1, 0.4], [0.3, 0.9])
     0.75
     """
-    from sklearn.metrics import roc_auc_score
-
-    return float(roc_auc_score(*pooled(inside, outside)))
+    return _figures(*ranked(inside, outside))[0]
 
 
 @dataclass(frozen=True)
@@ -125,28 +132,20 @@ def ood_report(
     check_share(prob)
     if num_resamples * (1 - prob) < 2 - 1e-9:
         raise ValueError(f"prob={prob} needs num_resamples of at least {2 / (1 - prob):.0f}.")
-    strange, scores = pooled(inside, outside)
-    rng = np.random.default_rng(seed)
-    sets = np.flatnonzero(~strange), np.flatnonzero(strange)
-    resampled = [
-        _figures(strange, scores[np.concatenate([rng.choice(rows, len(rows)) for rows in sets])])
-        for _ in range(num_resamples)
-    ]
-    ends = np.quantile(resampled, [(1 - prob) / 2, (1 + prob) / 2], axis=0)
-    auc, aupr, fpr = (
-        Estimate(*row) for row in np.vstack([_figures(strange, scores), ends]).T.tolist()
-    )
+    sets, rng = ranked(inside, outside), np.random.default_rng(seed)
+    resamples = ([rng.choice(one, len(one)) for one in sets] for _ in range(num_resamples))
+    ends = np.quantile([_figures(*one) for one in resamples], [(1 - prob) / 2, (1 + prob) / 2], 0)
+    auc, aupr, fpr = (Estimate(*row) for row in np.vstack([_figures(*sets), ends]).T.tolist())
     return OODReport(auc, aupr, fpr, prob)
 
 
-def _figures(strange: np.ndarray, scores: np.ndarray) -> tuple[float, float, float]:
-    from sklearn.metrics import auc, roc_curve
-
-    fpr, tpr, _ = roc_curve(strange, scores, drop_intermediate=False)
-    # Average precision from the same curve, which saves a second sort in each resample.
-    hits, false_alarms = tpr[1:] * strange.sum(), fpr[1:] * (~strange).sum()
-    aupr = np.diff(tpr) @ (hits / (hits + false_alarms))
-    return auc(fpr, tpr), aupr, fpr[np.searchsorted(tpr, 0.95)]
+def _figures(inside: np.ndarray, outside: np.ndarray) -> tuple[float, float, float]:
+    """The first two are means over the strange inputs, of what lies above each or ties with it."""
+    fpr, tpr = roc(inside, outside)
+    hits, false_alarms = tpr[outside + 1], fpr[outside + 1]
+    auc = 1 - np.mean(fpr[outside] + false_alarms) / 2
+    precision = hits / (hits + false_alarms * (len(inside) / len(outside)))
+    return float(auc), float(precision.mean()), float(fpr[np.searchsorted(tpr, 0.95)])
 
 
 @dataclass(frozen=True)
@@ -216,17 +215,15 @@ def ood_threshold(inside: Any, false_alarm: float = 0.05) -> Threshold:
     """
     check_share(false_alarm, "false_alarm")
     inside = _strangeness(inside)
-    scores = np.sort(read_scores(inside, "inside"))
-    from_top = int(false_alarm * (len(scores) + 1) + 1e-9)
-    if from_top < 1:
+    if len(scores := read_scores(inside, "inside")) < (least := least_scores(false_alarm)):
         raise ValueError(
-            f"false_alarm={false_alarm} needs at least {np.ceil(1 / false_alarm - 1):.0f} "
-            f"validation scores, but got {len(scores)}. Supply more, or allow more false alarms."
+            f"false_alarm={false_alarm} needs at least {least} validation scores, but got "
+            f"{len(scores)}. Supply more, or allow more false alarms."
         )
     name = _name_of(inside)
     summed = name not in (None, "novelty")
     outputs = math.prod(inside.sizes[dim] for dim in _output_dims(inside)) if summed else None
-    return Threshold(float(scores[-min(from_top, len(scores))]), false_alarm, name, outputs)
+    return Threshold(conformal_quantile(scores, false_alarm), false_alarm, name, outputs)
 
 
 def risk_coverage(scores: Any, loss: Any) -> xr.Dataset:

@@ -11,6 +11,7 @@ from ._draws import (
     SAMPLE_DIMS,
     as_draws,
     as_numbers,
+    blocks_of,
     chain_modes,
     check_share,
     draw_weights,
@@ -191,11 +192,7 @@ def _site_sums(draws: xr.DataArray, center: np.ndarray, scale: np.ndarray) -> li
     center, scale = (part.reshape(len(draws), -1).astype(float) for part in (center, scale))
     positive = np.where(scale > 0, scale, 1.0)  # a constant coordinate has no offset either
     squared, whitened = np.empty((2, *draws.shape[:2]))
-    step = max(1, 2**22 // center.shape[1])
-    for chain, values in enumerate(draws.values):
-        for start in range(0, len(values), step):
-            block = slice(start, start + step)
-            offset = (values[block].reshape(-1, center.shape[1]) - center[chain]) ** 2
-            squared[chain, block] = offset.sum(1)
-            whitened[chain, block] = offset @ positive[chain] ** -2
+    for at in blocks_of(values := draws.values):
+        offset = (values[at].reshape(-1, center.shape[1]) - center[at[0]]) ** 2
+        squared[at], whitened[at] = offset.sum(1), offset @ positive[at[0]] ** -2
     return [squared, whitened, (scale**2).sum(1), np.log(positive).sum(1)]

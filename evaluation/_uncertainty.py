@@ -8,6 +8,7 @@ from scipy.special import entr
 
 from ._draws import (
     as_dataset,
+    blocks_of,
     draw_weights,
     groups_of,
     labelled,
@@ -37,14 +38,12 @@ def entropy(probs: Any) -> xr.Dataset:
     values, weights = draws.values, draw_weights(draws)
     mean = np.zeros(values.shape[2:])
     aleatoric = np.zeros(values.shape[2:-1])
-    step = max(1, 2**20 // mean.size)
-    for chain, share in zip(values, weights, strict=True):
-        for start in range(0, len(chain), step):
-            block = chain[start : start + step].astype(float)
-            # In float32 a confident row sums to just over one, and its entropy would be negative.
-            block /= block.sum(-1, keepdims=True)
-            mean += np.tensordot(share[start : start + step], block, 1)
-            aleatoric += np.tensordot(share[start : start + step], entr(block).sum(-1), 1)
+    for at in blocks_of(values):
+        block = values[at].astype(float)
+        # In float32 a confident row sums to just over one, and its entropy would be negative.
+        block /= block.sum(-1, keepdims=True)
+        mean += np.tensordot(weights[at], block, 1)
+        aleatoric += np.tensordot(weights[at], entr(block).sum(-1), 1)
     total = entr(mean / mean.sum(-1, keepdims=True)).sum(-1)
     aleatoric = np.minimum(aleatoric, total)  # Jensen's inequality, up to rounding
     parts = {"total": total, "aleatoric": aleatoric, "epistemic": total - aleatoric}

@@ -4,12 +4,13 @@ A prior conflicts with the data if they move it further than data drawn from it 
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
+from scipy.linalg import eigh
 
+from pp_bounded.evaluation._conformal import least_scores
 from pp_bounded.evaluation._draws import as_numbers, check_share, draw_weights
 from pp_bounded.evaluation._gaussian import (
     Gaussian,
@@ -91,8 +92,6 @@ def _covariance(source: Source, sites: list[str], variance: np.ndarray) -> np.nd
 
 
 def _whiten(covariance: np.ndarray, prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    from scipy.linalg import eigh
-
     for matrix in (covariance, prior):
         sd = np.sqrt(np.diag(matrix))
         if np.linalg.eigvalsh(matrix / np.outer(sd, sd))[0] < 1e-10:
@@ -125,7 +124,7 @@ def divergence_conflict(
     0.01
     """
     check_share(false_alarm, "false_alarm")
-    if _is_number(posterior):
+    if isinstance(posterior, Real) or getattr(posterior, "shape", None) == ():
         if prior is not None or options:
             raise ValueError("The divergences are already numbers; leave out prior and options.")
         if not hasattr(refits, "__array__"):
@@ -138,16 +137,12 @@ def divergence_conflict(
         if not np.isfinite([observed, *values]).all():
             raise ValueError("Some divergences of this order are infinite; use order ≤ 1.")
     reference = as_numbers(values, "refits").ravel().astype(float)
-    if (len(reference) + 1) * false_alarm < 1 - 1e-9:
+    if len(reference) < least_scores(false_alarm):
         raise ValueError(
             f"Too few refits: {len(reference)} can never give p ≤ {false_alarm}. "
-            f"Supply at least {np.ceil(1 / false_alarm - 1):.0f}, or raise false_alarm."
+            f"Supply at least {least_scores(false_alarm)}, or raise false_alarm."
         )
-    p_value = float(1 + np.sum(reference >= observed)) / (len(reference) + 1)
-    table = table_of(["divergence"], np.array([observed]), np.array([p_value]), reference[None])
-    verdict = "misplaced" if p_value <= false_alarm else "compatible"
-    error = binomial_error(p_value, len(reference))
-    return ConflictCheck(p_value, error, "divergence", verdict, table)
+    return refitted_conflict(np.append(observed, reference), {}, false_alarm)
 
 
 def refitted_conflict(
@@ -156,26 +151,18 @@ def refitted_conflict(
     """The divergence check with a score for each site; large scores count against the prior.
 
     Each array has the real data's value first, and then the refits'. A divergence alone would
-    drown one site's conflict in what the data teach about the others.
+    drown one site's conflict in what the data teach about the others, if there are any.
     """
-    if len(by_site) == 1:
-        check = divergence_conflict(divergences[0], divergences[1:], false_alarm=false_alarm)
-        return replace(check, sites=tuple(by_site) if check.verdict == "misplaced" else ())
-    names = [*(SITE_PREFIX + site for site in by_site), "divergence"]
-    values = as_numbers([*by_site.values(), divergences], "The refits' scores").astype(float)
+    rows = {SITE_PREFIX + site: scores for site, scores in by_site.items() if len(by_site) > 1}
+    rows["divergence"] = divergences
+    values = as_numbers(list(rows.values()), "The refits' scores").astype(float)
     single, adjusted = upper_p_values(values)
-    order = np.argsort(adjusted, kind="stable")
-    p_value, sites = float(adjusted.min()), list(by_site)
-    at_fault = tuple(sites[n] for n in order if n < len(sites) and adjusted[n] <= false_alarm)
+    p_value, of_site = float(adjusted.min()), dict(zip(by_site, adjusted, strict=False))
     return ConflictCheck(
         p_value,
         binomial_error(p_value, values.shape[1] - 1),
-        names[order[0]],
+        list(rows)[adjusted.argmin()],
         "misplaced" if p_value <= false_alarm else "compatible",
-        table_of(names, values[:, 0], single, values[:, 1:]),
-        at_fault,
+        table_of(list(rows), values[:, 0], single, values[:, 1:]),
+        tuple(s for s in sorted(of_site, key=of_site.__getitem__) if of_site[s] <= false_alarm),
     )
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) or getattr(value, "shape", None) == ()

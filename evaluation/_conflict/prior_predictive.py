@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from pp_bounded.evaluation._conformal import least_scores
 from pp_bounded.evaluation._draws import (
     as_array,
     as_draws,
@@ -121,7 +122,7 @@ def prior_conflict(
 
 
 def _least_draws(false_alarm: float) -> float:
-    return float(max(19, np.ceil(1 / false_alarm - 1 - 1e-9)))
+    return least_scores(min(false_alarm, 0.05))
 
 
 def _finite_sets(groups: dict[str, xr.Dataset]) -> xr.DataArray:

@@ -15,7 +15,13 @@ import xarray as xr
 from scipy.special import ndtr, ndtri
 
 from pp_bounded.evaluation._convergence import effective_size
-from pp_bounded.evaluation._draws import as_draws, draw_weights, element_names, find_group
+from pp_bounded.evaluation._draws import (
+    as_draws,
+    draw_weights,
+    element_names,
+    find_group,
+    table_of_rows,
+)
 
 from .normal_scores import NormalScale
 
@@ -128,25 +134,22 @@ class SiteChecks:
         return True
 
     def table(self) -> xr.Dataset:
-        rows = []
+        rows = {}
         for site in self._sites:
             score = site.worst
             low, high = np.quantile(score.quantity.prior, [0.025, 0.975])
             data, data_sd = _what_the_data_say(score)
-            rows.append(
-                {
-                    "quantity": score.quantity.name,
-                    "z": score.z,
-                    "p_value": site.p_value,
-                    "prior_low": low,
-                    "prior_high": high,
-                    "posterior": self._weights @ score.quantity.posterior.ravel(),
-                    "data": data,
-                    "data_sd": data_sd,
-                }
-            )
-        columns = {name: ("site", [row[name] for row in rows]) for name in rows[0]}
-        return xr.Dataset(columns, coords={"site": [site.name for site in self._sites]})
+            rows[site.name] = {
+                "quantity": score.quantity.name,
+                "z": score.z,
+                "p_value": site.p_value,
+                "prior_low": low,
+                "prior_high": high,
+                "posterior": self._weights @ score.quantity.posterior.ravel(),
+                "data": data,
+                "data_sd": data_sd,
+            }
+        return table_of_rows(rows, "site")
 
     def prior_draws(self, count: int) -> np.ndarray:
         """Of each site's least usual quantity."""

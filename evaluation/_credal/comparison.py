@@ -12,9 +12,8 @@ from pp_bounded.evaluation._conflict.sites import can_check_sites, check_sites
 from pp_bounded.evaluation._draws import as_dataset, as_draws, element_names, groups_of
 from pp_bounded.evaluation._hdr.dispatch import check_layout
 
-from .agreement import mean_and_error
 from .credal_set import members_of
-from .union import ihdr
+from .union import ihdr, mean_and_error
 
 UNION = "union"
 _MOST_QUANTITIES = 500

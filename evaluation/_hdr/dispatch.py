@@ -8,6 +8,7 @@ from scipy.special import fdtrc
 
 from pp_bounded.evaluation._draws import (
     as_array,
+    as_dataset,
     as_numbers,
     check_share,
     draw_weights,
@@ -60,7 +61,7 @@ def hdr(
     if weights is None:
         check_layout(draws)
     array, sd = read_values(draws, sigma, weights, var_name, group)
-    if _are_probs(array):
+    if array.name == "probs" and "class" in array.dims:
         _refuse("class probabilities", sigma=sigma, bounds=bounds)
         return label_set(array, prob)
 
@@ -129,31 +130,19 @@ def read_values(
     group: str | None = None,
 ) -> tuple[xr.DataArray, np.ndarray | None]:
     """The draws and, if they are the means of Gaussians, their sds."""
-    predictions = _predictions(draws, group)
+    groups = groups_of(draws)
+    predictions = as_dataset(draws, "") if groups is None else groups.get(group or "predictions")
+    predictions = None if groups is None and group else predictions
     if predictions is not None and var_name is None and "probs" in predictions:
         var_name = "probs"
     if predictions is not None and var_name is None and "mu" in predictions:
         array, sd = read_gaussians(predictions, sigma)
     elif sigma is not None:
-        plain = var_name is None and group is None and predictions is None and not groups_of(draws)
+        plain = var_name is None and group is None and predictions is None and not groups
         array, sd = read_gaussians(draws if plain else read_draws(draws, var_name, group), sigma)
     else:
         array, sd = read_draws(draws, var_name, group), None
     return _with_weights(array, weights), sd
-
-
-def _are_probs(draws: xr.DataArray) -> bool:
-    return draws.name == "probs" and "class" in draws.dims
-
-
-def _predictions(data: Any, group: str | None) -> xr.Dataset | None:
-    groups = groups_of(data)
-    if groups is not None:
-        return groups.get(group or "predictions")
-    if group is not None:
-        return None
-    data = data.to_dataset() if isinstance(data, xr.DataTree) else data
-    return data if isinstance(data, xr.Dataset) else None
 
 
 def _refuse(kind: str, **arguments: Any) -> None:

@@ -1,28 +1,27 @@
 """Plots of prediction regions, layer variances and conflict checks. Each takes and returns axes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
+from scipy.ndimage import median_filter
 
 from pp_bounded.evaluation._conflict.check import SITE_PREFIX, ConflictCheck
 from pp_bounded.evaluation._credal.comparison import UNION, compared
 from pp_bounded.evaluation._credal.credal_set import CredalSet
 from pp_bounded.evaluation._credal.union import ihdr
 from pp_bounded.evaluation._draws import as_numbers, draw_weights, groups_of
-from pp_bounded.evaluation._gaussian import Gaussian, read_source
+from pp_bounded.evaluation._gaussian import Gaussian, layer_moments, read_source
 from pp_bounded.evaluation._hdr.dispatch import hdr, read_values
 from pp_bounded.evaluation._hdr.intervals import join
 from pp_bounded.evaluation._hdr.regions import HDR
-from pp_bounded.evaluation._layers import layer_moments
 
-from .axes import axes
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from .uncertainty import axes
 
 _MOST_PANELS = 40
 
@@ -89,8 +88,6 @@ def plot_ihdr(region: Any, x: Any = None, *, ax: Sequence[Axes] | None = None) -
     region = region if isinstance(region, HDR) else ihdr(region)
     places, name = _places(region, x)
     if ax is None:
-        import matplotlib.pyplot as plt
-
         ax = plt.subplots(1, 2, sharex=True, sharey=True, figsize=(10, 4), layout="constrained")[1]
     pair = np.ravel(np.array(ax, dtype=object))
     if len(pair) != 2:
@@ -129,8 +126,6 @@ def plot_priors(
             "with var_name."
         )
     if ax is None:
-        import matplotlib.pyplot as plt
-
         columns = min(len(quantities), 4)
         lines = -(-len(quantities) // columns)
         size = (2 + 2.2 * columns, lines * (0.8 + 0.3 * len(priors)))
@@ -180,9 +175,6 @@ def _fill(ax: Axes, region: HDR, places: np.ndarray, **style: Any) -> None:
     An interval leans towards its counterpart at the next input only where both inputs have the
     same number of intervals. Where a region splits or joins there is a step, not a bridge.
     """
-    from matplotlib.patches import PathPatch
-    from matplotlib.path import Path
-
     order = np.argsort(places, kind="stable")
     x, batch = places[order], _without_streaks(region._batch[order])
     count = np.isfinite(batch[..., 0]).sum(-1)
@@ -210,8 +202,6 @@ def _without_streaks(batch: np.ndarray) -> np.ndarray:
     input that has another number of intervals than most around it takes its nearest usual
     neighbour's, moved to its own centre.
     """
-    from scipy.ndimage import median_filter
-
     count, reach = np.isfinite(batch[..., 0]).sum(-1), len(batch) // 30
     usual = median_filter(count, 2 * reach + 1, mode="mirror")
     lengths = np.diff(batch)[..., 0] + 1e-300

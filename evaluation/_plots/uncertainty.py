@@ -1,25 +1,24 @@
 """Plots of entropy, detection, calibration and typicality. Each takes and returns axes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 
 from pp_bounded.evaluation._draws import draw_weights, groups_of
 from pp_bounded.evaluation._gaussian import Gaussian
 from pp_bounded.evaluation._metrics import reliability
-from pp_bounded.evaluation._ood import ood_auc, pooled, read_scores
+from pp_bounded.evaluation._ood import ranked, read_scores, roc
 from pp_bounded.evaluation._typicality import radial_profile
 
-from .axes import axes
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _LEAST_ENTROPY = 1e-12
+
+
+def axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
 def plot_entropy(inside: Any, outside: Any, *, num_bins: int = 40, ax: Axes | None = None) -> Axes:
@@ -48,11 +47,8 @@ def plot_roc(
     inside: Any, outside: Any, *, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """The ROC curve of a score, with its AUC. Call it again on the same axes to compare scores."""
-    from sklearn.metrics import roc_curve
-
-    strange, scores = pooled(inside, outside)
-    fpr, tpr, _ = roc_curve(strange, scores)
-    text = f"AUC {ood_auc(scores[~strange], scores[strange]):.3f}"
+    fpr, tpr = roc(*ranked(inside, outside))
+    text = f"AUC {np.trapezoid(tpr, fpr):.3f}"
     ax = axes(ax)
     ax.plot(fpr, tpr, label=f"{label}: {text}" if label else text)
     ax.plot([0, 1], [0, 1], ":", color="0.5")

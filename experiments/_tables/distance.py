@@ -13,6 +13,7 @@ import xarray as xr
 from scipy.spatial.distance import cdist
 
 from pp_bounded import evaluation as ev
+from pp_bounded.evaluation._conformal import least_scores
 from pp_bounded.models._estimators.scaling import LINEAR_RANGE, Bulk, compressed
 
 _MOST_CLUSTERS = 16
@@ -63,7 +64,7 @@ def fit_distance(x: np.ndarray, false_alarm: float, seed: int) -> Distance:
     from sklearn.covariance import ledoit_wolf
     from sklearn.exceptions import ConvergenceWarning
 
-    needed = math.ceil(1 / false_alarm - 1 - 1e-9)
+    needed = least_scores(false_alarm)
     if len(x) < needed + _LEAST_FITTED:
         raise ValueError(
             f"--false-alarm {false_alarm:g} needs {needed + _LEAST_FITTED:,} training rows, but "

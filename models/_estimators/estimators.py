@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.special import logsumexp, ndtr, softmax
+from scipy.special import ndtr, softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from pp_bounded import evaluation as ev
-from pp_bounded.evaluation._draws import check_share
+from pp_bounded.evaluation._draws import check_share, draw_weights
 from pp_bounded.evaluation._hdr import density, intervals
+from pp_bounded.evaluation._metrics import mixture_at
 
 from .base import BoundedEstimator
 from .scaling import TargetScaling, isolated_target
@@ -178,10 +179,8 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
         check_consistent_length(X, y)
         for output in self._outputs(X):
             (own, y), (mean, sd) = np.split(y, [output.shape[-1]]), np.moveaxis(output, -2, 0)
-            z = (self._target(own) - mean) / sd
-            shares = self._groups["posterior"]["chain_weight"].values[:, None, None] / z.shape[1]
-            log_density = logsumexp(-(z**2) / 2 - np.log(sd * np.sqrt(2 * np.pi)), (0, 1), shares)
-            below = np.sum(shares * ndtr(z), axis=(0, 1))
+            weights = draw_weights(self._groups["posterior"])
+            log_density, below = mixture_at(self._target(own), mean, sd, weights)
             parts.append([log_density + np.log(self._target.slope(own)), below])
         return np.concatenate(parts, axis=1)
 
