@@ -22,11 +22,10 @@ from pp_bounded._run.checkpoint import RESULT, opened, saved_settings
 from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import checked_executor, run_jobs
 from pp_bounded._workflow.bound import Model
-from pp_bounded._workflow.predictions import predictions
 from pp_bounded.evaluation import CredalSet
 from pp_bounded.models._net.mode import Mode
 
-from .fitting import LENGTHS, Fitting, judged, new_inputs
+from .fitting import LENGTHS, Fitting, judged
 from .problem import Problem, Start, problems_of
 
 _METHODS = ("auto", "bounded_mala", "langevin", "nuts", "vi")
@@ -237,7 +236,7 @@ def _check_request(problem: Problem, request: Request, predict_at: Any) -> None:
     point = problem.host.constrain(np.zeros((1, problem.host.density.layout.size), np.float32))
     posterior = request.labels(problem.host).dataset({n: v[None] for n, v in point.items()}, DRAWS)
     fit = {"posterior": posterior} | problem.data_groups(request)
-    predictions(replace(problem, args=predict_at), fit, Request(key=request.key))
+    problem.predicted(fit, predict_at, request.key, progress_bar=False)
 
 
 def _check_room(
@@ -265,7 +264,7 @@ def _fingerprint(fitting: Fitting, method: str, groups: Mapping[str, Any]) -> Fi
     """Arguments count by name if they were given, and as a whole, which shows one left out."""
     problem = min(fitting.problems.items())[1]
     settings = problem.host.identity(
-        **{"seed" if problem.library == "pyro" else "key": fitting.key},
+        **problem.seeded(fitting.key),
         priors=sorted(fitting.problems),
         data=(problem.args, problem.kwargs),
         method=method,
@@ -299,7 +298,7 @@ def _check_same_data(
         if hasattr(member, "groups"):
             data[name] = {k: v for k, v in groups_of(member).items() if k.endswith("_data")}
     for name, problem in problems.items():
-        data[name] = new_inputs(problem, predict_at) | problem.data_groups(requests[name])
+        data[name] = problem.new_inputs(predict_at) | problem.data_groups(requests[name])
     if any(one.prior_predictive or one.posterior_predictive for one in requests.values()):
         # The predictives will have the observations' dimensions, whose names must then agree.
         for groups in data.values():

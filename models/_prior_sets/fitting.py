@@ -15,22 +15,20 @@ import xarray as xr
 import pp_bounded
 from pp_bounded._ensemble.mixing import mixing_of_draws
 from pp_bounded._io.groups import Groups, Request
-from pp_bounded._io.inference_data import assemble, groups_of
+from pp_bounded._io.inference_data import groups_of
 from pp_bounded._io.labels import storable
 from pp_bounded._progress import late_bars
 from pp_bounded._run.checkpoint import RESULT, Checkpoint
 from pp_bounded._workflow.bound import REPLACED, along, without_prior
-from pp_bounded._workflow.predictions import predictions
 from pp_bounded.evaluation._conflict.sites import SCORES_GROUP, can_check_sites, check_sites
 from pp_bounded.models._net.mode import Mode
 
-from .problem import Problem, Start
+from .problem import NETS, Problem, Start
 from .site_scores import site_scores
 
 LENGTHS = {"num_warmup": 1000, "num_samples": 1000, "thinning": 1, "num_chains": 4}
 
 _CORE = {"numpyro": "pp_bounded", "pyro": "pp_bounded.pyro"}
-_NETS = {"numpyro": "pp_bounded.models", "pyro": "pp_bounded.models.torch"}
 _STRATEGIES = {"numpyro": "numpyro.infer", "pyro": "pyro.infer.autoguide"}
 _NET_MODES = 4
 _MOST_DIVERGENT = 0.001  # of the draws
@@ -91,7 +89,9 @@ class Fitting:
             groups = judged(problem, _added(problem, groups, request) | groups)
             if SCORES_GROUP in groups:
                 self._ask_the_data(problem, groups, key)
-            return groups | self._predictions(problem, groups, key)
+        if self.predict_at is None:
+            return groups
+        return groups | problem.predicted(groups, self.predict_at, key, self.progress_bar)
 
     def _ask_the_data(self, problem: Problem, groups: Groups, key: Any) -> None:
         """For each site at fault, what a refit under a flat prior says of it.
@@ -140,7 +140,7 @@ class Fitting:
                 model_kwargs=problem.kwargs,
                 checkpoint=folder,
                 progress_bar=self.progress_bar,
-                **_seed(problem, key) | _labels(request) | options,
+                **problem.seeded(key) | _labels(request) | options,
             )
         kept = {"draw": slice(thinning - 1, None, thinning)}
         return {name: g.isel(kept, missing_dims="ignore") for name, g in groups_of(idata).items()}
@@ -152,12 +152,12 @@ class Fitting:
         if self.start is not None:
             weights = problem.net.weights | problem.start_values(self.start)
             options["modes"] = [Mode(weights, problem.net.frozen)]
-        idata = importlib.import_module(_NETS[problem.library]).sample_net(
+        idata = importlib.import_module(NETS[problem.library]).sample_net(
             problem.net,
             *problem.args,
             checkpoint=folder,
             progress_bar=self.progress_bar,
-            **_seed(problem, key) | dict(problem.kwargs) | options | self.options,
+            **problem.seeded(key) | dict(problem.kwargs) | options | self.options,
         )
         return groups_of(idata)
 
@@ -179,18 +179,6 @@ class Fitting:
         settings, count = Settings(**self.options), (LENGTHS | self.lengths)["num_samples"]
         return fitted(problem, settings, key, self.start, count, request, self.progress_bar)
 
-    def _predictions(self, problem: Problem, groups: Groups, key: Any) -> Groups:
-        if self.predict_at is None:
-            return {}
-        if not problem.net:
-            new = replace(problem, args=self.predict_at)
-            return {"predictions": predictions(new, groups, Request(key=key))}
-        predict = importlib.import_module(_NETS[problem.library]).predict
-        found = predict(
-            problem.net, assemble(groups), self.predict_at, progress_bar=self.progress_bar
-        )
-        return groups_of(found) | new_inputs(problem, self.predict_at)
-
 
 def judged(problem: Problem, groups: Groups) -> Groups:
     """With a note of how any tested chains mixed, and the scores that the check of a site reads."""
@@ -210,20 +198,8 @@ def judged(problem: Problem, groups: Groups) -> Groups:
     return groups
 
 
-def _seed(problem: Problem, key: Any) -> dict[str, Any]:
-    return {"seed" if problem.library == "pyro" else "key": key}
-
-
 def _labels(request: Request) -> dict[str, Any]:
     return {name: getattr(request, name) for name in ("coords", "dims", "constant_data")}
-
-
-def new_inputs(problem: Problem, predict_at: Any) -> Groups:
-    if not (problem.net and hasattr(predict_at, "__dlpack__")):
-        return {}
-    labels = Request(dims={"x": ["input"]}).labels(None)
-    inputs = labels.dataset({"x": problem.host.to_numpy(predict_at)}, ())
-    return {"predictions_constant_data": inputs}
 
 
 def _added(problem: Problem, groups: Groups, request: Request) -> Groups:

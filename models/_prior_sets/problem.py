@@ -1,16 +1,21 @@
 """A model with its data and one prior."""
 
+import importlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import pp_bounded
 from pp_bounded._arguments import check_names
+from pp_bounded._io.groups import Groups, Request
+from pp_bounded._io.inference_data import assemble, groups_of
 from pp_bounded._workflow.bound import Bound, Model, WithPriors, with_priors
 from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._net.model import BaseModel
 from pp_bounded.models._net.priors import Prior
 
 Start = Mode | Mapping[str, Any] | None
+NETS = {"numpyro": "pp_bounded.models", "pyro": "pp_bounded.models.torch"}
 
 
 class Problem(Bound):
@@ -28,6 +33,26 @@ class Problem(Bound):
     @property
     def structure(self) -> Any:
         return self.host.density.structure
+
+    def seeded(self, key: Any) -> dict[str, Any]:
+        """The key, as the argument that the model's library takes."""
+        return {"seed" if self.library == "pyro" else "key": key}
+
+    def predicted(self, groups: Groups, at: Any, key: Any, progress_bar: bool) -> Groups:
+        """A fit's ``predictions``: at a net's inputs, or at another model's arguments."""
+        if self.net:
+            predict = importlib.import_module(NETS[self.library]).predict
+            found = predict(self.net, assemble(groups), at, progress_bar=progress_bar)
+            return groups_of(found) | self.new_inputs(at)
+        options = {"model_kwargs": self.kwargs, "progress_bar": progress_bar, **self.seeded(key)}
+        found = pp_bounded.predict(self.model, assemble(groups), *at, **options)
+        return {"predictions": groups_of(found)["predictions"]}
+
+    def new_inputs(self, at: Any) -> Groups:
+        if not (self.net and hasattr(at, "__dlpack__")):
+            return {}
+        labels = Request(dims={"x": ["input"]}).labels(None)
+        return {"predictions_constant_data": labels.dataset({"x": self.host.to_numpy(at)}, ())}
 
     def with_net(self, **changes: Any) -> "Problem":
         return replace(self, model=with_priors(self.net.replace(**changes), self.by_site))

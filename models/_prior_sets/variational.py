@@ -20,9 +20,8 @@ from pp_bounded._arguments import jax_key, one_of, positive, whole
 from pp_bounded._io.groups import Groups, Request
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._io.labels import DRAWS
-from pp_bounded._io.simulated import marked
+from pp_bounded._io.simulated import marked, simulation
 from pp_bounded._jax.convolution import loop_safe
-from pp_bounded._jax.simulation import Intercepting
 from pp_bounded._jax.sites import Repeatable, warn_of_omissions
 from pp_bounded._memory import check_fits
 from pp_bounded._sampler.options import Options
@@ -214,7 +213,8 @@ class MeanField:
 
         args, kwargs = self._problem.host.density.arguments.unpack()
         with handlers.block(hide_fn=lambda site: site["type"] in ("param", "mutable")):
-            Intercepting(weigh, Repeatable(self._model, indices))(*args, **kwargs)
+            model = Repeatable(self._model, indices)
+            simulation("numpyro").Intercepting(weigh, model)(*args, **kwargs)
 
     def _on_batch(self, order: Any) -> None:
         """Whole passes over the shuffled rows, in which the batches' errors cancel."""
