@@ -206,7 +206,7 @@ class Owner:
     @cached_property
     def _settings(self) -> tuple[float, float]:
         def nll(settings: tuple[float, float]) -> float:
-            data = self.model._labelled(*self.splits.held_out, "held_out")
+            data = self.model._held_out(self.splits.held_out)
             predicted = self.model._targets(*self._fit(99, *settings), data.inputs)
             return -float(predicted.log_prob(data.y).mean())
 

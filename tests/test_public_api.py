@@ -22,7 +22,7 @@ TORCH_SIDE = {"pp_bounded.pyro": "pp_bounded", "pp_bounded.models.torch": "pp_bo
 MADE_BY_US = {"NetModel", "HDR", "LabelSet", "ConflictCheck", "Threshold"}
 UNNAMED_RESULTS = [
     "pp_bounded._run.diagnosis.Diagnosis",
-    "pp_bounded.models._pipeline.selection.Choice",
+    "pp_bounded.models._pipeline.tuning.Choice",
     "pp_bounded.models._serving.predictor.Prediction",
     "pp_bounded.evaluation._metrics.ClassificationMetrics",
     "pp_bounded.evaluation._metrics.RegressionMetrics",

@@ -14,11 +14,11 @@ from pp_bounded._arguments import one_of, positive, whole
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded._memory import check_fits
 from pp_bounded.models._jax.model import NetModel
-from pp_bounded.models._jax.pipeline import entropy_of, fine_tune, sample_net
 from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._pipeline.markov import Paper
 from pp_bounded.models._pipeline.modes import Modes
-from pp_bounded.models._pipeline.training import batch_size_of
+from pp_bounded.models._pipeline.sampling import sample_net
+from pp_bounded.models._pipeline.training import fine_tune
 
 from .dropout import dropout
 from .laplace import fixed_noise, laplace
@@ -152,18 +152,16 @@ def fit_posterior(
         >>> idata["posterior"]["output.bias"].shape
         (1, 3, 2)
     """
-    NetModel._require(model)
-    entropy = entropy_of(key, seed)
+    if not isinstance(model, NetModel):
+        raise TypeError(f"model must come from as_model(a JAX net); got {type(model).__name__}.")
     one_of("method", method, tuple(_METHODS))
     chosen = _METHODS[method]
     _check_options(method, chosen.fit, options)
     if num_draws is not None and chosen.draws is None:
         raise ValueError(f"{method!r} has one draw for each mode. Drop num_draws, and set modes.")
     num_draws = whole("num_draws", (chosen.draws or 1) if num_draws is None else num_draws)
-    data = model._labelled(x, y, "The training data", sample_weight)
-    size = model.batch_size or batch_size_of(model, data)
-    model = model._for_targets(data)._with(batch_size=size)
-    model._check_net(data)
+    with model._seeded(key, seed) as (entropy, _):
+        model, data, _ = model._fitted_to(x, y, sample_weight)
 
     modes = chosen.modes if modes is None else modes
     wanted = Modes.of(model, data, modes, None if method == "dropout" else epochs)

@@ -16,7 +16,6 @@ from pp_bounded.models._pipeline.training import (
     SGD,
     Training,
     as_mode,
-    batch_size_of,
     with_statistics,
 )
 
@@ -59,7 +58,7 @@ def swag(
     beta: float = 1.0,
 ) -> InferenceData:
     model, data = task.model, task.data
-    batch_size = batch_size_of(model, data)
+    batch_size = model._batch_size(data)
     rank, beta = whole("rank", rank, 2), positive("beta", beta, "SWAG's own is 1.")
     optimizer = SGD(positive("learning_rate", learning_rate, "The paper's is 0.01."), momentum=0.9)
     if positive("swag_epochs", swag_epochs, "Try 10.") * data.size <= batch_size:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,13 +13,14 @@ import numpy as np
 from numpyro.infer import MCMC
 
 from pp_bounded import BoundedMALA, to_inference_data
+from pp_bounded._arguments import jax_key
 from pp_bounded._jax.arguments import compiler_sharded
 from pp_bounded._memory import check_fits
 from pp_bounded.models._net.data import Data, Fresh, Inputs, from_arrays
 from pp_bounded.models._net.likelihoods import initial_noise
 from pp_bounded.models._net.mode import NOISE_SITE, Arrays
 from pp_bounded.models._net.mode import Mode as Mode
-from pp_bounded.models._net.model import BaseModel, Cut
+from pp_bounded.models._net.model import BaseModel, Cut, Seed
 from pp_bounded.models._net.outputs import outline, probe_inputs
 from pp_bounded.models._net.priors import Prior
 
@@ -41,6 +43,11 @@ class NetModel(BaseModel[Network]):
     @staticmethod
     def _cast(value: Any, like: Any) -> jax.Array:
         return jnp.asarray(value, float if jnp.issubdtype(like.dtype, jnp.floating) else like.dtype)
+
+    @contextmanager
+    def _seeded(self, key: Any, seed: int | None) -> Iterator[Seed]:
+        entropy = np.asarray(jax.random.key_data(jax_key(key, seed)))
+        yield Seed(entropy.tolist(), {"key": entropy, "precision": jnp.result_type(float).name})
 
     def _read(self, x: Any, y: Any, *, scan: bool = True) -> Data:
         if callable(x):

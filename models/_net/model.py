@@ -4,10 +4,11 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import Signature
-from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from pp_bounded._arguments import whole
 
 from . import likelihoods, outputs
-from .data import Data, Inputs, as_rows, inputs_of, with_row_weights
+from .data import BATCH_SIZE, Data, Inputs, as_rows, held_out_pair, inputs_of, with_row_weights
 from .layers import belongs, check_layers
 from .library import Library
 from .mode import (
@@ -83,6 +84,13 @@ class Cut:
     below: Callable[[Arrays, Inputs], list[Any] | None]
     above: Callable[[Arrays, Arrays, Any], Any]
     model: Any = None
+
+
+class Seed(NamedTuple):
+    """A key or seed as ``entropy`` for NumPy's generators, and as a checkpoint names it."""
+
+    entropy: list[int]
+    identity: dict[str, Any]
 
 
 AnyNet = TypeVar("AnyNet", bound=Net)
@@ -224,6 +232,10 @@ class BaseModel(ABC, Generic[AnyNet]):
     @abstractmethod
     def _cast(value: Any, like: Any) -> Any:
         """``value`` with the type and on the device of one of the net's arrays."""
+
+    @abstractmethod
+    def _seeded(self, key: Any, seed: int | None) -> AbstractContextManager[Seed]:
+        """While a public call runs. Whatever global state it seeds is put back afterwards."""
 
     @abstractmethod
     def _read(self, x: Any, y: Any, *, scan: bool = True) -> Data:
@@ -442,15 +454,27 @@ class BaseModel(ABC, Generic[AnyNet]):
 
     # Checks of data, modes and the net.
 
-    def _labelled(
-        self, x: Any, y: Any, name: str, sample_weight: Any = None, *, weighted: bool = True
-    ) -> Data:
-        """Data whose targets fit the likelihood. Unless ``weighted``, each counts once or never."""
+    def _fitted_to(self, x: Any, y: Any, sample_weight: Any) -> tuple[Self, Data, Data]:
+        """The model for these rows; the rows, checked; and the same with their targets as given."""
+        own = x if isinstance(x, Data) else self._weighted(self._read(x, y), sample_weight)
+        data = x if own is x else self._checked(own, "The training data")
+        size = self.batch_size or self._batch_size(data)
+        model = self._for_targets(data)._with(batch_size=size)
+        model._check_net(data)
+        return model, data, own._replace(inputs=data.inputs)
+
+    def _batch_size(self, data: Data) -> int:
+        return min(self.batch_size or data.batch_size or BATCH_SIZE, data.size)
+
+    def _labelled(self, x: Any, y: Any, sample_weight: Any = None) -> Data:
+        """Training data whose targets fit the likelihood."""
         if isinstance(x, Data):
             return x
-        return self._checked(
-            self._weighted(self._read(x, y), sample_weight), name, weighted=weighted
-        )
+        return self._checked(self._weighted(self._read(x, y), sample_weight), "The training data")
+
+    def _held_out(self, held_out: Any) -> Data:
+        """Validation data, in which each target counts once or never."""
+        return self._checked(self._read(*held_out_pair(held_out)), "held_out", weighted=False)
 
     def _checked(self, data: Data, name: str, *, weighted: bool = True) -> Data:
         if data.y is None:
@@ -590,14 +614,10 @@ class BaseModel(ABC, Generic[AnyNet]):
     def _learns_noise(self) -> bool:
         return not isinstance(self.sigma, float | None)
 
-    @classmethod
-    def _require(cls, model: object) -> None:
-        """Refuse anything that this back end's ``as_model`` did not make."""
-        if not isinstance(model, cls):
-            package = cls.__module__.partition("._")[0]
-            raise TypeError(
-                f"model must come from {package}.as_model(net); got {type(model).__name__}."
-            )
+
+def check_model(model: object) -> None:
+    if not isinstance(model, BaseModel):
+        raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
 
 
 def _matched(library: Library, base: Arrays, values: Arrays, sites: Collection[str]) -> Arrays:

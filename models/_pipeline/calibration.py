@@ -16,7 +16,7 @@ from pp_bounded._arguments import whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._io.labels import DRAWS
 from pp_bounded.evaluation._draws import draw_weights
-from pp_bounded.models._net.data import Data, held_out_pair, windows
+from pp_bounded.models._net.data import Data, windows
 from pp_bounded.models._net.likelihoods import summarize, tempered
 from pp_bounded.models._net.mode import CALIBRATION, OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
@@ -140,7 +140,7 @@ def calibrated(groups: Groups) -> Groups:
             f"Sampling did not help on the held-out data: its draws have an NLL of {fit.nll:.4g}, "
             f"and the calibrated checkpoint {alone.nll:.4g}. The result is that checkpoint.",
             NoGainWarning,
-            stacklevel=5,
+            stacklevel=4,
         )
         fit, scores = alone, scores[:, :1]
         groups = {n: g.isel(draw=slice(1), missing_dims="ignore") for n, g in groups.items()}
@@ -185,12 +185,10 @@ def best_draws(
         Inference data with one chain, whose draws count equally and come in the order chosen. In
         its group ``held_out``, ``nll`` is that of the first draw, of the first two, and so on.
     """
-    if not isinstance(model, BaseModel):
-        raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
     given = NetDraws.of(model, draws)
     if whole("count", count) > math.prod(given.shape):
         raise ValueError(f"count is {count}, but there are only {math.prod(given.shape)} draws.")
-    data = model._labelled(*held_out_pair(held_out), "held_out", weighted=False)
+    data = model._held_out(held_out)
 
     modes, scores = [], []
     with tqdm(total=math.prod(given.shape), desc="score", disable=not progress_bar) as bar:

@@ -28,7 +28,7 @@ from .calibration import Fit
 from .chain import Chain, Job, Preset, Record, beta_of
 from .modes import with_fitted_noise
 from .selection import BETAS, best
-from .training import STRETCH, Descent, Training, batch_size_of
+from .training import STRETCH, Descent, Training
 
 # Shared among a run's modes. With the trial, they cost about four usual trainings.
 _CYCLES, _LEAST_CYCLES = 7, 2
@@ -129,7 +129,7 @@ class _Cycling:
     def __init__(self, settings: Cycles, chain: Chain) -> None:
         self.settings, self.chain, job = settings, chain, chain.job
         self.model = model = job.model
-        self.size = batch_size_of(model, job.data)
+        self.size = model._batch_size(job.data)
         self.task = _CLASSIFICATION if model._likelihood.classifies else _REGRESSION
         self.spreads = model._spreads(chain.mode.weights)
         self.cautious = cautious = settings.is_cautious(job)

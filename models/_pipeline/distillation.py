@@ -1,6 +1,7 @@
 """One net that is trained to predict what a mixture of draws does."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,16 +24,50 @@ _RATE, _NOISE_RATE = 0.05, 0.01
 
 
 def distill(
-    model: BaseModel[Any], given: Any, x: Any, training: Training, entropy: Any
+    model: BaseModel[Any],
+    draws: InferenceData | Sequence[Mode],
+    x: Any,
+    *,
+    key: Any = None,
+    seed: int | None = None,
+    epochs: float | None = None,
+    progress_bar: bool = True,
 ) -> InferenceData:
-    draws, generator = NetDraws.of(model, given), np.random.default_rng(entropy)
+    """Train one net to predict what the mixture of the draws does, so that serving takes one pass.
+
+    It starts from the first draw, and needs no targets. Give all the inputs that you have, labelled
+    or not. Blends of real-valued ones are added.
+
+    Args:
+        model: From :func:`as_model`.
+        draws: As for :func:`predict`.
+        x: Inputs, as for :func:`predict`.
+        key: Draws the blends and the order of the rows.
+        seed: A number in place of the key.
+        epochs: Passes over the inputs and their blends. By default, enough for 2,500 steps.
+        progress_bar: Whether to show one.
+
+    Returns:
+        Inference data of one draw, which has no epistemic uncertainty.
+    """
+    given = NetDraws.of(model, draws)
+    with model._seeded(key, seed) as (entropy, _):
+        inputs, generator = inputs_to_predict(model, x).in_memory(), np.random.default_rng(entropy)
+        mode = _distilled(given, inputs, Training(epochs, progress_bar=progress_bar), generator)
+    return assemble(groups_of_chains([[Mode(*map(model._library.on_host, mode))]]))
+
+
+def _distilled(
+    draws: NetDraws, inputs: Inputs, training: Training, generator: np.random.Generator
+) -> Mode:
+    model = draws.model
     if not isinstance(model.likelihood, str):
         raise ValueError("distill cannot give targets to a likelihood of your own. Use best_draws.")
     first, last = draws.mode_at((0, 0)), draws.mode_at((draws.shape[0] - 1, draws.shape[1] - 1))
     apart = {n: np.sqrt(np.mean((w - last.weights[n]) ** 2)) for n, w in first.weights.items()}
     if not any(apart.values()):
         raise ValueError("distill needs draws that differ. One net is its own distillation.")
-    inputs = _with_blends(model, inputs_to_predict(model, x).in_memory(), generator)
+    inputs = _with_blends(model, inputs, generator)
     results = streamed(draws, None, inputs, BATCH_SIZE, training.progress_bar)[0]
     flat = {name: values.reshape(-1, *values.shape[2:]) for name, values in results.items()}
     mixture = mixed(np, draw_weights(draws.posterior).ravel(), flat)
@@ -45,8 +80,7 @@ def distill(
     data = model._placed(Data(inputs, y.astype(np.float32), np.ones(len(y))), None)
     rates = {n: _NOISE_RATE if n == NOISE_SITE else _RATE * float(a) for n, a in apart.items()}
     training = dataclasses.replace(training, rates=rates, prior=False, normalize=False)
-    mode = training.run(model._for_targets(data), data, generator, first)
-    return assemble(groups_of_chains([[Mode(*map(model._library.on_host, mode))]]))
+    return training.run(model._for_targets(data), data, generator, first)
 
 
 def _with_blends(model: BaseModel[Any], inputs: Inputs, generator: np.random.Generator) -> Inputs:

@@ -22,7 +22,6 @@ from .training import (
     Objective,
     Training,
     as_mode,
-    batch_size_of,
     shuffled_batches,
     unconstrained,
 )
@@ -77,7 +76,7 @@ class Steady(_Markov):
 
     def draws(self, chain: Chain) -> Iterator[Record]:
         job, mode = chain.job, chain.mode
-        size = batch_size_of(job.model, job.data)
+        size = job.model._batch_size(job.data)
         data = job.data if job.data.reread else job.data.settled()
         model, data = Training().above_frozen_layers(job.model, mode.frozen, data, size)
         beta, noise = beta_of(model, self.beta, self.radius) or _STEADY_BETA, data.size / size - 1

@@ -17,7 +17,7 @@ from pp_bounded.models._net.model import BaseModel
 
 from .calibration import Scorer
 from .selection import best
-from .training import LEARNING_RATE, Training, batch_size_of, some_rows
+from .training import LEARNING_RATE, Training, some_rows
 
 _MOST_ROWS, _MOST_VALUES = 2048, 2**22
 _TRIAL_STEPS = 50
@@ -37,7 +37,7 @@ class Modes(NamedTuple):
                 "The net fits the data no better than a constant, so training goes on from its "
                 "weights first. If it is trained already, check that the inputs are scaled and the "
                 "classes numbered as they were then. To train fresh nets, give modes=5.",
-                stacklevel=4,
+                stacklevel=3,
             )
             return cls([None], model.mode)
         if modes is None or isinstance(modes, Mode | Mapping) or hasattr(modes, "state_dict"):
@@ -64,7 +64,7 @@ class Modes(NamedTuple):
         """One more mode. A start may be pretrained, so a short trial finds a rate that suits it."""
         if self.start is not None and training.optimizer is None:
             watched = Scorer.of(model, None, data.part(some_rows(data, 512)))
-            epochs = _TRIAL_STEPS * batch_size_of(model, data) / data.size
+            epochs = _TRIAL_STEPS * model._batch_size(data) / data.size
             rates, losses = [LEARNING_RATE / 10**power for power in (2, 1, 0)], []
             for rate in rates:
                 trial = replace(training, epochs=epochs, learning_rate=rate, progress_bar=False)

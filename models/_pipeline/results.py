@@ -179,7 +179,7 @@ def _region_of_cycles(cycles: xr.Dataset, *, warn: bool) -> xr.Dataset:
             "No cycle came back to fit the training data as well as the checkpoint does, so every "
             "draw is the checkpoint. Give held_out, lower beta, or raise cycle_epochs.",
             NoGainWarning,
-            stacklevel=5,
+            stacklevel=4,
         )
     steps = {"steps_per_cycle": int(cycles["steps"].max())} if "steps" in cycles else {}
     temperature = float(region["temperature"].mean())

@@ -1,6 +1,7 @@
 """``sample_net``: from a net and its data to a mixture of chains, one or more around each mode."""
 
 import warnings
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -18,9 +19,9 @@ from pp_bounded._memory import check_fits
 from pp_bounded._run.checkpoint import RESULT, Checkpoint, opened
 from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import run_jobs
-from pp_bounded.models._net.data import BATCH_SIZE, Data, held_out_pair
+from pp_bounded.models._net.data import BATCH_SIZE, Data
 from pp_bounded.models._net.mode import Arrays, Mode
-from pp_bounded.models._net.model import BaseModel
+from pp_bounded.models._net.model import BaseModel, check_model
 from pp_bounded.models._serving.prediction import inputs_to_predict
 
 from . import results
@@ -29,7 +30,7 @@ from .chain import Chain, Job, Preset, beta_of
 from .cycles import Cycles
 from .markov import Paper, Steady
 from .modes import Modes, has_own_noise, with_fitted_noise
-from .training import Training, batch_size_of, default_epochs
+from .training import Training, default_epochs
 
 PRESETS: dict[str, type[Preset]] = {preset.name: preset for preset in (Cycles, Steady, Paper)}
 
@@ -40,86 +41,135 @@ _LEAST_EPOCHS = 8
 def sample_net(
     model: BaseModel[Any],
     x: Any,
-    y: Any,
-    entropy: list[int],
-    identity: dict[str, Any],
+    y: Any = None,
     *,
-    sample_weight: Any,
-    modes: Any,
-    preset: str,
-    epochs: float | None,
-    chains_per_mode: int,
-    fine_tune_epochs: float | None,
-    mode_weights: Any,
-    held_out: Any,
-    predict_at: Any,
-    keep_weights: bool,
-    executor: Executor | None,
-    checkpoint: PathLike | None,
-    progress_bar: bool,
+    key: Any = None,
+    seed: int | None = None,
+    sample_weight: Any = None,
+    modes: Any = None,
+    preset: str = "cycles",
+    epochs: float | None = None,
+    chains_per_mode: int = 1,
+    fine_tune_epochs: float | None = None,
+    mode_weights: str | Sequence[float] = "equal",
+    held_out: Any = None,
+    predict_at: Any = None,
+    keep_weights: bool = True,
+    executor: Executor | None = None,
+    checkpoint: PathLike | None = None,
+    progress_bar: bool = True,
     **settings: Any,
 ) -> InferenceData:
-    """``entropy`` comes from the user's key or seed, which ``identity`` names for a checkpoint."""
+    """Draw other weights around a trained net, or around each of several, inside a wall.
+
+    A mode whose training or chain blows up is left out with a ``ModeWarning``.
+
+    Args:
+        model: From :func:`as_model`. Without a ``batch_size``, batches have the loader's, or 64.
+        x: The training inputs, one in each row: an array, or a tuple or dict of arrays. In torch
+            also a data set or loader, which is read anew at each epoch if it augments its rows. In
+            JAX also a function from a key to one epoch's batches, each ``(x, y)``.
+        y: Their targets, unless the dict or the batches hold them.
+        key: The random key, in JAX.
+        seed: A number in place of the key. Torch's global generator is left as it was.
+        sample_weight: How much each row counts. Only the ratios matter.
+        modes: Modes that are trained already, or how many nets to train afresh. By default the
+            net's own weights. If those fit no better than a constant, training goes on from them.
+            In torch a mode may be a module or a state dict.
+        preset: ``"cycles"`` flies out to the wall and trains there, again and again. It predicts
+            best, but its draws are no posterior's. ``"steady"`` is a Langevin chain on batches,
+            and ``"paper"`` the lbMALA paper's Algorithm 1.
+        epochs: Of training, for each mode.
+        chains_per_mode: Chains that share each mode's wall.
+        fine_tune_epochs: Train each kept draw for this long; by default 10 under ``"paper"``.
+        mode_weights: ``"equal"``, a number for each mode, or ``"stacking"`` on ``held_out``.
+        held_out: Validation data: ``(x, y)``, a data set or a loader. Each draw's log likelihood of
+            each row goes into the group ``held_out``. The cycles choose ``beta`` on it, and
+            calibrate their mixture; if that is no better than the calibrated modes, those are the
+            result.
+        predict_at: Inputs at which to predict while sampling, into the ``predictions`` group.
+        keep_weights: If False, keep only the predictions.
+        executor: Runs the modes as jobs: a ``concurrent.futures.Executor`` or a Dask ``Client``.
+        checkpoint: A folder that keeps the trained modes, and the draws as they come; the result is
+            read from it as it is used. The same call goes on where a stopped run left off.
+        progress_bar: Whether to show progress.
+        **settings: The preset's own, below. One that it does not have is an error.
+
+    Keyword Args:
+        beta: For ``"cycles"`` and ``"steady"``: the wall's distance from the mode, as a root mean
+            square over the weights, each in units of its array's spread. Infinity is no wall. The
+            cycles choose among 1, 0.6, 0.3 and 0.1, and ``"steady"`` has 0.25.
+        radius: In place of ``beta``, that times the root of the number of weights.
+        temperature: For ``"cycles"``, how much noise the prior adds during the training; by default
+            enough to fit as closely as the mode does. For ``"steady"``, the posterior's, 1.
+        cycles: In each chain, whose draws are its mode and the end of each cycle. By default the
+            modes share 7, and each has at least 2.
+        cycle_epochs: A cycle's length. Half of the net's own training suits it.
+        loss: For ``"cycles"``: ``loss(output, y)``, the mean loss that the net was trained on.
+        optimizer: For ``"cycles"``: the optimiser that it was trained with, at its peak rate, in
+            the form that :func:`train` takes.
+        num_warmup: For ``"steady"`` and ``"paper"``, as for ``MCMC``; 30 and 1,000.
+        num_samples: The same; 150 and 400.
+        thinning: The same; 15 and 80.
+        num_steps: For ``"steady"``, the gradients in a transition, 20. It also takes a
+            ``step_size``, and ``"paper"`` takes any setting of ``BoundedMALA``, with its meaning.
+
+    Raises:
+        MemoryError: At the start, if what is to be kept cannot fit in memory.
+    """
+    check_model(model)
     one_of("preset", preset, tuple(PRESETS))
     recipe, chains = PRESETS[preset].of(settings), whole("chains_per_mode", chains_per_mode)
     beta_of(model, getattr(recipe, "beta", None), getattr(recipe, "radius", None))
     if predict_at is None and held_out is None and not keep_weights:
         raise ValueError("With keep_weights=False nothing would be kept. Give predict_at.")
-    shown, tuning = progress_bar and executor is None, recipe.fine_tuning
+    shown = progress_bar and executor is None
+    tuning = replace(recipe.fine_tuning, progress_bar=shown)
     if fine_tune_epochs is not None:
         length = fine_tune_epochs and positive("fine_tune_epochs", fine_tune_epochs, "0 is none.")
         tuning = replace(tuning, epochs=length)
 
-    own_data = x if isinstance(x, Data) else model._weighted(model._read(x, y), sample_weight)
-    data = x if own_data is x else model._checked(own_data, "The training data")
-    model = model._for_targets(data)._with(
-        batch_size=model.batch_size or batch_size_of(model, data)
-    )
-    validation = inputs = None
-    if held_out is not None:
-        validation = model._labelled(*held_out_pair(held_out), "held_out", weighted=False)
-    if predict_at is not None:
-        inputs = inputs_to_predict(model, predict_at)
-    model._check_net(data)
-    wanted = Modes.of(model, data, modes, epochs)
-    count = len(wanted.given)
-    results.check_weights(mode_weights, count, held_out=validation is not None)
-
-    own_data, tuning = own_data._replace(inputs=data.inputs), replace(tuning, progress_bar=shown)
-    job = Job(
-        model, recipe, data, own_data, validation, inputs, keep_weights, tuning,
-        recipe.count(count), wanted.are_fresh, entropy,
-    )  # fmt: skip
-    run = _Run(job, wanted, _training(job, epochs, shown), chains, shown)
-    draws = count * chains * job.count
-    size, what = draws * _bytes_per_draw(job), f"Keeping {draws:,} draws"
-    if isinstance(recipe, Cycles) and recipe.is_cautious(job):
-        warnings.warn(
-            "Without held_out the draws stay close to the checkpoint, and understate how unsure "
-            "it is: give held_out for the gain and the true spread, or beta=1 if these are all "
-            "the rows that it was trained on.",
-            stacklevel=3,
-        )
-    if checkpoint is None:
-        remedy = "Keep fewer, give predict_at with keep_weights=False, or give a checkpoint folder."
-        check_fits(size, what, remedy)
-        return assemble(results.joined(job, run.modes(executor, progress_bar), mode_weights))
-    fingerprint = run.fingerprint(identity | {"epochs": epochs}, mode_weights)
-    with opened(checkpoint, "sample_net", fingerprint) as folder:
-        if not folder.has(RESULT):
-            # Twice, because the result is a copy of the draws' own files.
-            folder.check_room(2 * size, what)
-            found = replace(run, checkpoint=folder).modes(executor, progress_bar)
-            results.write(folder, job, found, mode_weights)
-        groups = folder.read(RESULT).groups
-        folder.remove(*(f"mode-*/{name}" for name in ("chain-*", "draws.nc", "finished.nc")))
+    with model._seeded(key, seed) as (entropy, identity):
+        model, data, own_data = model._fitted_to(x, y, sample_weight)
+        validation = None if held_out is None else model._held_out(held_out)
+        inputs = None if predict_at is None else inputs_to_predict(model, predict_at)
+        wanted = Modes.of(model, data, modes, epochs)
+        count = len(wanted.given)
+        results.check_weights(mode_weights, count, held_out=validation is not None)
+        job = Job(
+            model, recipe, data, own_data, validation, inputs, keep_weights, tuning,
+            recipe.count(count), wanted.are_fresh, entropy,
+        )  # fmt: skip
+        if isinstance(recipe, Cycles) and recipe.is_cautious(job):
+            warnings.warn(
+                "Without held_out the draws stay close to the checkpoint, and understate how "
+                "unsure it is: give held_out for the gain and the true spread, or beta=1 if these "
+                "are all the rows that it was trained on.",
+                stacklevel=2,
+            )
+        run = _Run(job, wanted, _training(job, epochs, shown), chains, shown)
+        draws = count * chains * job.count
+        size, what = draws * _bytes_per_draw(job), f"Keeping {draws:,} draws"
+        if checkpoint is None:
+            remedy = "Keep fewer, give predict_at with keep_weights=False, or give a checkpoint."
+            check_fits(size, what, remedy)
+            return assemble(results.joined(job, run.modes(executor, progress_bar), mode_weights))
+        fingerprint = run.fingerprint(identity | {"epochs": epochs}, mode_weights)
+        with opened(checkpoint, "sample_net", fingerprint) as folder:
+            if not folder.has(RESULT):
+                # Twice, because the result is a copy of the draws' own files.
+                folder.check_room(2 * size, what)
+                found = replace(run, checkpoint=folder).modes(executor, progress_bar)
+                results.write(folder, job, found, mode_weights)
+            groups = folder.read(RESULT).groups
+            folder.remove(*(f"mode-*/{name}" for name in ("chain-*", "draws.nc", "finished.nc")))
     # A result may have been stored before its calibration.
     return assemble(calibrated(groups) if "tempered" in groups.get("held_out", ()) else groups)
 
 
 def _training(job: Job, epochs: float | None, shown: bool) -> Training:
     training = job.preset.training
-    usual = default_epochs(job.data.size, batch_size_of(job.model, job.data))
+    usual = default_epochs(job.data.size, job.model._batch_size(job.data))
     if epochs is None and training.epochs is None and usual < _LEAST_EPOCHS:
         epochs = _LEAST_EPOCHS
     return replace(
@@ -159,7 +209,7 @@ class _Run:
             raise failures[0]
         for number, error in failures.items():
             text = f"Mode {number + 1} is left out of the mixture. {error}"
-            warnings.warn(text, ModeWarning, stacklevel=4)
+            warnings.warn(text, ModeWarning, stacklevel=3)
         return [found.get(number) for number in numbers]
 
     def _attempt(self, number: int) -> Any:

@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 
 from pp_bounded._arguments import positive, whole
 from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded.models._net.data import BATCH_SIZE, Data
+from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import CALIBRATION, NOISE_SITE, Arrays, Mode
-from pp_bounded.models._net.model import BaseModel
+from pp_bounded.models._net.model import BaseModel, check_model
 from pp_bounded.models._serving.draws import NetDraws, by_draw, draw_coords
 from pp_bounded.models._serving.features import above_frozen_layers
 
@@ -188,7 +188,7 @@ class Training:
 
     def _length(self, model: BaseModel[Any], data: Data) -> tuple[int, int]:
         """The rows in a batch, and the number of steps."""
-        size = batch_size_of(model, data) if self.batch_size is None else self.batch_size
+        size = model._batch_size(data) if self.batch_size is None else self.batch_size
         size = min(whole("batch_size", size), data.size)
         epochs = default_epochs(data.size, size) if self.epochs is None else self.epochs
         return size, math.ceil(round(positive("epochs", epochs) * data.size / size, 6))
@@ -246,10 +246,6 @@ class Training:
             raise _diverged(first, last, total)
 
 
-def batch_size_of(model: BaseModel[Any], data: Data) -> int:
-    return min(model.batch_size or data.batch_size or BATCH_SIZE, data.size)
-
-
 def default_epochs(rows: int, batch_size: int) -> int:
     return math.ceil(TRAINING_STEPS * batch_size / rows)
 
@@ -289,34 +285,105 @@ def with_statistics(model: BaseModel[Any], mode: Mode, data: Data, size: int) ->
     return Mode(mode.weights, model._statistics(mode, data.inputs, rows.reshape(-1, size)))
 
 
-def train(model: BaseModel[Any], data: Data, training: Training, entropy: Any, start: Any) -> Mode:
-    return training.run(model._for_targets(data), data, np.random.default_rng(entropy), start)
+def train(
+    model: BaseModel[Any],
+    x: Any,
+    y: Any = None,
+    *,
+    key: Any = None,
+    seed: int | None = None,
+    sample_weight: Any = None,
+    start: Mode | Arrays | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    optimizer: Any = None,
+    progress_bar: bool = True,
+) -> Mode:
+    """Find a mode of the model's posterior by stochastic gradient descent.
+
+    The loss is the sampler's potential energy over the number of rows, so the prior is the only
+    regulariser and dropout stays off. While every layer is trained, and in torch only from fresh
+    weights, BatchNorm uses each batch's statistics. Their final averages go into the mode.
+
+    Args:
+        model: From :func:`as_model`. Calls with the same model, shapes and ``optimizer`` object
+            share one compiled program.
+        x: The inputs, as for :func:`sample_net`.
+        y: Their targets.
+        key: Draws the initial weights and the order of the rows.
+        seed: A number in place of the key.
+        sample_weight: How much each row counts. Only the ratios matter.
+        start: A mode, or its weights, to go on from; unsampled layers then stay as they are. By
+            default the sampled layers start afresh, and in JAX the others too, without a prior.
+        epochs: Passes over the data, or a fraction of one. By default, enough for 2,500 steps.
+        batch_size: By default the model's, the loader's, or else 64.
+        learning_rate: Adam's peak rate, by default 0.005. It rises over the first twentieth of
+            the steps, and falls to zero along a cosine.
+        optimizer: In place of Adam and its schedule: an optax optimiser, or a function from
+            parameters to a torch one.
+        progress_bar: Whether to show one.
+
+    Raises:
+        FloatingPointError: If training diverges.
+
+    Example:
+        >>> from pp_bounded.models import MLP, as_model
+        >>> x = np.linspace(-1, 1, 50)
+        >>> model = as_model(MLP([1, 1], seed=0), likelihood="gaussian", sigma=0.01)
+        >>> mode = train(model, x, 2 * x, seed=0, progress_bar=False)
+        >>> round(mode.weights["output.kernel"].item(), 2)
+        2.0
+    """
+    check_model(model)
+    training = Training(epochs, batch_size, learning_rate, optimizer, progress_bar)
+    with model._seeded(key, seed) as (entropy, _):
+        data = model._labelled(x, y, sample_weight)
+        return training.run(model._for_targets(data), data, np.random.default_rng(entropy), start)
 
 
 def fine_tune(
-    model: BaseModel[Any], given: Any, data: Data, training: Training, entropy: Any, num_draws: int
+    model: BaseModel[Any],
+    draws: InferenceData,
+    x: Any,
+    y: Any = None,
+    *,
+    key: Any = None,
+    seed: int | None = None,
+    sample_weight: Any = None,
+    num_draws: int = 5,
+    epochs: float = 1,
+    learning_rate: float | None = None,
+    optimizer: Any = None,
+    progress_bar: bool = True,
 ) -> InferenceData:
-    """Keep evenly spaced draws of each chain, and train each further."""
-    draws = NetDraws.of(model, given)
-    chains, length = draws.shape
+    """Choose ``num_draws`` evenly spaced draws of each chain, and train each further.
+
+    The result is an ensemble, no longer posterior draws, and its ``posterior`` is marked with
+    ``fine_tuned`` = 1. Groups computed from the old draws are dropped; those that describe the
+    chains stay. The other arguments are those of :func:`train`, with a rate of 0.001 by default.
+    """
+    given = NetDraws.of(model, draws)
+    chains, length = given.shape
     if whole("num_draws", num_draws) > length:
         raise ValueError(f"num_draws is {num_draws}, but each chain has only {length} draws.")
-    if training.learning_rate is None and training.optimizer is None:
-        training = replace(training, learning_rate=FINE_TUNING_RATE)
+    if learning_rate is None and optimizer is None:
+        learning_rate = FINE_TUNING_RATE
+    training = Training(epochs, None, learning_rate, optimizer, progress_bar)
     chosen = np.arange(1, num_draws + 1) * length // num_draws - 1
-    tuned = draws.posterior[list(model.weights)].isel(draw=chosen).transpose("chain", "draw", ...)
+    tuned = given.posterior[list(model.weights)].isel(draw=chosen).transpose("chain", "draw", ...)
     tuned = tuned.copy(deep=True).assign_attrs(exact=0, fine_tuned=1)
     tuned.attrs.pop(CALIBRATION, None)
-    generator, statistics = np.random.default_rng(entropy), []
-    for chain, draw in np.ndindex(chains, num_draws):
-        weights = {name: tuned[name].values[chain, draw] for name in model.weights}
-        start = Mode(weights, draws.frozen_at((chain, int(chosen[draw]))))
-        mode = training.run(model, data, generator, start)
-        for name, value in model._library.on_host(mode.weights).items():
-            tuned[name].values[chain, draw] = value
-        statistics += [model._library.on_host(mode.frozen)] if model._changes_buffers else []
+    with model._seeded(key, seed) as (entropy, _):
+        data = model._labelled(x, y, sample_weight)
+        generator, statistics = np.random.default_rng(entropy), []
+        for chain, draw in np.ndindex(chains, num_draws):
+            mode = training.run(model, data, generator, given.mode_at((chain, int(chosen[draw]))))
+            for name, value in model._library.on_host(mode.weights).items():
+                tuned[name].values[chain, draw] = value
+            statistics += [model._library.on_host(mode.frozen)] if model._changes_buffers else []
 
-    groups = {name: group for name, group in draws.groups.items() if name not in _OUTDATED}
+    groups = {name: group for name, group in given.groups.items() if name not in _OUTDATED}
     if statistics:
         groups["frozen"] = by_draw(statistics, chains).assign_coords(draw_coords(tuned))
     elif "frozen" in groups:
@@ -346,6 +413,6 @@ def _warn_if_still_moving(model: BaseModel[Any], start: Arrays, end: Arrays, rea
             warnings.warn(
                 f"Training may have stopped short of the mode: {name!r} moved about as far as the "
                 "default settings allow. Standardise x and y, or raise learning_rate or epochs.",
-                stacklevel=5,
+                stacklevel=4,
             )
             return

@@ -13,7 +13,7 @@ import xarray as xr
 from pp_bounded._io.inference_data import groups_of, with_weights
 from pp_bounded._io.labels import DRAWS, Labels
 from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode, check_arrays
-from pp_bounded.models._net.model import BaseModel
+from pp_bounded.models._net.model import BaseModel, check_model
 
 Groups = dict[str, xr.Dataset]
 Index = tuple[int, int]
@@ -63,8 +63,7 @@ class NetDraws:
     @classmethod
     def of(cls, model: BaseModel[Any], draws: Any) -> "NetDraws":
         """From inference data, a mode or a list of modes."""
-        if not isinstance(model, BaseModel):
-            raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
+        check_model(model)
         if isinstance(draws, list | tuple):
             if not draws:
                 raise ValueError("draws is an empty list. Give at least one mode.")

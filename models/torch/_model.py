@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from pp_bounded import to_inference_data
+from pp_bounded._arguments import random_source
 from pp_bounded.models._net.data import BATCH_SIZE, Data, Inputs, windows
 from pp_bounded.models._net.likelihoods import IGNORED, initial_noise
 from pp_bounded.models._net.mode import NOISE_SITE, Arrays, Mode
-from pp_bounded.models._net.model import BaseModel, Cut
+from pp_bounded.models._net.model import BaseModel, Cut, Seed
 from pp_bounded.models._net.priors import Prior
 from pp_bounded.pyro import BoundedMALA
+from pp_bounded.pyro._noise import seeded
 
 from ._copying import unwrapped
 from ._cutting import best_way, cut, each_draw
@@ -50,6 +52,11 @@ class NetModel(BaseModel[Network]):
     def _like(self) -> Tensor:
         """A tensor with the weights' type, on their device."""
         return self._values[next(iter(self._moments))]
+
+    @contextmanager
+    def _seeded(self, key: Any, seed: int | None) -> Iterator[Seed]:
+        with seeded(seed := random_source("pyro", key, seed)):
+            yield Seed([seed], {"seed": seed})
 
     def _read(self, x: Any, y: Any, *, scan: bool = True) -> Data:
         network = self._network
@@ -222,7 +229,7 @@ class NetModel(BaseModel[Network]):
         frozen: Arrays | None = None,
     ) -> NetDensity:
         """What ``BoundedMALA`` samples: this model's density, without the cost of Pyro."""
-        data = self._labelled(x, y, "The training data", sample_weight).settled()
+        data = self._labelled(x, y, sample_weight).settled()
         self._check_net(data)
         return NetDensity(self, data, self._checked_frozen(frozen, "frozen"), temperature)
 

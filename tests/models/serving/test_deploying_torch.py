@@ -131,7 +131,7 @@ def test_one_pass_of_the_backbone_gives_the_prediction_its_novelty_and_its_set(p
 @pytest.mark.parametrize("layers", ["classifier", "bert.encoder"])
 def test_ragged_text_gives_the_same_above_the_frozen_layers(pretrained, layers, size):
     model = as_model(pretrained(), layers=layers)
-    data = model._labelled(DataLoader(TEXTS, 16, collate_fn=collate), None, "data")
+    data = model._labelled(DataLoader(TEXTS, 16, collate_fn=collate), None)
     head, features = above_frozen_layers(model, model.frozen, data, size)
     assert head is not model or layers != "classifier"
     found, expected = (

@@ -66,7 +66,7 @@ class Reversed(torch.autograd.Function):
 )
 def test_a_net_that_a_replay_would_misread_is_run_whole(upper):
     model = as_model(Mixing(upper), layers="top")
-    assert above_frozen_layers(model, model.frozen, model._labelled(X, Y, "data"), 16)[0] is model
+    assert above_frozen_layers(model, model.frozen, model._labelled(X, Y), 16)[0] is model
 
 
 def test_each_draw_has_the_statistics_of_its_own_weights():
