@@ -2,7 +2,7 @@
 
     python benchmarks/net_step.py [jax | torch] [CNN | ResNet18]
 
-The step is timed inside ``sample_net`` itself, with its optimiser, its flights and its wall. The
+The step is timed inside ``sample_net`` itself, with its optimiser and its wall. The
 bare gradient is that of the cross-entropy alone, on batches of 64 random images, with BatchNorm in
 the same mode. The two take turns, and times are processor seconds.
 """
@@ -97,8 +97,9 @@ def compare(back_end: str, name: str) -> None:
         def stretch() -> None:
             loss = descent.advance(list(itertools.islice(batches, STRETCH)), np.full(STRETCH, 0.1))
             visit(descent, 0.1)
-            assert np.isfinite([loss, float(next(iter(descent.trained.values())).sum())]).all()
+            assert np.isfinite([*loss, float(next(iter(descent.trained.values())).sum())]).all()
 
+        visit(descent, 0.0)
         stretch()
         gradients(1)
         times = []
@@ -120,7 +121,7 @@ def compare(back_end: str, name: str) -> None:
         "pp_bounded.models._pipeline.cycles._Cycling.pace", return_value=(0.06, 999)
     )
     with no_trial, mock.patch.object(Training, "_descend", timed), suppress(Measured):
-        sample(beta=1, progress_bar=False)
+        sample(beta=2, progress_bar=False)
 
 
 if __name__ == "__main__":

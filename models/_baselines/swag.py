@@ -69,8 +69,9 @@ def swag(
     def draws(number: int, mode: Mode) -> Iterator[Mode]:
         iterates, generator = Iterates(flat.size, rank), task.generator(number)
 
-        def collect(descent: Any, _: float) -> None:
-            iterates.add(np.asarray(ravel_pytree(descent.trained)[0]))
+        def collect(descent: Any, done: float) -> None:
+            if done:
+                iterates.add(np.asarray(ravel_pytree(descent.trained)[0]))
 
         training.run(model, data, generator, mode, collect, max(rank, math.ceil(swag_epochs)))
         for _ in range(task.num_draws):

@@ -11,7 +11,7 @@ import optax
 
 from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import Arrays
-from pp_bounded.models._pipeline.training import SGD, SQUARES_DECAY, STRETCH, Batch, Objective
+from pp_bounded.models._pipeline.training import SGD, SQUARES_DECAY, STRETCH, Objective
 
 from .network import SEED
 
@@ -33,19 +33,16 @@ class OptaxDescent:
         if not isinstance(optimizer, optax.GradientTransformation | SGD | None):
             raise TypeError(f"optimizer must be like optax.sgd(1e-3), not {optimizer!r}.")
         optimizer = optimizer._replace(rate=1.0) if isinstance(optimizer, SGD) else optimizer
-        self.trained, self.fixed, self._moments = trained, fixed, _built(optimizer).init(trained)
+        self.trained, self.fixed, self._moments = trained, fixed, None
         self._data, self._rates, self._generator = data, dict(rates), generator
-        compiled = model._jit(_take_steps, static_argnames=("objective", "optimizer"))
+        self._begin = partial(model._jit(_begin, static_argnames="optimizer"), optimizer=optimizer)
+        options = {"static_argnames": ("objective", "optimizer"), "donate_argnums": 0}
+        compiled = model._jit(_take_steps, **options)
         self._take_steps = partial(compiled, objective=objective, optimizer=optimizer)
 
-    def loss(self, batch: Batch) -> float:
-        return self._after([batch], np.zeros(1))[1]
-
-    def advance(self, batches: list[Batch], shares: np.ndarray) -> float:
-        (self.trained, self._moments), loss = self._after(batches, shares)
-        return loss
-
-    def _after(self, batches: list[Any], shares: np.ndarray) -> tuple[Any, float]:
+    def advance(self, batches: list[Any], shares: np.ndarray) -> np.ndarray:
+        if self._moments is None:
+            self.trained, self._moments = self._begin(self.trained)
         # The number of steps is a value, not a shape, so that a short last call compiles nothing.
         filled = (batches * STRETCH)[:STRETCH]
         if isinstance(batches[0], Data):
@@ -54,11 +51,11 @@ class OptaxDescent:
         else:
             data, rows = self._data, np.stack(filled)
         steps = rows, np.resize(shares, STRETCH), self._generator.integers(2**31, size=STRETCH)
-        state, loss = self._take_steps(
+        (self.trained, self._moments), losses = self._take_steps(
             (self.trained, self._moments), self.fixed, data, steps, len(batches), self._rates,
             self._data.size,
         )  # fmt: skip
-        return state, float(loss)
+        return np.asarray(losses)[: len(batches)]
 
 
 def joined(batches: list[Data]) -> Data:
@@ -73,6 +70,11 @@ def _built(optimizer: Any) -> optax.GradientTransformation:
     if isinstance(optimizer, SGD):
         return optax.sgd(*optimizer)
     return optimizer or optax.adam(1.0, b2=SQUARES_DECAY)
+
+
+def _begin(model: Any, trained: Arrays, *, optimizer: Any) -> Any:
+    """The steps overwrite their state, so each of its arrays needs memory of its own."""
+    return jax.tree.map(jnp.copy, (trained, _built(optimizer).init(trained)))
 
 
 def _take_steps(
@@ -91,7 +93,7 @@ def _take_steps(
     update = optax.with_extra_args_support(_built(optimizer)).update
 
     def step(number: jax.Array, carry: Any) -> Any:
-        (trained, moments), total = carry
+        (trained, moments), losses = carry
         rows, share, seed = (part[number] for part in steps)
 
         def loss_of(trained: Arrays) -> jax.Array:
@@ -101,7 +103,6 @@ def _take_steps(
         # The extra arguments are those of optax's line searches.
         changes, moments = update(grad, moments, trained, value=loss, grad=grad, value_fn=loss_of)
         changes = {name: share * rates[name] * change for name, change in changes.items()}
-        return (optax.apply_updates(trained, changes), moments), total + loss
+        return (optax.apply_updates(trained, changes), moments), losses.at[number].set(loss)
 
-    state, total = jax.lax.fori_loop(0, count, step, (state, jnp.zeros(())))
-    return state, total / count
+    return jax.lax.fori_loop(0, count, step, (state, jnp.zeros(STRETCH)))

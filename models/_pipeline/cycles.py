@@ -1,13 +1,15 @@
-"""The default preset. A cycle is one flight out to the wall, and then a training inside it.
+"""The default preset. A cycle is one flight, and then a training, both inside a wall.
 
 Each array's prior is a Gaussian with the centre and the spread that its entries have at the mode.
 Without the likelihood, Langevin dynamics under it has an exact solution for any length of time,
 
     θ ← centre + ρ (θ − centre) + √(1 − ρ²) spread ξ,
 
-which in many dimensions ends √(2 − 2ρ) spreads from its start, as a root mean square. So one such
-flight reaches a wall at β with ρ = 1 − β²/2. Short flights, which fade out, go on during the
-training, and stand in for whatever regularised the mode. No cycle's end is a posterior's draw.
+which in many dimensions ends √(2 − 2ρ) spreads from its start, as a root mean square. So a flight
+of length L has ρ = 1 − L²/2. No cycle's end is a posterior's draw.
+
+A cycle goes on from the last one's end. Short flights then add up to draws that differ, and short
+trainings to a fit that none of them would reach alone.
 """
 
 import math
@@ -27,7 +29,7 @@ from pp_bounded.models._net.priors import Moments
 from .calibration import Fit
 from .chain import Chain, Job, Preset, Record, beta_of
 from .modes import with_fitted_noise
-from .selection import BETAS, best
+from .selection import best
 from .training import STRETCH, Descent, Training
 
 # Shared among a run's modes. With the trial, they cost about four usual trainings.
@@ -38,9 +40,10 @@ _TRIAL_FACTORS, _TRIAL_SHARE = (1, 0.4, 2.5), 1 / 8
 _MOST_HASTE = 4
 # A cycle lasts twice as long as the first trial whose misfit is under this.
 _IN_SIGHT = 2
-_FIRST_TEMPERATURE, _COLDEST, _HOTTEST = 0.25, 1 / 64, 4.0
-# At a temperature of one and β = 1, a cycle's short flights last this long in all. They end at
-# this share of the cycle, so that the rest can settle.
+# If the first cycle fails to learn again what it forgot, later ones are longer by this factor.
+_LENGTHENING = 1.5
+# At a temperature of one and β = 1, the flights during a training last this long in all. They
+# end at this share of it, so that the rest can settle.
 _HEAT, _HOT_SHARE = 0.5, 0.8
 # Without held-out data, a cycle fails if it fits a target this many nats worse than its mode.
 _MOST_EXCESS_LOSS = 0.5
@@ -50,19 +53,30 @@ _LEAST_NORMALIZED = 8
 
 
 class _Task(NamedTuple):
-    """Adam's peak ``rate`` at β = 1 in an array's spreads, and the ``misfit`` to steer for.
+    """Adam's peak ``rate`` in an array's spreads, inside a wall at β = 1 or more.
 
     A cycle on N rows sees ``rows`` × √N of them, about half as many as a usual training.
     """
 
     rate: float
-    misfit: float
     rows: float
 
 
-# A mixture of classifiers is less sure than its members, which should make up for that by a closer
-# fit. A regression's training residuals understate its noise, so a closer fit would do harm.
-_CLASSIFICATION, _REGRESSION = _Task(0.06, 0.8, 660), _Task(0.12, 1.2, 2000)
+_CLASSIFICATION, _REGRESSION = _Task(0.06, 660), _Task(0.12, 2000)
+
+
+class _Reach(NamedTuple):
+    """The length of a cycle's ``flight``, and the wall's distance from the mode."""
+
+    flight: float
+    beta: float
+
+
+# A long flight suits a net that overfits, and a short one a net that was hard to train. The last
+# is for a net that knows more than the rows at hand can teach it again.
+_REACHES = _Reach(1.1, 2.0), _Reach(0.3, 2.0), _Reach(0.1, 0.1)
+# With held-out rows, the first cycles try so many of them, each from the mode.
+_TRIED_REACHES = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +85,7 @@ class Cycles(Preset):
     cycle_epochs: float | None = None
     beta: float | None = None
     radius: float | None = None
-    temperature: float | None = None
+    temperature: float = 0.0
     loss: Callable[[Any, Any], Any] | None = None
     optimizer: Any = None
 
@@ -103,11 +117,9 @@ class Cycles(Preset):
             first = chain.record(chain.mode)
             if not math.isfinite(loss := cycling.loss_of(first)):
                 raise FloatingPointError(f"Its training loss is {loss}. Train it again.")
-            yield first | {"cycles": _Cycle(0.0, 0.0, 0.0, 0, True, 1.0)._asdict()}
+            yield first | {"cycles": _Cycle(0.0, 0.0, 0.0, 0.0, 0, True, 1.0)._asdict()}
         if len(chain.done) < chain.job.count:
             rate, steps = cycling.pace()
-            left = (chain.job.count - len(chain.done)) * (2 if cycling.cautious else 1)
-            chain.bar.total = chain.bar.n + steps * left
         while len(chain.done) < chain.job.count:
             yield cycling.cycle(rate, steps)
 
@@ -115,6 +127,7 @@ class Cycles(Preset):
 class _Cycle(NamedTuple):
     """What is recorded of one. Its ``misfit`` is its loss on the training data over the mode's."""
 
+    flight: float
     beta: float
     temperature: float
     rate: float
@@ -133,8 +146,10 @@ class _Cycling:
         self.task = _CLASSIFICATION if model._likelihood.classifies else _REGRESSION
         self.spreads = model._spreads(chain.mode.weights)
         self.cautious = cautious = settings.is_cautious(job)
-        given = beta_of(model, settings.beta, settings.radius)
-        self.betas = (given,) if given else BETAS[-1:] if cautious else BETAS
+        self.reaches = _REACHES[-1:] if cautious else _REACHES
+        if beta := beta_of(model, settings.beta, settings.radius):
+            flights = (min(reach.flight, beta) for reach in _REACHES[:_TRIED_REACHES])
+            self.reaches = tuple(_Reach(flight, beta) for flight in dict.fromkeys(flights))
         # BatchNorm's statistics are a part of what the weights knew.
         self.training = replace(
             settings.training, batch_size=self.size, prior=model.prior is not None,
@@ -146,11 +161,11 @@ class _Cycling:
         self.trained: tuple[BaseModel[Any], Data] = (model if upper is moving else upper), rows
 
     def pace(self) -> tuple[float, int]:
-        """The rate at β = 1 and the length of every cycle, by a short trial."""
-        last, epochs = self.chain.done[-1]["cycles"], self.settings.cycle_epochs
-        if last.get("steps"):
-            return float(last["rate"]), int(last["steps"])
-        usual = self._usual_steps()
+        """The rate and the length of every cycle, by a short trial."""
+        for record in self.chain.done:
+            if record["cycles"].get("steps"):
+                return float(record["cycles"]["rate"]), int(record["cycles"]["steps"])
+        usual, epochs = self._usual_steps(), self.settings.cycle_epochs
         steps = math.ceil(
             usual if epochs is None else epochs * self.chain.job.data.size / self.size
         )
@@ -165,7 +180,7 @@ class _Cycling:
 
         @cache
         def tried(factor: float, steps: int) -> np.ndarray:
-            end = self._end(self.betas[0], 0.0, rate(factor, steps), steps, stream=1)
+            end = self._end(self.chain.mode.weights, self.reaches[0], rate(factor, steps), steps, 1)
             return -self.chain.watched.plain(end) if end else np.array([math.inf])
 
         factor = min(_TRIAL_FACTORS) if self.cautious else 1.0
@@ -188,102 +203,100 @@ class _Cycling:
 
     def cycle(self, rate: float, steps: int) -> Record:
         """One that is rejected gives the mode again, as a rejected proposal would."""
-        chain, beta, temperature = self.chain, self._beta(), self._temperature()
-        end = self._end(beta, temperature, rate, steps, stream=2)
+        chain, earlier = self.chain, self.chain.done[1:]
+        reach, state = self._next_reach(earlier), chain.done[-1].get("state")
+        tries = chain.job.validation is not None and len(earlier) < _TRIED_REACHES
+        # A flight that reaches the wall by itself has no use for a start that is there already.
+        walks = reach.flight < reach.beta
+        failed = earlier and not earlier[0]["cycles"]["accepted"]
+        if failed and walks and self.settings.cycle_epochs is None:
+            steps = round(_LENGTHENING * steps)
+        left = (chain.job.count - len(chain.done)) * (2 if self.cautious else 1)
+        chain.bar.total = chain.bar.n + steps * left
+        start = self.model._like_own(state) if state and walks and not tries else chain.mode.weights
+        end = self._end(start, reach, rate, steps, stream=2)
         if end and self.cautious:
-            end = self._without_drift(end, beta, rate, steps)
+            end = self._without_drift(end, reach, rate, steps)
         if end and (self.settings.loss is not None or self.model.likelihood == "gaussian"):
             # The owner's loss has no noise, and dropout would inflate ours.
             end = with_fitted_noise(self.model, end, chain.job.data)
         record = chain.record(end) if end else None
         loss = self.loss_of(record) if record else math.inf
-        first = chain.done[0]
         if record is None or not math.isfinite(loss):
             accepted = False
         elif "held_out" in record:
             accepted = best([self._held_out([record]), self._held_out([])], margin=2) == 0
         else:
-            accepted = loss <= self.loss_of(first) + _MOST_EXCESS_LOSS
-        cycle = _Cycle(beta, temperature, rate, steps, accepted, self._misfit(loss))
+            accepted = loss <= self.loss_of(chain.done[0]) + _MOST_EXCESS_LOSS
+        cycle = _Cycle(*reach, self.settings.temperature, rate, steps, accepted, self._misfit(loss))
         kept = record if record and accepted else chain.record(chain.mode)
-        return kept | {"cycles": cycle._asdict()}
+        kept["cycles"] = cycle._asdict()
+        lost = tries and earlier and self._next_reach([*earlier, kept]) != reach
+        if end and accepted and walks and not lost:
+            state = self.model._library.on_host(end.weights)
+        return kept | ({"state": state} if state else {})
 
-    def _without_drift(self, end: Mode, beta: float, rate: float, steps: int) -> Mode | None:
+    def _next_reach(self, cycles: list[Record]) -> _Reach:
+        """The widest that has not failed. On held-out rows, a narrower one may also win."""
+        kept = [bool(cycle["cycles"]["accepted"]) for cycle in cycles]
+        tried = self.reaches[:_TRIED_REACHES]
+        if self.chain.job.validation is None:
+            return self.reaches[min(kept.count(False), len(self.reaches) - 1)]
+        if len(cycles) < len(tried):
+            return tried[len(cycles)]
+        if not (good := np.flatnonzero(kept[: len(tried)])).size:
+            return self.reaches[-1]
+        return tried[good[best([self._held_out([cycles[n]]) for n in good], margin=1)]]
+
+    def _without_drift(self, end: Mode, reach: _Reach, rate: float, steps: int) -> Mode | None:
         """Less the change that the same training makes without a flight.
 
         That change fits the rows at hand, at the cost of what else the mode knew. What is left is
         the part of the flight that those rows could not undo.
         """
-        mode = self.chain.mode
-        if (idle := self._end(beta, 0.0, rate, steps, stream=2, flies=False)) is None:
+        own = self.chain.mode.weights
+        if (idle := self._end(own, reach._replace(flight=0.0), rate, steps, stream=2)) is None:
             return None
-        moved = {n: mode.weights[n] + end.weights[n] - idle.weights[n] for n in self.spreads}
-        return end._replace(weights=self._inside(mode.weights | moved, beta))
+        moved = own | {n: own[n] + end.weights[n] - idle.weights[n] for n in self.spreads}
+        return end._replace(weights=self._inside(moved, reach.beta) or moved)
 
-    def _inside(self, weights: Arrays, beta: float) -> Arrays:
-        radius = beta * math.sqrt(self.model._num_weights)
-        return self.model._jit(_inside)(weights, self.chain.mode.weights, self.spreads, radius)
+    def _inside(self, weights: Arrays, beta: float) -> Arrays | None:
+        """Projected back onto the wall; None if they have not passed it."""
+        model, own = self.model, self.chain.mode.weights
+        distance = math.sqrt(model._jit(_squares)(weights, own, self.spreads) / model._num_weights)
+        if distance > beta:
+            return model._jit(_towards)(weights, own, self.spreads, beta / distance)
+        return None
 
     def _end(
-        self,
-        beta: float,
-        temperature: float,
-        rate: float,
-        steps: int,
-        stream: int,
-        flies: bool = True,
+        self, start: Arrays, reach: _Reach, rate: float, steps: int, stream: int
     ) -> Mode | None:
         """None if the training diverges."""
-        job, mode, generator = self.chain.job, self.chain.mode, self.chain.generator(stream)
-        model, reach, visits = self.model, min(beta, 1), math.ceil(steps / STRETCH)
-
-        def flown(weights: Arrays, kept: float) -> Arrays:
-            return model._jit(_flown)(weights, self.spreads, kept, int(generator.integers(2**31)))
+        job, generator = self.chain.job, self.chain.generator(stream)
+        room, visits = min(reach.beta, 1), math.ceil(steps / STRETCH)
 
         def visit(descent: Descent, done: float) -> None:
             fading = max(1 - done / _HOT_SHARE, 0) * 2 / (_HOT_SHARE * visits)
-            if time := _HEAT * temperature * reach**2 * fading:
-                descent.trained = flown(descent.trained, math.exp(-time))
-            if math.isfinite(beta):
-                descent.trained = self._inside(descent.trained, beta)
+            time = _HEAT * self.settings.temperature * room**2 * fading
+            kept = math.exp(-time) if done else 1 - reach.flight**2 / 2
+            # Drawn in any case, so that a training without a flight gets the same batches.
+            seed = int(generator.integers(2**31))
+            if kept < 1:
+                descent.trained = self.model._jit(_flown)(descent.trained, self.spreads, kept, seed)
+            if math.isfinite(reach.beta) and (inside := self._inside(descent.trained, reach.beta)):
+                descent.trained = inside
 
         if self.settings.optimizer is None:
             units = {name: spread.sd for name, spread in self.spreads.items()}
-            rates = {name: rate * reach * units.get(name, 1.0) for name in mode.weights}
+            rates = {name: rate * room * units.get(name, 1.0) for name in start}
         else:
-            rates = dict.fromkeys(mode.weights, reach)
+            rates = dict.fromkeys(start, room)
         training = replace(self.training, epochs=steps * self.size / job.data.size, rates=rates)
-        start = Mode(flown(mode.weights, max(1 - beta**2 / 2, 0) if flies else 1.0), mode.frozen)
         try:
-            return training.run(*self.trained, generator, start, visit, visits)
+            first = Mode(start, self.chain.mode.frozen)
+            return training.run(*self.trained, generator, first, visit, visits)
         except FloatingPointError:
             return None
-
-    def _beta(self) -> float:
-        """The widest that serves. A narrower one is tried for as long as the last one wins."""
-        cycles = self.chain.done[1:]
-        if self.chain.job.validation is None:
-            failures = sum(not cycle["cycles"]["accepted"] for cycle in cycles)
-            return self.betas[min(failures, len(self.betas) - 1)]
-        losses, gained = [], False
-        for beta in self.betas:
-            if not (own := [cycle for cycle in cycles if cycle["cycles"]["beta"] == beta]):
-                return beta
-            losses.append(np.mean([self._held_out([cycle]) for cycle in own], axis=0))
-            gained |= bool(best([self._held_out([]) - 1e-6, losses[-1]]))
-            if gained and best(losses, margin=1) < len(losses) - 1:
-                break
-        return self.betas[best(losses, margin=1) if gained else -1]
-
-    def _temperature(self) -> float:
-        """The mode's fit shows how strongly it was regularised, and steering matches that."""
-        if self.settings.temperature is not None or self.cautious:
-            return self.settings.temperature or 0.0
-        if len(self.chain.done) == 1:
-            return _FIRST_TEMPERATURE
-        last = self.chain.done[-1]["cycles"]
-        factor = np.clip(self.task.misfit / last["misfit"], 0.5, 2) ** 2
-        return float(np.clip(last["temperature"] * factor, _COLDEST, _HOTTEST))
 
     def _held_out(self, records: list[Record]) -> np.ndarray:
         """Each row's loss under the calibrated mixture of the mode and these draws."""
@@ -322,11 +335,13 @@ def _flown(
     }
 
 
-def _inside(
-    model: BaseModel[Any], weights: Arrays, mode: Arrays, spreads: dict[str, Moments], radius: Any
+def _squares(model: BaseModel[Any], weights: Arrays, mode: Arrays, spreads: Arrays) -> Any:
+    """The squared distance from the mode, in spreads."""
+    return sum(((weights[n] - mode[n]) ** 2).sum() / sd**2 for n, (_, sd) in spreads.items())
+
+
+def _towards(
+    model: BaseModel[Any], weights: Arrays, mode: Arrays, spreads: Arrays, share: Any
 ) -> Arrays:
-    """Projected back onto the wall, if they have passed it."""
-    xp, offsets = model._library.xp, {name: weights[name] - mode[name] for name in spreads}
-    squares = sum(xp.sum(offsets[name] ** 2) / sd**2 for name, (_, sd) in spreads.items())
-    share = xp.clip(radius / xp.sqrt(squares), max=1)
-    return weights | {name: mode[name] + share * offset for name, offset in offsets.items()}
+    """With this share of their offset from the mode."""
+    return weights | {name: mode[name] + share * (weights[name] - mode[name]) for name in spreads}

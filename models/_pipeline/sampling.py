@@ -76,15 +76,15 @@ def sample_net(
         modes: Modes that are trained already, or how many nets to train afresh. By default the
             net's own weights. If those fit no better than a constant, training goes on from them.
             In torch a mode may be a module or a state dict.
-        preset: ``"cycles"`` flies out to the wall and trains there, again and again. It predicts
-            best, but its draws are no posterior's. ``"steady"`` is a Langevin chain on batches,
-            and ``"paper"`` the lbMALA paper's Algorithm 1.
+        preset: ``"cycles"`` forgets a part of the weights and trains on, again and again. It
+            predicts best, but its draws are no posterior's. ``"steady"`` is a Langevin chain on
+            batches, and ``"paper"`` the lbMALA paper's Algorithm 1.
         epochs: Of training, for each mode.
         chains_per_mode: Chains that share each mode's wall.
         fine_tune_epochs: Train each kept draw for this long; by default 10 under ``"paper"``.
         mode_weights: ``"equal"``, a number for each mode, or ``"stacking"`` on ``held_out``.
         held_out: Validation data: ``(x, y)``, a data set or a loader. Each draw's log likelihood of
-            each row goes into the group ``held_out``. The cycles choose ``beta`` on it, and
+            each row goes into the group ``held_out``. The cycles choose their flights on it, and
             calibrate their mixture; if that is no better than the calibrated modes, those are the
             result.
         predict_at: Inputs at which to predict while sampling, into the ``predictions`` group.
@@ -98,10 +98,10 @@ def sample_net(
     Keyword Args:
         beta: For ``"cycles"`` and ``"steady"``: the wall's distance from the mode, as a root mean
             square over the weights, each in units of its array's spread. Infinity is no wall. The
-            cycles choose among 1, 0.6, 0.3 and 0.1, and ``"steady"`` has 0.25.
+            cycles have 2, or 0.1 where that might do harm, and ``"steady"`` has 0.25.
         radius: In place of ``beta``, that times the root of the number of weights.
         temperature: For ``"cycles"``, how much noise the prior adds during the training; by default
-            enough to fit as closely as the mode does. For ``"steady"``, the posterior's, 1.
+            none. For ``"steady"``, the posterior's, 1.
         cycles: In each chain, whose draws are its mode and the end of each cycle. By default the
             modes share 7, and each has at least 2.
         cycle_epochs: A cycle's length. Half of the net's own training suits it.
@@ -157,8 +157,8 @@ def sample_net(
         fingerprint = run.fingerprint(identity | {"epochs": epochs}, mode_weights)
         with opened(checkpoint, "sample_net", fingerprint) as folder:
             if not folder.has(RESULT):
-                # Twice, because the result is a copy of the draws' own files.
-                folder.check_room(2 * size, what)
+                # The result is a copy of the draws' own files, which also hold the chain's state.
+                folder.check_room(3 * size, what)
                 found = replace(run, checkpoint=folder).modes(executor, progress_bar)
                 results.write(folder, job, found, mode_weights)
             groups = folder.read(RESULT).groups

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-BETAS = (1.0, 0.6, 0.3, 0.1)
-
 
 class NoGainWarning(UserWarning):
     """Sampling did not improve on the net that it began with."""

@@ -102,10 +102,11 @@ class Descent(Protocol):
     def fixed(self) -> Arrays:
         """The net's other arrays. Those that training has not changed are the ones given."""
 
-    def loss(self, batch: Batch) -> float: ...
+    def advance(self, batches: list[Batch], shares: np.ndarray) -> np.ndarray:
+        """Take a step on each batch, at that share of the rate, and give the loss before each.
 
-    def advance(self, batches: list[Batch], shares: np.ndarray) -> float:
-        """Take a step on each batch, at that share of the rate, and give the mean loss."""
+        It may overwrite the arrays that were ``trained`` until then, but not those it began with.
+        """
 
 
 @dataclass(frozen=True)
@@ -149,8 +150,8 @@ class Training:
     ) -> Mode:
         """Train from the mode ``start``, or else from fresh weights.
 
-        ``visit`` is given the descent and the share of it that is done, after ``visits`` evenly
-        spaced steps, the last included.
+        ``visit`` is given the descent and the share of it that is done: at the start, and after
+        ``visits`` evenly spaced steps, the last included.
         """
         size, total = self._length(model, data)
         if start is None:
@@ -218,32 +219,33 @@ class Training:
     def _descend(
         self, descent: Descent, batches: Iterator[Batch], total: int, visit: Any, visits: int
     ) -> None:
-        if not math.isfinite(first := descent.loss(watched := next(batches))):
-            raise FloatingPointError(
-                f"The loss is {first} before the first step. Standardise x and y, and check that "
-                "the likelihood gets valid parameters from any output of the net."
-            )
-        batches = itertools.chain([watched], batches)
-        seen = {math.ceil(total * (number + 1) / visits) for number in range(visits)}
-        stops = [0]
-        for stop in sorted(seen):
-            stops += [*range(stops[-1] + STRETCH, stop, STRETCH), stop]
+        batches = itertools.chain([watched := next(batches)], batches)
+        seen = {math.ceil(total * number / visits) for number in range(visits + 1)}
+        stops = [stop for a, b in itertools.pairwise(sorted(seen)) for stop in range(a, b, STRETCH)]
         style = {"desc": "train", "unit": "step", "disable": not self.progress_bar}
         with tqdm(total=total, **style) if self.bar is None else nullcontext(self.bar) as bar:
-            for done, stop in itertools.pairwise(stops):
+            for done, stop in itertools.pairwise([*stops, total]):
+                if visit and done in seen:
+                    visit(descent, done / total)
                 steps = np.arange(done, stop)
                 scheduled = self.optimizer is None or self.rates is not None
                 shares = _share_of_rate(steps, total) if scheduled else np.ones(len(steps))
-                loss = descent.advance(list(itertools.islice(batches, len(steps))), shares)
-                if not math.isfinite(loss):
+                losses = descent.advance(list(itertools.islice(batches, len(steps))), shares)
+                if not done and not math.isfinite(first := losses[0]):
+                    raise FloatingPointError(
+                        f"The loss is {first} before the first step. Standardise x and y, and "
+                        "check that any output of the net is valid for the likelihood."
+                    )
+                if not math.isfinite(loss := losses.mean()):
                     raise _diverged(first, loss, stop)
-                if visit and stop in seen:
-                    visit(descent, stop / total)
                 bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
                 bar.update(len(steps))
         # Adam's steps are bounded, so its divergence stays finite. The same batch shows it.
-        if not (last := descent.loss(watched)) <= first + 10 * max(1.0, abs(first)):
+        (last,) = descent.advance([watched], np.zeros(1))
+        if not last <= first + 10 * max(1.0, abs(first)):
             raise _diverged(first, last, total)
+        if visit:
+            visit(descent, 1.0)
 
 
 def default_epochs(rows: int, batch_size: int) -> int:

@@ -17,7 +17,7 @@ from pp_bounded.models._net.model import BaseModel, check_model
 from pp_bounded.models._net.priors import GaussianPrior
 
 from .sampling import sample_net
-from .selection import BETAS, NoGainWarning, best, mixture_losses
+from .selection import NoGainWarning, best, mixture_losses
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def choose_settings(
     seed: int | None = None,
     modes: Mode | Sequence[Mode] | None = None,
     prior_scales: Sequence[float] | None = None,
-    betas: Sequence[float] = BETAS,
+    betas: Sequence[float] = (1.0, 0.6, 0.3, 0.1),
     **options: Any,
 ) -> Choice:
     """Run :func:`sample_net` around trained weights for each prior scale and β, and keep the best.

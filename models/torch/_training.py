@@ -52,19 +52,15 @@ class TorchDescent:
         given = self._given
         return given | {n: value for n, value in self._buffers.items() if not value.equal(given[n])}
 
-    @torch.no_grad()
-    def loss(self, batch: Batch) -> float:
-        return float(self._loss(batch))
-
     @torch.inference_mode(False)
-    def advance(self, batches: list[Batch], shares: np.ndarray) -> float:
-        total: Any = 0.0
+    def advance(self, batches: list[Batch], shares: np.ndarray) -> np.ndarray:
+        losses: list[Any] = []
         for batch, share in zip(batches, shares.tolist(), strict=True):
             for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
                 group["lr"] = peak * share
-            total += self._optimizer.step(partial(self._differentiated, batch))
+            losses.append(self._optimizer.step(partial(self._differentiated, batch)))
         self._optimizer.zero_grad()
-        return float(total) / len(batches)
+        return torch.stack(losses).numpy(force=True)
 
     @torch.enable_grad()
     def _differentiated(self, batch: Batch) -> Any:
