@@ -6,7 +6,7 @@ Only a call that is given a net uses its back end.
 import dataclasses
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
 import xarray as xr
@@ -18,14 +18,11 @@ from pp_bounded._memory import check_fits
 from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._credal.credal_set import CredalSet
 from pp_bounded.evaluation._ood import Threshold
-from pp_bounded.models._net.mode import NOISE_SITE
-from pp_bounded.models._net.model import BaseModel
+from pp_bounded.models._net.model import BaseModel, check_model
 
-from ._serving.draws import DIGEST, without_frozen
+from ._serving.draws import DIGEST, Groups, NetDraws, without_frozen
 from ._serving.predictor import Rules, back_end
 from ._serving.saved_net import SavedNet, describe, idle_layers
-
-Groups = dict[str, xr.Dataset]
 
 # These are the user's rows, or give them away: the targets follow from their likelihoods.
 _DATA_GROUPS = {"observed_data", "constant_data", "predictions_constant_data", "log_likelihood"}
@@ -73,11 +70,11 @@ def save(
         [[1.0, 2.0]]
     """
     check_writable(path, overwrite)
-    if not isinstance(model, BaseModel | None):
-        raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
+    if model is not None:
+        check_model(model)
     rules, left_out = Rules.of(threshold, score, conformal), list[str]()
     header: dict[str, Any] = {}
-    nets: list[Groups] = []
+    nets, is_estimator = list[Groups](), hasattr(result, "_to_saved")
     if threshold is not None:
         header |= {"threshold": dataclasses.asdict(threshold), "score": rules.score}
     if conformal is not None:
@@ -87,15 +84,16 @@ def save(
 
     def stored(groups: Groups) -> Groups:
         rules.check(groups)
-        kept = (groups if keep_data else _without_data(groups, left_out)) | _frozen_group(
-            groups, model
-        )
+        of_net = "preset" in groups.get("region", xr.Dataset()).attrs or is_estimator
+        weights = groups.get("posterior", ()) if of_net else model.weights if model else ()
+        kept = groups if keep_data else _without_data(groups, weights, left_out)
+        kept = kept | _frozen_group(groups, model)
         if model is not None and not keep_frozen:
             kept = without_frozen(model, kept, idle_layers(model))
         nets.append(kept)
         return kept
 
-    if hasattr(result, "_to_saved"):
+    if is_estimator:
         if header or model is not None:
             raise ValueError("An estimator has its own model and threshold. Leave those out.")
         groups, description = result._to_saved()
@@ -119,8 +117,11 @@ def save(
         )
 
 
-def _without_data(groups: Groups, left_out: list[str]) -> Groups:
-    """Without anything that has a value for each row of the data. ``left_out`` gets its names."""
+def _without_data(groups: Groups, weights: Collection[Any], left_out: list[str]) -> Groups:
+    """Without anything that has a value for each row of the data. ``left_out`` gets its names.
+
+    Outside a plate only an axis's length can tell. A net's ``weights`` have it by chance alone.
+    """
     observed = groups.get("observed_data", xr.Dataset()).data_vars.values()
     rows = {max(y.sizes, key=y.sizes.__getitem__): max(y.shape) for y in observed if y.size > 1}
     kept = {}
@@ -130,11 +131,12 @@ def _without_data(groups: Groups, left_out: list[str]) -> Groups:
             continue
         by_row = []
         for name, array in group.data_vars.items():
+            as_long = not set(array.shape[2:]).isdisjoint(rows.values())
             if array.attrs.get("deterministic"):
-                by_row += [name] * (not set(array.shape[2:]).isdisjoint(rows.values()))
+                by_row += [name] * as_long
             elif path in _SCORED_GROUPS and "input" in array.dims:
                 by_row.append(name)
-            elif path == "posterior" and rows.keys() & array.dims:
+            elif path == "posterior" and as_long and name not in weights:
                 raise ValueError(
                     f"The site {name!r} has a value for each row of the data, which it may give "
                     "away. Pass keep_data=True to save both, or drop that site from the result."
@@ -256,24 +258,13 @@ def _put_together(groups: Groups) -> InferenceData:
     return idata
 
 
-def _frozen_group(groups: Mapping[str, xr.Dataset], model: Any) -> Groups:
+def _frozen_group(groups: Groups, model: Any) -> Groups:
     """Check that the draws are the model's, and add its frozen arrays where they come without."""
     if model is None:
         return {}
-    posterior = groups.get("posterior", xr.Dataset())
-    for name, value in model.weights.items():
-        # A model's one noise stands for a noise for each target.
-        fits = name in posterior and (
-            name == NOISE_SITE or posterior[name].shape[2:] == value.shape
-        )
-        if not fits:
-            raise ValueError(
-                f"The posterior has no draws of the model's {name!r}, of shape "
-                f"{tuple(value.shape)}. Give the model that was sampled, and keep the weights."
-            )
-    frozen = groups.get("frozen", xr.Dataset())
-    if DIGEST in posterior.attrs:
+    if DIGEST in NetDraws.checked(model, groups).posterior.attrs:
         return {}
+    frozen = groups.get("frozen", xr.Dataset())
     # Without a chain axis: all the chains share them.
     shared = {
         name: ([f"{name}_dim_{axis}" for axis in range(value.ndim)], model._library.numpy(value))

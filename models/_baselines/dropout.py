@@ -12,11 +12,11 @@ import jax
 
 from pp_bounded._arguments import positive
 from pp_bounded._io.inference_data import InferenceData
+from pp_bounded.models._jax.layer_inputs import visit_layers
 from pp_bounded.models._jax.model import NetModel
 from pp_bounded.models._jax.network import SEED
 from pp_bounded.models._net.data import Inputs
-from pp_bounded.models._net.layers import belongs, check_layers
-from pp_bounded.models._net.mode import Arrays, Mode
+from pp_bounded.models._net.mode import Arrays, Mode, belongs, check_layers
 from pp_bounded.models._pipeline.training import Training
 
 from .task import Task, mixture
@@ -75,7 +75,9 @@ def _kernels(model: NetModel, x: Inputs, layers: str | Sequence[str] | None) -> 
     sites = model._network.sites
     kernels = [name for name in model._moments if len(sites[name].shape) >= 2]
     if layers is None:
-        first = _first_kernel(model, x)
+        # In the order of their use. Names are sorted, and so say nothing of that.
+        used = visit_layers(model._network, model._values, x.take(slice(1)), lambda *_: None)
+        first = next(iter(used), None)
         chosen = [name for name in kernels if len(sites[name].shape) == 2 and name != first]
     else:
         layers = [layers] if isinstance(layers, str) else list(layers)
@@ -88,20 +90,3 @@ def _kernels(model: NetModel, x: Inputs, layers: str | Sequence[str] | None) -> 
             f"layers; the sampled kernels are {kernels}."
         )
     return chosen
-
-
-def _first_kernel(model: NetModel, x: Inputs) -> str | None:
-    """The first that the net uses. Names are sorted, and so say nothing of that."""
-    network = model._network
-    names = [name for name, site in network.sites.items() if len(site.shape) >= 2]
-
-    def run(kernels: list[jax.Array], x: Inputs) -> Any:
-        arrays = model._values | dict(zip(names, kernels, strict=True))
-        return network.apply(arrays, x)
-
-    # Without jit, which would hide the order inside a single equation.
-    with jax.disable_jit():
-        jaxpr = jax.make_jaxpr(run)([model._values[name] for name in names], x.take(slice(1))).jaxpr
-    owners = dict(zip(map(id, jaxpr.invars), names, strict=False))
-    used = (id(variable) for equation in jaxpr.eqns for variable in equation.invars)
-    return next((owners[variable] for variable in used if variable in owners), None)

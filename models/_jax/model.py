@@ -38,7 +38,7 @@ class NetModel(BaseModel[Network]):
     Each sampled array is a site, and the targets are the site ``y`` in the plate ``data``.
     """
 
-    _library = JAX
+    _library, _learns_statistics = JAX, True
 
     @staticmethod
     def _cast(value: Any, like: Any) -> jax.Array:
@@ -171,10 +171,6 @@ class NetModel(BaseModel[Network]):
         return mode.frozen | self._jit(_average_statistics)(
             mode.frozen | mode.weights, inputs, batches
         )
-
-    @property
-    def _learns_statistics(self) -> bool:
-        return self._changes_buffers
 
 
 def _initial_weights(model: NetModel, seed: jax.Array, present: Arrays) -> Arrays:

@@ -96,7 +96,7 @@ class Data(NamedTuple):
         """As ``take``, but inputs that are not in memory stay where they are."""
         if isinstance(self.inputs, Inputs):
             return self.take(rows)
-        part, fresh = self._with_inputs(_Part(self.inputs, rows), rows), self.fresh
+        part, fresh = self._with_inputs(Part(self.inputs, rows), rows), self.fresh
         if fresh is None:
             return part
         return part._replace(fresh=Fresh(lambda asked, rng: fresh([rows[r] for r in asked], rng)))
@@ -127,16 +127,18 @@ class Fresh:
         return Fresh(lambda *asked: map(change, self.read(*asked)), self.in_order)
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
+    """Some rows of inputs, which may still be in a data set."""
+
     whole: Any
-    chosen: np.ndarray
+    chosen: Any
 
     @property
     def rows(self) -> int:
         return len(self.chosen)
 
     def take(self, rows: Any) -> Inputs:
-        return self.whole.take(np.atleast_1d(self.chosen[rows]))
+        return self.whole.take(self.chosen[rows].reshape(-1))
 
 
 def with_row_weights(data: Data, weights: Any) -> Data:

@@ -1,7 +1,7 @@
-"""A net's arrays by name, in either back end."""
+"""A net's arrays by name, in either back end. A layer is any dotted prefix of such a name."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -58,4 +58,20 @@ def check_arrays(
             raise ValueError(
                 f"{what} has {name!r} of shape {tuple(np.shape(value))}, but the model's has shape "
                 f"{tuple(np.shape(expected[name]))}. Give one value, from a model of the same net."
+            )
+
+
+def belongs(site: str, layer: str) -> bool:
+    """Whether ``site`` is ``layer`` itself or one of the arrays under it."""
+    return site == layer or site.startswith(layer + ".")
+
+
+def check_layers(layers: Iterable[str], sites: Iterable[str], argument: str) -> None:
+    """Refuse a name that selects nothing, which would otherwise be ignored in silence."""
+    sites = list(sites)
+    for layer in layers:
+        if not (isinstance(layer, str) and any(belongs(site, layer) for site in sites)):
+            known = dict.fromkeys(site.rpartition(".")[0] or site for site in sites)
+            raise ValueError(
+                f"{argument} names the unknown layer {layer!r}. Choose from: {', '.join(known)}."
             )

@@ -17,7 +17,6 @@ from pp_bounded._arguments import whole
 
 from . import likelihoods, outputs
 from .data import BATCH_SIZE, Data, Inputs, as_rows, held_out_pair, inputs_of, with_row_weights
-from .layers import belongs, check_layers
 from .library import Library
 from .mode import (
     CALIBRATION,
@@ -26,7 +25,9 @@ from .mode import (
     PLATE,
     Arrays,
     Mode,
+    belongs,
     check_arrays,
+    check_layers,
     count_of,
 )
 from .priors import GaussianPrior, Moments, Prior, Site, check_prior, spreads_of
@@ -104,6 +105,8 @@ class BaseModel(ABC, Generic[AnyNet]):
     """
 
     _library: ClassVar[Library]
+    _learns_statistics: ClassVar[bool]
+    """Whether ``train`` updates BatchNorm when it goes on from a mode."""
 
     _network: AnyNet
     _values: Arrays
@@ -308,14 +311,9 @@ class BaseModel(ABC, Generic[AnyNet]):
         """The mode's frozen arrays, with BatchNorm's statistics averaged over these batches."""
 
     @property
-    @abstractmethod
-    def _learns_statistics(self) -> bool:
-        """Whether ``train`` updates BatchNorm when it goes on from a mode."""
-
-    @property
     def _changes_buffers(self) -> bool:
         """Whether a training may give its end other frozen arrays than its start had."""
-        return self._network.has_norms and len(self._moments) == len(self._network.sites)
+        return self._network.has_norms and not self._has_frozen_layers
 
     def _arrays(self, weights: Arrays, frozen: Arrays) -> Arrays:
         return frozen | weights
@@ -586,7 +584,7 @@ class BaseModel(ABC, Generic[AnyNet]):
         return self._compiled[key]
 
     def _like_own(self, arrays: Mapping[str, Any]) -> Arrays:
-        own = self._values | {CALIBRATION: self._values[next(iter(self._moments))]}
+        own = self._values | {CALIBRATION: self._like}
         return {name: self._cast(value, own[name]) for name, value in arrays.items()}
 
     def _spreads(self, weights: Arrays) -> dict[str, Moments]:
@@ -595,9 +593,17 @@ class BaseModel(ABC, Generic[AnyNet]):
         spreads = spreads_of(on_host, self.pretrained or {})
         return {n: Moments(self._cast(mean, weights[n]), sd) for n, (mean, sd) in spreads.items()}
 
+    def _reals(self, arrays: Arrays) -> Arrays:
+        return {name: self._cast(values, self._like) for name, values in arrays.items()}
+
     @property
-    def _was_fine_tuned(self) -> bool:
-        return bool(self.pretrained) or len(self._moments) < len(self._network.sites)
+    def _like(self) -> Any:
+        """An array with the weights' type, on their device."""
+        return self._values[next(iter(self._moments))]
+
+    @property
+    def _has_frozen_layers(self) -> bool:
+        return len(self._moments) < len(self._network.sites)
 
     @property
     def _likelihood(self) -> likelihoods.Likelihood:

@@ -13,7 +13,7 @@ import numpy as np
 
 from pp_bounded._arguments import positive
 
-from .layers import belongs, check_layers
+from .mode import belongs, check_layers
 
 
 class Site(NamedTuple):

@@ -91,7 +91,7 @@ def _tempered(model: BaseModel[Any], mode: Mode, batch: Data) -> Arrays:
         warmer = tempered(library, predicted, temperature)
         return model._log_likelihood(warmer, batch.y, batch.weights)
 
-    temperatures = model._cast(TEMPERATURES, next(iter(mode.weights.values())))
+    temperatures = model._cast(TEMPERATURES, model._like)
     return {"tempered": library.map(at, temperatures).T}
 
 

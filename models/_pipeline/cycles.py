@@ -146,7 +146,7 @@ class _Cycling:
         self.task = _CLASSIFICATION if model._likelihood.classifies else _REGRESSION
         self.spreads = model._spreads(chain.mode.weights)
         self.cautious = cautious = settings.is_cautious(job)
-        self.reaches = _REACHES[-1:] if cautious else _REACHES
+        self.reaches: tuple[_Reach, ...] = _REACHES[-1:] if cautious else _REACHES
         if beta := beta_of(model, settings.beta, settings.radius):
             flights = (min(reach.flight, beta) for reach in _REACHES[:_TRIED_REACHES])
             self.reaches = tuple(_Reach(flight, beta) for flight in dict.fromkeys(flights))
@@ -171,7 +171,8 @@ class _Cycling:
         )
         # Little is to be learned again after a fine-tuning or inside a narrow wall, and further
         # steps would only overfit. So the length is doubled until the mode's fit is in sight.
-        searches = epochs is None and (self.model._was_fine_tuned or self.cautious)
+        fine_tuned = self.model.pretrained or self.model._has_frozen_layers
+        searches = epochs is None and (fine_tuned or self.cautious)
         trial = min(steps, max(STRETCH, round(steps * _TRIAL_SHARE / (4 if searches else 1))))
 
         def rate(factor: float, steps: int) -> float:

@@ -88,7 +88,7 @@ class Steady(_Markov):
             self.step_size or langevin.default_step_size(noise), self.temperature, noise,
             beta * math.sqrt(model._num_weights) if math.isfinite(beta) else None,
         )  # fmt: skip
-        like, library = next(iter(mode.weights.values())), model._library
+        like, library = model._like, model._library
         chain.groups["region"] = Labels().dataset({"beta": [beta]}, ["chain"])
         chain.bar.total = self.num_warmup + self.num_samples
         chain.bar.update(len(chain.done) and self.num_warmup + len(chain.done) * self.thinning)

@@ -13,7 +13,7 @@ from pp_bounded._io.labels import DRAWS, Labels
 from pp_bounded._mixture.weights import stacking
 from pp_bounded._run.checkpoint import RESULT, Checkpoint
 from pp_bounded.models._net.mode import OBSERVED_SITE, Arrays
-from pp_bounded.models._serving.draws import Groups, predictions_group
+from pp_bounded.models._serving.draws import Groups, frozen_group, predictions_group
 
 from .calibration import UNTEMPERED, calibrated
 from .chain import Job, Record
@@ -93,7 +93,10 @@ def joined(job: Job, found: list[Sampled | None], weighting: Any, *, blank: bool
             Labels().dataset(section("posterior"), DRAWS).assign_attrs(marks | axis)
         )
     if modes[0].frozen:
-        groups["frozen"] = _frozen(modes)
+        chains = [(mode.frozen, draws) for mode in modes for draws, _ in mode.chains]
+        groups["frozen"] = frozen_group(
+            [[own | draw.get("frozen", {}) for draw in draws] for own, draws in chains]
+        )
     if job.inputs is not None:
         groups["predictions"] = predictions_group(section("predictions"), xr.Dataset(attrs=marks))
     for name in ("training_fit", "cycles", "held_out"):
@@ -150,24 +153,6 @@ def _shares(found: list[Sampled | None], weighting: Any) -> np.ndarray:
 
     scores = [[plain(d["held_out"]) for draws, _ in mode.chains for d in draws] for mode in modes]
     return stacking(np.stack([-mixture_losses(np.stack(each)) for each in scores]))
-
-
-def _frozen(modes: list[Sampled]) -> xr.Dataset:
-    """Only an array that some draw has changed, as BatchNorm's are, has an axis for the draws."""
-    chains = [(mode.frozen, draws) for mode in modes for draws, _ in mode.chains]
-    changed = {name for _, draws in chains for draw in draws for name in draw.get("frozen", ())}
-    by_draw = {
-        name: [[d.get("frozen", {}).get(name, own[name]) for d in draws] for own, draws in chains]
-        for name in sorted(changed)
-    }
-    shared = {
-        name: np.broadcast_to(first, (len(chains), *first.shape))
-        if all(np.array_equal(mode.frozen[name], first) for mode in modes[1:])
-        else [own[name] for own, _ in chains]
-        for name, first in modes[0].frozen.items()
-        if name not in changed
-    }
-    return Labels().dataset(shared, ["chain"]).assign(Labels().dataset(by_draw, DRAWS))
 
 
 def _region_of_cycles(cycles: xr.Dataset, *, warn: bool) -> xr.Dataset:

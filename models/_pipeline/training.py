@@ -19,7 +19,7 @@ from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import CALIBRATION, NOISE_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel, check_model
-from pp_bounded.models._serving.draws import NetDraws, by_draw, draw_coords
+from pp_bounded.models._serving.draws import NetDraws, draw_coords, groups_of_chains
 from pp_bounded.models._serving.features import above_frozen_layers
 
 # Unless told otherwise: Adam, whose rate rises over a share of the steps and then falls along a
@@ -159,7 +159,7 @@ class Training:
             fixed = {name: value for name, value in model.frozen.items() if name not in trained}
         else:
             trained, fixed = model._checked_mode(start, "start")
-        wanted = start is None or model._learns_statistics
+        wanted = start is None or (model._learns_statistics and model._changes_buffers)
         normalize = wanted if self.normalize is None else self.normalize
         normalize = normalize and model._network.has_norms and {*model._network.sites} <= {*trained}
         moving, rows = model._in_training(data, dropout=self.dropout, normalize=normalize), data
@@ -373,24 +373,23 @@ def fine_tune(
         learning_rate = FINE_TUNING_RATE
     training = Training(epochs, None, learning_rate, optimizer, progress_bar)
     chosen = np.arange(1, num_draws + 1) * length // num_draws - 1
-    tuned = given.posterior[list(model.weights)].isel(draw=chosen).transpose("chain", "draw", ...)
-    tuned = tuned.copy(deep=True).assign_attrs(exact=0, fine_tuned=1)
-    tuned.attrs.pop(CALIBRATION, None)
+    own_frozen = model._changes_buffers
     with model._seeded(key, seed) as (entropy, _):
-        data = model._labelled(x, y, sample_weight)
-        generator, statistics = np.random.default_rng(entropy), []
-        for chain, draw in np.ndindex(chains, num_draws):
-            mode = training.run(model, data, generator, given.mode_at((chain, int(chosen[draw]))))
-            for name, value in model._library.on_host(mode.weights).items():
-                tuned[name].values[chain, draw] = value
-            statistics += [model._library.on_host(mode.frozen)] if model._changes_buffers else []
+        data, generator = model._labelled(x, y, sample_weight), np.random.default_rng(entropy)
 
+        def tuned(chain: int, draw: int) -> Mode:
+            weights, frozen = training.run(model, data, generator, given.mode_at((chain, draw)))
+            return Mode(*map(model._library.on_host, (weights, frozen if own_frozen else {})))
+
+        new = groups_of_chains([[tuned(chain, int(n)) for n in chosen] for chain in range(chains)])
     groups = {name: group for name, group in given.groups.items() if name not in _OUTDATED}
-    if statistics:
-        groups["frozen"] = by_draw(statistics, chains).assign_coords(draw_coords(tuned))
-    elif "frozen" in groups:
-        groups["frozen"] = groups["frozen"].isel(draw=chosen, missing_dims="ignore")
-    return assemble(groups | {"posterior": tuned})
+    for name in groups.keys() & {"posterior", "frozen"}:
+        groups[name] = groups[name].isel(draw=chosen, missing_dims="ignore")
+    coords, attrs = draw_coords(groups["posterior"]), dict(given.posterior.attrs)
+    attrs.pop(CALIBRATION, None)
+    groups |= {n: g.reset_coords(drop=True).assign_coords(coords) for n, g in new.items()}
+    groups["posterior"].attrs = attrs | {"exact": 0, "fine_tuned": 1}
+    return assemble(groups)
 
 
 def _share_of_rate(steps: np.ndarray, total: int) -> np.ndarray:

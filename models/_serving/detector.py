@@ -212,9 +212,9 @@ class Detector(NamedTuple):
         watchers = []
         for mode in range(len(parts["gaussians"]["mean"])):
             net, *rest = ({n: a[mode] for n, a in parts[part].items()} for part in Watcher._fields)
-            watchers.append(Watcher(net, *(placed(model, one) for one in rest)))
+            watchers.append(Watcher(net, *(model._reals(one) for one in rest)))
         layers = Layers(tuple(map(str, sites)), tuple(map(bool, first)))
-        return cls(layers, tuple(watchers), placed(model, parts["tables"]))
+        return cls(layers, tuple(watchers), model._reals(parts["tables"]))
 
     def results(self, found: dict[str, np.ndarray]) -> dict[str, xr.Dataset]:
         """What ``calibrated`` gave, as a group of inference data."""
@@ -224,12 +224,6 @@ class Detector(NamedTuple):
         }
         coords = {"input": np.arange(len(found["novelty"])), "layer": self.layers.names}
         return {NOVELTY_GROUP: xr.Dataset(variables, coords)}
-
-
-def placed(model: BaseModel[Any], arrays: Arrays) -> Arrays:
-    """With the weights' type, and on their device."""
-    like = model._values[next(iter(model._moments))]
-    return {name: model._cast(values, like) for name, values in arrays.items()}
 
 
 def powers_of(xp: Any, tables: Arrays, lengths: Any) -> Any:

@@ -23,32 +23,31 @@ DIGEST = "frozen_digest"
 """An attribute of a posterior that comes without the frozen arrays that its model supplies."""
 
 
-def stacked(chains: Sequence[Arrays]) -> xr.Dataset:
-    """One dict of arrays for each chain, along ``chain``: the form of the ``frozen`` group."""
-    variables = {}
-    for name, first in chains[0].items():
-        dims = ["chain", *(f"{name}_dim_{axis}" for axis in range(np.ndim(first)))]
-        variables[name] = (dims, np.stack([chain[name] for chain in chains]))
-    return xr.Dataset(variables, coords={"chain": np.arange(len(chains))})
+def frozen_group(chains: Sequence[Sequence[Arrays]]) -> xr.Dataset:
+    """From each draw's arrays. Only one that changes within a chain has an axis for the draws."""
 
+    def alike(name: str, draws: Sequence[Arrays]) -> bool:
+        first = draws[0][name]
+        return all(one[name] is first or np.array_equal(one[name], first) for one in draws)
 
-def by_draw(draws: Sequence[Arrays], chains: int) -> xr.Dataset:
-    """One dict of arrays for each draw, chain after chain, as a group."""
-    arrays = {
-        name: np.stack([draw[name] for draw in draws]).reshape(chains, -1, *np.shape(first))
-        for name, first in draws[0].items()
-    }
-    return Labels().dataset(arrays, DRAWS)
+    by_chain, by_draw, firsts = dict[str, Any](), {}, [chain[0] for chain in chains]
+    for name, value in firsts[0].items():
+        if not all(alike(name, chain) for chain in chains):
+            by_draw[name] = [[draw[name] for draw in chain] for chain in chains]
+        elif alike(name, firsts):
+            by_chain[name] = np.broadcast_to(value, (len(chains), *np.shape(value)))
+        else:
+            by_chain[name] = [first[name] for first in firsts]
+    return Labels().dataset(by_chain, ["chain"]).assign(Labels().dataset(by_draw, DRAWS))
 
 
 def groups_of_chains(chains: Sequence[Sequence[Mode]], shares: Any = None) -> Groups:
-    """A mixture with a chain for each mode. Draws that share their frozen arrays hold one dict."""
-    draws = [draw for chain in chains for draw in chain]
-    groups = {"posterior": by_draw([d.weights for d in draws], len(chains)).assign_attrs(exact=0)}
-    if draws[0].frozen and all(d.frozen is chain[0].frozen for chain in chains for d in chain):
-        groups["frozen"] = stacked([chain[0].frozen for chain in chains])
-    elif draws[0].frozen:
-        groups["frozen"] = by_draw([draw.frozen for draw in draws], len(chains))
+    """A mixture with a chain for each mode."""
+    first = chains[0][0]
+    weights = {n: [[draw.weights[n] for draw in chain] for chain in chains] for n in first.weights}
+    groups = {"posterior": Labels().dataset(weights, DRAWS).assign_attrs(exact=0)}
+    if first.frozen:
+        groups["frozen"] = frozen_group([[draw.frozen for draw in chain] for chain in chains])
     shares = np.full(len(chains), 1 / len(chains)) if shares is None else shares
     return {name: with_weights(g, np.arange(len(chains)), shares) for name, g in groups.items()}
 

@@ -19,7 +19,7 @@ def above_frozen_layers(
 
     They are the given two if the net cannot be cut so, or the rows would fill the memory.
     """
-    if model._head is not None or not has_frozen_layers(model) or not in_order(data.inputs):
+    if model._head is not None or not model._has_frozen_layers or not in_order(data.inputs):
         return model, data
     size, library = min(batch_size, data.size), model._library
     if (cut := model._cut(frozen, data.inputs.take(slice(size)))) is None:
@@ -39,10 +39,6 @@ def above_frozen_layers(
     if cut.model is None:
         cut.model = dataclasses.replace(model, _head=cut.above)
     return cut.model, data._replace(inputs=Inputs(tuple(joined), {}))
-
-
-def has_frozen_layers(model: BaseModel[Any]) -> bool:
-    return len(model._moments) < len(model._network.sites)
 
 
 def in_order(inputs: Any) -> bool:

@@ -69,7 +69,7 @@ def by_input(values: Any, rows: int, batch_first: bool) -> Any:
 
 def real_tokens(model: BaseModel[Any], inputs: Inputs) -> Any:
     """1 at the positions of a batch of sequences that are not padding; None if nothing says so."""
-    tokens, like = _not_padding(model, inputs), model._values[next(iter(model._moments))]
+    tokens, like = _not_padding(model, inputs), model._like
     return None if tokens is None else model._cast(tokens, like)
 
 

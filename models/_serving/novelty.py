@@ -11,14 +11,12 @@ from pp_bounded._arguments import whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded.evaluation._draws import chain_modes
 from pp_bounded.evaluation._uncertainty import NOVELTY_GROUP
-from pp_bounded.models._net.data import Inputs, windows
-from pp_bounded.models._net.layers import belongs, check_layers
-from pp_bounded.models._net.mode import Arrays, Mode
+from pp_bounded.models._net.data import Inputs, Part, windows
+from pp_bounded.models._net.mode import Arrays, Mode, belongs, check_layers
 from pp_bounded.models._net.model import BaseModel
 
-from .detector import GROUP, Detector, Layers, Watcher, placed, powers_of, without_trend
+from .detector import GROUP, Detector, Layers, Watcher, powers_of, without_trend
 from .draws import NetDraws
-from .features import has_frozen_layers
 from .layer_inputs import LayerInput, by_input, counted, real_tokens
 from .prediction import BATCH_SIZE, inputs_to_predict, streamed
 from .predictor import shared_frozen
@@ -39,21 +37,6 @@ _KNOTS, _TAIL_ROWS, _ROWS_PER_POWER = 16, 20, 50
 # Of the entropy, the leverages and the directions. Whatever the others say, the joint p-value is
 # at most each one's over its share.
 _SHARES = 1 / 6, 2 / 3, 1 / 6
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """Some of the inputs, which may still be in a data set."""
-
-    inputs: Any
-    indices: Any
-
-    @property
-    def rows(self) -> int:
-        return len(self.indices)
-
-    def take(self, rows: slice) -> Inputs:
-        return self.inputs.take(self.indices[rows])
 
 
 def fit_novelty(
@@ -103,7 +86,7 @@ def fit_novelty(
     training, order, ordinary = _split(model, x, held_out)
     count = min(len(order) // 2, _SKETCH_ROWS)
     spans = slice(count), slice(count, 2 * count), slice(-_TYPICAL_ROWS, None)
-    sketched, fresh, typical = (_Rows(training, model._library.array(order[s])) for s in spans)
+    sketched, fresh, typical = (Part(training, model._library.array(order[s])) for s in spans)
     nets = [model._like_own(net) for net in _watched_draws(given)]
     rows = len(nets) * ((_SKETCH_PASSES + 1) * count + typical.rows) + ordinary.rows
     with tqdm(total=rows, desc="fit_novelty", unit_scale=True, disable=not progress_bar) as bar:
@@ -117,9 +100,9 @@ def fit_novelty(
                 classes = np.arange(probs.shape[1]) == probs.argmax(1)[:, None]
             gaussians = _gaussians(leverages, classes) | _centres(directions, classes)
             own = {name: model._library.numpy(values[0]) for name, values in net.items()}
-            watchers.append(watcher._replace(net=own, gaussians=placed(model, gaussians)))
+            watchers.append(watcher._replace(net=own, gaussians=model._reals(gaussians)))
         tables = {"group": _groups(classes)}
-        detector, parts = Detector(watched, tuple(watchers), placed(model, tables)), []
+        detector, parts = Detector(watched, tuple(watchers), model._reals(tables)), []
         # A batch at a time, so that the draws' predictions need no more memory than in serving.
         for batch, new in fit.batches(ordinary):
             parts.append([s[-new:] for s in streamed(given, detector, batch, batch_size, False)[1]])
@@ -129,7 +112,7 @@ def fit_novelty(
     return assemble(groups | {GROUP: Detector(watched, on_host, tables).dataset()})
 
 
-def _split(model: BaseModel[Any], x: Any, held_out: Any) -> tuple[Any, np.ndarray, _Rows]:
+def _split(model: BaseModel[Any], x: Any, held_out: Any) -> tuple[Any, np.ndarray, Part]:
     """The training inputs, an order of those to learn from, and other rows for the calibration.
 
     The held-out rows set only a few numbers, so a threshold that is set on them too keeps its rate
@@ -153,7 +136,7 @@ def _split(model: BaseModel[Any], x: Any, held_out: Any) -> tuple[Any, np.ndarra
             f"Novelty needs at least {2 * _LEAST_ROWS} rows in x and {_LEAST_ROWS} in held_out, or "
             f"{3 * _LEAST_ROWS} in x alone, to learn what is ordinary. Give more."
         )
-    return training, order, _Rows(others, model._library.array(spare))
+    return training, order, Part(others, model._library.array(spare))
 
 
 def _watched_draws(draws: NetDraws) -> list[Arrays]:
@@ -161,7 +144,7 @@ def _watched_draws(draws: NetDraws) -> list[Arrays]:
     model, last = draws.model, draws.shape[1] - 1
     chains = sorted({mode: at for at, mode in enumerate(chain_modes(draws.posterior))}.values())
     # A second watcher would run the shared layers again.
-    if has_frozen_layers(model) and model._network.sites.keys().isdisjoint(draws.differing):
+    if model._has_frozen_layers and model._network.sites.keys().isdisjoint(draws.differing):
         chains = chains[-1:]
     return [draws.weights_at([(chain, last)], list(draws.differing)) for chain in chains]
 
@@ -175,7 +158,7 @@ class _Fit:
     batch_size: int
     bar: Any
 
-    def batches(self, rows: _Rows) -> Iterator[tuple[Inputs, int]]:
+    def batches(self, rows: Part) -> Iterator[tuple[Inputs, int]]:
         """Each batch, and how many of its last rows are new."""
         overlap = self.model._library.fixed_shapes
         for part, new in windows(rows.rows, self.batch_size, overlap=overlap):
@@ -211,10 +194,10 @@ class _Fit:
         layouts, widths = zip(*found.values(), strict=True)
         return Layers(tuple(found), layouts), list(widths)
 
-    def times_moments(self, layers: Layers, net: Arrays, rows: _Rows, bases: Any) -> list[Any]:
+    def times_moments(self, layers: Layers, net: Arrays, rows: Part, bases: Any) -> list[Any]:
         """For each layer, C times its basis, with the diagonal of C as one more column."""
         multiply = self.model._jit(_times_moments)
-        given = placed(self.model, {str(number): basis for number, basis in enumerate(bases)})
+        given = self.model._reals({str(number): basis for number, basis in enumerate(bases)})
         totals, count = [0] * len(bases), 0
         for batch, _ in self.batches(rows):
             found = multiply(layers, net, self.frozen, batch, given)
@@ -222,7 +205,7 @@ class _Fit:
         return [self.checked(total) / count for total in totals]
 
     def sketch(
-        self, layers: Layers, widths: list[int], net: Arrays, rows: _Rows, fresh: _Rows
+        self, layers: Layers, widths: list[int], net: Arrays, rows: Part, fresh: Part
     ) -> tuple[Arrays, Arrays]:
         """A watcher's ``axes`` and ``bands``, by subspace iteration (Halko et al., 2011).
 
@@ -243,9 +226,9 @@ class _Fit:
             kept = (values < 2 * again) & (again < 2 * values)
             axes[str(number)] = basis @ turn * kept
             bands[str(number)] = _bands(values, kept, mean[:, -1])
-        return placed(self.model, axes), placed(self.model, bands)
+        return self.model._reals(axes), self.model._reals(bands)
 
-    def features(self, layers: Layers, watcher: Watcher, net: Arrays, rows: _Rows) -> list[Any]:
+    def features(self, layers: Layers, watcher: Watcher, net: Arrays, rows: Part) -> list[Any]:
         """Each row's class probabilities, leverages and directions."""
         describe, parts = self.model._jit(_features), []
         for batch, new in self.batches(rows):

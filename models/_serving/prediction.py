@@ -15,9 +15,9 @@ from pp_bounded.models._net.data import Inputs, windows
 from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 
-from .detector import Detector, placed
+from .detector import Detector
 from .draws import NetDraws, predictions_group
-from .features import has_frozen_layers, in_order
+from .features import in_order
 from .predictor import blocks_of, mixed, run_block, shared_frozen
 
 BATCH_SIZE = 128
@@ -84,7 +84,7 @@ def streamed(
         "inputs at a time.",
     )
     results = {name: np.empty(draws.shape + v.shape, v.dtype) for name, v in layout.items()}
-    room = _ABOVE_FROZEN if has_frozen_layers(model) else _WEIGHTS_PER_BLOCK
+    room = _ABOVE_FROZEN if model._has_frozen_layers else _WEIGHTS_PER_BLOCK
     size = min(room // model._num_weights, _ABOVE_FROZEN // (batch_size * _width(layout)))
     batch_size = batch_size if in_order(inputs) else 1
     batches = list(windows(inputs.rows, batch_size, overlap=library.fixed_shapes))
@@ -107,7 +107,7 @@ def streamed(
     shares = draw_weights(draws.posterior).ravel()
     for (rows, new), by_watcher in zip(batches, seen, strict=True):
         flat = {name: np.concatenate(values[:, :, rows]) for name, values in results.items()}
-        fields = placed(model, mixed(np, shares, flat))
+        fields = model._reals(mixed(np, shares, flat))
         found = model._jit(_log_scores)(detector, inputs.take(rows), fields, by_watcher)
         parts.append([library.numpy(values)[-new:] for values in found])
         _check_finite("novelty", parts[-1][0][None], ["A mode"], rows)

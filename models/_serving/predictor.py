@@ -18,7 +18,7 @@ from pp_bounded.models._net.data import Inputs, inputs_of, is_array, windows
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel, check_finite
 
-from .detector import GROUP, Detector, Layers, Watcher, placed
+from .detector import GROUP, Detector, Layers, Watcher
 from .draws import Groups, Index, NetDraws
 
 _NO_DETECTOR = (
@@ -219,9 +219,7 @@ class Predictor:
         remedy = "Give fewer draws, as in idata.isel(draw=slice(None, None, 10))."
         # The host joins them, and the device then takes them over.
         check_fits(2 * size, "A copy of the draws", remedy)
-        check_fits(
-            size, "A copy of the draws", remedy, device=next(iter(model.weights.values())).device
-        )
+        check_fits(size, "A copy of the draws", remedy, device=model._like.device)
         layers, watchers, tables = Detector.read(model, draws.groups) or (None, (), {})
         weights, blocks, shares = draw_weights(draws.posterior), [], []
         for indices, block in blocks_of(draws, watchers, count):
@@ -229,7 +227,7 @@ class Predictor:
             blocks.append(block)
             shares += [weights[index] for index in indices] or [0.0]
         limit = np.array(rules.conformal.limit if rules.conformal else 0.0)
-        rest = placed(model, {"shares": np.array(shares), "limit": limit})
+        rest = model._reals({"shares": np.array(shares), "limit": limit})
         contents = Contents(blocks, shared_frozen(draws), tables, **rest)
         return back_end(model._library.name == "Pyro").NetPredictor(model, layers, rules, contents)
 

@@ -41,17 +41,12 @@ class NetModel(BaseModel[Network]):
     Wherever it takes a mode, a module or its ``state_dict`` will do.
     """
 
-    _library = TORCH
+    _library, _learns_statistics = TORCH, False
 
     @staticmethod
     def _cast(value: Any, like: Tensor) -> Tensor:
         plain = type(value) is Tensor and not value.requires_grad
         return (value if plain else TORCH.array(value).detach()).to(like)
-
-    @property
-    def _like(self) -> Tensor:
-        """A tensor with the weights' type, on their device."""
-        return self._values[next(iter(self._moments))]
 
     @contextmanager
     def _seeded(self, key: Any, seed: int | None) -> Iterator[Seed]:
@@ -207,10 +202,6 @@ class NetModel(BaseModel[Network]):
         for count, rows in enumerate(batches, 1):
             self._network.averaging(count)(self._arrays(mode.weights, frozen), inputs.take(rows))
         return frozen
-
-    @property
-    def _learns_statistics(self) -> bool:
-        return False
 
     @property
     def _changes_buffers(self) -> bool:

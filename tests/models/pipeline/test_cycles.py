@@ -87,9 +87,9 @@ def test_the_first_draw_is_the_checkpoint_and_the_others_lie_by_the_wall(model, 
     assert 0.9 < distances[1:].min() <= distances.max() <= 1 + 1e-4
 
 
-def test_without_a_wall_a_draw_forgets_its_checkpoint(nets, model, idata):
+def test_without_a_wall_the_last_draw_has_forgotten_its_checkpoint(nets, model, idata):
     def likeness(run):
-        own, draw = run.posterior["w0"].values[0, :2].reshape(2, -1)
+        own, draw = run.posterior["w0"].values[0, [0, -1]].reshape(2, -1)
         return np.corrcoef(own, draw)[0, 1]
 
     free = nets.sample(model, *TRAIN, radius=float("inf"), cycles=5, cycle_epochs=40)
@@ -103,8 +103,8 @@ def test_held_out_data_calibrates_the_mixture_wherever_it_predicts(nets, model, 
     assert record["checkpoint_nll"] == pytest.approx(nll(nets, model, model.mode, HELD_OUT), 1e-4)
     pointwise = special.logsumexp(tuned.held_out["y"][0], axis=0) - np.log(7)
     assert -pointwise.mean() == pytest.approx(record["nll"], rel=1e-5)
-    assert len(set(tuned.cycles["beta"].values[0, 1:])) > 1
-    assert tuned.region.attrs["beta"] in tuned.cycles["beta"].values
+    assert tuned.cycles["flight"].values[0, 1:3].tolist() == [1.1, 0.3]
+    assert tuned.region.attrs["beta"] == 2
 
     probs = nets.predict(model, tuned, TEST[0]).predictions["probs"]
     np.testing.assert_allclose(tuned.predictions["probs"], probs, atol=1e-5)
@@ -149,6 +149,14 @@ def test_without_held_out_rows_a_net_that_knows_more_than_its_rows_is_not_harmed
     wide, own = nets.sample(model, *few, beta=1, cycles=3, cycle_epochs=150), model.mode
     assert nll(nets, model, safe, TEST) < 1.03 * nll(nets, model, own, TEST)
     assert nll(nets, model, wide, TEST) > 1.3 * nll(nets, model, own, TEST)
+
+
+def test_cycles_that_are_too_short_to_undo_a_long_flight_add_up_by_short_ones(nets):
+    model = trained(nets, dense(nets, [64, 24, 10]), TRAIN, epochs=12)
+    run = nets.sample(model, *TRAIN, held_out=HELD_OUT, cycle_epochs=2)
+    assert run.cycles["flight"].values[0, 1:].tolist() == [1.1] + [0.3] * 6
+    own, *_, last = draws = run.posterior["w0"].values[0]
+    assert np.linalg.norm(last - own) > 1.5 * np.linalg.norm(draws[2] - own)
 
 
 def test_a_cycle_trains_on_the_owners_loss_with_the_owners_optimizer(nets):

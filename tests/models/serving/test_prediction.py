@@ -8,7 +8,7 @@ from scipy import special
 from pp_bounded import _memory
 from pp_bounded._io.inference_data import assemble, groups_of, with_weights
 from pp_bounded.models import Mode
-from pp_bounded.models._serving.draws import stacked
+from pp_bounded.models._serving.draws import frozen_group
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -33,7 +33,9 @@ def posterior(w=W, **attrs):
 
 
 def mixture(**groups):
-    return assemble({"posterior": posterior(), "frozen": stacked([{"b": b} for b in B])} | groups)
+    return assemble(
+        {"posterior": posterior(), "frozen": frozen_group([[{"b": b}] for b in B])} | groups
+    )
 
 
 def probs(nets, *arguments):
@@ -145,7 +147,7 @@ def test_a_chain_that_blew_up_is_named(nets, model):
         (mixture(posterior=posterior().rename(w="v")), X, r"missing \['w'\]"),
         (mixture(posterior=posterior().assign(b=posterior()["w"][:, :, 0])), X, r"unknown \['b'\]"),
         (mixture(posterior=posterior(W[..., :2])), X, r"shape \(4, 2\)"),
-        (mixture(frozen=stacked([{"b": B[0]}])), X, "no entry for some chain"),
+        (mixture(frozen=frozen_group([[{"b": B[0]}]])), X, "no entry for some chain"),
     ],
 )
 def test_draws_and_inputs_that_do_not_fit_are_refused(nets, model, draws, x, message):

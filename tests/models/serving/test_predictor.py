@@ -157,7 +157,7 @@ def test_another_net_activation_or_likelihood_is_refused(nets, tmp_path):
     net, wider, path = mlp(nets, 1), mlp(nets, 1, width=5), tmp_path / "run.nc"
     model = nets.api.as_model(*net, likelihood="gaussian", sigma=0.3)
     idata = nets.predict(model, draws_of(model), X)
-    with pytest.raises(ValueError, match="no draws of the model's 'hidden'"):
+    with pytest.raises(ValueError, match="The posterior does not fit this model"):
         save(idata, path, model=nets.api.as_model(*wider, likelihood="gaussian"))
     save(idata, path, model=model)
     assert not [row for row in X if row.tobytes() in path.read_bytes()]

@@ -84,7 +84,7 @@ def test_nothing_with_a_value_for_each_row_is_saved_unasked_and_the_call_says_so
     derived = {"mu": ((*DRAWS, "mu_dim_0"), secret, {"deterministic": 1})}
     derived["total"] = DRAWS, [[1.0]], {"deterministic": 1}
     groups = groups_of(example()) | {"log_likelihood": by_row, "held_out": by_row}
-    groups["posterior"] = xr.Dataset({"w": ((*DRAWS, "w_dim_0"), [[[1.0, 2.0]]]), **derived})
+    groups["posterior"] = xr.Dataset({"w": ((*DRAWS, "w_dim_0"), [[[1.0, 2.0, 3.0]]]), **derived})
     message = r"without posterior\['mu'\], (?=.*log_likelihood)(?=.*observed_data).*keep_data=True"
     with pytest.warns(UserWarning, match=message):
         save(assemble(groups), tmp_path / "run.nc")
@@ -93,9 +93,13 @@ def test_nothing_with_a_value_for_each_row_is_saved_unasked_and_the_call_says_so
     assert (list(loaded["posterior"]), loaded["held_out"].attrs) == (["w", "total"], {"nll": 1.0})
     assert np.float64(1234.5).tobytes() not in (tmp_path / "run.nc").read_bytes()
 
-    groups["posterior"] = xr.Dataset({"effect": ((*DRAWS, "n"), secret)})
-    with pytest.raises(ValueError, match=r"'effect' has a value for each row.*keep_data=True"):
-        save(assemble(groups), tmp_path / "effects.nc")
+    # In the rows' plate, or outside any.
+    for axis in ("n", "effect_dim_0"):
+        groups["posterior"] = xr.Dataset({"effect": ((*DRAWS, axis), secret)})
+        with pytest.raises(ValueError, match=r"'effect' has a value for each row.*keep_data=True"):
+            save(assemble(groups), tmp_path / "effects.nc")
+    groups["region"] = xr.Dataset({"beta": ("chain", [2.0])}, attrs={"preset": "cycles"})
+    save(assemble(groups), tmp_path / "a net's weights.nc", keep_data=False)
 
 
 def test_plain_arviz_and_xarray_open_the_file(file):
