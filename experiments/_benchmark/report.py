@@ -112,7 +112,10 @@ def _add_scores(page: Page, rows: pd.DataFrame) -> None:
     )
     for ax, name in zip(axes, mean, strict=True):
         ax.errorbar(mean[name], mean.index.map(LABELS), xerr=half[name].fillna(0), fmt="o")
-        ax.set(xlabel=name.replace("_", " "), ylim=(len(mean) - 0.4, -0.6))
+        ax.set(
+            xlabel=name.replace("_", " ").replace("Fashion", "AUC on Fashion"),
+            ylim=(len(mean) - 0.4, -0.6),
+        )
         ax.grid(color="0.92")
 
 
@@ -124,6 +127,7 @@ def _add_severities(page: Page, rows: pd.DataFrame) -> None:
         for method, values in means.loc[kind].items():
             ax.plot(list(map(str, amounts)), values, label=LABELS[method], ms=3, **_LINES[method])
         ax.set(title=kind, xlabel="severity")
+    axes[0].set_ylabel("AUC")
     legend_below(axes[0], 5)
     each = means.loc[["plain", *CHANGES]].droplevel("level").T.rename_axis(columns=None)
     page.table(each.rename(LABELS), "The further changes' AUCs. Plain should be near 0.5.")
@@ -144,7 +148,7 @@ def _add_histograms(page: Page, cells: Sequence[xr.Dataset]) -> None:
         squeeze=False,
         sharex=True,
     )
-    edges = np.linspace(np.log10(_LEAST_ENTROPY), 0.5, 43)
+    edges = np.histogram_bin_edges([one.values for seeds in logs.values() for one in seeds], 40)
     for row, (method, seeds) in zip(axes, logs.items(), strict=True):
         values, kinds = xr.concat(seeds, "input").values, seeds[0]["kind"].values
         counts = np.array([np.histogram(one, edges)[0] for one in values])
