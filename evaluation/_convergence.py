@@ -4,6 +4,7 @@ The estimators are those of ArviZ, and are tested against it. They are written o
 importing ArviZ 1.x imports JAX, and because predictions need them for 10⁵ quantities at once.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -93,30 +94,41 @@ def _split(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.concatenate([values[..., :half], values[..., -half:]], axis=1))
 
 
-def tail_size(values: np.ndarray) -> np.ndarray:
-    """The smaller ESS of the 5% and 95% quantiles of each column of (chain, draw, column)."""
-    halves = _split(values)
-    ordered = np.sort(halves.reshape(len(halves), -1))
-    ends = (ordered[:, int(q * (ordered.shape[1] - 1)), None, None] for q in (0.05, 0.95))
-    return np.minimum(*(_ess((halves <= end).astype(np.float32)) for end in ends))
-
-
 def rank_diagnostics(values: np.ndarray) -> np.ndarray:
     """The R-hat and the bulk ESS of each column of (chain, draw, column)."""
-    halves = _split(values)
-    bulk, median = _normal_scores(halves)
-    tails, _ = _normal_scores(np.abs(halves - median[:, None, None]))
-    r_hat = np.maximum(_r_hat(bulk, if_constant=np.inf), _r_hat(tails, if_constant=0.0))
-    return np.array([r_hat, _ess(bulk)])
+    return _ranked(_split(values))[0]
 
 
 def diagnostics(values: np.ndarray) -> np.ndarray:
-    """The R-hat, bulk ESS and tail ESS of each column of (chain, draw, column)."""
-    return np.vstack([rank_diagnostics(values), tail_size(values)])
+    """With a third row: the smaller ESS of each column's 5% and 95% quantiles."""
+    step, found = max(2**16 // values[..., 0].size, 1), []
+    # A few columns at a time stay in the processor's cache.
+    for begin in range(0, values.shape[-1], step):
+        halves = _split(values[..., begin : begin + step])
+        both, ordered = _ranked(halves)
+        ends = (ordered[:, int(q * (ordered.shape[1] - 1)), None, None] for q in (0.05, 0.95))
+        tails = [_ess((halves <= end).astype(np.float32)) for end in ends]
+        found.append(np.vstack([both, np.minimum(*tails)]))
+    return np.hstack(found)
+
+
+def _ranked(halves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The R-hat and bulk ESS, and each column in order."""
+    bulk, ordered = _normal_scores(halves)
+    median = (ordered[:, (ordered.shape[1] - 1) // 2] + ordered[:, ordered.shape[1] // 2]) / 2
+    tails, _ = _normal_scores(np.abs(halves - median[:, None, None]))
+    r_hat = np.maximum(_r_hat(bulk, if_constant=np.inf), _r_hat(tails, if_constant=0.0))
+    return np.array([r_hat, _ess(bulk)]), ordered
+
+
+@lru_cache(maxsize=1)
+def _scores(size: int) -> np.ndarray:
+    """By twice the rank, counted from one."""
+    return ndtri((np.arange(1, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4))
 
 
 def _normal_scores(halves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each value's normal score within its column, and the medians. Ties share their mean rank."""
+    """Each value's normal score in its column, and the columns in order. Ties share a mean rank."""
     pooled = halves.reshape(len(halves), -1)
     size, order = pooled.shape[1], np.argsort(pooled)
     order += size * np.arange(len(pooled))[:, None]
@@ -125,11 +137,9 @@ def _normal_scores(halves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     new[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
     starts = np.flatnonzero(new)
     lengths = np.diff(starts, append=pooled.size)
-    # By twice the rank, counted from one.
-    table = ndtri((np.arange(1, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4))
     scores = np.empty(pooled.size)
-    scores[order.ravel()] = np.repeat(table[2 * (starts % size) + lengths], lengths)
-    return scores.reshape(halves.shape), (ordered[:, (size - 1) // 2] + ordered[:, size // 2]) / 2
+    scores[order.ravel()] = np.repeat(_scores(size)[2 * (starts % size) + lengths], lengths)
+    return scores.reshape(halves.shape), ordered
 
 
 def _r_hat(halves: np.ndarray, if_constant: float) -> np.ndarray:
@@ -139,19 +149,35 @@ def _r_hat(halves: np.ndarray, if_constant: float) -> np.ndarray:
     return np.where(moves, np.sqrt(1 - 1 / halves.shape[2] + ratio), if_constant)
 
 
-def _ess(halves: np.ndarray) -> np.ndarray:
-    """Geyer's initial monotone sequence, on autocorrelations pooled over the chains."""
-    chains, length = halves.shape[1:]
-    means, padded = halves.mean(axis=2, keepdims=True), fft.next_fast_len(2 * length, real=True)
-    spectrum = fft.rfft(halves - means, padded)
+def _autocovariance(centred: np.ndarray, lags: int) -> np.ndarray:
+    """As (lag, column), in the mean over the chains."""
+    chains, length = centred.shape[1:]
+    if lags < length:
+        sums = [np.vecdot(centred[..., n:], centred[..., : length - n]) for n in range(lags)]
+        return np.sum(sums, axis=-1, dtype=float) / (chains * length)
+    padded = fft.next_fast_len(2 * length, real=True)
+    spectrum = fft.rfft(centred, padded)
     power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
-    covariance = fft.irfft(power, padded)[:, :length].T.astype(float) / length
+    return fft.irfft(power, padded)[:, :length].T.astype(float) / length
+
+
+def _ess(halves: np.ndarray, lags: int = 32) -> np.ndarray:
+    """Geyer's initial monotone sequence, on autocorrelations pooled over the chains.
+
+    It mostly ends within a few ``lags``, and only where it does not are all of them taken.
+    """
+    chains, length = halves.shape[1:]
+    means = halves.mean(axis=2, keepdims=True)
+    covariance = _autocovariance(halves - means, lags)
     within = covariance[0] * length / (length - 1)
     pooled = covariance[0] + means[..., 0].var(1, ddof=1)
     varies = np.ptp(halves, axis=(1, 2)) > 0
     rho = 1 - (within - covariance) / np.where(varies, pooled, 1)
     rho[0] = 1
-    pairs = rho[: length - 1 : 2] + rho[1::2]
+    pairs = rho[: len(rho) - 1 : 2] + rho[1::2]
     time = 2 * np.minimum.accumulate(pairs, axis=0).clip(0).sum(0) - 1
     size = chains * length
-    return np.where(varies, size / np.maximum(time, 1 / np.log10(size)), 1.0)
+    ess = np.where(varies, size / np.maximum(time, 1 / np.log10(size)), 1.0)
+    if lags < length and (slow := varies & (pairs > 0).all(axis=0)).any():
+        ess[slow] = _ess(halves[slow], length)
+    return ess

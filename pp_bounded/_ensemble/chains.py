@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pp_bounded._sampler import wall
-from pp_bounded._sampler.backend import Noise
+from pp_bounded._sampler.backend import Energy, Noise
 from pp_bounded._sampler.correction import Point
 from pp_bounded._sampler.region import Fit, Region
 from pp_bounded._sampler.scale import Array, Namespace, Scale
@@ -14,7 +14,8 @@ from pp_bounded._sampler.transition import Dynamics, Info, Pace, Path, Transitio
 
 from . import lockstep
 from .causes import MOST_ROUNDING
-from .lockstep import Batched
+from .centring import Centred, Centring
+from .lockstep import TURN, Batched
 
 REPORTS = (
     "potential", "kinetic_energy", "acceptance", "diverging", "num_gradients",
@@ -22,7 +23,8 @@ REPORTS = (
 )  # fmt: skip
 """What is noted of each transition. ``halved`` is the share of its steps that were."""
 
-_KEPT_VALUES = 2**22
+_KEPT_VALUES = 2**20
+_LANE, _PARTING = 48, 5
 
 
 class Chains(NamedTuple):
@@ -35,6 +37,7 @@ class Chains(NamedTuple):
         turns: The turns that their last walk took for each transition.
         compiled: Whether the host runs their walks whole, if it can.
         rounding: The size of the potential's rounding errors.
+        centring: The coordinates of the metric, if they are not the model's own.
         runaway: For each parameter, whether the density fails to fall along it.
     """
 
@@ -51,6 +54,11 @@ class Chains(NamedTuple):
     thinning: int = 1
     turns: float = 1.0
     compiled: bool = False
+    centring: Centring | None = None
+
+    @property
+    def width(self) -> int:
+        return len(self.point.offset)
 
     @property
     def positions(self) -> np.ndarray:
@@ -62,11 +70,25 @@ class Chains(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Some draws, as (draw, chain, …), and the ``reports`` of all the transitions behind them."""
+    """Some draws, as (draw, chain, …), and the ``reports`` of all the transitions behind them.
+
+    They are in the chains' coordinates, which a ``centring`` turns into the model's.
+    """
 
     offsets: np.ndarray
     gradients: np.ndarray
     reports: dict[str, np.ndarray]
+
+    def in_model(self, chains: Chains) -> tuple[np.ndarray, np.ndarray]:
+        """The draws' positions and potentials."""
+        thinning = len(self.reports["potential"]) // len(self.offsets)
+        potential = self.reports["potential"][thinning - 1 :: thinning]
+        positions = chains.region.position(self.offsets)
+        if (centring := chains.centring) is None:
+            return positions, potential
+        flat = positions.reshape(-1, positions.shape[-1])
+        potential = potential + centring.log_volume(flat).reshape(potential.shape)
+        return centring.position(np, flat).reshape(positions.shape), potential
 
 
 class Course(NamedTuple):
@@ -83,6 +105,7 @@ class Course(NamedTuple):
     length: Array
     falling: Array | None
     patience: Array | None
+    centring: Centring | None
 
 
 class _Progress(NamedTuple):
@@ -110,11 +133,16 @@ def together(
     ended theirs wait until they are a quarter of all, and are then tested together. A chain that
     has made its transitions walks on unrecorded. A row has the offset, gradient and ``REPORTS``.
     """
-    backend, (region, metric, pace, first, count, falling, patience) = density.backend, course
-    xp, shared, width = backend.xp, backend.shared, first.offset.shape[0]
+    region, metric, pace, first, count, falling, patience, centring = course
+    backend, width = density.backend, first.offset.shape[0]
+    xp, shared = backend.xp, backend.shared
+    density = density if centring is None else Centred(density, centring, backend)
 
     def admits(offsets: Array) -> Any:
-        return True if inside is None else inside(region.position(offsets))[:, None]
+        if inside is None:
+            return True
+        positions = region.position(offsets)
+        return inside(positions if centring is None else centring.position(xp, positions))[:, None]
 
     transition, chains = Transition(dynamics, density, region, metric, admits), xp.arange(width)
 
@@ -191,12 +219,9 @@ class Walk(NamedTuple):
     inside: Callable[[np.ndarray], np.ndarray] | None
     tick: Callable[[int], Any]
 
-    def _noise(self) -> lockstep.Noise:
-        return lockstep.Noise(self.generator, (self.density.width, self.density.size))
-
     def settled(self, region: Region, offsets: np.ndarray) -> Point:
         """The chains at these offsets."""
-        key = self._noise().batch_key(0)
+        key = lockstep.Noise(self.generator, offsets.shape).batch_key(0)
         return self.dynamics.correction.settle(self.density, region, offsets, key)
 
     def __call__(
@@ -210,27 +235,40 @@ class Walk(NamedTuple):
         falling = None if chains.warm else dynamics.fitted
         compiled = density.compiled if halved and self.inside is None and chains.compiled else None
         room, total = int(np.clip(_KEPT_VALUES // (width * length), 1, 512)), count * thinning
-        vectors, reports, turns = [], [], 0
+        vectors, reports, turns, point = [], [], 0, _mapped(chains, chains.point, Centring.inward)
         for begin in range(0, total, room):
             some = min(room, total - begin)
             course = Course(
-                chains.region, chains.metric, chains.pace, chains.point, some, falling,
-                4 if hasty else None,
+                chains.region, chains.metric, chains.pace, point, some, falling,
+                4 if hasty else None, chains.centring,
             )  # fmt: skip
             if compiled is None:
+                noise = lockstep.Noise(self.generator, (width, size))
                 rows = np.empty((some + 1, width, length))
-                found = together(
-                    dynamics, density, course, self._noise(), rows, self.inside, self.tick
-                )
+                found = together(dynamics, density, course, noise, rows, self.inside, self.tick)
             else:
                 found = compiled(dynamics, course, self.generator, (room + 1, width, length))
                 self.tick(some * width)
-            chains, rows, turns = chains._replace(point=found[0]), found[1][:some], turns + found[2]
-            vectors.append(rows[(-begin - 1) % thinning :: thinning, :, : 2 * size].astype(float))
-            reports.append(rows[..., 2 * size :].astype(float))
-        named = dict(zip(REPORTS, np.moveaxis(np.concatenate(reports), -1, 0), strict=True))
-        offsets, gradients = np.split(np.concatenate(vectors), 2, axis=-1)
-        return chains._replace(turns=turns / total), Block(offsets, gradients, named)
+            point, rows, turns = found[0], found[1][:some], turns + found[2]
+            kept = rows[(-begin - 1) % thinning :: thinning, :, : 2 * size]
+            vectors.append(kept.copy() if thinning > 1 else kept)
+            reports.append(rows[..., 2 * size :].copy())
+        named = dict(zip(REPORTS, np.moveaxis(_joined(reports), -1, 0), strict=True))
+        offsets, gradients = np.split(_joined(vectors), 2, axis=-1)
+        point = _mapped(chains, point, Centring.outward)
+        return chains._replace(point=point, turns=turns / total), Block(offsets, gradients, named)
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return np.asarray(parts[0] if len(parts) == 1 else np.concatenate(parts), float)
+
+
+def _mapped(chains: Chains, point: Point, change: Callable[..., tuple[Array, Energy]]) -> Point:
+    if chains.centring is None:
+        return point
+    region, energy = chains.region, Energy(point.terms, point.gradient)
+    position, energy = change(chains.centring, region.position(point.offset), energy)
+    return Point(region.offset(position), point.slack, *energy)
 
 
 def expecting(chains: Chains, density: Batched, transitions: float) -> Chains:
@@ -238,7 +276,20 @@ def expecting(chains: Chains, density: Batched, transitions: float) -> Chains:
 
     Counts decide it and no clock, so that a key always gives the same draws.
     """
-    return chains._replace(compiled=chains.compiled or chains.turns * transitions > density.repaid)
+    saved = chains.turns * transitions * (TURN + chains.point.offset.size / 15) / 2
+    return chains._replace(compiled=chains.compiled or saved > density.compiling)
+
+
+def widened(walk: Walk, chains: Chains, draws: float) -> Chains:
+    """With copies of each, so that more chains share Python's time for so many ``draws``.
+
+    Copies lie side by side, so an ESS sees whatever they still have in common after they part.
+    """
+    copies = int(min(walk.density.widest, draws / _LANE) / chains.width)
+    if copies < 2 or chains.compiled:
+        return chains
+    chains = chains.rows(np.repeat(np.arange(chains.width), copies))
+    return walk(chains, 1, _PARTING * chains.thinning)[0]
 
 
 def near_wall(region: Region, squared_distance: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ for ``when``: it changes all the chains if any has the flag. ``shared`` is the b
 that they all take together.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -19,6 +19,9 @@ from pp_bounded._sampler.scale import Array, Namespace
 
 NUMPY = Backend(array_api_compat.numpy)
 """For one chain, or for what all the chains share."""
+
+TURN = 400
+"""About the microseconds that Python takes for a turn, however many chains there are."""
 
 
 @cache
@@ -102,12 +105,15 @@ class Batched:
     """A ``Density`` for ``width`` chains at once.
 
     ``evaluate`` takes their positions, in the host's ``dtype``, and None or a seed for each one's
-    mini-batch. Its results are in float64. A host that can compile a whole walk has ``compiled``,
-    which is ``repaid`` in so many turns.
+    mini-batch. Without mini-batches it also takes a multiple of so many, up to the ``widest``. Its
+    results are in float64. A host that can compile a whole walk has ``compiled``, which costs it so
+    many microseconds of ``compiling``.
     """
 
     evaluate: Callable[[np.ndarray, np.ndarray | None], Energy]
     width: int
+    widest: int
+    shapes: Collection[tuple[int, ...]]
     dtype: np.dtype
     slices: Mapping[str, slice]
     temperature: float
@@ -117,13 +123,15 @@ class Batched:
     simulable: bool
     backend: Any = LOCKSTEP
     compiled: Callable[..., Any] | None = None
-    repaid: float = np.inf
+    compiling: float = np.inf
 
     @classmethod
-    def of(cls, density: Any, evaluate: Any, width: int) -> "Batched":
+    def of(cls, density: Any, shapes: Any, evaluate: Any, multiple: int, cost: float) -> "Batched":
+        """For a ``multiple`` of so many chains, which each add ``cost`` microseconds to a turn."""
         shared = ("slices", "temperature", "plate", "num_chunks", "num_sums", "simulable")
-        dtype = np.dtype(f"f{density.layout.dtype.itemsize}")
-        return cls(evaluate, width, dtype, *(getattr(density, name) for name in shared))
+        dtype, width = np.dtype(f"f{density.layout.dtype.itemsize}"), first_width(cost, multiple)
+        widest = width if density.plate else max(int(min(4 * TURN / cost, 512)), width)
+        return cls(evaluate, width, widest, shapes, dtype, *(getattr(density, n) for n in shared))
 
     @property
     def size(self) -> int:
@@ -133,7 +141,8 @@ class Batched:
         return key if self.plate else None
 
     def estimate(self, position: np.ndarray, rows: Any) -> Energy:
-        positions = np.empty((self.width, position.shape[-1]), self.dtype)
+        count = max(self.width, len(np.atleast_2d(position)))
+        positions = np.empty((count, position.shape[-1]), self.dtype)
         positions[:] = position
         return self.evaluate(positions, rows)
 
@@ -154,13 +163,9 @@ class Batched:
         return np.where(usable, potential, np.inf), gradient
 
 
-def affordable_width(cost: float, multiple: int) -> int:
-    """How many chains to run at once, if a gradient takes ``cost`` microseconds for each.
-
-    Python's share of a step is about 300 µs however many there are. Each chain needs its own
-    warm-up, so they are added only while that share is most of the time.
-    """
-    return multiple * int(np.clip(400 / cost, multiple, max(64, multiple)) // multiple)
+def first_width(cost: float, multiple: int) -> int:
+    """Each chain needs its own warm-up, so they are added only while Python's share is the most."""
+    return multiple * int(np.clip(TURN / cost, multiple, max(64, multiple)) // multiple)
 
 
 class Noise:

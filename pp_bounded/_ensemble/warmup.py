@@ -5,20 +5,22 @@ soon as each chain has forgotten its start within one window.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
 from pp_bounded._sampler import low_rank
 from pp_bounded._sampler.adaptation import adapt_metric
+from pp_bounded._sampler.backend import Energy
 from pp_bounded._sampler.harmonic import WIDEST_TURN
 from pp_bounded._sampler.low_rank import LowRank
 from pp_bounded._sampler.metric import block_mask
 from pp_bounded._sampler.region import confine, longest_step
 from pp_bounded._sampler.sampler import Sampler
-from pp_bounded._sampler.scale import Scale
+from pp_bounded._sampler.scale import Scale, as_dense
 from pp_bounded._sampler.transition import MAX_STEPS, Pace
 
-from . import causes
+from . import causes, centring
 from .chains import Block, Chains, Walk, expecting
 from .lockstep import NUMPY
 
@@ -42,20 +44,23 @@ def _length(warmed: int, asked: int | None) -> int:
     return left if left < 2 * length else length
 
 
-def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None) -> Chains:
-    """The chains after one more window. ``asked`` is the user's ``num_warmup``."""
+def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess: float) -> Chains:
+    """The chains after one more window. ``asked`` is the user's ``num_warmup``.
+
+    The higher the ``ess`` that they are to reach, the more a closer fit repays.
+    """
     length, (width, size) = _length(chains.warmed, asked), chains.point.offset.shape
     if not length:
         return chains._replace(warm=True, settled=True)
     thinning = min(math.ceil(length * width * size / _KEPT_VALUES), length)
     # The draws will take at least as long again as a few thousand transitions of one chain.
-    chains = expecting(chains, walk.density, (2 * length + 4000 / width) * (chains.warmed >= 10))
+    chains = expecting(chains, walk.density, (2 * length + 4000 / width) * (chains.warmed >= 16))
     chains, block = walk(chains, length // thinning, thinning, hasty=chains.warmed < 10)
     chains = chains._replace(warmed=chains.warmed + length)
     chains, block = _without_laggards(chains, block, walk.generator)
-    chains, slowest = _adapted(sampler, walk, chains, block)
+    earlier, (chains, slowest) = chains.centring, _adapted(sampler, walk, chains, block)
 
-    memory = _memory(block, slowest)
+    memory = _memory(block, slowest) if (earlier is None) == (chains.centring is None) else np.inf
     settled = block.offsets[..., 0].size / memory >= min(12 * width, 100)
     rounding = causes.rounding(walk.density, chains.positions, chains.metric, walk.generator)
     long = chains.warmed >= 64 or chains.pace.duration > 64 * chains.pace.step_size
@@ -68,7 +73,8 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None) -> C
     if hopeless:
         return chains._replace(warm=True, pace=chains.pace._replace(duration=chains.pace.step_size))
     ended = not _length(chains.warmed, asked)
-    if not ended and not (settled and asked is None):
+    enough = settled and chains.warmed * width / (memory * thinning) >= ess / 12
+    if not ended and not (enough and asked is None):
         return chains
     # Draws that are worth a quarter of an independent one each keep memory and diagnosis small.
     memory = memory * thinning if settled else 1
@@ -91,8 +97,7 @@ def _without_laggards(
     good, rows = np.flatnonzero(~lagging), np.arange(len(lagging))
     rows[lagging] = generator.choice(good, lagging.sum())
     reports = {name: values[:, good] for name, values in block.reports.items()}
-    block = Block(block.offsets[:, good], block.gradients[:, good], reports)
-    return chains.rows(rows), block
+    return chains.rows(rows), Block(*(part[:, good] for part in block[:-1]), reports)
 
 
 def next_metric(metric: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: object) -> Scale:
@@ -109,6 +114,15 @@ def next_metric(metric: Scale, draws: np.ndarray, gradients: np.ndarray, blocks:
     return low_rank.estimate(xp, new.factor, rows, len(some), len(metric.axes))
 
 
+def _afresh(like: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: object) -> Scale:
+    """A metric of the same kind that owes nothing to one for other coordinates."""
+    metric: Any = next_metric(Scale(np.ones(draws.shape[1])), draws, gradients, None)
+    if isinstance(like, LowRank):
+        metric = low_rank.from_diagonal(NUMPY.xp, metric.factor)
+    metric = as_dense(NUMPY.xp, metric, draws[0]) if like.dense else metric
+    return next_metric(metric, draws, gradients, blocks)
+
+
 def _adapted(
     sampler: Sampler, walk: Walk, chains: Chains, block: Block
 ) -> tuple[Chains, np.ndarray]:
@@ -116,10 +130,19 @@ def _adapted(
     region, metric, pace, size = chains.region, chains.metric, chains.pace, walk.density.size
     # Chain by chain, so that the two halves of the rows are independent.
     offsets, gradients = (a.swapaxes(0, 1).reshape(-1, size) for a in block[:2])
-    draws = region.shape.times(offsets)
+    draws = region.position(offsets)
     before = _frequency(metric, draws, gradients)
     if sampler.adapts_metric and len(draws) >= 8:
         blocks = block_mask(sampler.blocks, walk.density.slices)
+        if walk.dynamics.halved and len(draws) >= 48 and chains.warmed >= 6:
+            x, energy, plain = draws, Energy(draws[:, :1], gradients), metric
+            if chains.centring is not None:
+                x, energy = chains.centring.outward(x, energy)
+                plain = _afresh(metric, x, energy.gradient, blocks)
+            if found := centring.fitted(walk.density.shapes, x, energy.gradient, plain):
+                chains = chains._replace(centring=found)
+                draws, (_, gradients) = found.inward(x, energy)
+                metric = _afresh(metric, draws, gradients, blocks)
         metric = next_metric(metric, draws, gradients, blocks)
         metric = confine(NUMPY.xp, region, metric) if sampler.bounded else metric
     frequency = _frequency(metric, draws, gradients)
@@ -135,11 +158,15 @@ def _adapted(
         longest = min(longest_step(NUMPY.xp, region, metric), WIDEST_TURN / frequency)
         step_size = min(step_size * factor * before / frequency, longest)
     # A quarter of a period, after which a Gaussian has forgotten where it was.
-    duration = np.clip(1.6 * width, step_size / 2.5, MAX_STEPS * step_size)
+    # At first the chains' spread is that of their starts, and says little.
+    most = min(MAX_STEPS, 8 + 4 * chains.warmed)
+    duration = np.clip(1.6 * width, step_size / 2.5, most * step_size)
     at_wall = pace.at_wall
     if sampler.wall == "reflect" and reports["contacts"].any():
         at_wall = _at_wall(chains, metric) / frequency**2
-    chains = chains._replace(metric=metric, pace=Pace(step_size, duration, frequency, at_wall))
+    turns = chains.turns * min((duration / step_size + 1) / (pace.duration / pace.step_size + 1), 1)
+    pace = Pace(step_size, duration, frequency, at_wall)
+    chains = chains._replace(metric=metric, pace=pace, turns=turns)
     return chains, slowest.reshape(-1, len(block.offsets)).T
 
 

@@ -11,21 +11,18 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
-from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from .programs import Rewriter
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # Each position in a window becomes an operation, so compile time bounds the window.
 _LARGEST_WINDOW = 125
-
-_CALLS = {"jit", "closed_call", "scan", "while", "cond", "remat2", "checkpoint"}
-_CALLS |= {"custom_jvp_call", "custom_vjp_call"}
 
 
 def loop_safe(fn: Callable[P, T]) -> Callable[P, T]:
@@ -36,11 +33,7 @@ def loop_safe(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn, updated=())
     def safe(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not _on_cpu():
-            return fn(*args, **kwargs)
-        traced, shapes = jax.make_jaxpr(lambda: fn(*args, **kwargs), return_shape=True)()
-        outputs = jax.core.eval_jaxpr(_rewritten(traced).jaxpr, traced.consts)
-        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+        return _FAST(lambda: fn(*args, **kwargs)) if _on_cpu() else fn(*args, **kwargs)
 
     return safe
 
@@ -48,46 +41,6 @@ def loop_safe(fn: Callable[P, T]) -> Callable[P, T]:
 def _on_cpu() -> bool:
     device = jax.config.values["jax_default_device"] or jax.default_backend()
     return getattr(device, "platform", device) == "cpu"
-
-
-# JAX caches compiled calls by the identity of their jaxpr, so each is rewritten only once.
-_REWRITTEN: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-
-
-def _rewritten(value: Any) -> Any:
-    """A jaxpr, or a tuple of them, with the slow operations replaced; else ``value`` itself."""
-    if type(value) is tuple:
-        items = tuple(map(_rewritten, value))
-        return value if _same(items, value) else items
-    if not isinstance(value, Jaxpr | ClosedJaxpr):
-        return value
-    if value not in _REWRITTEN:
-        if isinstance(value, Jaxpr):
-            equations = [_rewritten_equation(equation) for equation in value.eqns]
-            new = None if _same(equations, value.eqns) else value.replace(eqns=equations)
-        else:
-            inner = _rewritten(value.jaxpr)
-            new = None if inner is value.jaxpr else value.replace(jaxpr=inner)
-        _REWRITTEN[value] = new
-    return _REWRITTEN[value] or value
-
-
-def _rewritten_equation(equation: Any) -> Any:
-    name = equation.primitive.name
-    if name in _CALLS:
-        params = {key: _rewritten(value) for key, value in equation.params.items()}
-        unchanged = _same(list(params.values()), list(equation.params.values()))
-        return equation if unchanged else equation.replace(params=params)
-    form = _fast_form(equation)
-    if form is None:
-        return equation
-    # Under jit the new form is a single equation, which can take the old one's place.
-    (call,) = jax.make_jaxpr(form)(*(variable.aval for variable in equation.invars)).eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
-
-
-def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    return all(a is b for a, b in zip(these, those, strict=True))
 
 
 def _fast_form(equation: Any) -> Callable[..., jax.Array] | None:
@@ -110,6 +63,9 @@ def _fast_form(equation: Any) -> Callable[..., jax.Array] | None:
         suits = {*params["base_dilation"], *params["window_dilation"]} == {1}
         form = _compiled(_max_pool, window, params["window_strides"], params["padding"])
     return form if suits and math.prod(window) <= _LARGEST_WINDOW else None
+
+
+_FAST = Rewriter(_fast_form)
 
 
 @functools.lru_cache(maxsize=512)

@@ -12,20 +12,20 @@ from numpyro import handlers
 from numpyro.distributions.transforms import biject_to
 
 from pp_bounded._ensemble.chains import Course, together
-from pp_bounded._ensemble.lockstep import Batched, ByChain, affordable_width
+from pp_bounded._ensemble.lockstep import Batched, ByChain, first_width
 from pp_bounded._sampler.backend import Backend, Energy, T
 from pp_bounded._sampler.correction import Point
 
 from . import sites
 from .backend import JAX, full_precision
 from .density import Density, gradient_of
-from .noise import SharedNoise
+from .noise import ROUGH, SharedNoise, roughly
 from .programs import ONCE, Program
 
 _MICROSECONDS = 1.5e-4
 """Of a gradient on a CPU, for each number that the potential computes."""
 
-_COMPILING = 3.5e6
+_COMPILING = 2.5e6
 """About the microseconds that it takes to compile a walk."""
 
 _STARTS = 32
@@ -108,7 +108,7 @@ def batched(density: Density, multiple: int) -> Batched:
     cost = _MICROSECONDS * program.operations() * (size if density.target.forward else 1)
     # An accelerator takes no longer for many chains than for one.
     cost = cost * density.num_chunks if jax.default_backend() == "cpu" else cost / 100
-    width = affordable_width(cost + size / 10, multiple)
+    width = first_width(cost := cost + size / 10, multiple)
     points, on_all, on_batches = _point(density, width), None, None
     with full_precision():
         if density.plate is None:
@@ -119,15 +119,14 @@ def batched(density: Density, multiple: int) -> Batched:
             on_batches = Program(each, points, seeds).compiled(points, seeds)
 
     def evaluate(positions: np.ndarray, seeds: np.ndarray | None) -> Energy:
-        both = (
-            on_all(positions)
-            if on_batches is None or seeds is None
-            else on_batches(positions, seeds)
-        )
-        both = np.asarray(both)
+        if on_batches is None or seeds is None:
+            parts = [on_all(part) for part in positions.reshape(-1, width, size)]
+        else:
+            parts = [on_batches(positions, seeds)]
+        both = np.concatenate([np.asarray(part) for part in parts])
         return Energy(both[:, size:].astype(float), both[:, :size].astype(float))
 
-    found = Batched.of(density, evaluate, width)
+    found = Batched.of(density, density.layout.shapes, evaluate, multiple, cost)
     if density.plate is not None:
         return found
     walks: dict[Any, Callable[..., Any]] = {}
@@ -136,16 +135,16 @@ def batched(density: Density, multiple: int) -> Batched:
         course = course._replace(falling=bool(course.falling), patience=course.patience or np.inf)
         course = jax.tree.map(lambda leaf: np.asarray(leaf, density.layout.dtype), course)
         inputs = course, generator.integers(2**32, size=2, dtype=np.uint32)
-        if (key := (dynamics, str(jax.tree.map(np.shape, course)))) not in walks:
+        if (key := (dynamics, shape, str(jax.tree.map(np.shape, course)))) not in walks:
             transform = _walking(dynamics, density.target.forward, shape)
             with full_precision():
                 walks[key] = program.compiled(*inputs, transform=transform)
         point, rows, turns = jax.device_get(walks[key](*inputs))
         return Point(*(part.astype(float) for part in point)), rows, int(turns)
 
-    # Compiling saves Python's share of each turn. On an accelerator no step may wait for the host.
-    repaid = _COMPILING / (300 + width * size / 15) if jax.default_backend() == "cpu" else 0
-    return replace(found, compiled=compiled, repaid=repaid)
+    # On an accelerator no step may wait for the host.
+    compiling = _COMPILING if jax.default_backend() == "cpu" else 0
+    return replace(found, compiled=compiled, compiling=compiling)
 
 
 def _mapped(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -188,12 +187,11 @@ def starter(density: Density, strategy: Any) -> Callable[[np.ndarray, np.ndarray
             except NotImplementedError:
                 return biject_to(site["fn"].support)(free[site["name"]])
 
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        key = jax.random.wrap_key_data(words[:1], impl=ROUGH)
         model = handlers.seed(sites.Repeatable(density.target.function), key)
         model = handlers.substitute(model, substitute_fn=strategy or from_prior)
-        return density.layout.flatten(
-            sites.unconstrained_values(sites.run(model, density.arguments))
-        )
+        values = roughly(lambda: sites.unconstrained_values(sites.run(model, density.arguments)))
+        return density.layout.flatten(values)
 
     examples = _point(density, _STARTS), np.zeros((_STARTS, 2), np.uint32)
     program = Program(start, *(example[0] for example in examples))

@@ -5,11 +5,16 @@ here. On a CPU, ``jax.random`` runs the rounds as a loop with a pass over memory
 one such loop per split. Written out, a draw is one fused pass, and counters replace the splits.
 """
 
+import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.random import define_prng_impl
+
+from .programs import Rewriter
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -125,3 +130,47 @@ class SharedNoise(NamedTuple):
     def normal(self, step: jax.Array) -> jax.Array:
         uniform = self._uniform(2, self.like.size).reshape(self.like.shape)
         return jax.lax.optimization_barrier(2**0.5 * jax.lax.erf_inv(uniform))
+
+
+def _hashed(key: jax.Array, shape: tuple[int, ...], stream: int = 0) -> jax.Array:
+    """MurmurHash3's last step, on a counter."""
+    bits = key + (jax.lax.iota(np.uint32, math.prod(shape)) * 2 + stream) * np.uint32(0x9E3779B9)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits.reshape(shape)
+
+
+def _rough_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    bits = _hashed(key, shape).astype(f"uint{width}")
+    return bits << 32 if width == 64 else bits
+
+
+ROUGH = define_prng_impl(
+    key_shape=(1,),
+    seed=lambda seed: seed.astype(np.uint32)[None],
+    split=lambda key, shape: _hashed(key, (*shape, 1), 1),
+    random_bits=_rough_bits,
+    fold_in=lambda key, data: _hashed(key ^ data.astype(np.uint32), (1,), 1),
+)
+"""A generator for starts, whose law need not be exact. It compiles to next to nothing."""
+
+
+def _rough_gamma(keys: jax.Array, shape: jax.Array, *, log_space: bool) -> jax.Array:
+    """Wilson and Hilferty's cube for a shape that is one higher, times a root of a uniform."""
+    words = jax.random.key_data(keys)[..., -1].ravel()
+    bits = (_hashed(words, keys.shape, stream) for stream in (0, 1))
+    first, second = (((word >> 9).astype(shape.dtype) + 0.5) * 2.0**-23 for word in bits)
+    variance = 1 / (9 * shape + 9)
+    root = 1 - variance + jnp.sqrt(2 * variance) * jax.lax.erf_inv(2 * first - 1)
+    logs = jnp.log((shape + 1) * jnp.maximum(root, 0.1) ** 3) + jnp.log(second) / shape
+    return logs if log_space else jnp.exp(logs)
+
+
+def _rough_form(equation: Any) -> Any:
+    if equation.primitive.name != "random_gamma":
+        return None
+    return jax.jit(partial(_rough_gamma, log_space=equation.params["log_space"]))
+
+
+roughly = Rewriter(_rough_form)
+"""Runs a function without the gamma's loop of rejections, which takes seconds to compile."""

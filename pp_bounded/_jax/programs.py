@@ -9,21 +9,28 @@ import math
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
+_CALLS = {"jit", "closed_call", "scan", "while", "cond", "remat2", "checkpoint"}
+_CALLS |= {"custom_jvp_call", "custom_vjp_call"}
+
 _KEPT = 64
 _COMPILED: OrderedDict[Hashable, Any] = OrderedDict()
 _LOCK = threading.Lock()
 
-ONCE = {"xla_backend_optimization_level": 0}
+# JAX 0.10 still has the older code generator, which takes half as long and is no slower.
+_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+
+ONCE = {"xla_backend_optimization_level": 0, **_QUICK}
 """Compiler options for code that runs too briefly to repay their time."""
 
-_OFTEN = {"xla_backend_optimization_level": 1}
+_OFTEN = {"xla_backend_optimization_level": 1, **_QUICK}
 
 
 def is_traced(tree: Any) -> bool:
@@ -178,6 +185,54 @@ def _operations(jaxpr: Any) -> float:
         else:
             total += size**1.5 if name in ("cholesky", "lu", "eigh", "qr", "svd") else size
     return total
+
+
+class Rewriter:
+    """Runs a function with some of its operations, at any depth, in another form.
+
+    ``form_of`` gives a jitted function of an equation's operands to take its place, or None.
+    """
+
+    def __init__(self, form_of: Callable[[Any], Callable[..., Any] | None]) -> None:
+        self._form_of = form_of
+        # JAX caches compiled calls by the identity of their jaxpr, so each is rewritten only once.
+        self._done: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+    def __call__(self, function: Callable[[], Any]) -> Any:
+        traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+        outputs = jax.core.eval_jaxpr(self._rewritten(traced).jaxpr, traced.consts)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    def _rewritten(self, value: Any) -> Any:
+        """A jaxpr, or a tuple of them, with the operations replaced; else ``value`` itself."""
+        if type(value) is tuple:
+            items = tuple(map(self._rewritten, value))
+            return value if _same(items, value) else items
+        if not isinstance(value, Jaxpr | ClosedJaxpr):
+            return value
+        if value not in self._done:
+            if isinstance(value, Jaxpr):
+                equations = [self._equation(equation) for equation in value.eqns]
+                new = None if _same(equations, value.eqns) else value.replace(eqns=equations)
+            else:
+                inner = self._rewritten(value.jaxpr)
+                new = None if inner is value.jaxpr else value.replace(jaxpr=inner)
+            self._done[value] = new
+        return self._done[value] or value
+
+    def _equation(self, equation: Any) -> Any:
+        if equation.primitive.name in _CALLS:
+            params = {key: self._rewritten(value) for key, value in equation.params.items()}
+            unchanged = _same(list(params.values()), list(equation.params.values()))
+            return equation if unchanged else equation.replace(params=params)
+        if (form := self._form_of(equation)) is None:
+            return equation
+        (call,) = jax.make_jaxpr(form)(*(variable.aval for variable in equation.invars)).eqns
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return all(a is b for a, b in zip(these, those, strict=True))
 
 
 def dependents(function: Callable[[Any], dict[str, Any]], inputs: Any) -> list[str]:

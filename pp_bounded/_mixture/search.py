@@ -80,7 +80,10 @@ def _fitted(
             continue
         evidence = log_volume(scale) + np.log(usable.mean()) - potential[usable].mean()
         new = next_metric(scale, draws[usable], gradient[usable], None)
-        if evidence > best.evidence:
+        # Draws that round to the centre pay nothing for their distance, and so bound nothing.
+        if (scale.sd(np) < np.spacing(np.abs(center).astype(density.dtype))).any():
+            evidence = -np.inf
+        if evidence >= best.evidence:
             best = Gaussian(center, scale, evidence)
         change = np.log(np.linalg.norm(scale.solve(new.factor.T), axis=-1)) if scale.dense else None
         change = np.log(new.factor / scale.factor) if change is None else change

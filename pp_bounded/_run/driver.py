@@ -12,6 +12,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from pp_bounded._ensemble.causes import MOST_ROUNDING
+from pp_bounded._ensemble.centring import Centring
 from pp_bounded._ensemble.chains import Chains, Walk, expecting
 from pp_bounded._host import Host
 from pp_bounded._io import migrations
@@ -40,8 +41,10 @@ from .store import Draws, Journal, deferred_interrupt
 TURN = threading.RLock()
 """Held for a whole call, since all threads share the hosts' handlers and torch's generator."""
 
-_SAVED = (State, Place, Gaussian, Placement, Region, Fit, Scale, LowRank, Chains, Pace, Point)
-_BLOCK_VALUES = 2**22
+_SAVED = (
+    State, Place, Gaussian, Placement, Region, Fit, Scale, LowRank, Chains, Centring, Pace, Point,
+)  # fmt: skip
+_BLOCK_VALUES = 2**19
 
 
 class _Job(NamedTuple):
@@ -90,9 +93,9 @@ class _Run:
         path = self.folder.folder / f"mode-{number + 1}.draws" if self.folder else None
         if path and not path.exists():
             place.mark, place.sums = (0, 0), None
-        draws = Draws((density.width, density.size + len(FIELDS)), density.dtype, path, place.mark)
         assert place.chains is not None
-        goal = self.call.goal
+        goal, shape = self.call.goal, (place.chains.width, density.size + len(FIELDS))
+        draws = Draws(shape, density.dtype, path, place.mark)
         return Stratum(
             number, place, draws, goal.num_samples, goal.thinning or place.chains.thinning
         )
@@ -134,7 +137,7 @@ class _Run:
         if needed <= draws.made:
             return None
         draws.reserve(needed)
-        width, thinning = self.modes.density.width, stratum.thinning
+        width, thinning = chains.width, stratum.thinning
         most = min(
             _BLOCK_VALUES // chains.point.offset.size,
             max(512 * width / chains.turns / thinning, 16),
@@ -146,9 +149,11 @@ class _Run:
 
     def _filled(self, workers: Workers, *, remote: bool) -> Iterator[None]:
         """Draw until each mode has its length."""
-        width, num_chains = self.modes.density.width, self.call.goal.num_chains
-        self.bar.total = self.bar.n + width * sum(
-            max(one.draws.needed(num_chains, one.length) - one.draws.made, 0) * one.thinning
+        num_chains = self.call.goal.num_chains
+        self.bar.total = self.bar.n + sum(
+            max(one.draws.needed(num_chains, one.length) - one.draws.made, 0)
+            * one.thinning
+            * one.chains.width
             for one in self.strata.values()
         )
         while jobs := {n: job for n, one in self.strata.items() if (job := self._job(one))}:
@@ -157,7 +162,7 @@ class _Run:
                 draws.append(rows)
                 place.chains, place.mark = chains, draws.mark
                 place.sums = sums if place.sums is None else place.sums + sums
-                self.bar.update(remote * width * jobs[number].length * jobs[number].thinning)
+                self.bar.update(remote * chains.width * jobs[number].length * jobs[number].thinning)
                 yield
 
     def _drop_exploded(self) -> None:

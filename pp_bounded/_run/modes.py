@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pp_bounded._ensemble import causes, warmup
-from pp_bounded._ensemble.chains import Block, Chains, Walk
+from pp_bounded._ensemble.chains import Chains, Walk, widened
 from pp_bounded._ensemble.lockstep import NUMPY, Batched
 from pp_bounded._mixture.cells import Cell
 from pp_bounded._mixture.search import Basin, Gaussian, find_basins, log_volume
@@ -30,6 +30,11 @@ _FREE = 36
 """The transitions of a warm-up in which chains may show that two basins are one mode."""
 
 _TRIAL = 24
+
+
+class _Trial(NamedTuple):
+    positions: np.ndarray
+    potential: np.ndarray
 
 
 @dataclass
@@ -248,12 +253,12 @@ class Modes:
         return Chains(region, fit, metric, pace, point, rounding, np.zeros(self.density.size, bool))
 
     def _warmed(self, number: int, cell: Cell | None, until: float = np.inf) -> Iterator[None]:
-        place = self.state.places[number]
+        place, goal = self.state.places[number], self.call.goal
         assert place.chains is not None
         while not place.chains.warm and place.chains.warmed < until:
             walk = self._walk(number, cell, 2, place.chains.warmed)
             place.chains = warmup.window(
-                self.sampler, walk, place.chains, self.call.goal.num_warmup
+                self.sampler, walk, place.chains, goal.num_warmup, goal.ess or 0
             )
             yield
 
@@ -262,11 +267,9 @@ class Modes:
         places, chains = self.state.places, self.state.places[number].chains
         assert chains is not None
 
-        def trial(of: int, chains: Any, length: int) -> Block:
-            block = self._walk(of, None, 3, number)(chains._replace(warm=True), length, hasty=True)[
-                1
-            ]
-            return block._replace(offsets=chains.region.position(block.offsets))
+        def trial(of: int, chains: Any, length: int) -> _Trial:
+            walk = self._walk(of, None, 3, number)
+            return _Trial(*walk(chains._replace(warm=True), length, hasty=True)[1].in_model(chains))
 
         length = max(8, 128 // self.density.width)
         own = trial(number, chains, length)
@@ -302,7 +305,7 @@ class Modes:
         """Bring this mode's chains into its cell. False if the others' cells hold them all."""
         place, cell = self.state.places[number], self.cell(number)
         assert place.chains is not None
-        inside = np.ones(self.density.width, bool) if cell is None else cell(place.chains.positions)
+        inside = np.ones(place.chains.width, bool) if cell is None else cell(place.chains.positions)
         if inside.any() and not inside.all():
             rows = np.where(
                 inside, np.arange(inside.size), np.resize(inside.nonzero(), inside.size)
@@ -335,17 +338,25 @@ class Modes:
                     state.hand_over(mode, number)
         for number in state.modes:
             self._confined(number)
+            self._widen(number)
+
+    def _widen(self, number: int) -> None:
+        place, goal = self.state.places[number], self.call.goal
+        assert place.chains is not None
+        if place.chains.settled and goal.num_warmup is None and place.sums is None:
+            draws = max(goal.num_chains * goal.num_samples, 2.5 * (goal.ess or 0))
+            place.chains = widened(self._walk(number, self.cell(number), 10), place.chains, draws)
 
 
-def _among(home: Block, guests: Block, columns: slice, gaussian: Gaussian, origin: Any) -> bool:
+def _among(home: _Trial, guests: _Trial, columns: slice, gaussian: Gaussian, origin: Any) -> bool:
     """Whether chains that began at ``origin`` have become like those at home.
 
     Their second half must be typical there, in its potential and along the way that it came.
     """
     way = gaussian.scale.transpose_solve(gaussian.scale.solve(origin - gaussian.center))
     pairs = [
-        (home.offsets @ way, guests.offsets @ way),
-        (home.reports["potential"], guests.reports["potential"]),
+        (home.positions @ way, guests.positions @ way),
+        (home.potential, guests.potential),
     ]
     bounds = [np.quantile(own, [0.15, 0.85]) for own, _ in pairs]
     medians = [np.median(other[len(other) // 2 :, columns]) for _, other in pairs]

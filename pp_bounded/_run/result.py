@@ -46,8 +46,9 @@ def rows_of(chains: Chains, block: Block, temperature: float) -> tuple[np.ndarra
     region, (count, width, _), reports = chains.region, block.offsets.shape, block.reports
     since = {name: values.reshape(count, -1, width) for name, values in reports.items()}
     last = {name: values[:, -1] for name, values in since.items()}
+    positions, potential = block.in_model(chains)
     fields = {
-        "potential_energy": temperature * last["potential"],
+        "potential_energy": temperature * potential,
         "energy": temperature * (last["potential"] + last["kinetic_energy"]),
         "accept_prob": last["acceptance"],
         "step_size": np.full((count, width), chains.pace.step_size),
@@ -56,7 +57,7 @@ def rows_of(chains: Chains, block: Block, temperature: float) -> tuple[np.ndarra
         "num_reflections": since["contacts"].sum(axis=1),
         "distance": np.minimum(np.sqrt(last["squared_distance"]) / region.radius, 1),
     }
-    rows = np.dstack([region.position(block.offsets), *(fields[name] for name in FIELDS)])
+    rows = np.dstack([positions, *(fields[name] for name in FIELDS)])
     near = near_wall(region, reports["squared_distance"])
     summed = reports | {"contact": reports["contacts"] > 0, "near_wall": near}
     totals = [np.full(width, len(near)), *(summed[name].sum(axis=0) for name in MEANS)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pp_bounded._ensemble.lockstep import Batched, affordable_width
+from pp_bounded._ensemble.lockstep import Batched
 from pp_bounded._run.fingerprint import describe, probe_point
 from pp_bounded._sampler.backend import Energy
 
@@ -100,10 +100,10 @@ def batched(density: Density, multiple: int) -> Batched:
         except (RuntimeError, ValueError):
             # Any other fault shows again when the chains take turns.
             mapped = False
-    width, in_turn = multiple, _InTurn(density)
+    cost, in_turn = np.inf, _InTurn(density)
     if mapped:
         cost = _MICROSECONDS * recorded(density, digested=False).numbers + layout.size / 20
-        width = affordable_width(cost / (_PYTHON if layout.device.type == "cpu" else 100), multiple)
+        cost /= _PYTHON if layout.device.type == "cpu" else 100
 
     @preparing()
     def evaluate(positions: np.ndarray, seeds: np.ndarray | None) -> Energy:
@@ -115,4 +115,4 @@ def batched(density: Density, multiple: int) -> Batched:
                 found = in_turn(rows.detach(), seeds)
         return Energy(*(to_numpy(part).astype(float) for part in found))
 
-    return Batched.of(density, evaluate, width)
+    return Batched.of(density, layout.shapes.values(), evaluate, multiple, cost)
