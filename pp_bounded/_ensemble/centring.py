@@ -99,6 +99,12 @@ def _groups(shapes: Iterable[tuple[int, ...]]) -> Iterator[np.ndarray]:
             yield places.ravel()
 
 
+def smallest(shapes: Iterable[tuple[int, ...]], most: int) -> list[int]:
+    """The places in groups of at ``most`` this size, from the smallest up."""
+    groups = sorted(_groups(shapes), key=len)
+    return [place for group in groups if len(group) <= most for place in group]
+
+
 def _unexplained(values: np.ndarray, by: np.ndarray) -> np.ndarray:
     return values - by @ np.linalg.lstsq(by, values)[0]
 
@@ -151,14 +157,12 @@ def fitted(
     A scale can move only as far in a step as its gradient is small. The map adds a term to that
     gradient which is linear in the powers, so they come from a regression.
     """
-    groups = list(_groups(shapes))
-    small = [place for group in groups if len(group) <= _HEAD_SIZE for place in group]
-    small, size = small[:_MOST_HEADS], x.shape[1]
+    small, size = smallest(shapes, _HEAD_SIZE)[:_MOST_HEADS], x.shape[1]
     if not small or not np.isfinite(np.sum(x * g)):
         return None
     heads, y, slopes = np.zeros((len(small), size)), x[:, small], g[:, small] - g[:, small].mean(0)
     heads[np.arange(len(small)), small] = 1
-    free = [_Effects.of(group, x, g, y) for group in groups if len(group) > _HEAD_SIZE]
+    free = [_Effects.of(group, x, g, y) for group in _groups(shapes) if len(group) > _HEAD_SIZE]
     along = linear.times(linear.transpose_times(heads))
     stiffness = np.var(g @ along.T, axis=0) / np.diag(along @ heads.T) ** 2
     found = Centring(heads, y.mean(axis=0), 0 * heads, 0 * heads, np.zeros(size))

@@ -5,24 +5,21 @@ soon as each chain has forgotten its start within one window.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
-from pp_bounded._sampler import low_rank
-from pp_bounded._sampler.adaptation import adapt_metric
-from pp_bounded._sampler.backend import Energy
 from pp_bounded._sampler.harmonic import WIDEST_TURN
 from pp_bounded._sampler.low_rank import LowRank
 from pp_bounded._sampler.metric import block_mask
 from pp_bounded._sampler.region import confine, longest_step
 from pp_bounded._sampler.sampler import Sampler
-from pp_bounded._sampler.scale import Scale, as_dense
+from pp_bounded._sampler.scale import Scale
 from pp_bounded._sampler.transition import MAX_STEPS, Pace
 
-from . import causes, centring
+from . import causes
 from .chains import Block, Chains, Walk, expecting
 from .lockstep import NUMPY
+from .metric import next_metric, recentred, with_arrow
 
 LONGEST = 1000
 """The most transitions of a warm-up whose length is not given."""
@@ -53,8 +50,8 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess:
     if not length:
         return chains._replace(warm=True, settled=True)
     thinning = min(math.ceil(length * width * size / _KEPT_VALUES), length)
-    # The draws will take at least as long again as a few thousand transitions of one chain.
-    chains = expecting(chains, walk.density, (2 * length + 4000 / width) * (chains.warmed >= 16))
+    # Until the windows are long, the coordinates and the metric may still change their form.
+    chains = expecting(chains, walk.density, 4 * (length + ess / width) * (chains.warmed >= 24))
     chains, block = walk(chains, length // thinning, thinning, hasty=chains.warmed < 10)
     chains = chains._replace(warmed=chains.warmed + length)
     chains, block = _without_laggards(chains, block, walk.generator)
@@ -100,29 +97,6 @@ def _without_laggards(
     return chains.rows(rows), Block(*(part[:, good] for part in block[:-1]), reports)
 
 
-def next_metric(metric: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: object) -> Scale:
-    """From (draw, parameter) arrays, by the rule of a single chain's warm-up."""
-    xp, count = NUMPY.xp, len(draws)
-    spread = metric.solve(draws - draws.mean(axis=0))
-    slopes = metric.transpose_times(gradients - gradients.mean(axis=0))
-    squares = [a.T @ a if metric.dense else np.einsum("ij,ij->j", a, a) for a in (spread, slopes)]
-    new = adapt_metric(xp, metric, squares[0], squares[1], count, blocks)
-    if not isinstance(metric, LowRank):
-        return new
-    some = np.linspace(0, count - 1, low_rank.num_rows(draws.shape[1])).astype(int)
-    rows = low_rank.Rows(draws[some], gradients[some])
-    return low_rank.estimate(xp, new.factor, rows, len(some), len(metric.axes))
-
-
-def _afresh(like: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: object) -> Scale:
-    """A metric of the same kind that owes nothing to one for other coordinates."""
-    metric: Any = next_metric(Scale(np.ones(draws.shape[1])), draws, gradients, None)
-    if isinstance(like, LowRank):
-        metric = low_rank.from_diagonal(NUMPY.xp, metric.factor)
-    metric = as_dense(NUMPY.xp, metric, draws[0]) if like.dense else metric
-    return next_metric(metric, draws, gradients, blocks)
-
-
 def _adapted(
     sampler: Sampler, walk: Walk, chains: Chains, block: Block
 ) -> tuple[Chains, np.ndarray]:
@@ -133,17 +107,13 @@ def _adapted(
     draws = region.position(offsets)
     before = _frequency(metric, draws, gradients)
     if sampler.adapts_metric and len(draws) >= 8:
+        free = walk.dynamics.halved and chains.warmed >= 6 and len(draws) >= 24
         blocks = block_mask(sampler.blocks, walk.density.slices)
-        if walk.dynamics.halved and len(draws) >= 48 and chains.warmed >= 6:
-            x, energy, plain = draws, Energy(draws[:, :1], gradients), metric
-            if chains.centring is not None:
-                x, energy = chains.centring.outward(x, energy)
-                plain = _afresh(metric, x, energy.gradient, blocks)
-            if found := centring.fitted(walk.density.shapes, x, energy.gradient, plain):
-                chains = chains._replace(centring=found)
-                draws, (_, gradients) = found.inward(x, energy)
-                metric = _afresh(metric, draws, gradients, blocks)
-        metric = next_metric(metric, draws, gradients, blocks)
+        if free and len(draws) >= 48:
+            chains, draws, gradients = recentred(walk.density, chains, draws, gradients, blocks)
+        metric = next_metric(chains.metric, draws, gradients, blocks)
+        if free and isinstance(metric, LowRank):
+            metric = with_arrow(walk.density, chains.centring, metric, draws, gradients)
         metric = confine(NUMPY.xp, region, metric) if sampler.bounded else metric
     frequency = _frequency(metric, draws, gradients)
     width, slowest = _widest(metric.solve(draws - draws.mean(axis=0)))

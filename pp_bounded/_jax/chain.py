@@ -9,7 +9,7 @@ its private attributes.
 import inspect
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,9 @@ from pp_bounded._sampler.state import ChainState, Clock
 from .backend import JAX, full_precision
 from .density import Density
 from .noise import Noise
+from .programs import is_traced
+
+_PACKED = 2048
 
 
 class Call(NamedTuple):
@@ -68,33 +71,95 @@ def arguments_of(mcmc: MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class BoundedMALAState(ChainState):
+class Chain(ChainState):
     """``z`` is the position in the unconstrained space, by site."""
 
     z: Any
     rng_key: jax.Array
 
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a leaf lies: from ``begin`` in the vector of this ``number``, or alone if None."""
+
+    number: int
+    begin: int | None
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BoundedMALAState:
+    """A ``Chain``, whose attributes it has, with its small arrays end to end in two vectors.
+
+    With its bar, ``MCMC`` returns to Python after each draw. Each array that passes then costs
+    more than a small model's gradient, and a chain has some sixty.
+    """
+
+    arrays: tuple[jax.Array, ...]
+    form: Any = field(metadata={"static": True})
+    places: tuple[_Place, ...] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, chain: Chain) -> "BoundedMALAState":
+        (leaves, form), lead = jax.tree.flatten(chain), np.shape(chain.distance)
+        xp: Any = jnp if is_traced(chain) else np
+        kinds, alone, places = (chain.distance.dtype, np.int32), list[Any](), []
+        packed: tuple[list[Any], ...] = [], []
+        for leaf in leaves:
+            shape, number = leaf.shape[len(lead) :], int(leaf.dtype != kinds[0])
+            if math.prod(shape) > _PACKED or leaf.dtype not in (*kinds, np.bool_):
+                places.append(_Place(2 + len(alone), None, shape, leaf.dtype))
+                alone.append(leaf)
+                continue
+            begin = sum(part.shape[-1] for part in packed[number])
+            places.append(_Place(number, begin, shape, leaf.dtype))
+            packed[number].append(xp.asarray(leaf).astype(kinds[number]).reshape(*lead, -1))
+        vectors = [xp.concatenate(parts, axis=-1) for parts in packed]
+        return cls(
+            (*(vectors if xp is jnp else map(jax.device_put, vectors)), *alone), form, (*places,)
+        )
+
+    def _read(self, place: _Place) -> jax.Array:
+        array = self.arrays[place.number]
+        if place.begin is None:
+            return array
+        # Outside compiled code, JAX would compile each slice.
+        traced = is_traced(array)
+        span = np.s_[..., place.begin : place.begin + math.prod(place.shape)]
+        part = (array if traced else np.asarray(array))[span].reshape(
+            array.shape[:-1] + place.shape
+        )
+        return part.astype(place.dtype) if traced else jax.device_put(part.astype(place.dtype))
+
+    @property
+    def chain(self) -> Chain:
+        return self.form.unflatten(map(self._read, self.places))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "form" not in vars(self):
+            raise AttributeError(name)
+        if name == "position":
+            return self.chain.position
+        return jax.tree.map(self._read, getattr(self.form.unflatten(self.places), name))
+
     def _replace(self, *, rng_key: jax.Array) -> "BoundedMALAState":
         """Begin a new run. ``MCMC`` calls this, and nothing else, before it continues a chain."""
-        call, clock = current_call(), self.clock
-        known = not isinstance(clock.done, jax.core.Tracer)
-        lead = np.shape(clock.done)
+        call, chain = current_call(), self.chain
+        clock, lead = chain.clock, np.shape(chain.distance)
         clock = clock._replace(
-            remaining=jax.device_put(np.full(lead, call.length, np.int32)),
-            thinning=jax.device_put(np.full(lead, call.thinning, np.int32)),
-            stale=jax.device_put(np.ones(lead, bool)),
+            remaining=np.full(lead, call.length, np.int32),
+            thinning=np.full(lead, call.thinning, np.int32),
+            stale=np.ones(lead, bool),
         )
-        state = replace(self, rng_key=rng_key, clock=clock)
-        if (
-            call.compiles
-            and known
-            and np.all(np.asarray(clock.done) >= np.asarray(clock.num_warmup))
-        ):
-            return state.warmed_up()
-        return state
+        chain = replace(chain, rng_key=rng_key, clock=clock)
+        known = call.compiles and not is_traced(clock)
+        over = known and np.all(np.asarray(clock.done) >= np.asarray(clock.num_warmup))
+        return self.of(chain.warmed_up() if over else chain)
 
 
-def refresh(density: Density, state: BoundedMALAState) -> BoundedMALAState:
+def refresh(density: Density, state: Chain) -> Chain:
     """Recompute what the state caches, for data that may have changed."""
     settle = state.dynamics.correction.settle
     point = settle(density, state.region, state.point.offset, state.rng_key)
@@ -102,7 +167,7 @@ def refresh(density: Density, state: BoundedMALAState) -> BoundedMALAState:
     return replace(state, point=point._replace(slack=state.point.slack), potential_energy=energy)
 
 
-def _resume(density: Density, state: BoundedMALAState, stale: jax.Array) -> tuple[Point, jax.Array]:
+def _resume(density: Density, state: Chain, stale: jax.Array) -> tuple[Point, jax.Array]:
     """The point to go on from, and whether the data is no longer what the region was built on."""
 
     def recompute() -> tuple[Point, jax.Array]:
@@ -118,9 +183,7 @@ def _resume(density: Density, state: BoundedMALAState, stale: jax.Array) -> tupl
     return jax.lax.cond(stale, recompute, lambda: (state.point, state.data_changed))
 
 
-def _advance(
-    sampler: Sampler, density: Density, state: BoundedMALAState, clock: Clock
-) -> BoundedMALAState:
+def _advance(sampler: Sampler, density: Density, state: Chain, clock: Clock) -> Chain:
     layout = density.layout
     key, noise = Noise.draw(state.rng_key, layout.size, layout.dtype)
     # Mini-batch noise is far above that of a fast product.
@@ -129,10 +192,10 @@ def _advance(
         return replace(state, z=layout.unflatten(state.position))
 
 
-def step(sampler: Sampler, density: Density, state: BoundedMALAState) -> BoundedMALAState:
+def step(sampler: Sampler, density: Density, state: Chain) -> Chain:
     """Advance one chain, or a batch of them, on data that may have changed."""
 
-    def advance(state: BoundedMALAState, clock: Clock) -> BoundedMALAState:
+    def advance(state: Chain, clock: Clock) -> Chain:
         with full_precision():
             point, data_changed = _resume(density, state, clock.stale)
         state = replace(state, point=point, data_changed=data_changed)

@@ -255,12 +255,13 @@ class BoundedMALA(MCMCKernel):
                 self._options, self._strategy, binder, density, given, clock, rng_key, start
             )
             slack = checks.require(findings, state.point.slack)
-        return replace(state, point=state.point._replace(slack=slack))
+        return BoundedMALAState.of(replace(state, point=state.point._replace(slack=slack)))
 
     def sample(
         self, state: BoundedMALAState, model_args: Args = (), model_kwargs: Kwargs = None
     ) -> BoundedMALAState:
-        return chain.step(self._sampler, self._density(state, model_args, model_kwargs), state)
+        density = self._density(state, model_args, model_kwargs)
+        return state.of(chain.step(self._sampler, density, state.chain))
 
     def postprocess_fn(self, model_args: Args, model_kwargs: Kwargs) -> Callable[[Any], Any]:
         if not self._is_model:
@@ -278,7 +279,7 @@ class BoundedMALA(MCMCKernel):
     def refresh(
         self, state: BoundedMALAState, model_args: Args, model_kwargs: Kwargs
     ) -> BoundedMALAState:
-        return chain.refresh(self._density(state, model_args, model_kwargs), state)
+        return state.of(chain.refresh(self._density(state, model_args, model_kwargs), state.chain))
 
     def wrap_model(self, wrapper: Callable[[Any], Any]) -> "BoundedMALA":
         if not self._is_model:
@@ -313,7 +314,7 @@ def finished(mcmc: MCMC) -> Finished:
     if not ours:
         model = getattr(kernel, "model", None)
         return Finished(None if model is None else Host.of(model, args, kwargs), draws, fields)
-    summary = jax.device_get(Summary.of(state))
+    summary = jax.device_get(Summary.of(state.chain))
     if mcmc.num_chains == 1:
         summary = jax.tree.map(lambda leaf: leaf[None], summary)
     summary = summary._replace(stale=summary.stale & kernel._fits_region(kernel._center))

@@ -28,7 +28,7 @@ from pp_bounded._sampler.state import Clock
 from . import derivatives, sites
 from .backend import JAX, full_precision
 from .binding import Binder
-from .chain import BoundedMALAState
+from .chain import Chain
 from .checks import Findings, examine, region_findings
 from .density import Density
 from .derivatives import Derivatives
@@ -175,13 +175,11 @@ def init(
     placed: Placement,
     clock: Clock,
     keys: Keys,
-) -> tuple[BoundedMALAState, Findings]:
+) -> tuple[Chain, Findings]:
     """The first state, and what must be checked before it is used."""
     chain = sampler.init(derivatives.density_for(density, binder), placed, clock, keys.batch)
     position, every_row = chain.position, chain.dynamics.correction.sees_all_data
-    state = BoundedMALAState(
-        **vars(chain), z=density.layout.unflatten(position), rng_key=keys.chain
-    )
+    state = Chain(**vars(chain), z=density.layout.unflatten(position), rng_key=keys.chain)
     if binder is not None and not (density.structure and density.structure.stateful):
         # Only a fault needs the sites apart, which would take another compilation.
         given = placed.faults[:2] if placed.faults else ()
@@ -200,7 +198,7 @@ def _first_state(
     clock: Clock,
     key: jax.Array,
     initial: Any,
-) -> tuple[BoundedMALAState, Findings]:
+) -> tuple[Chain, Findings]:
     keys, seen = Keys.of(key), derivatives.density_for(density, binder)
     mode, origin = locate(options, strategy, binder, density, given, keys, initial)
     chosen = initial is not None or strategy is not None
@@ -221,7 +219,7 @@ def first_states(
     clock: Clock,
     keys: jax.Array,
     initial: Any,
-) -> tuple[BoundedMALAState, Findings]:
+) -> tuple[Chain, Findings]:
     """All the stages, for a key or a batch of keys."""
     chains = () if is_prng_key(keys) else keys.shape[:1]
     inputs = (density, given, clock, keys, initial)
@@ -238,7 +236,7 @@ def first_states(
         with full_precision():
             return binder.jit(("start", chains), begin)(*inputs)
 
-    def one(key: jax.Array, initial: Any) -> tuple[BoundedMALAState, Findings]:
+    def one(key: jax.Array, initial: Any) -> tuple[Chain, Findings]:
         with full_precision(), np.errstate(all="ignore"):
             return _first_state(options, strategy, binder, density, given, clock, key, initial)
 

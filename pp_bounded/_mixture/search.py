@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pp_bounded._ensemble.lockstep import NUMPY, Batched
-from pp_bounded._ensemble.warmup import next_metric
+from pp_bounded._ensemble.metric import next_metric
 from pp_bounded._placement.descent import lbfgs
 from pp_bounded._placement.placement import DENSE_METRIC
 from pp_bounded._sampler.scale import Scale, as_dense

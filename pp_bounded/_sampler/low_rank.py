@@ -74,9 +74,12 @@ def num_rows(size: int) -> int:
     return _NARROW * min(max(2**16 // size, 4), 16)
 
 
+def rank_for(size: int) -> int:
+    return num_rows(size) // _WIDE * 2 // 3 + num_rows(size) // _NARROW * 2 // 3
+
+
 def from_diagonal(xp: Namespace, factor: Array) -> LowRank:
-    rows = num_rows(factor.shape[0])
-    axes = _zeros(xp, rows // _WIDE * 2 // 3 + rows // _NARROW * 2 // 3, factor)
+    axes = _zeros(xp, rank_for(factor.shape[0]), factor)
     return LowRank(factor, axes, axes[:, 0] + 1)
 
 
@@ -97,14 +100,14 @@ def _principal(xp: Namespace, rows: Array, count: int) -> Array:
     return (weights * xp.where(known, 1 / xp.sqrt(xp.where(known, values, 1)), 0)).T @ rows
 
 
-def estimate(xp: Namespace, factor: Array, rows: Rows, filled: Array, rank: int) -> LowRank:
+def estimate(xp: Namespace, factor: Array, rows: Rows, filled: Array) -> LowRank:
     """The metric with about this diagonal that suits the first ``filled`` rows.
 
     The first two thirds of them propose axes: those along which the draws spread most, and those
     along which the gradients do. The rest measure the axes, by the rule for a diagonal metric. Axes
     that are only noise always look wide on the rows that proposed them, but not on others.
     """
-    total = rows.draws.shape[0]
+    total, rank = rows.draws.shape[0], rank_for(factor.shape[0])
     place = xp.arange(total, device=getattr(factor, "device", None))[:, None]
 
     def centred(values: Array, chosen: Array) -> Array:

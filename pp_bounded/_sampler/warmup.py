@@ -235,7 +235,7 @@ def next_metric(
     new: Any = adaptation.adapt_metric(xp, metric, *squares, window.count, blocks)
     if isinstance(metric, LowRank) and window.rows is not None:
         filled = xp.clip(xp.astype(window.count, xp.int32), max=window.rows.draws.shape[0])
-        new = low_rank.estimate(xp, new.factor, window.rows, filled, metric.axes.shape[0])
+        new = low_rank.estimate(xp, new.factor, window.rows, filled)
     return confine(xp, region, new) if bounded else new
 
 

@@ -1,5 +1,6 @@
 """The kernel against closed forms and against exact draws from the restricted posterior."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -54,9 +55,9 @@ def faults(region, **settings):
     @jax.vmap
     def move(key, x):
         offset = one.region.offset(x)
-        state = one._replace(rng_key=key)
+        state = one._replace(rng_key=key).chain
         point = state.point._replace(offset=offset, slack=RADIUS**2 - offset @ offset)
-        state = kernel.refresh(type(state)(**vars(state) | {"point": point}), (), {})
+        state = kernel.refresh(one.of(dataclasses.replace(state, point=point)), (), {})
         return jax.lax.fori_loop(0, 8, lambda _, s: kernel.sample(s), state).z
 
     after = np.asarray(move(jax.random.split(jax.random.key(1), COUNT), before), float)

@@ -24,7 +24,7 @@ def test_the_map_is_its_matrix():
 
 
 def estimated(draws, gradients):
-    return low_rank.estimate(xp, np.ones(SIZE), Rows(draws, gradients), len(draws), 42)
+    return low_rank.estimate(xp, np.ones(SIZE), Rows(draws, gradients), len(draws))
 
 
 def test_a_wide_and_a_narrow_direction_are_found():
@@ -41,7 +41,7 @@ def test_a_wide_and_a_narrow_direction_are_found():
 def test_noise_gives_no_axis(count):
     # Gradients that say nothing of the draws are the worst case for an estimate from few rows.
     draws, gradients = np.random.default_rng(0).normal(size=(2, 192, SIZE))
-    metric = low_rank.estimate(xp, np.ones(SIZE), Rows(draws, gradients), count, 42)
+    metric = low_rank.estimate(xp, np.ones(SIZE), Rows(draws, gradients), count)
     assert np.abs(np.log(metric.lengths)).max() < (1e-9 if count == 192 else 1.2)
     assert np.isfinite(metric.axes).all()
 

@@ -1,0 +1,94 @@
+"""The coordinates and the metric that suit a window's draws and gradients, as (draw, parameter)."""
+
+from typing import Any
+
+import numpy as np
+
+from pp_bounded._sampler import low_rank
+from pp_bounded._sampler.adaptation import adapt_metric
+from pp_bounded._sampler.backend import Energy
+from pp_bounded._sampler.low_rank import LowRank
+from pp_bounded._sampler.scale import Scale, as_dense
+
+from . import centring
+from .centring import Centring
+from .chains import Chains
+from .lockstep import NUMPY, Batched
+
+_MOST_SHARED = 24
+
+
+def next_metric(metric: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: object) -> Scale:
+    """By the rule of a single chain's warm-up."""
+    xp, count = NUMPY.xp, len(draws)
+    spread = metric.solve(draws - draws.mean(axis=0))
+    slopes = metric.transpose_times(gradients - gradients.mean(axis=0))
+    squares = [a.T @ a if metric.dense else np.einsum("ij,ij->j", a, a) for a in (spread, slopes)]
+    new = adapt_metric(xp, metric, squares[0], squares[1], count, blocks)
+    if not isinstance(metric, LowRank):
+        return new
+    some = np.linspace(0, count - 1, low_rank.num_rows(draws.shape[1])).astype(int)
+    rows = low_rank.Rows(draws[some], gradients[some])
+    return low_rank.estimate(xp, new.factor, rows, len(some))
+
+
+def _afresh(like: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: object) -> Scale:
+    """A metric of the same kind that owes nothing to one for other coordinates."""
+    metric: Any = next_metric(Scale(np.ones(draws.shape[1])), draws, gradients, None)
+    if isinstance(like, LowRank):
+        metric = low_rank.from_diagonal(NUMPY.xp, metric.factor)
+    metric = as_dense(NUMPY.xp, metric, draws[0]) if like.dense else metric
+    return next_metric(metric, draws, gradients, blocks)
+
+
+def recentred(
+    density: Batched, chains: Chains, draws: np.ndarray, gradients: np.ndarray, blocks: object
+) -> tuple[Chains, np.ndarray, np.ndarray]:
+    """In new coordinates, if the draws show a hierarchy that gains by them."""
+    x, energy, linear = draws, Energy(draws[:, :1], gradients), chains.metric
+    if chains.centring is not None:
+        x, energy = chains.centring.outward(x, energy)
+        linear = _afresh(linear, x, energy.gradient, blocks)
+    if found := centring.fitted(density.shapes, x, energy.gradient, linear):
+        draws, (_, gradients) = found.inward(x, energy)
+        metric = _afresh(chains.metric, draws, gradients, blocks)
+        chains = chains._replace(centring=found, metric=metric)
+    return chains, draws, gradients
+
+
+def with_arrow(
+    density: Batched, by: Centring | None, metric: LowRank, draws: np.ndarray, gradients: np.ndarray
+) -> LowRank:
+    """With axes for the parameters of small sites, which in a large model all the others share.
+
+    Each trades off against thousands of effects at once, which a window has too few draws to show.
+    Its column of the Hessian gives that direction, and the draws need only measure it.
+    """
+
+    def gradient(u: np.ndarray) -> np.ndarray:
+        x = u if by is None else by.position(np, u)
+        found = density.at(x)[1]
+        return found if by is None else by.inward(x, Energy(x[:, :1], found))[1].gradient
+
+    shared = centring.smallest(density.shapes, _MOST_SHARED)[:_MOST_SHARED]
+    rows = np.linspace(0, len(draws) - 1, 16).astype(int)
+    units = np.zeros((len(shared), density.size))
+    units[np.arange(len(shared)), shared] = 1
+    moves = units / 2 / gradients.std(axis=0)[shared, None]
+    columns = [np.mean(gradient(draws[rows] + move) - gradients[rows], axis=0) for move in moves]
+    if not shared or not np.isfinite(columns).all():
+        return metric
+    span = np.vstack([units, columns * metric.factor, metric.axes[metric.lengths != 1]])
+    span = np.linalg.qr(span.T)[0]
+    if len(draws) < 2 * span.shape[1]:
+        return metric
+    inner = Scale(np.eye(span.shape[1]), np.eye(span.shape[1]))
+    along = draws @ (span / metric.factor[:, None]), gradients @ (span * metric.factor[:, None])
+    for _ in range(2):
+        inner = next_metric(inner, *along, None)
+    axes, lengths, _ = np.linalg.svd(inner.factor)
+    rank = low_rank.rank_for(density.size) + len(shared)
+    kept = np.argsort(-np.abs(np.log(lengths)))[:rank]
+    found = LowRank(metric.factor, np.zeros((rank, density.size)), np.ones(rank))
+    found.axes[: len(kept)], found.lengths[: len(kept)] = (span @ axes).T[kept], lengths[kept]
+    return found
