@@ -12,13 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pp_bounded._placement.descent import lbfgs
 from pp_bounded._sampler.backend import Energy
 from pp_bounded._sampler.scale import Array, Namespace, Scale
 
+from .lockstep import Batched
+
 _HEAD_SIZE, _MOST_HEADS, _MOST_COLUMNS = 3, 24, 8
 
-_WORTH = 1.5
-"""A scale must move this many times as freely, in variance, as under the metric alone."""
+_WORTH = 1.25
+"""The variance of a scale's gradient must fall by this factor."""
+
+_DEPTH = 4.0
+"""How far a scale's logarithm is moved, to see where its effects gather."""
 
 
 class Centring(NamedTuple):
@@ -105,84 +111,82 @@ def smallest(shapes: Iterable[tuple[int, ...]], most: int) -> list[int]:
     return [place for group in groups if len(group) <= most for place in group]
 
 
-def _unexplained(values: np.ndarray, by: np.ndarray) -> np.ndarray:
-    return values - by @ np.linalg.lstsq(by, values)[0]
+def _regressed(columns: np.ndarray) -> np.ndarray:
+    """The inverse of their covariance. A row, over its diagonal, is that column's regression."""
+    columns = columns - columns.mean(axis=0)
+    sd = np.maximum(columns.std(axis=0), 1e-30)
+    correlation = (columns / sd).T @ (columns / sd) / len(columns)
+    return np.linalg.inv(correlation + 1e-6 * np.eye(len(sd))) / sd / sd[:, None]
 
 
-class _Effects(NamedTuple):
-    """A group of parameters, with what dividing it by a power of a scale adds to that's gradient.
+def _powers(
+    deviations: np.ndarray, x: np.ndarray, g: np.ndarray, slopes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each head, the factor by which its gradient's variance can fall, and the powers for that.
 
-    An effect's best power is linear in the inverse of its precision, so there are two ``weights``
-    for each. ``features`` is (draw, mean, weight). The mean may be each head, zero, or the effects'
-    own averages. A head is ``fit`` to be the mean if the effects lie around it.
+    The map adds Σ power · deviation · g to the head's gradient, so they come from a regression.
+    What a linear metric could do is taken out first. The best power of an effect is linear in the
+    inverse of its precision.
     """
-
-    places: np.ndarray
-    weights: np.ndarray
-    features: np.ndarray
-    fit: np.ndarray
-
-    @classmethod
-    def of(cls, places: np.ndarray, x: np.ndarray, g: np.ndarray, y: np.ndarray) -> "_Effects":
-        x, g = x[:, places], g[:, places]
-        variances = 1 / np.maximum(np.mean(g**2, axis=0), 1e-30)
-        weights = np.column_stack([np.ones(len(places)), variances / variances.mean() - 1])
-        about_zero, about_own = (x * g) @ weights, ((x - x.mean(axis=0)) * g) @ weights
-        about_heads = about_zero[:, None] - y[..., None] * (g @ weights)[:, None]
-        features = np.hstack([about_heads, about_zero[:, None], about_own[:, None]])
-        apart = np.mean((x.mean(axis=1, keepdims=True) - y) ** 2, axis=0)
-        fit = np.append(apart < x.var(axis=1).mean(), [True, True])
-        return cls(places, weights, features - features.mean(axis=0), fit)
-
-    def best(self, slope: np.ndarray, head: int, others: np.ndarray) -> tuple[Any, ...]:
-        """What is left of the head's ``slope`` by least squares, with the mean and the powers."""
-        features = _unexplained(self.features.reshape(len(slope), -1), others)
-        features = features.reshape(self.features.shape).swapaxes(0, 1)
-        squares = features.mT @ features
-        # The ridge keeps effects that are all alike from being told apart by noise.
-        squares[:, 1, 1] += 1e-3 * squares[:, 0, 0]
-        amounts = -np.linalg.pinv(squares) @ (features.mT @ slope[:, None])
-        left = slope + (features @ amounts)[..., 0]
-        errors = np.where(self.fit, np.sum(left**2, axis=1), np.inf)
-        errors[head] = np.inf
-        mean = int(errors.argmin())
-        return left[mean], mean, np.clip(self.weights @ amounts[mean, :, 0], -1, 1)
+    variances, count = 1 / np.maximum(np.mean(g**2, axis=0), 1e-30), slopes.shape[1]
+    weights = np.column_stack([np.ones_like(variances), variances / variances.mean() - 1])
+    linear = np.hstack([slopes, g @ weights, (x.mean(axis=0) * g) @ weights])
+    before = _regressed(linear)[:count]
+    after = _regressed(np.hstack([linear, (deviations * g) @ weights]))[:count]
+    powers = after[:, -2:] / np.diag(after)[:, None] @ weights.T
+    return np.diag(after) / np.diag(before), np.clip(powers, -1, 1)
 
 
-def fitted(
-    shapes: Iterable[tuple[int, ...]], x: np.ndarray, g: np.ndarray, linear: Scale
-) -> Centring | None:
-    """From draws and their gradients, or None if a ``linear`` metric does about as well.
+def _neck(
+    density: Batched, middle: np.ndarray, sd: np.ndarray, places: np.ndarray, heads: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The effects' mode as ``means`` and ``constants``, near a ``middle`` where they are narrow."""
+    only = np.isin(np.arange(len(sd)), places)
+    zero = np.where(only, 0, middle)
+    start = min(middle, zero, key=lambda point: density.at(point[None])[0][0])
+    starts, ends = start + np.vstack([0 * sd, heads * sd]), []
+    for begin in range(0, len(starts), density.width):
+        some = np.resize(starts[begin:], (density.width, len(sd)))
+        ends.append(lbfgs(density, some, Scale(only * sd * np.exp(-_DEPTH)), 24).position)
+    ends = np.vstack(ends)[: len(starts), places]
+    means = (ends[1:] - ends[0]) / (heads @ sd)[:, None]
+    return means, ends[0] - heads @ start @ means
 
-    A scale can move only as far in a step as its gradient is small. The map adds a term to that
-    gradient which is linear in the powers, so they come from a regression.
+
+def fitted(density: Batched, x: np.ndarray, g: np.ndarray) -> Centring | None:
+    """From draws and their gradients, or None if no scale gains by it.
+
+    A scale can move only as far in a step as its gradient is small, so that is what is lowered.
     """
-    small, size = smallest(shapes, _HEAD_SIZE)[:_MOST_HEADS], x.shape[1]
-    if not small or not np.isfinite(np.sum(x * g)):
+    small, size = smallest(density.shapes, _HEAD_SIZE)[:_MOST_HEADS], x.shape[1]
+    middle, sd, least = x.mean(axis=0), x.std(axis=0), _WORTH + 10 / len(x)
+    if not small or len(x) < 4 * len(small) or not (np.isfinite(x * g).all() and sd.all()):
         return None
-    heads, y, slopes = np.zeros((len(small), size)), x[:, small], g[:, small] - g[:, small].mean(0)
+    heads, y, slopes = np.zeros((len(small), size)), x[:, small] - middle[small], g[:, small]
     heads[np.arange(len(small)), small] = 1
-    free = [_Effects.of(group, x, g, y) for group in _groups(shapes) if len(group) > _HEAD_SIZE]
-    along = linear.times(linear.transpose_times(heads))
-    stiffness = np.var(g @ along.T, axis=0) / np.diag(along @ heads.T) ** 2
-    found = Centring(heads, y.mean(axis=0), 0 * heads, 0 * heads, np.zeros(size))
-
-    # Under a metric that suits a Gaussian, each product is one.
-    products = stiffness * y.var(axis=0)
-    for head in np.argsort(-products)[: np.count_nonzero(products > _WORTH)]:
-        others = np.delete(slopes, head, axis=1)
-        slope, taken = _unexplained(slopes[:, head], others), []
-        for effects in free:
-            left, mean, powers = effects.best(slope, head, others)
-            if left.var() < (0.9 - 10 / len(x)) * slope.var():
-                slope, taken = left, [*taken, (effects, mean, powers)]
-        if _WORTH * slope.var() > stiffness[head]:
+    found = Centring(heads, middle[small], 0 * heads, 0 * heads, np.zeros(size))
+    for places in sorted(_groups(density.shapes), key=len, reverse=True):
+        own, effects = np.isin(small, places), (x[:, places], g[:, places], slopes)
+        if own.all() or found.powers[own].any() or not places.size:
             continue
-        for effects, mean, powers in taken:
-            free = [other for other in free if other is not effects]
-            found.powers[head, effects.places] = powers
-            if mean < len(small):
-                found.means[mean, effects.places] = 1
-            elif mean > len(small):
-                found.constants[effects.places] = x[:, effects.places].mean(axis=0)
+        barred = own | found.powers[:, small].any(axis=0)
+        deviations = x[:, places] - middle[places]
+        # Effects that follow a mean show their scale only once that is taken out.
+        followed = y[:, ~barred] @ np.linalg.lstsq(y[:, ~barred], deviations)[0]
+        tried = (_powers(one, *effects) for one in (deviations, deviations - followed))
+        gains, powers = max(tried, key=lambda found: np.max(found[0] * ~barred))
+        head = np.argmax(gains * ~barred)
+        if barred[head] or gains[head] < least**0.5:
+            continue
+        deep = middle - heads[head] * _DEPTH * np.sign(powers[head].mean())
+        barred[head], means = True, np.zeros((len(small), len(places)))
+        means[~barred], constants = _neck(density, deep, sd, places, heads[~barred])
+        deviations = x[:, places] - x[:, small] @ means - constants
+        if not np.isfinite(deviations).all():
+            continue
+        gains, powers = _powers(deviations, *effects)
+        if gains[head] > least:
+            slopes[:, head] += (deviations * g[:, places]) @ powers[head]
+            found.powers[head, places], found.means[own] = powers[head], 0
+            found.means[:, places], found.constants[places] = means, constants
     return found if found.powers.any() else None

@@ -45,11 +45,10 @@ def recentred(
     density: Batched, chains: Chains, draws: np.ndarray, gradients: np.ndarray, blocks: object
 ) -> tuple[Chains, np.ndarray, np.ndarray]:
     """In new coordinates, if the draws show a hierarchy that gains by them."""
-    x, energy, linear = draws, Energy(draws[:, :1], gradients), chains.metric
+    x, energy = draws, Energy(draws[:, :1], gradients)
     if chains.centring is not None:
         x, energy = chains.centring.outward(x, energy)
-        linear = _afresh(linear, x, energy.gradient, blocks)
-    if found := centring.fitted(density.shapes, x, energy.gradient, linear):
+    if found := centring.fitted(density, x, energy.gradient):
         draws, (_, gradients) = found.inward(x, energy)
         metric = _afresh(chains.metric, draws, gradients, blocks)
         chains = chains._replace(centring=found, metric=metric)

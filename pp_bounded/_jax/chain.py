@@ -125,13 +125,13 @@ class BoundedMALAState:
         array = self.arrays[place.number]
         if place.begin is None:
             return array
-        # Outside compiled code, JAX would compile each slice.
-        traced = is_traced(array)
         span = np.s_[..., place.begin : place.begin + math.prod(place.shape)]
-        part = (array if traced else np.asarray(array))[span].reshape(
-            array.shape[:-1] + place.shape
-        )
-        return part.astype(place.dtype) if traced else jax.device_put(part.astype(place.dtype))
+        shape = array.shape[:-1] + place.shape
+        if is_traced(array):
+            return array[span].reshape(shape).astype(place.dtype)
+        # Outside compiled code, JAX would compile each slice.
+        part = np.asarray(array)[span].reshape(shape).astype(place.dtype)
+        return jax.device_put(part, array.sharding if getattr(array, "committed", 0) else None)
 
     @property
     def chain(self) -> Chain:

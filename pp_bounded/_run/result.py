@@ -238,7 +238,9 @@ class Mixture:
         runaway = np.any([one.runaway for one in chains], axis=0)
         region = with_causes(groups["region"], density, [one.rounding for one in chains], runaway)
         groups["region"], by_mode = region, {}
-        region.attrs |= {"searches": state.searches, "unexamined": state.unexamined}
+        # If all the basins that were examined are one mode, the others are its ripples too.
+        unexamined = state.unexamined * (len(state.modes) > 1)
+        region.attrs |= {"searches": state.searches, "unexamined": unexamined}
         if mixed:
             by_mode = self._by_mode()
             members = [len(place.members) for place in state.places if place.owner is not None]
