@@ -149,7 +149,7 @@ def _neck(
         some = np.resize(starts[begin:], (density.width, len(sd)))
         ends.append(lbfgs(density, some, Scale(only * sd * np.exp(-_DEPTH)), 24).position)
     ends = np.vstack(ends)[: len(starts), places]
-    means = (ends[1:] - ends[0]) / (heads @ sd)[:, None]
+    means = (ends[1:] - ends[0]) / np.where(heads.any(axis=1), heads @ sd, np.inf)[:, None]
     return means, ends[0] - heads @ start @ means
 
 
@@ -174,19 +174,20 @@ def fitted(density: Batched, x: np.ndarray, g: np.ndarray) -> Centring | None:
         # Effects that follow a mean show their scale only once that is taken out.
         followed = y[:, ~barred] @ np.linalg.lstsq(y[:, ~barred], deviations)[0]
         tried = (_powers(one, *effects) for one in (deviations, deviations - followed))
-        gains, powers = max(tried, key=lambda found: np.max(found[0] * ~barred))
-        head = np.argmax(gains * ~barred)
-        if barred[head] or gains[head] < least**0.5:
-            continue
-        deep = middle - heads[head] * _DEPTH * np.sign(powers[head].mean())
-        barred[head], means = True, np.zeros((len(small), len(places)))
-        means[~barred], constants = _neck(density, deep, sd, places, heads[~barred])
-        deviations = x[:, places] - x[:, small] @ means - constants
-        if not np.isfinite(deviations).all():
-            continue
-        gains, powers = _powers(deviations, *effects)
-        if gains[head] > least:
-            slopes[:, head] += (deviations * g[:, places]) @ powers[head]
-            found.powers[head, places], found.means[own] = powers[head], 0
+        gains, powers = max(tried, key=lambda pair: np.max(pair[0] * ~barred))
+        best, likely = least, np.flatnonzero(gains * ~barred > least**0.5)
+        chosen = None
+        for head in sorted(likely, key=lambda head: -gains[head])[:3]:
+            deep = middle - heads[head] * _DEPTH * np.sign(powers[head].mean())
+            moved = heads * ~barred[:, None] * (np.arange(len(small)) != head)[:, None]
+            means, constants = _neck(density, deep, sd, places, moved)
+            deviations = np.nan_to_num(x[:, places] - x[:, small] @ means - constants)
+            gain, power = (part[head] for part in _powers(deviations, *effects))
+            if gain > best:
+                best, chosen = gain, (head, power, means, constants, deviations)
+        if chosen is not None:
+            head, power, means, constants, deviations = chosen
+            slopes[:, head] += (deviations * g[:, places]) @ power
+            found.powers[head, places], found.means[own] = power, 0
             found.means[:, places], found.constants[places] = means, constants
     return found if found.powers.any() else None

@@ -41,18 +41,50 @@ def _afresh(like: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: objec
     return next_metric(metric, draws, gradients, blocks)
 
 
+def widest(deviations: np.ndarray) -> tuple[float, np.ndarray]:
+    """The largest sd in any direction, and the rows along it.
+
+    Half of the rows propose the direction and the others measure it, because noise always looks
+    wide on the rows that proposed it.
+    """
+    first, second = np.array_split(deviations, 2)
+    direction = first[np.argmax(np.sum(first**2, axis=1))]
+    for _ in range(10):
+        direction = first.T @ (first @ direction)
+        direction = direction / (np.linalg.norm(direction) or 1)
+    along = second @ direction if len(second) else first @ direction
+    width = max(np.sqrt(np.mean(along**2)), np.sqrt(np.mean(deviations**2)))
+    return float(width), deviations @ direction
+
+
+def _strain(metric: Scale, draws: np.ndarray, gradients: np.ndarray, heads: np.ndarray) -> float:
+    """About the steps that a trajectory needs: how far it has to go, times how stiff the way is.
+
+    A large model's window cannot show the worst direction, so those of the ``heads`` count too.
+    """
+    spread, slopes = metric.solve(draws - draws.mean(axis=0)), metric.transpose_times(gradients)
+    axes = metric.transpose_times(heads)
+    along = (spread @ axes.T).std(axis=0) * (slopes @ axes.T).std(axis=0) / np.sum(axes**2, axis=1)
+    strain = max(widest(spread)[0] * widest(slopes)[0], along.max())
+    return strain if np.isfinite(strain) else np.inf
+
+
 def recentred(
     density: Batched, chains: Chains, draws: np.ndarray, gradients: np.ndarray, blocks: object
 ) -> tuple[Chains, np.ndarray, np.ndarray]:
-    """In new coordinates, if the draws show a hierarchy that gains by them."""
-    x, energy = draws, Energy(draws[:, :1], gradients)
-    if chains.centring is not None:
-        x, energy = chains.centring.outward(x, energy)
-    if found := centring.fitted(density, x, energy.gradient):
-        draws, (_, gradients) = found.inward(x, energy)
-        metric = _afresh(chains.metric, draws, gradients, blocks)
-        chains = chains._replace(centring=found, metric=metric)
-    return chains, draws, gradients
+    """In whichever coordinates strain least: the model's, the present ones, or newly fitted ones."""
+    x, energy, present = draws, Energy(draws[:, :1], gradients), chains.centring
+    if present is not None:
+        x, energy = present.outward(x, energy)
+    fitted = [one for one in (centring.fitted(density, x, energy.gradient), present) if one]
+    best, chosen = np.inf, (chains, draws, gradients)
+    for one in [*fitted, None] if fitted else []:
+        u, (_, slopes) = (x, energy) if one is None else one.inward(x, energy)
+        metric = _afresh(chains.metric, u, slopes, blocks)
+        if (strain := _strain(metric, u, slopes, fitted[0].heads)) < best:
+            metric = chains.metric if one is present else metric
+            best, chosen = strain, (chains._replace(centring=one, metric=metric), u, slopes)
+    return chosen
 
 
 def with_arrow(

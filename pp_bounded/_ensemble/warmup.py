@@ -19,7 +19,7 @@ from pp_bounded._sampler.transition import MAX_STEPS, Pace
 from . import causes
 from .chains import Block, Chains, Walk, expecting
 from .lockstep import NUMPY
-from .metric import next_metric, recentred, with_arrow
+from .metric import next_metric, recentred, widest, with_arrow
 
 LONGEST = 1000
 """The most transitions of a warm-up whose length is not given."""
@@ -51,7 +51,8 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess:
         return chains._replace(warm=True, settled=True)
     thinning = min(math.ceil(length * width * size / _KEPT_VALUES), length)
     # Until the windows are long, the coordinates and the metric may still change their form.
-    chains = expecting(chains, walk.density, 4 * (length + ess / width) * (chains.warmed >= 24))
+    ahead = 4 * (length * (chains.warmed >= 24) + chains.settled * ess / width)
+    chains = expecting(chains, walk.density, ahead)
     chains, block = walk(chains, length // thinning, thinning, hasty=chains.warmed < 10)
     chains = chains._replace(warmed=chains.warmed + length)
     chains, block = _without_laggards(chains, block, walk.generator)
@@ -116,21 +117,22 @@ def _adapted(
             metric = with_arrow(walk.density, chains.centring, metric, draws, gradients)
         metric = confine(NUMPY.xp, region, metric) if sampler.bounded else metric
     frequency = _frequency(metric, draws, gradients)
-    width, slowest = _widest(metric.solve(draws - draws.mean(axis=0)))
+    width, slowest = widest(metric.solve(draws - draws.mean(axis=0)))
 
     step_size, reports = pace.step_size, block.reports
     # A step that had to be halved was too long, even if the trajectory was then accepted.
     if sampler.target_acceptance is not None:
         passed = np.mean(reports["acceptance"] * (1 - reports["halved"]))
         wanted = sampler.target_acceptance * math.erfc(chains.rounding / 2)
-        factor = np.clip(((1 - wanted) / (1 - passed + 1e-3)) ** 0.5, 0.25, 2)
+        most = 4 if len(draws) >= 64 else 2
+        factor = np.clip(((1 - wanted) / (1 - passed + 1e-3)) ** 0.5, 0.25, most)
         factor = min(factor, passed + 0.1) if passed < 0.3 else factor
         longest = min(longest_step(NUMPY.xp, region, metric), WIDEST_TURN / frequency)
         step_size = min(step_size * factor * before / frequency, longest)
     # A quarter of a period, after which a Gaussian has forgotten where it was.
     # At first the chains' spread is that of their starts, and says little.
-    most = min(MAX_STEPS, 8 + 4 * chains.warmed)
-    duration = np.clip(1.6 * width, step_size / 2.5, most * step_size)
+    steps = min(MAX_STEPS, 8 + 4 * chains.warmed)
+    duration = np.clip(1.6 * width, step_size / 2.5, steps * step_size)
     at_wall = pace.at_wall
     if sampler.wall == "reflect" and reports["contacts"].any():
         at_wall = _at_wall(chains, metric) / frequency**2
@@ -147,22 +149,6 @@ def _frequency(metric: Scale, draws: np.ndarray, gradients: np.ndarray) -> float
     pull = np.sum(metric.transpose_times(changes) ** 2, axis=1)
     squared = np.median(pull) / np.median(np.abs(np.sum(moves * changes, axis=1)))
     return float(squared**0.5) if 0 < squared < np.inf else 1.0
-
-
-def _widest(deviations: np.ndarray) -> tuple[float, np.ndarray]:
-    """The largest sd in any direction, and the rows along it.
-
-    Half of the rows propose the direction and the others measure it, because noise always looks
-    wide on the rows that proposed it.
-    """
-    first, second = np.array_split(deviations, 2)
-    direction = first[np.argmax(np.sum(first**2, axis=1))]
-    for _ in range(10):
-        direction = first.T @ (first @ direction)
-        direction = direction / (np.linalg.norm(direction) or 1)
-    along = second @ direction if len(second) else first @ direction
-    width = max(np.sqrt(np.mean(along**2)), np.sqrt(np.mean(deviations**2)))
-    return float(width), deviations @ direction
 
 
 def _at_wall(chains: Chains, metric: Scale) -> float:
