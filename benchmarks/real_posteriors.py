@@ -1,7 +1,7 @@
 """Posteriors on public data that comes with scikit-learn and statsmodels, in NumPyro and in PyMC.
 
-A model is written once, on the few operations that both libraries have. The first six were used to
-choose the sampler's defaults. The others set none.
+A model is written once, on the few operations that both libraries have. The first six of
+``POSTERIORS`` were used to choose the sampler's defaults. The others set none.
 """
 
 from collections.abc import Callable
@@ -43,29 +43,10 @@ def _linear(lang: Language, x: Any, y: Any) -> None:
     lang.draw("y", "Normal", mean, lang.draw("sd", "HalfNormal", 100.0), observed=y)
 
 
-def diabetes() -> Posterior:
-    """442 patients' progress on ten strongly correlated measurements, in raw units."""
-    from sklearn.datasets import load_diabetes
-
-    return Posterior(_linear, load_diabetes(return_X_y=True, scaled=False))
-
-
 def sunspots() -> Posterior:
     """An autoregression of order five on 309 yearly counts."""
     rows = np.lib.stride_tricks.sliding_window_view(_table("sunspots")["SUNACTIVITY"], 6)
     return Posterior(_linear, (rows[:, :5].copy(), rows[:, 5].copy()))
-
-
-def election() -> Posterior:
-    """A logistic regression of 944 votes in 1996 on eight answers, in raw units."""
-
-    def model(lang: Language, x: Any, y: Any) -> None:
-        logits = lang.draw("a", "Normal", 0.0, 5.0) + x @ lang.draw("b", "Normal", 0, 2, size=8)
-        lang.draw("y", "Bernoulli", logits, observed=y)
-
-    table = _table("anes96")
-    x = table[["TVnews", "selfLR", "ClinLR", "DoleLR", "PID", "age", "educ", "income"]]
-    return Posterior(model, (x.to_numpy(), table["vote"].to_numpy(int)))
 
 
 def garch() -> Posterior:
@@ -162,9 +143,38 @@ def pacific() -> Posterior:
 
 def affairs() -> Posterior:
     """A logistic regression of 6,366 answers to Fair's survey, in raw units."""
+
+    def model(lang: Language, x: Any, y: Any) -> None:
+        logits = lang.draw("a", "Normal", 0.0, 5.0) + x @ lang.draw("b", "Normal", 0, 2, size=8)
+        lang.draw("y", "Bernoulli", logits, observed=y)
+
     table = _table("fair")
     y = (table.pop("affairs") > 0).to_numpy(int)
-    return Posterior(election().model, (table.to_numpy(float), y))
+    return Posterior(model, (table.to_numpy(float), y))
+
+
+def counties() -> Posterior:
+    """Deaths from breast cancer in 301 counties, whose log rates are centred."""
+
+    def model(lang: Language, women: Any, y: Any) -> None:
+        mean, sd = lang.draw("mean", "Normal", -5.0, 3.0), lang.draw("sd", "HalfNormal", 1.0)
+        rates = lang.math.exp(lang.draw("rate", "Normal", mean, sd, size=len(y)))
+        lang.draw("y", "Poisson", women * rates, observed=y)
+
+    table = _table("cancer")
+    return Posterior(model, (table["population"].to_numpy(), table["cancer"].to_numpy(int)))
+
+
+def strikes() -> Posterior:
+    """A gamma regression of 62 strikes' lengths on industrial production."""
+
+    def model(lang: Language, x: Any, y: Any) -> None:
+        mean = lang.draw("a", "Normal", 0.0, 10.0) + lang.draw("b", "Normal", 0.0, 20.0) * x
+        shape = lang.draw("shape", "HalfNormal", 5.0)
+        lang.draw("y", "Gamma", shape, shape * lang.math.exp(-mean), observed=y)
+
+    table = _table("strikes")
+    return Posterior(model, (table["iprod"].to_numpy(), table["duration"].to_numpy()))
 
 
 def pixels() -> Posterior:
@@ -191,8 +201,8 @@ def visits() -> Posterior:
 POSTERIORS = {
     make.__name__: make
     for make in (
-        diabetes, sunspots, election, garch, firms, nile,
-        tumours, engel, pacific, affairs, pixels, visits,
+        sunspots, garch, firms, nile, pacific, visits,
+        tumours, engel, affairs, counties, strikes, pixels,
     )
 }  # fmt: skip
 

@@ -72,7 +72,7 @@ def _strain(metric: Scale, draws: np.ndarray, gradients: np.ndarray, heads: np.n
 def recentred(
     density: Batched, chains: Chains, draws: np.ndarray, gradients: np.ndarray, blocks: object
 ) -> tuple[Chains, np.ndarray, np.ndarray]:
-    """In whichever coordinates strain least: the model's, the present ones, or newly fitted ones."""
+    """In whichever coordinates strain least: the model's, the present ones, or new ones."""
     x, energy, present = draws, Energy(draws[:, :1], gradients), chains.centring
     if present is not None:
         x, energy = present.outward(x, energy)

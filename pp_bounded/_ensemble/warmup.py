@@ -71,7 +71,7 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess:
     if hopeless:
         return chains._replace(warm=True, pace=chains.pace._replace(duration=chains.pace.step_size))
     ended = not _length(chains.warmed, asked)
-    enough = settled and chains.warmed * width / (memory * thinning) >= ess / 12
+    enough = settled and chains.warmed * width / (memory * thinning) >= ess / 20
     if not ended and not (enough and asked is None):
         return chains
     # Draws that are worth a quarter of an independent one each keep memory and diagnosis small.
@@ -175,7 +175,10 @@ def _memory(block: Block, slowest: np.ndarray) -> float:
     values = values / values.std(axis=(0, 1))
     near, far = (values[lag:] - values[:-lag] for lag in (1, length // 2))
     kept, remembered = (1 - np.mean(moves**2, axis=(0, 1)) / 2 for moves in (near, far))
-    drift = np.abs(far.mean(axis=(0, 1))) - 3 * far.mean(axis=0).std(axis=0) / width**0.5
-    if not values.size or remembered.max() > 0.4 or drift.max() > 0.2:
+    # Few chains measure both figures poorly, and the worst of many is then mostly noise.
+    noise = 2 / np.sqrt(length * width)
+    error = np.maximum(far.mean(axis=0).std(axis=0) / width**0.5, noise)
+    drift = np.abs(far.mean(axis=(0, 1))) - 3 * error
+    if not values.size or remembered.max() > np.clip(3.5 * noise, 0.4, 0.7) or drift.max() > 0.2:
         return np.inf
     return max((1 + kept.max()) / (1 - kept.max()), 1)

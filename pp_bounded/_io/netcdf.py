@@ -13,13 +13,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import h5netcdf
+import lazy_loader
 import numpy as np
 import xarray as xr
 
 from .atomic import PathLike, checksummed, verify_checksum
 from .labels import DRAWS
 from .migrations import FORMAT, Opened, migrate, not_dates
+
+h5netcdf = lazy_loader.load("h5netcdf")
 
 BLOCK_BYTES = 2**24
 

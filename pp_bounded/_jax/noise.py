@@ -158,7 +158,8 @@ ROUGH = define_prng_impl(
 def _rough_gamma(keys: jax.Array, shape: jax.Array, *, log_space: bool) -> jax.Array:
     """Wilson and Hilferty's cube for a shape that is one higher, times a root of a uniform."""
     words = jax.random.key_data(keys)[..., -1].ravel()
-    bits = (_hashed(words, keys.shape, stream) for stream in (0, 1))
+    words = jnp.repeat(words, shape.size // words.size)
+    bits = (_hashed(words, shape.shape, stream) for stream in (0, 1))
     first, second = (((word >> 9).astype(shape.dtype) + 0.5) * 2.0**-23 for word in bits)
     variance = 1 / (9 * shape + 9)
     root = 1 - variance + jnp.sqrt(2 * variance) * jax.lax.erf_inv(2 * first - 1)

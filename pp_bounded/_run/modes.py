@@ -297,9 +297,14 @@ class Modes:
     def _near(self, number: int, other: int) -> bool:
         """Whether a trial is worth its time. What is wrongly kept apart is still weighed."""
         own, guest = (self.state.places[n].gaussian for n in (number, other))
-        size = own.center.size
-        narrower = (log_volume(own.scale) - log_volume(guest.scale)) / size > np.log(20)
-        return bool(not narrower and own.distance(guest.center) < 100 * size**0.5)
+        size, chains = own.center.size, self.state.places[number].chains
+        narrower = log_volume(own.scale) - log_volume(guest.scale)
+        if chains is not None and chains.centring is not None:
+            # A neck is not narrow to chains whose coordinates widen it.
+            narrower += (
+                chains.centring.log_volume(guest.center) - chains.centring.log_volume(own.center)
+            )[0]
+        return bool(narrower < size * np.log(20) and own.distance(guest.center) < 100 * size**0.5)
 
     def _confined(self, number: int) -> bool:
         """Bring this mode's chains into its cell. False if the others' cells hold them all."""

@@ -5,7 +5,7 @@ import pytest
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
-from pp_bounded._jax.noise import Noise, threefry
+from pp_bounded._jax.noise import ROUGH, Noise, roughly, threefry
 
 
 def test_the_generator_equals_jaxs_bit_for_bit():
@@ -39,3 +39,16 @@ def test_the_next_key_is_of_the_same_kind(key):
     following, _ = Noise.draw(key, 1, np.dtype("float32"))
     assert (following.dtype, following.shape) == (key.dtype, key.shape)
     assert not np.array_equal(jax.random.key_data(following), jax.random.key_data(key))
+
+
+@pytest.mark.parametrize("shape", [0.1, 1.0, 20.0])
+def test_starts_follow_their_priors_closely(shape):
+    def draw():
+        first, second = jax.random.split(jax.random.key(0, impl=ROUGH))
+        return jax.random.gamma(first, shape, (20_000,)), jax.random.normal(second, (20_000,))
+
+    gammas, normals = roughly(draw)
+    # Monte Carlo error is under 0.014 once in a thousand, and the cube's own is under 0.01.
+    assert stats.kstest(gammas, stats.gamma(shape).cdf).statistic < 0.025
+    assert stats.kstest(normals, "norm").statistic < 0.014
+    assert abs(stats.spearmanr(gammas, normals).statistic) < 4 / 20_000**0.5
