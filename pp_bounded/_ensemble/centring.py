@@ -148,9 +148,9 @@ def _neck(
     for begin in range(0, len(starts), density.width):
         some = np.resize(starts[begin:], (density.width, len(sd)))
         ends.append(lbfgs(density, some, Scale(only * sd * np.exp(-_DEPTH)), 24).position)
-    ends = np.vstack(ends)[: len(starts), places]
-    means = (ends[1:] - ends[0]) / np.where(heads.any(axis=1), heads @ sd, np.inf)[:, None]
-    return means, ends[0] - heads @ start @ means
+    modes = np.vstack(ends)[: len(starts), places]
+    means = (modes[1:] - modes[0]) / np.where(heads.any(axis=1), heads @ sd, np.inf)[:, None]
+    return means, modes[0] - heads @ start @ means
 
 
 def fitted(density: Batched, x: np.ndarray, g: np.ndarray) -> Centring | None:

@@ -56,9 +56,10 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess:
     chains, block = walk(chains, length // thinning, thinning, hasty=chains.warmed < 10)
     chains = chains._replace(warmed=chains.warmed + length)
     chains, block = _without_laggards(chains, block, walk.generator)
-    earlier, (chains, slowest) = chains.centring, _adapted(sampler, walk, chains, block)
+    earlier, (chains, slowest) = chains, _adapted(sampler, walk, chains, block)
 
-    memory = _memory(block, slowest) if (earlier is None) == (chains.centring is None) else np.inf
+    alike = (earlier.centring is None) == (chains.centring is None)
+    memory = _memory(block, slowest) if alike else np.inf
     settled = block.offsets[..., 0].size / memory >= min(12 * width, 100)
     rounding = causes.rounding(walk.density, chains.positions, chains.metric, walk.generator)
     long = chains.warmed >= 64 or chains.pace.duration > 64 * chains.pace.step_size
@@ -72,6 +73,9 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess:
         return chains._replace(warm=True, pace=chains.pace._replace(duration=chains.pace.step_size))
     ended = not _length(chains.warmed, asked)
     enough = settled and chains.warmed * width / (memory * thinning) >= ess / 20
+    # A metric that is still growing has not yet seen the slowest directions.
+    growth = np.mean(np.log(chains.metric.sd(np) / earlier.metric.sd(np)))
+    enough &= growth < 0.1
     if not ended and not (enough and asked is None):
         return chains
     # Draws that are worth a quarter of an independent one each keep memory and diagnosis small.
@@ -95,7 +99,7 @@ def _without_laggards(
     good, rows = np.flatnonzero(~lagging), np.arange(len(lagging))
     rows[lagging] = generator.choice(good, lagging.sum())
     reports = {name: values[:, good] for name, values in block.reports.items()}
-    return chains.rows(rows), Block(*(part[:, good] for part in block[:-1]), reports)
+    return chains.rows(rows), Block(block.offsets[:, good], block.gradients[:, good], reports)
 
 
 def _adapted(

@@ -150,7 +150,7 @@ ROUGH = define_prng_impl(
     seed=lambda seed: seed.astype(np.uint32)[None],
     split=lambda key, shape: _hashed(key, (*shape, 1), 1),
     random_bits=_rough_bits,
-    fold_in=lambda key, data: _hashed(key ^ data.astype(np.uint32), (1,), 1),
+    fold_in=lambda key, data: _hashed(key ^ jnp.asarray(data, np.uint32), (1,), 1),
 )
 """A generator for starts, whose law need not be exact. It compiles to next to nothing."""
 
