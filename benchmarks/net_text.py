@@ -71,7 +71,12 @@ class TextOwner:
         model = as_model(self._with(mode), pretrained=base)
         options["held_out"] = self.inputs("held_out") if held_out else None
         loader = self.inputs("train", shuffle=True)
-        return sample_net(model, loader, seed=seed, progress_bar=False, **options)
+        # Where the processor has bfloat16, this halves the time.
+        torch.set_float32_matmul_precision("medium")
+        try:
+            return sample_net(model, loader, seed=seed, progress_bar=False, **options)
+        finally:
+            torch.set_float32_matmul_precision("highest")
 
     @torch.no_grad()
     def last_layer(self, mode: Mode, split: str) -> Rows:

@@ -31,21 +31,31 @@ class TorchDescent:
     ) -> None:
         torch.manual_seed(generator.integers(2**62))
         self._model, self._objective, self._data, self._given = model, objective, data, fixed
+        padding, sites = model._network.padding, model._network.sites
+        self._padding = {name: padding[name] for name in trained if name in padding}
+        # Given those rows, the whole net would copy each embedding at every step to put them back.
+        rows = () if model._head else [row for _, row in self._padding.values()]
+        self._fixed = {name: value for name, value in fixed.items() if name not in rows}
         self._leaves = {name: value.clone().requires_grad_() for name, value in trained.items()}
         # Copies, because a layer in training mode may write into its buffers.
-        self._buffers = {n: v.clone() for n, v in fixed.items() if n not in model._network.sites}
+        self._buffers = {n: v.clone() for n, v in self._fixed.items() if n not in sites}
         self._optimizer = _built(optimizer, self._leaves, rates)
         self._peaks = [group["lr"] for group in self._optimizer.param_groups]
+        self._restore_padding()
 
     @property
     def trained(self) -> Arrays:
-        leaves = {name: leaf.detach() for name, leaf in self._leaves.items()}
-        return self._model._network.with_padding(leaves, self._given)
+        return {name: leaf.detach() for name, leaf in self._leaves.items()}
 
     @trained.setter
     def trained(self, values: Arrays) -> None:
         for name, leaf in self._leaves.items():
             leaf.detach().copy_(values[name])
+        self._restore_padding()
+
+    def _restore_padding(self) -> None:
+        for site, (index, row) in self._padding.items():
+            self._leaves[site].detach()[index] = self._given[row]
 
     @property
     def fixed(self) -> Arrays:
@@ -59,6 +69,7 @@ class TorchDescent:
             for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
                 group["lr"] = peak * share
             losses.append(self._optimizer.step(partial(self._differentiated, batch)))
+            self._restore_padding()
         self._optimizer.zero_grad()
         return torch.stack(losses).numpy(force=True)
 
@@ -75,7 +86,7 @@ class TorchDescent:
             like = self._model._like
             y = torch.as_tensor(rows.y, device=like.device)
             rows = rows._replace(y=y.to(like.dtype) if y.is_floating_point() else y)
-        fixed = self._given | self._buffers
+        fixed = self._fixed | self._buffers
         return self._objective(self._model, self._leaves, fixed, rows, self._data.size)
 
 
