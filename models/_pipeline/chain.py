@@ -104,6 +104,8 @@ class Chain:
 
     Attributes:
         numbers: The mode's, and the chain's among those of that mode.
+        room: For the weights of all its draws, unless those are dropped or go to files. Joining
+            separate draws would take as much memory again, since an allocator keeps small blocks.
         groups: Any that describe the chain as a whole, which its preset adds.
     """
 
@@ -111,6 +113,7 @@ class Chain:
     mode: Mode
     numbers: tuple[int, int]
     bar: Any
+    room: Arrays
     done: list[Record] = field(default_factory=list)
     groups: dict[str, xr.Dataset] = field(default_factory=dict)
 
@@ -124,7 +127,10 @@ class Chain:
         if job.fine_tuning.epochs:
             draw = job.fine_tuning.run(model, job.data, self.generator(0), draw)
         if job.keep_weights:
-            record["posterior"] = library.on_host(draw.weights)
+            record["posterior"] = weights = library.on_host(draw.weights)
+            for name, values in self.room.items():
+                values[len(self.done)] = weights[name]
+                weights[name] = values[len(self.done), ...]
             own = {n: value for n, value in draw.frozen.items() if value is not self.mode.frozen[n]}
             record["frozen"] = library.on_host(own)
         if job.inputs is not None:

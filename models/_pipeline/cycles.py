@@ -214,7 +214,7 @@ class _Cycling:
             steps = round(_LENGTHENING * steps)
         left = (chain.job.count - len(chain.done)) * (2 if self.cautious else 1)
         chain.bar.total = chain.bar.n + steps * left
-        start = self.model._like_own(state) if state and walks and not tries else chain.mode.weights
+        start = state if state and walks and not tries else chain.mode.weights
         end = self._end(start, reach, rate, steps, stream=2)
         if end and self.cautious:
             end = self._without_drift(end, reach, rate, steps)
@@ -234,7 +234,9 @@ class _Cycling:
         kept["cycles"] = cycle._asdict()
         lost = tries and earlier and self._next_reach([*earlier, kept]) != reach
         if end and accepted and walks and not lost:
-            state = self.model._library.on_host(end.weights)
+            # If the record holds these very weights, they need no memory of their own.
+            as_kept = "posterior" in kept and not chain.job.fine_tuning.epochs
+            state = kept["posterior"] if as_kept else self.model._library.on_host(end.weights)
         return kept | ({"state": state} if state else {})
 
     def _next_reach(self, cycles: list[Record]) -> _Reach:

@@ -22,11 +22,19 @@ from .selection import NoGainWarning, mixture_losses
 _ROWS = Labels(dims={OBSERVED_SITE: ["input"], "tempered": ["calibration", "input"]})
 
 
+class Drawn(NamedTuple):
+    """A chain's records, its ``weights`` unless those are in files, and its own groups."""
+
+    records: list[Record]
+    weights: Arrays
+    groups: Groups
+
+
 class Sampled(NamedTuple):
-    """A mode's frozen arrays, and for each of its chains the draws' records and its own groups."""
+    """A mode's frozen arrays, and its chains."""
 
     frozen: Arrays
-    chains: list[tuple[list[Record], Groups]]
+    chains: list[Drawn]
     trained: bool
 
 
@@ -34,15 +42,10 @@ def draw_file(chain: int, draw: int) -> str:
     return f"chain-{chain}-draw-{draw}.nc"
 
 
-def light(record: Record) -> Record:
-    """With stand-ins for the weights, which take no memory."""
-    weights = record.get("posterior", {})
-    blank = {name: _blank(value.shape, value.dtype) for name, value in weights.items()}
-    return record | ({"posterior": blank} if blank else {})
-
-
-def _blank(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), dtype), shape)
+def room_for(job: Job) -> Arrays:
+    """For a chain's weights. It takes memory only as it is filled."""
+    weights = job.model._library.on_host(job.model.weights) if job.keep_weights else {}
+    return {name: np.empty((job.count, *w.shape), w.dtype) for name, w in weights.items()}
 
 
 def check_weights(weights: Any, count: int, *, held_out: bool) -> None:
@@ -60,42 +63,37 @@ def check_weights(weights: Any, count: int, *, held_out: bool) -> None:
         raise ValueError('mode_weights="stacking" needs data to predict. Give it as held_out.')
 
 
-def joined(job: Job, found: list[Sampled | None], weighting: Any, *, blank: bool = False) -> Groups:
-    """It empties the records. If ``blank``, the posterior has only the shapes of the weights."""
+def joined(job: Job, found: list[Sampled | None], weighting: Any) -> Groups:
+    """It empties the chains. If their weights are in files, the posterior has only their shapes."""
     modes = [mode for mode in found if mode]
-    records = [draws for mode in modes for draws, _ in mode.chains]
-    each, model = len(modes[0].chains), job.model
+    chains = [chain for mode in modes for chain in mode.chains]
+    records, each, model = [chain.records for chain in chains], len(modes[0].chains), job.model
     shares = _shares(found, weighting)
 
     def section(name: str) -> Arrays:
-        parts, shape = (
-            [draw[name] for draws in records for draw in draws],
-            (len(records), job.count),
-        )
-        arrays = {}
-        for key in [key for key in parts[0] if all(key in part for part in parts)]:
-            values = [np.asarray(part.pop(key)) for part in parts]
-            whole = _blank((len(parts), *values[0].shape), values[0].dtype)
-            whole = whole if blank and name == "posterior" else np.stack(values)
-            arrays[key] = whole.reshape(*shape, *values[0].shape)
-        return arrays
+        keys = [k for k in records[0][0][name] if all(k in d[name] for c in records for d in c)]
+        return {k: np.array([[draw[name].pop(k) for draw in c] for c in records]) for k in keys}
+
+    def posterior(name: str, like: np.ndarray) -> np.ndarray:
+        if name not in chains[0].weights:
+            return np.broadcast_to(like, (len(chains), job.count, *like.shape))
+        parts = [chain.weights.pop(name) for chain in chains]
+        return np.stack(parts) if len(parts) > 1 else parts[0][None]
 
     groups = {
-        name: xr.concat([own[name] for mode in modes for _, own in mode.chains], "chain")
-        for name in modes[0].chains[0][1]
+        n: xr.concat([chain.groups[n] for chain in chains], "chain") for n in chains[0].groups
     }
     region = groups.get("region", xr.Dataset())
     marks = {"fine_tuned": 1} if job.fine_tuning.epochs else {}
     marks["exact"] = 0 if marks else region.attrs.get("exact", 0)
     if job.keep_weights:
         axis = {"class_axis": model._observed.class_axis} if model._observed.class_axis else {}
-        groups["posterior"] = (
-            Labels().dataset(section("posterior"), DRAWS).assign_attrs(marks | axis)
-        )
+        weights = {n: posterior(n, w) for n, w in model._library.on_host(model.weights).items()}
+        groups["posterior"] = Labels().dataset(weights, DRAWS).assign_attrs(marks | axis)
     if modes[0].frozen:
-        chains = [(mode.frozen, draws) for mode in modes for draws, _ in mode.chains]
+        pairs = [(mode.frozen, chain.records) for mode in modes for chain in mode.chains]
         groups["frozen"] = frozen_group(
-            [[own | draw.get("frozen", {}) for draw in draws] for own, draws in chains]
+            [[own | draw.get("frozen", {}) for draw in draws] for own, draws in pairs]
         )
     if job.inputs is not None:
         groups["predictions"] = predictions_group(section("predictions"), xr.Dataset(attrs=marks))
@@ -124,7 +122,7 @@ def joined(job: Job, found: list[Sampled | None], weighting: Any, *, blank: bool
 
 def write(folder: Checkpoint, job: Job, found: list[Sampled | None], weighting: Any) -> None:
     """The result's file, into which the weights go one draw at a time."""
-    groups = joined(job, found, weighting, blank=True)
+    groups = joined(job, found, weighting)
     chains = [(n, c) for n, mode in enumerate(found) if mode for c in range(len(mode.chains))]
 
     def blocks() -> Iterator[netcdf.Block]:
@@ -151,7 +149,7 @@ def _shares(found: list[Sampled | None], weighting: Any) -> np.ndarray:
     def plain(scores: Arrays) -> np.ndarray:
         return scores["tempered"][UNTEMPERED] if "tempered" in scores else scores[OBSERVED_SITE]
 
-    scores = [[plain(d["held_out"]) for draws, _ in mode.chains for d in draws] for mode in modes]
+    scores = [[plain(d["held_out"]) for c in mode.chains for d in c.records] for mode in modes]
     return stacking(np.stack([-mixture_losses(np.stack(each)) for each in scores]))
 
 

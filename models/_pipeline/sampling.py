@@ -237,15 +237,18 @@ class _Run:
                 folder.write_arrays(_TRAINED, Mode(*map(model._library.on_host, mode))._asdict())
         return mode if has_own_noise(model, mode) else with_fitted_noise(model, mode, job.data)
 
-    def _chain(self, mode: Mode, numbers: tuple[int, int], folder: Checkpoint | None) -> Any:
+    def _chain(
+        self, mode: Mode, numbers: tuple[int, int], folder: Checkpoint | None
+    ) -> results.Drawn:
         name = f"mode {numbers[0] + 1} of {len(self.wanted.given)}"
         with tqdm(desc=name, unit="step", disable=not self.progress_bar) as bar:
-            chain = Chain(self.job, mode, numbers, bar)
+            room = {} if folder else results.room_for(self.job)
+            chain = Chain(self.job, mode, numbers, bar, room)
 
             def keep(record: dict[str, Arrays]) -> None:
                 if chain.done:
                     chain.done[-1].pop("state", None)
-                chain.done.append(results.light(record) if folder else record)
+                chain.done.append({n: part for n, part in record.items() if n != "posterior"})
 
             if folder:
                 earlier = migrations.earlier_net_draws(folder, numbers[1], self.job.count)
@@ -258,7 +261,7 @@ class _Run:
                     folder.write_arrays(results.draw_file(numbers[1], len(chain.done)), record)
                 keep(record)
         chain.done[-1].pop("state", None)
-        return chain.done, chain.groups
+        return results.Drawn(chain.done, room, chain.groups)
 
     def fingerprint(self, identity: dict[str, Any], mode_weights: Any) -> Fingerprint:
         """These names are part of the format. One that a checkpoint lacks is not compared."""

@@ -3,8 +3,10 @@
 Each array library takes the steps in its own :class:`Descent`. All else is here.
 """
 
+import ctypes
 import itertools
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -166,12 +168,14 @@ class Training:
         if self.cuts and len(trained) == len(model.weights) and total * size > 2 * data.size:
             moving, rows = self.above_frozen_layers(moving, fixed, data, size)
 
-        origin, rates = unconstrained(model, trained), self._rates(trained)
-        objective = Objective(self.loss, self.prior)
-        descent = moving._descent(objective, origin, fixed, rows, self.optimizer, rates, generator)
-        batches = self._batches(rows, size, generator)
-        self._descend(descent, batches, total, visit, visits)
-        if self.epochs is None and self.learning_rate is None and self.optimizer is None:
+        objective, rates = Objective(self.loss, self.prior), self._rates(trained)
+        trained = unconstrained(model, trained)
+        descent = moving._descent(objective, trained, fixed, rows, self.optimizer, rates, generator)
+        # The start is as large as the net, so it is held only where it will be compared.
+        origin = trained if self.epochs is self.learning_rate is self.optimizer is None else None
+        del trained
+        self._descend(descent, self._batches(rows, size, generator), total, visit, visits)
+        if origin:
             _warn_if_still_moving(model, origin, descent.trained, LEARNING_RATE * total / 2)
         mode = as_mode(model, descent.fixed | descent.trained)
         return with_statistics(model, mode, data, size) if normalize else mode
@@ -230,6 +234,8 @@ class Training:
                 steps = np.arange(done, stop)
                 scheduled = self.optimizer is None or self.rates is not None
                 shares = _share_of_rate(steps, total) if scheduled else np.ones(len(steps))
+                if not done:
+                    _return_freed_memory()
                 losses = descent.advance(list(itertools.islice(batches, len(steps))), shares)
                 if not done and not math.isfinite(first := losses[0]):
                     raise FloatingPointError(
@@ -390,6 +396,12 @@ def fine_tune(
     groups |= {n: g.reset_coords(drop=True).assign_coords(coords) for n, g in new.items()}
     groups["posterior"].attrs = attrs | {"exact": 0, "fine_tuned": 1}
     return assemble(groups)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the blocks of earlier trainings, but seldom reuses them for aligned arrays."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _share_of_rate(steps: np.ndarray, total: int) -> np.ndarray:
