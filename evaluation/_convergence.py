@@ -23,6 +23,9 @@ from ._draws import (
     weighted_variance,
 )
 
+DRIFTING = 1.3
+"""The R-hat of one chain's predictions, between its halves, past which it still drifts."""
+
 _MIN_DRAWS = 4
 
 

@@ -19,6 +19,7 @@ from pp_bounded import evaluation as ev
 from pp_bounded._arguments import one_of, positive, whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
+from pp_bounded.evaluation._convergence import DRIFTING
 
 from .format_2 import earlier_inputs, earlier_weights
 from .net import ACTIVATIONS, PRIOR_MEANS, TableNet
@@ -29,7 +30,6 @@ _PRIOR_DRAWS = 999
 _ROWS_FOR_CONFLICT = 2000
 _ROWS_FOR_MIXING = 100
 _LEAST_DRAWS_FOR_MIXING = 8
-_MOST_R_HAT = 1.3
 _NUMBERS: dict[str, Any] = {"dtype": np.float64, "ensure_all_finite": "allow-nan"}
 
 
@@ -46,7 +46,7 @@ def _merged(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarr
 
 def unmixed_chains(region: xr.Dataset) -> str:
     """A sentence on the chains that have not mixed, or nothing if all have."""
-    if not (poor := np.flatnonzero(region["r_hat"] > _MOST_R_HAT)).size:
+    if not (poor := np.flatnonzero(region["r_hat"] > DRIFTING)).size:
         return ""
     return (
         f"{len(poor)} of {region.sizes['chain']} chains have not mixed: the predictions of mode(s) "

@@ -34,17 +34,36 @@ class DamagedFile(ValueError):
 
 
 class _Draft(io.FileIO):
-    """Keeps a failed write's error for later: HDF5 cannot close a file once it has seen one."""
+    """Keeps a failed write's error for later: HDF5 cannot close a file once it has seen one.
+
+    What is written from then on stays in memory, since HDF5 crashes if it reads back other bytes.
+    """
 
     error: OSError | None = None
+    _unwritten: tuple[tuple[int, bytes], ...] = ()
+
+    def readinto(self, buffer: Any) -> int:
+        start, room = self.tell(), memoryview(buffer).cast("B")
+        count = super().readinto(room) or 0
+        if not self.error:
+            return count
+        room[count:] = bytes(len(room) - count)
+        for place, data in self._unwritten:
+            low, high = max(place, start), min(place + len(data), start + len(room))
+            if low < high:
+                room[low - start : high - start] = data[low - place : high - place]
+        return len(room)
 
     def write(self, data: Any) -> int:
+        start = self.tell()
         rest = whole = memoryview(data).cast("B")
         try:
             while rest and not self.error:
                 rest = rest[super().write(rest) :]
         except OSError as error:
             self.error = error.with_traceback(None)
+        if self.error:
+            self._unwritten += ((start, bytes(whole)),)
         return len(whole)
 
     def truncate(self, size: int | None = None) -> int:

@@ -12,7 +12,7 @@ from pp_bounded._arguments import refuse_foreign, whole
 from pp_bounded._host import Host, Sites, Stream
 from pp_bounded._sampler import wall
 from pp_bounded._sampler.region import Fit
-from pp_bounded._sampler.state import FIELDS, Averages, ChainState
+from pp_bounded._sampler.state import FIELD_TYPES, FIELDS, Averages, ChainState
 
 from .labels import DRAWS, Labels, storable
 from .simulated import marked, observed_group, prior_groups, simulator_of
@@ -24,7 +24,6 @@ _ARVIZ_NAMES = {
     "num_steps": "n_steps",
     "adapt_state.step_size": "step_size",
 }
-_TYPES = {"diverging": np.bool_, "num_gradients": np.int32, "num_reflections": np.int32}
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ def statistics(state: ChainState) -> dict[str, np.ndarray]:
     """What is collected with a draw, in the same types under either host."""
     real = f"f{state.point.offset.dtype.itemsize}"
     values = {name: getattr(state, name).item() for name in sorted(FIELDS)}
-    return {name: np.asarray(value, _TYPES.get(name, real)) for name, value in values.items()}
+    return {name: np.asarray(value, FIELD_TYPES.get(name, real)) for name, value in values.items()}
 
 
 def sample_stats(fields: Mapping[str, Any]) -> xr.Dataset:

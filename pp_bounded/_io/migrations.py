@@ -121,19 +121,30 @@ def earlier_chains(
         mark = read(str(path.relative_to(folder))).header["draws"]
         if not mark["size"] or (path.parent / "draws.nc").exists():
             continue
-        stored = path.with_suffix(".draws").read_bytes()[: mark["size"]]
-        if zlib.crc32(stored) != mark["crc32"]:
-            raise ValueError(f"{path.with_suffix('.draws')} is damaged. Delete it and {path.name}.")
-        layout = [(f"{s}/{name}", kind, tuple(shape)) for s, name, kind, shape in mark["fields"]]
-        rows = np.frombuffer(stored, layout)
+        rows = _records(path.with_suffix(".draws"), mark)
         # All the chains of ``sample`` shared one file, and each chain of a mixture had its own.
         shared, number = path.parent == folder, int(path.stem.removeprefix("chain-"))
-        for chain in range(rows["sample_stats/distance"].shape[1]) if shared else [number]:
-            found: dict[str, dict[str, np.ndarray]] = {"posterior": {}, "sample_stats": {}}
-            for section, name, *_ in mark["fields"]:
-                values = rows[f"{section}/{name}"]
-                found[section][name] = values[:, chain] if shared else values
-            yield chain, found["posterior"], found["sample_stats"]
+        for chain in range(rows["sample_stats"]["distance"].shape[1]) if shared else [number]:
+            own = _part(rows, np.s_[:, chain] if shared else np.s_[:])
+            yield chain, own["posterior"], own["sample_stats"]
+
+
+def _records(path: Path, mark: dict[str, Any]) -> dict[str, dict[str, np.ndarray]]:
+    """Group → name → rows, from a file of records that a chain's state describes by its mark."""
+    stored = path.read_bytes()[: mark["size"]]
+    if zlib.crc32(stored) != mark["crc32"]:
+        raise ValueError(
+            f"{path} is damaged. Delete it and {path.stem}.nc to have that chain drawn again."
+        )
+    layout = np.dtype([("", kind, tuple(shape)) for *_, kind, shape in mark["fields"]])
+    found: dict[str, dict[str, np.ndarray]] = {}
+    for number, (group, name, *_) in enumerate(mark["fields"] if stored else ()):
+        found.setdefault(group, {})[name] = np.frombuffer(stored, layout)[f"f{number}"]
+    return found
+
+
+def _part(groups: dict[str, dict[str, np.ndarray]], index: Any) -> dict[str, Any]:
+    return {g: {n: np.array(x[index]) for n, x in group.items()} for g, group in groups.items()}
 
 
 # Checkpoints of sample_net.
@@ -168,23 +179,16 @@ def _net_records(folder: Any, chain: int, count: int) -> Iterator[dict[str, Any]
         for group in groups.values():
             group.close()
     elif folder.has(state) and records.exists():
-        mark = folder.read_arrays(state)[1]["draws"]
-        stored = records.read_bytes()[: mark["size"]]
-        if zlib.crc32(stored) != mark["crc32"]:
-            raise ValueError(f"{records} is damaged. Delete it to have that chain drawn again.")
-        layout = np.dtype([("", kind, tuple(shape)) for *_, kind, shape in mark["fields"]])
-        rows = np.frombuffer(stored, layout)[:count] if stored else ()
-        if len(rows) < count:
+        found = _records(records, folder.read_arrays(state)[1]["draws"])
+        found = {name: arrays for name, arrays in found.items() if name in kept}
+        made = min((len(rows) for group in found.values() for rows in group.values()), default=0)
+        if made < count:
             warnings.warn(
-                f"An earlier release began {records}. Its {len(rows)} draws are kept, and the rest "
-                "come from this release's sampler.",
+                f"An earlier release began {records}. Its {made} draws are kept, and the rest come "
+                "from this release's sampler.",
                 stacklevel=2,
             )
-        for row in rows:
-            record: dict[str, Any] = {}
-            for (group, name, *_), value in zip(mark["fields"], row, strict=True):
-                record.setdefault(group, {})[name] = np.array(value)
-            yield {name: arrays for name, arrays in record.items() if name in kept}
+        yield from (_part(found, draw) for draw in range(min(made, count)))
 
 
 # Checkpoints of fit_priors.

@@ -89,6 +89,8 @@ def write(
     with checksummed(path, overwrite=overwrite) as file, h5netcdf.File(file, "w") as root:
         targets: dict[tuple[str, str], Any] = {}
         for name, group in groups.items():
+            if getattr(file, "error", None):
+                return
             node = root if name == "/" else root.create_group(name)
             targets |= {(name, k): v for k, v in _write_group(node, name, group).items()}
         root.attrs.update(marks)

@@ -356,12 +356,16 @@ def diagnose(run: Any) -> Diagnosis:
     moved = _movement_notes(symptoms, region)
     converged = _search_notes(notes, region)
     shared = _mode_notes(symptoms, groups, modes)
-    _mixing_notes(symptoms, mixing := _mixing(groups, modes))
-    _energy_notes(symptoms, groups["sample_stats"])
+    if estimator := region.attrs.get("curvature") == "prior":
+        mixing = None
+        notes.add(*net_diagnosis.estimator_mixing(region))
+    else:
+        _mixing_notes(symptoms, mixing := _mixing(groups, modes))
+        _energy_notes(symptoms, groups["sample_stats"])
     for finding, advice in _faults(region):
         notes.add(finding, advice)
     divergences = int(region["divergences"].sum())
-    if not region.attrs["exact"]:
+    if not (region.attrs["exact"] or estimator):
         notes.add(
             "Exactness: these settings are biased, even for the restricted posterior.",
             'For exact draws use boundary="reflect" and correction="full".',

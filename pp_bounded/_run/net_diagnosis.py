@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 from scipy import special
 
+from pp_bounded.evaluation._convergence import DRIFTING
 from pp_bounded.evaluation._draws import draw_weights
 
 Groups = Mapping[str, xr.Dataset]
@@ -42,6 +43,16 @@ def notes(groups: Groups) -> Iterator[Note]:
         yield from _disagreement(groups)
     if any(group.attrs.get("fine_tuned") for group in groups.values()):
         yield "Fine-tuning: the weights kept are no longer posterior draws.", None
+
+
+def estimator_mixing(region: xr.Dataset) -> Note:
+    text = "Chain: Langevin dynamics, whose draws are not exact."
+    if not np.isfinite(r_hat := region["r_hat"].values).any():
+        return f"{text} There are too few to judge their mixing.", "Raise num_samples."
+    return (
+        f"{text} The largest R-hat of a chain's predictions is {np.nanmax(r_hat):.2f}.",
+        "Raise num_warmup and num_samples." if np.nanmax(r_hat) > DRIFTING else None,
+    )
 
 
 def _gain(held_out: Mapping[str, float]) -> Note:

@@ -24,7 +24,7 @@ from pp_bounded._io.labels import DRAWS
 from pp_bounded._io.simulated import simulator_of
 from pp_bounded._mixture import weights as weighing
 from pp_bounded._mixture.cells import holds
-from pp_bounded._sampler.state import FIELDS, MEANS, Averages
+from pp_bounded._sampler.state import FIELD_TYPES, FIELDS, MEANS, Averages
 
 from .checkpoint import RESULT, Checkpoint
 from .modes import Modes, Place
@@ -34,7 +34,6 @@ from .windows import write_windows
 NEGLIGIBLE = 1e-3
 """A mode with less of the mass is left out."""
 
-_TYPES = {"diverging": np.bool_, "num_gradients": np.int32, "num_reflections": np.int32}
 _WITNESS_VALUES = 2**22
 
 
@@ -211,7 +210,9 @@ class Mixture:
         flat = host.constrain(positions.reshape(-1, size))
         draws = {n: np.reshape(x, (*rows.shape[:2], *x.shape[1:])) for n, x in flat.items()}
         groups = draw_groups(host, draws, labels, request, window, self.length)
-        fields = {n: x.astype(_TYPES.get(n, x.dtype)) for n, x in zip(FIELDS, columns, strict=True)}
+        fields = {
+            n: x.astype(FIELD_TYPES.get(n, x.dtype)) for n, x in zip(FIELDS, columns, strict=True)
+        }
         mixed = len(self.strata) > 1 or self.modes.call.wanted.listed
         groups["sample_stats"] = sample_stats(
             fields | {"mode": self._labels[:, window]} if mixed else fields

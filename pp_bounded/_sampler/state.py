@@ -21,6 +21,8 @@ FIELDS = (
 )
 """The attributes of a state that are collected with each draw."""
 
+FIELD_TYPES = {"diverging": "bool", "num_gradients": "int32", "num_reflections": "int32"}
+
 MEANS = ("acceptance", "diverging", "contact", "near_wall", "squared_distance", "squared_jump")
 
 

@@ -314,6 +314,10 @@ def test_the_inference_data_serves_the_evaluation_and_the_diagnosis(regressor):
     assert idata["posterior"].attrs["exact"] == 0
     assert diagnose(idata).moved
     assert not diagnose(idata).wall_binds
+    assert f"predictions is {float(idata['region']['r_hat'].max()):.2f}" in str(
+        diagnose(idata).findings
+    )
+    assert "correction" not in str(diagnose(idata))
 
 
 def test_a_narrow_wall_is_met_at_its_stated_radius_whatever_the_padding():
