@@ -128,9 +128,9 @@ def nutpie(posterior: Posterior, seed: int, large: bool) -> Timings:
         )
         return {site.name: idata.posterior[site.name] for site in model.free_RVs}
 
-    # The low-rank warm-up takes many minutes on thousands of parameters.
+    # The low-rank warm-up takes minutes on hundreds of parameters, and so is never the better.
     size = sum(value.size for value in model.initial_point().values())
-    for metric in ("diag", "low_rank") if size < 1000 else ("diag",):
+    for metric in ("diag", "low_rank") if size < 200 else ("diag",):
         if large:
             yield from _from_one_chain(compiling, *timed(partial(call, metric, 1000, 1)))
             continue
