@@ -51,7 +51,7 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess:
         return chains._replace(warm=True, settled=True)
     thinning = min(math.ceil(length * width * size / _KEPT_VALUES), length)
     # Until the windows are long, the coordinates and the metric may still change their form.
-    ahead = 4 * (length * (chains.warmed >= 24) + chains.settled * ess / width)
+    ahead = 4 * (length * (chains.warmed >= 24) + chains.settled * ess / walk.density.widest)
     chains = expecting(chains, walk.density, ahead)
     chains, block = walk(chains, length // thinning, thinning, hasty=chains.warmed < 10)
     chains = chains._replace(warmed=chains.warmed + length)

@@ -12,6 +12,7 @@ import pytest
 from pyro_targets import BoundedMALA, dist, pyro, torch
 
 import pp_bounded
+from pp_bounded._jax.backend import JAX
 from pp_bounded._jax.noise import Noise
 from pp_bounded._sampler.state import FIELDS
 from pp_bounded.pyro._density import Rows
@@ -73,7 +74,7 @@ CASES = {
 def test_both_kernels_make_the_same_moves(settings, batch_size, warmup, monkeypatch):
     first = None if "center" in settings else {"w": np.array([0.5, 0.5]), "noise": np.array(0.3)}
     # The one thing in which the hosts are meant to differ.
-    monkeypatch.setattr("pp_bounded._sampler.backend.Backend.draw_cost", lambda *_: 10)
+    monkeypatch.setattr("pp_bounded._sampler.backend.Backend.draw_cost", JAX.draw_cost)
     ours = BoundedMALA(partial(regression, pyro, dist, torch.tensor, batch_size), **settings)
     ours.initial_params = first
     ours.setup(warmup)

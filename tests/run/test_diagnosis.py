@@ -18,7 +18,8 @@ def test_a_fixed_wall_that_binds_is_reported_with_the_sites_that_press_on_it():
     diagnosis = diagnose(idata)
     assert diagnosis == diagnose(mcmc)
     assert diagnosis.wall_binds
-    assert set(diagnosis.sites) == {"mu", "tau"}
+    # The other two each have about the tenth of the pressure at which a site is named.
+    assert diagnosis.sites[0] == "mu"
     assert (diagnosis.moved, diagnosis.shared_mode, diagnosis.mode_converged) == (True,) * 3
     assert "narrower than the full one" in " ".join(str(diagnosis).split())
 

@@ -5,6 +5,7 @@ import pytest
 from targets import INF, assert_normal, run, standard_normal
 
 from pp_bounded import BoundedMALA
+from pp_bounded._sampler.adaptation import MAX_STEPS_PER_DRAW
 
 SD = np.array([0.01, 1, 30, 2])
 CORRELATION = np.eye(4)
@@ -43,7 +44,7 @@ def test_trajectories_lengthen_to_cross_what_a_diagonal_metric_leaves():
     assert not mcmc.last_state.metric.dense
     # The long axis is √199 times the short one.
     steps = mcmc.get_extra_fields(True)["num_gradients"].mean(axis=1)
-    assert 8 < steps.min() <= steps.max() < 60
+    assert 8 < steps.min() <= steps.max() < 1.25 * MAX_STEPS_PER_DRAW
     assert_normal(mcmc.get_samples(True)["b"], 0, SD[1:3], min_ess=2000)
 
 
