@@ -12,7 +12,7 @@ Parser = argparse.ArgumentParser
 TIMES = {
     "benchmark": {
         "quick": "5 minutes",
-        "laptop": "40 minutes",
+        "laptop": "30 minutes",
         "full": "12 hours",
         "paper": "weeks",
     },

@@ -13,7 +13,7 @@ from pp_bounded.experiments._study import Study, study_of
 
 from .fits import Fit, cells_of, train_mode
 from .images import CLEAN, ScoredImages, distorted, images_of
-from .plan import CLOTHES, PRESETS, TRAINING_DIGITS, Budget, Replicate, Sources
+from .plan import PRESETS, TRAINING_DIGITS, Budget, Replicate, Sources
 from .report import report
 from .scores import SEARCHED_KINDS, tidy
 from .strokes import scikit_image
@@ -47,20 +47,18 @@ def run(args: argparse.Namespace) -> None:
     with study_of(args, sources, preset=args.preset, budgets=sizes) as study:
         if args.search:
             return _search(study, budgets["cnn"], sources)
-        gallery = None
+        gallery = images_of(study, Replicate("cnn", budgets["cnn"], 0), sources, test).images
         for backbone in [args.backbone] if args.backbone else offered:
             for seed in range(budgets[backbone].seeds):
                 replicate = Replicate(backbone, budgets[backbone], seed)
                 images = images_of(study, replicate, sources, test)
-                if gallery is None and backbone != CLOTHES:
-                    gallery = images.images[:-1, :5]
                 prefix = f"fit-{backbone}-{seed}-"
                 _fits(study, replicate, images, {prefix + m: (m, {}) for m in replicate.methods})
     # With those of the backbones that earlier calls ran.
     fits = (study.read(file.stem) for file in sorted(study.folder.glob("fit-*.nc")))
     cells = [cell.to_dataset() for fit in fits for cell in fit.children.values()]
     study.write_table("scores", tidy(cells))
-    study.write_report(report(cells, gallery, budgets).html())
+    study.write_report(report(cells, gallery[:-1, :5], budgets).html())
 
 
 def _fits(

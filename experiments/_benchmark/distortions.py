@@ -1,4 +1,9 @@
-"""The distortions of Morpho-MNIST (Castro et al., 2019), at three severities each."""
+"""The distortions of Morpho-MNIST (Castro et al., 2019), at three severities each.
+
+With t the strokes' thickness in original pixels, and all else in pixels of the enlarged image:
+thinning and thickening by a erode and dilate by a disc of radius ⌊2at⌋; swelling by r acts within
+2r√t of a random point of the medial axis; and a fracture's amount is its number of cuts.
+"""
 
 from typing import NamedTuple
 

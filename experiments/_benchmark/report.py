@@ -23,7 +23,7 @@ _LINES = {
 
 
 def report(
-    cells: Sequence[xr.Dataset], gallery: xr.DataArray | None, budgets: Mapping[str, Budget]
+    cells: Sequence[xr.Dataset], gallery: xr.DataArray, budgets: Mapping[str, Budget]
 ) -> Page:
     page = Page("Telling strange images from ordinary ones")
     page.paragraph(
@@ -38,8 +38,7 @@ def report(
         f"{' and '.join(HELD_OUT_KINDS)} (held out) and the further changes are the real test. The "
         f"CNN on clothes learns {KNOWN_CLASSES} classes of Fashion-MNIST; the rest are strange."
     )
-    if gallery is not None:
-        _add_gallery(page, gallery)
+    _add_gallery(page, gallery)
     for backbone, rows in tidy(cells).groupby("backbone", sort=False):
         page.heading(_BACKBONES[str(backbone)])
         _add_scores(page, rows)

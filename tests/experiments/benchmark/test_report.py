@@ -86,7 +86,7 @@ def test_the_ink_control_has_an_auc_but_no_accuracy(page):
 
 def test_a_method_does_not_come_first_by_having_run_only_in_a_lucky_seed():
     cells = [cell("ensemble", 0, 0.9), cell("ensemble", 1, 0.1), cell("swag", 0, 0.8)]
-    gaps, scores, *_ = tables_of(report(cells, None, PRESETS["quick"]))
+    gaps, scores, *_ = tables_of(report(cells, GALLERY, PRESETS["quick"]))
     assert list(gaps) == list(scores) == ["Deep ensemble", "SWAG"]
     assert "±" not in scores["SWAG"][0]
 
@@ -108,5 +108,5 @@ def test_the_gallery_puts_each_condition_under_its_kind(page):
 def test_entropies_of_zero_stay_in_the_histograms():
     one = cell("map", 0, 0.1)
     one["values"] *= np.arange(200) > 50
-    clean = axes_of(report([one], None, PRESETS["quick"]))[-1][0].patches[0]
+    clean = axes_of(report([one], GALLERY, PRESETS["quick"]))[-1][0].patches[0]
     assert clean.get_data().values.sum() == 200
