@@ -16,7 +16,7 @@ TIMES = {
         "full": "12 hours",
         "paper": "weeks",
     },
-    "typicality": {"quick": "8 minutes", "full": "90 minutes"},
+    "typicality": {"quick": "5 minutes", "full": "90 minutes"},
     "conflict": {"quick": "6 minutes", "full": "30 minutes"},
 }
 """Of each study's presets, on one core."""
