@@ -119,7 +119,7 @@ def test_namesakes_differ_only_in_a_seed_for_the_key_and_in_how_data_and_nets_co
 
     ours = calls(jax_side)
     for name, rest in calls(torch_side).items():
-        if name != "as_predictor":
+        if rest != ours[name]:
             same = rest.replace("seed", "key").replace(" y=None", " y")
             only_jax = r" params=None,|, train_fn=None|, forward_mode_differentiation=False"
             own = re.sub(only_jax, "", ours[name]).replace("key=None, seed=None", "key")
