@@ -137,7 +137,7 @@ PARTS = {
     evaluation: (20, 10_000),
     estimators: (100, 10_000),
     priors: (50, 5000),
-    commands: (100, 20_000),
+    commands: (100, 10_000),
 }
 
 
