@@ -131,7 +131,7 @@ def test_fit_names_a_damaged_model(folder, tmp_path, capsys):
 
 
 def test_fit_says_when_a_chain_has_not_mixed(folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("pp_bounded.models._estimators.base._MOST_R_HAT", 0)
+    monkeypatch.setattr("pp_bounded.models._estimators.base.DRIFTING", 0)
     shutil.copytree(folder / "run", tmp_path / "run")
     assert run(*fit_command(folder, tmp_path / "run")) == 0
     assert "2 of 2 chains have not mixed" in capsys.readouterr().out
