@@ -16,6 +16,7 @@ from jax.scipy.ndimage import map_coordinates
 from pp_bounded._jax.convolution import loop_safe
 from pp_bounded.experiments._data import load_fashion_mnist, load_mnist
 from pp_bounded.models import Mode, as_model, sample_net
+from pp_bounded.models._net.labelled import held_out_rows
 
 BATCH_SIZE = 64
 Rows = tuple[np.ndarray, np.ndarray]
@@ -206,7 +207,7 @@ class Owner:
     @cached_property
     def _settings(self) -> tuple[float, float]:
         def nll(settings: tuple[float, float]) -> float:
-            data = self.model._held_out(self.splits.held_out)
+            data = held_out_rows(self.model, self.splits.held_out)
             predicted = self.model._targets(*self._fit(99, *settings), data.inputs)
             return -float(predicted.log_prob(data.y).mean())
 

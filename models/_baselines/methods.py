@@ -14,6 +14,7 @@ from pp_bounded._arguments import one_of, positive, whole
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded._memory import check_fits
 from pp_bounded.models._jax.model import NetModel
+from pp_bounded.models._net.labelled import fitted_to
 from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._pipeline.markov import Paper
 from pp_bounded.models._pipeline.modes import Modes
@@ -161,7 +162,7 @@ def fit_posterior(
         raise ValueError(f"{method!r} has one draw for each mode. Drop num_draws, and set modes.")
     num_draws = whole("num_draws", (chosen.draws or 1) if num_draws is None else num_draws)
     with model._seeded(key, seed) as (entropy, _):
-        model, data, _ = model._fitted_to(x, y, sample_weight)
+        model, data, _ = fitted_to(model, x, y, sample_weight)
 
     modes = chosen.modes if modes is None else modes
     wanted = Modes.of(model, data, modes, None if method == "dropout" else epochs)

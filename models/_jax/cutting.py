@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from pp_bounded._jax.convolution import loop_safe
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays, Mode
-from pp_bounded.models._net.model import Cut
+from pp_bounded.models._net.network import Cut
 from pp_bounded.models._serving.features import gives_the_same
 
 Output = Callable[[Arrays, Arrays, Inputs], Any]

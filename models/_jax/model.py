@@ -20,7 +20,8 @@ from pp_bounded.models._net.data import Data, Fresh, Inputs, from_arrays
 from pp_bounded.models._net.likelihoods import initial_noise
 from pp_bounded.models._net.mode import NOISE_SITE, Arrays
 from pp_bounded.models._net.mode import Mode as Mode
-from pp_bounded.models._net.model import BaseModel, Cut, Seed
+from pp_bounded.models._net.model import BaseModel, Seed
+from pp_bounded.models._net.network import Cut
 from pp_bounded.models._net.outputs import outline, probe_inputs
 from pp_bounded.models._net.priors import Prior
 

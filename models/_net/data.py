@@ -141,7 +141,21 @@ class Part(NamedTuple):
         return self.whole.take(self.chosen[rows].reshape(-1))
 
 
-def with_row_weights(data: Data, weights: Any) -> Data:
+def are_weights(values: np.ndarray) -> bool:
+    return bool(np.isfinite(values).all() and values.min() >= 0 and values.max() > 0)
+
+
+def with_row_weights(library: Library, data: Data, sample_weight: Any) -> Data:
+    if sample_weight is None:
+        return data
+    if data.weights is not None:
+        raise ValueError("The loader's sampler weighs the rows already. Drop sample_weight.")
+    known = library.known(weights := as_rows(library, sample_weight, "sample_weight"))
+    if tuple(weights.shape) != (data.size,) or not (known is None or are_weights(known)):
+        raise ValueError(
+            f"sample_weight must hold a finite weight for each of the {data.size} rows, none "
+            f"negative and not all zero. It has shape {tuple(weights.shape)}."
+        )
     if (fresh := data.fresh) is None:
         return data._replace(weights=weights)
     if not fresh.in_order:
@@ -295,13 +309,3 @@ def windows(length: int, size: int, *, overlap: bool) -> Iterator[tuple[slice, i
     for start in range(0, length, size):
         stop = min(start + size, length)
         yield slice(max(stop - size, 0) if overlap else start, stop), stop - start
-
-
-def held_out_pair(held_out: Any) -> tuple[Any, Any]:
-    """The inputs and the targets; or a data set, loader or dict that holds both, and None."""
-    if isinstance(held_out, tuple | list) and len(held_out) == 2:
-        if not all(isinstance(part, Mapping) for part in held_out):
-            return held_out[0], held_out[1]
-    elif held_out is None or hasattr(held_out, "shape") or isinstance(held_out, tuple):
-        raise TypeError("held_out must be inputs and their targets, (x, y), or hold both.")
-    return held_out, None

@@ -66,6 +66,10 @@ class Library:
         assert values is not None
         return values
 
+    def values_or_tracer(self, array: Any) -> Any:
+        values = self.known(array)
+        return array if values is None else values
+
     def on_host(self, arrays: dict[str, Any]) -> dict[str, np.ndarray]:
         return {name: self.numpy(value) for name, value in arrays.items()}
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pp_bounded._arguments import positive
 
+from .data import are_weights
 from .library import Library
+from .mode import OBSERVED_SITE
 
 IGNORED = -100
 """The label of a target that does not count, as in torch and Hugging Face's libraries."""
@@ -68,6 +71,30 @@ class Likelihood:
     def like(self, predicted: Any, y: Any) -> Any:
         """The distribution whose draws have the form of ``y``."""
         return predicted
+
+    def of_rows(self, predicted: Any, y: Any, weights: Any) -> Any:
+        """Each row's log likelihood."""
+        xp = self.library.xp
+        if weights is None:
+            values = predicted.log_prob(y)
+        else:
+            values = self.log_prob(predicted, y)
+            values = values * weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
+        return values if values.ndim == 1 else xp.sum(xp.reshape(values, (len(y), -1)), axis=1)
+
+    def observe(self, predicted: Any, y: Any, weights: Any) -> None:
+        """The model's statement for the targets."""
+        library, xp = self.library, self.library.xp
+        if weights is None:
+            library.sample(OBSERVED_SITE, predicted.to_event(len(predicted.batch_shape) - 1), obs=y)
+            return
+        # As much as can be goes through the site's scale, which the Fisher curvature understands.
+        largest = xp.max(xp.reshape(weights, (len(y), -1)), axis=1)
+        scale = xp.where(largest > 0, largest, 1)
+        rest = weights / xp.reshape(scale, (-1,) + (1,) * (weights.ndim - 1))
+        score = partial(self.of_rows, predicted, weights=rest)
+        with library.scale(scale):
+            library.sample(OBSERVED_SITE, library.scored(self.like(predicted, y), score), obs=y)
 
 
 class Gaussian(Likelihood):
@@ -264,10 +291,6 @@ def checked_class_weight(likelihood: Likelihood, class_weight: Any) -> Any:
             f"negative, not {class_weight!r}."
         )
     return class_weight if by_class else values.astype(float)
-
-
-def are_weights(values: np.ndarray) -> bool:
-    return bool(np.isfinite(values).all() and values.min() >= 0 and values.max() > 0)
 
 
 class Balanced:

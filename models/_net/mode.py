@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .library import Library
+
 Arrays: TypeAlias = dict[str, Any]
 
 NOISE_SITE = "sigma"
@@ -58,6 +60,17 @@ def check_arrays(
             raise ValueError(
                 f"{what} has {name!r} of shape {tuple(np.shape(value))}, but the model's has shape "
                 f"{tuple(np.shape(expected[name]))}. Give one value, from a model of the same net."
+            )
+
+
+def check_finite(library: Library, arrays: Arrays, sites: Collection[str], what: str) -> None:
+    """What is not a weight may be infinite, as an attention mask is."""
+    for name, value in arrays.items():
+        known = library.known(value)
+        if known is not None and (~np.isfinite(known) if name in sites else np.isnan(known)).any():
+            raise ValueError(
+                f"{what} holds NaN or infinity in {name!r}. Use weights from a run that did not "
+                "diverge."
             )
 
 

@@ -3,12 +3,11 @@
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from inspect import Signature
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 from pp_bounded._arguments import whole
 
 from . import likelihoods, outputs
-from .data import BATCH_SIZE, Data, Inputs, as_rows, held_out_pair, inputs_of, with_row_weights
+from .data import BATCH_SIZE, Data, Inputs, inputs_of, with_row_weights
 from .library import Library
 from .mode import (
     CALIBRATION,
@@ -27,64 +26,14 @@ from .mode import (
     Mode,
     belongs,
     check_arrays,
+    check_finite,
     check_layers,
     count_of,
 )
-from .priors import GaussianPrior, Moments, Prior, Site, check_prior, spreads_of
+from .network import Cut, Net
+from .priors import GaussianPrior, Moments, Prior, check_prior, matched, spreads_of
 
 STANDARD_NORMAL = GaussianPrior()
-
-
-class Net(Protocol):
-    """A net as a pure function of named arrays."""
-
-    @property
-    def sites(self) -> Mapping[str, Site]:
-        """The arrays that are weights."""
-
-    @property
-    def aliases(self) -> Mapping[str, str]:
-        """Each name by which ``layers`` may choose a site → that site."""
-
-    @property
-    def default_sites(self) -> Collection[str]:
-        """Those that are sampled unless ``layers`` says otherwise."""
-
-    @property
-    def optional(self) -> Collection[str]:
-        """Frozen arrays, such as integer buffers, that a mode or a file may lack."""
-
-    @property
-    def signature(self) -> Signature: ...
-
-    @property
-    def has_norms(self) -> bool:
-        """Whether it has layers, such as BatchNorm, whose statistics training can renew."""
-
-    def has_channels_first(self, ndim: int) -> bool:
-        """Whether, by its library's custom, an output with so many axes may have them first."""
-
-    def __call__(self, arrays: Arrays, inputs: Inputs, /) -> Any:
-        """The output on a batch, in evaluation mode."""
-
-    def before_activation(self, arrays: Arrays, inputs: Inputs) -> Any:
-        """What the net's last softmax or sigmoid was given; None if that cannot be found."""
-
-
-@dataclass
-class Cut:
-    """A net in two parts, of which only the upper has sampled weights.
-
-    Attributes:
-        below: From frozen arrays and a batch to a list of features, each with a row for each
-            input. None for a batch on which the net takes another path.
-        above: From weights, frozen arrays and those features to the output.
-        model: The model of the upper part, once there is one.
-    """
-
-    below: Callable[[Arrays, Inputs], list[Any] | None]
-    above: Callable[[Arrays, Arrays, Any], Any]
-    model: Any = None
 
 
 class Seed(NamedTuple):
@@ -140,7 +89,7 @@ class BaseModel(ABC, Generic[AnyNet]):
                 f"The model needs the name {clash[0]!r} itself. Rename the net's array."
             )
         if rest.get("pretrained") is not None:
-            rest["pretrained"] = _matched(library, rest["pretrained"], values, network.sites)
+            rest["pretrained"] = matched(library, rest["pretrained"], values, network.sites)
         return cls(network, values | learned, likelihood, sigma, **rest)
 
     def __post_init__(self) -> None:
@@ -179,7 +128,8 @@ class BaseModel(ABC, Generic[AnyNet]):
         Only a run with targets is subsampled, so that ``Predictive`` covers every input.
         """
         frozen, checked = self._checked_frozen(frozen, "frozen"), isinstance(x, Data)
-        data = x if checked else self._weighted(self._read(x, y, scan=False), sample_weight)
+        data = x if checked else self._read(x, y, scan=False)
+        data = with_row_weights(self._library, data, sample_weight)
         batch_size = None if data.y is None else self.batch_size
         self._run(data.settled(), frozen, batch_size, checked=checked)
 
@@ -343,33 +293,7 @@ class BaseModel(ABC, Generic[AnyNet]):
                     self._with_targets(data, predicted, self.class_weight), predicted
                 )
             y, counts = (None if part is None else part[rows] for part in (data.y, data.weights))
-            self._observe(predicted, y, counts)
-
-    def _observe(self, predicted: Any, y: Any, weights: Any) -> None:
-        library, xp = self._library, self._library.xp
-        if weights is None:
-            library.sample(OBSERVED_SITE, predicted.to_event(len(predicted.batch_shape) - 1), obs=y)
-            return
-        # As much as can be goes through the site's scale, which the Fisher curvature understands.
-        largest = xp.max(xp.reshape(weights, (len(y), -1)), axis=1)
-        scale = xp.where(largest > 0, largest, 1)
-        rest = weights / xp.reshape(scale, (-1,) + (1,) * (weights.ndim - 1))
-        score = partial(self._log_likelihood, predicted, weights=rest)
-        with library.scale(scale):
-            scored = library.scored(self._likelihood.like(predicted, y), score)
-            library.sample(OBSERVED_SITE, scored, obs=y)
-
-    def _log_likelihood(self, predicted: Any, y: Any, weights: Any) -> Any:
-        """Of each row."""
-        xp = self._library.xp
-        values = (
-            predicted.log_prob(y) if weights is None else self._likelihood.log_prob(predicted, y)
-        )
-        if weights is not None:
-            values = values * xp.reshape(
-                weights, weights.shape + (1,) * (values.ndim - weights.ndim)
-            )
-        return values if values.ndim == 1 else xp.sum(xp.reshape(values, (len(y), -1)), axis=1)
+            self._likelihood.observe(predicted, y, counts)
 
     def _targets(self, weights: Arrays, frozen: Arrays, x: Any, *, y: Any = None) -> Any:
         """The targets' distribution under one setting of the net. ``y`` may show the class axis."""
@@ -402,145 +326,52 @@ class BaseModel(ABC, Generic[AnyNet]):
         if observed.inputs is None:
             observed.inputs = outputs.outline(inputs)
         if observed.activation is None and self._likelihood.classifies:
-            self._find_activation(inputs)
+            values = {name: self._library.known(value) for name, value in self._values.items()}
+            if not any(value is None for value in values.values()):
+                trial = partial(self._trial, inputs=inputs)
+                observed.find_activation(network, values, trial, self.likelihood == "categorical")
         output = network.before_activation(arrays, inputs) if observed.bypassed else None
         if output is None:
             output = network(arrays, inputs)
             if isinstance(self.likelihood, str):
-                _check_array(output)
+                outputs.check_array(output)
             # A last layer that could be bypassed, and is not there now, is left out in training.
             if observed.activation not in (None, "none") and not observed.bypassed:
                 output = outputs.inverted(self._library, str(observed.activation), output)
         if self.likelihood != "categorical" or output.ndim < 3:
             return output
         if y is not None and self.class_axis is None:
-            found = outputs.class_axis_from(tuple(output.shape), self._values_or_tracer(y))
+            found = outputs.class_axis_from(tuple(output.shape), self._library.values_or_tracer(y))
             if found and found != observed.class_axis:
                 observed.class_axis = found
                 self._compiled.clear()
         return self._library.xp.moveaxis(output, self._class_axis(output.shape), -1)
 
     def _class_axis(self, shape: tuple[int, ...]) -> int:
-        if self.class_axis and not -len(shape) < self.class_axis < len(shape):
-            raise ValueError(
-                f"class_axis is {self.class_axis}, but the net's output has shape {tuple(shape)}. "
-                "Name one of its axes after the first."
-            )
-        first = self._network.has_channels_first(len(shape))
-        known = self.class_axis or self._observed.class_axis
-        return known or outputs.usual_class_axis(shape, self._network.sites, channels_first=first)
-
-    def _find_activation(self, inputs: Inputs) -> None:
-        network, observed = self._network, self._observed
-        if any(self._library.known(value) is None for value in self._values.values()):
-            return
-        values, run = self._library.on_host(self._values), self._trial(network, inputs)
-        activation = outputs.last_activation(
-            lambda arrays: _check_array(run(arrays)),
-            values,
-            partial(outputs.shaken, values, network.sites),
-            categorical=self.likelihood == "categorical",
-        )
-        if activation != "none":
-            before, shaken = self._trial(network.before_activation, inputs), outputs.shaken
-            pairs = ((before(a), run(a)) for a in (values, next(shaken(values, network.sites))))
-            observed.bypassed = all(
-                logits is not None and outputs.are_logits_of(activation, logits, output)
-                for logits, output in pairs
-            )
-        observed.activation = activation
+        return outputs.class_axis(self._network, shape, self.class_axis, self._observed.class_axis)
 
     # Checks of data, modes and the net.
-
-    def _fitted_to(self, x: Any, y: Any, sample_weight: Any) -> tuple[Self, Data, Data]:
-        """The model for these rows; the rows, checked; and the same with their targets as given."""
-        own = x if isinstance(x, Data) else self._weighted(self._read(x, y), sample_weight)
-        data = x if own is x else self._checked(own, "The training data")
-        size = self.batch_size or self._batch_size(data)
-        model = self._for_targets(data)._with(batch_size=size)
-        model._check_net(data)
-        return model, data, own._replace(inputs=data.inputs)
 
     def _batch_size(self, data: Data) -> int:
         return min(self.batch_size or data.batch_size or BATCH_SIZE, data.size)
 
-    def _labelled(self, x: Any, y: Any, sample_weight: Any = None) -> Data:
-        """Training data whose targets fit the likelihood."""
-        if isinstance(x, Data):
-            return x
-        return self._checked(self._weighted(self._read(x, y), sample_weight), "The training data")
-
-    def _held_out(self, held_out: Any) -> Data:
-        """Validation data, in which each target counts once or never."""
-        return self._checked(self._read(*held_out_pair(held_out)), "held_out", weighted=False)
-
-    def _checked(self, data: Data, name: str, *, weighted: bool = True) -> Data:
-        if data.y is None:
-            raise ValueError(
-                f"{name} has no targets. Give y, or batches that end with them or name them labels."
-            )
-        classes, found = self.class_weight if weighted else None, []
-        classes = likelihoods.Balanced() if isinstance(classes, str) else classes
-
-        def check() -> None:
-            found.append(self._targets(*self.mode, data.inputs.take(slice(2)), y=data.y))
-
-        def prepared(rows: Data) -> Data:
-            rows = rows if weighted else rows._replace(weights=None)
-            return self._placed(self._with_targets(rows, like, classes), like)
-
-        self._dry_run(check)
-        (like,) = found
-        return prepared(data)._replace(fresh=data.fresh and data.fresh.then(prepared))
-
-    def _for_targets(self, data: Data) -> Self:
-        """With a noise for each target, if there are several and one noise is learned."""
-        shape = tuple(data.y.shape[1:])
-        shared = self._learns_noise and not self.sigma.shape()
-        if not (shared and self.likelihood == "gaussian" and len(shape) == 1):
-            return self
-        if shape not in self._compiled:
-            noise = self._values[NOISE_SITE]
-            values = self._values | {NOISE_SITE: noise * self._cast(np.ones(shape), noise)}
-            self._compiled[shape] = dataclasses.replace(self, _values=values)
-        return self._compiled[shape]
-
-    def _weighted(self, data: Data, sample_weight: Any) -> Data:
-        if sample_weight is None:
-            return data
-        if data.weights is not None:
-            raise ValueError("The loader's sampler weighs the rows already. Drop sample_weight.")
-        weights = as_rows(self._library, sample_weight, "sample_weight")
-        known = self._library.known(weights)
-        if tuple(weights.shape) != (data.size,) or not (
-            known is None or likelihoods.are_weights(known)
-        ):
-            raise ValueError(
-                f"sample_weight must hold a finite weight for each of the {data.size} rows, none "
-                f"negative and not all zero. It has shape {tuple(weights.shape)}."
-            )
-        return with_row_weights(data, weights)
-
     def _with_targets(self, data: Data, predicted: Any, class_weight: Any) -> Data:
         """Check all the targets against one batch's distribution, and weigh each."""
-        y = given = self._values_or_tracer(data.y)
+        values_of = self._library.values_or_tracer
+        y = given = values_of(data.y)
         soft = y.ndim > 2 and self.likelihood == "categorical" and y.ndim == predicted.logits.ndim
         if soft and y.shape[1] > 1 and y.shape[-1] > 1:
             y = y.__array_namespace__().moveaxis(y, self._class_axis(y.shape), -1)
         y, weights = self._likelihood.targets(predicted, y, class_weight)
         if data.weights is not None or class_weight is not None:
             # Only their ratios count, as in a loss that is a weighted mean.
-            rows: Any = 1.0 if data.weights is None else self._values_or_tracer(data.weights)
+            rows: Any = 1.0 if data.weights is None else values_of(data.weights)
             share = 1.0 if weights is None else (weights > 0).mean()
             weights = rows if weights is None else (weights.T * rows).T
             if isinstance(weights, np.ndarray) and not weights.any():
                 raise ValueError("Every target has a weight of zero. Let at least one count.")
             weights = weights * (share / weights.mean())
         return data._replace(y=data.y if y is given else y, weights=weights)
-
-    def _values_or_tracer(self, array: Any) -> Any:
-        values = self._library.known(array)
-        return array if values is None else values
 
     def _check_net(self, data: Data) -> None:
         """Refuse a net on which sampling would be pretence."""
@@ -624,47 +455,3 @@ class BaseModel(ABC, Generic[AnyNet]):
 def check_model(model: object) -> None:
     if not isinstance(model, BaseModel):
         raise TypeError(f"model must come from as_model(net); got {type(model).__name__}.")
-
-
-def _matched(library: Library, base: Arrays, values: Arrays, sites: Collection[str]) -> Arrays:
-    """The pretrained value of each array that has one, whose name may lack the net's prefix."""
-    found = {}
-    for name in sites:
-        parts = name.split(".")
-        whole = (".".join(parts[first:]) for first in range(max(1, len(parts) - 1)))
-        own = next((base[ending] for ending in whole if ending in base), None)
-        if own is not None and tuple(own.shape) == tuple(values[name].shape):
-            found[name] = library.numpy(own).astype(library.numpy(values[name]).dtype, copy=False)
-    if not found:
-        raise ValueError(
-            f"pretrained has none of the net's arrays, such as {next(iter(sites))!r}. Give the "
-            "same architecture, with the weights from which it was fine-tuned."
-        )
-    check_finite(library, found, sites, "pretrained")
-    if all(np.array_equal(own, library.numpy(values[name])) for name, own in found.items()):
-        raise ValueError(
-            "pretrained has the net's present weights. Give those from before the fine-tuning: "
-            "load them again, or copy them first, since training changes a net in place. For "
-            "adapters on a frozen net, leave it out."
-        )
-    return found
-
-
-def _check_array(output: Any) -> Any:
-    if not hasattr(output, "ndim"):
-        raise TypeError(
-            f"The net must return an array, or something with logits, not {type(output).__name__}. "
-            "Wrap it in a net that does, or give a likelihood function that reads this output."
-        )
-    return output
-
-
-def check_finite(library: Library, arrays: Arrays, sites: Collection[str], what: str) -> None:
-    """What is not a weight may be infinite, as an attention mask is."""
-    for name, value in arrays.items():
-        known = library.known(value)
-        if known is not None and (~np.isfinite(known) if name in sites else np.isnan(known)).any():
-            raise ValueError(
-                f"{what} holds NaN or infinity in {name!r}. Use weights from a run that did not "
-                "diverge."
-            )

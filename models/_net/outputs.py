@@ -1,6 +1,6 @@
 """How to read a classifier's outputs: what its last layer did to the logits, and where they lie."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from scipy import special
 from .data import Inputs
 from .library import Library
 from .mode import Arrays
+from .network import Net
 from .priors import Site
 
 # The inverse of a smaller probability has second derivatives that overflow in float32.
@@ -33,6 +34,28 @@ class Observed:
     activation: str | None = None
     bypassed: bool = False
     class_axis: int | None = None
+
+    def find_activation(self, network: Net, values: Arrays, trial: Any, categorical: bool) -> None:
+        """``trial`` turns a method of the net into a function of NumPy's arrays alone.
+
+        Logits may look like probabilities by chance, but not also when the weights are shaken. A
+        log-softmax needs no undoing, because a softmax maps it to the same probabilities.
+        """
+        run, sites = trial(network), network.sites
+        outputs = [check_array(run(values))]
+        if possible := _activations(outputs[0], categorical):
+            outputs += map(run, shaken(values, sites))
+            possible = possible.intersection(*(_activations(one, categorical) for one in outputs))
+        if not any((np.isfinite(output) & (output != 0)).any() for output in outputs):
+            possible = set()
+        found = next((k for k in ("softmax", "sigmoid", "log sigmoid") if k in possible), "none")
+        if found != "none":
+            before = map(trial(network.before_activation), (values, next(shaken(values, sites))))
+            self.bypassed = all(
+                logits is not None and _are_logits_of(found, logits, output)
+                for logits, output in zip(before, outputs, strict=False)
+            )
+        self.activation = found
 
 
 def outline(inputs: Inputs) -> list[Any]:
@@ -77,37 +100,18 @@ def shaken(values: Arrays, sites: Mapping[str, Site]) -> Iterator[Arrays]:
         yield moved
 
 
-def last_activation(
-    run: Callable[[Arrays], np.ndarray],
-    values: Arrays,
-    trials: Callable[[], Iterator[Arrays]],
-    *,
-    categorical: bool,
-) -> str:
-    """Logits may look like probabilities by chance, but not under every one of the ``trials``.
-
-    A log-softmax needs no undoing, because a softmax maps it to the same probabilities.
-    """
-
-    def kinds(output: np.ndarray) -> set[str]:
-        output = output[np.isfinite(output).reshape(len(output), -1).all(axis=1)]
-        found = {"log sigmoid"} if not categorical and (output <= 0).all() else set()
-        if ((output >= 0) & (output <= 1 + 1e-5)).all():
-            sums = (output.sum(axis) for axis in (1, -1) if categorical and output.ndim > 1)
-            is_softmax = any(np.allclose(total, 1, atol=0.02) for total in sums)
-            found |= {"softmax", "sigmoid"} if is_softmax else {"sigmoid"}
-        return found
-
-    outputs = [run(values)]
-    if possible := kinds(outputs[0]):
-        outputs += map(run, trials())
-        possible = possible.intersection(*map(kinds, outputs))
-    if not any((np.isfinite(output) & (output != 0)).any() for output in outputs):
-        return "none"
-    return next((k for k in ("softmax", "sigmoid", "log sigmoid") if k in possible), "none")
+def _activations(output: np.ndarray, categorical: bool) -> set[str]:
+    """Those that could have given this output."""
+    output = output[np.isfinite(output).reshape(len(output), -1).all(axis=1)]
+    found = {"log sigmoid"} if not categorical and (output <= 0).all() else set()
+    if ((output >= 0) & (output <= 1 + 1e-5)).all():
+        sums = (output.sum(axis) for axis in (1, -1) if categorical and output.ndim > 1)
+        is_softmax = any(np.allclose(total, 1, atol=0.02) for total in sums)
+        found |= {"softmax", "sigmoid"} if is_softmax else {"sigmoid"}
+    return found
 
 
-def are_logits_of(activation: str, logits: np.ndarray, output: np.ndarray) -> bool:
+def _are_logits_of(activation: str, logits: np.ndarray, output: np.ndarray) -> bool:
     """Whether ``activation`` makes ``output`` of ``logits``."""
     if activation == "softmax":
         candidates = [special.softmax(logits, axis) for axis in (1, -1)]
@@ -140,15 +144,20 @@ def class_axis_from(shape: tuple[int, ...], y: Any) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def usual_class_axis(
-    shape: tuple[int, ...], sites: Mapping[str, Site], *, channels_first: bool
-) -> int:
-    """Where channels come first, so do an image's classes, but a sequence's come in both orders.
+def class_axis(network: Net, shape: tuple[int, ...], given: int | None, seen: int | None) -> int:
+    """The one that the user has ``given``, or that was ``seen`` from the targets, or the usual one.
 
+    Where channels come first, so do an image's classes, but a sequence's come in both orders.
     Those are told by their number, which is the width of some layer.
     """
-    if not channels_first or len(shape) > 3:
-        return 1 if channels_first else -1
+    if given and not -len(shape) < given < len(shape):
+        raise ValueError(
+            f"class_axis is {given}, but the net's output has shape {tuple(shape)}. "
+            "Name one of its axes after the first."
+        )
+    channels_first, sites = network.has_channels_first(len(shape)), network.sites
+    if given or seen or not channels_first or len(shape) > 3:
+        return given or seen or (1 if channels_first else -1)
     widths = {n for site in sites.values() for n in site.shape[: 2 if len(site.shape) > 2 else 1]}
     if (shape[1] in widths) == (shape[2] in widths):
         raise ValueError(
@@ -156,6 +165,15 @@ def usual_class_axis(
             "hold the classes. Give as_model class_axis=1 or class_axis=-1."
         )
     return 1 if shape[1] in widths else -1
+
+
+def check_array(output: Any) -> Any:
+    if not hasattr(output, "ndim"):
+        raise TypeError(
+            f"The net must return an array, or something with logits, not {type(output).__name__}. "
+            "Wrap it in a net that does, or give a likelihood function that reads this output."
+        )
+    return output
 
 
 def logits_in(output: Any) -> Any:

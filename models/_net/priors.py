@@ -5,7 +5,7 @@ here depends on an array library or on how the axes of a kernel are ordered.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +13,8 @@ import numpy as np
 
 from pp_bounded._arguments import positive
 
-from .mode import belongs, check_layers
+from .library import Library
+from .mode import Arrays, belongs, check_finite, check_layers
 
 
 class Site(NamedTuple):
@@ -152,6 +153,30 @@ def check_prior(prior: object, argument: str) -> None:
             f"{argument} must be a GaussianPrior or a ConflictingPrior, such as "
             f"GaussianPrior(scale=1.0), not {prior!r}."
         )
+
+
+def matched(library: Library, base: Arrays, values: Arrays, sites: Collection[str]) -> Arrays:
+    """The pretrained value of each array that has one, whose name may lack the net's prefix."""
+    found = {}
+    for name in sites:
+        parts = name.split(".")
+        whole = (".".join(parts[first:]) for first in range(max(1, len(parts) - 1)))
+        own = next((base[ending] for ending in whole if ending in base), None)
+        if own is not None and tuple(own.shape) == tuple(values[name].shape):
+            found[name] = library.numpy(own).astype(library.numpy(values[name]).dtype, copy=False)
+    if not found:
+        raise ValueError(
+            f"pretrained has none of the net's arrays, such as {next(iter(sites))!r}. Give the "
+            "same architecture, with the weights from which it was fine-tuned."
+        )
+    check_finite(library, found, sites, "pretrained")
+    if all(np.array_equal(own, library.numpy(values[name])) for name, own in found.items()):
+        raise ValueError(
+            "pretrained has the net's present weights. Give those from before the fine-tuning: "
+            "load them again, or copy them first, since training changes a net in place. For "
+            "adapters on a frozen net, leave it out."
+        )
+    return found
 
 
 def spreads_of(weights: Mapping[str, np.ndarray], centers: Mapping[str, Any]) -> dict[str, Moments]:

@@ -17,6 +17,7 @@ from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._io.labels import DRAWS
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.models._net.data import Data, windows
+from pp_bounded.models._net.labelled import held_out_rows
 from pp_bounded.models._net.likelihoods import summarize, tempered
 from pp_bounded.models._net.mode import CALIBRATION, OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
@@ -81,7 +82,7 @@ class Scorer:
 
 def _plain(model: BaseModel[Any], mode: Mode, batch: Data) -> Arrays:
     predicted = model._targets(*mode, batch.inputs)
-    return {"plain": model._log_likelihood(predicted, batch.y, batch.weights)}
+    return {"plain": model._likelihood.of_rows(predicted, batch.y, batch.weights)}
 
 
 def _tempered(model: BaseModel[Any], mode: Mode, batch: Data) -> Arrays:
@@ -89,7 +90,7 @@ def _tempered(model: BaseModel[Any], mode: Mode, batch: Data) -> Arrays:
 
     def at(temperature: Any) -> Any:
         warmer = tempered(library, predicted, temperature)
-        return model._log_likelihood(warmer, batch.y, batch.weights)
+        return model._likelihood.of_rows(warmer, batch.y, batch.weights)
 
     temperatures = model._cast(TEMPERATURES, model._like)
     return {"tempered": library.map(at, temperatures).T}
@@ -188,7 +189,7 @@ def best_draws(
     given = NetDraws.of(model, draws)
     if whole("count", count) > math.prod(given.shape):
         raise ValueError(f"count is {count}, but there are only {math.prod(given.shape)} draws.")
-    data = model._held_out(held_out)
+    data = held_out_rows(model, held_out)
 
     modes, scores = [], []
     with tqdm(total=math.prod(given.shape), desc="score", disable=not progress_bar) as bar:

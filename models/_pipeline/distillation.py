@@ -9,6 +9,7 @@ import numpy as np
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.models._net.data import Data, Inputs
+from pp_bounded.models._net.labelled import for_targets
 from pp_bounded.models._net.mode import NOISE_SITE, Mode
 from pp_bounded.models._net.model import BaseModel
 from pp_bounded.models._serving.draws import NetDraws, groups_of_chains
@@ -80,7 +81,7 @@ def _distilled(
     data = model._placed(Data(inputs, y.astype(np.float32), np.ones(len(y))), None)
     rates = {n: _NOISE_RATE if n == NOISE_SITE else _RATE * float(a) for n, a in apart.items()}
     training = dataclasses.replace(training, rates=rates, prior=False, normalize=False)
-    return training.run(model._for_targets(data), data, generator, first)
+    return training.run(for_targets(model, data), data, generator, first)
 
 
 def _with_blends(model: BaseModel[Any], inputs: Inputs, generator: np.random.Generator) -> Inputs:

@@ -20,6 +20,7 @@ from pp_bounded._run.checkpoint import RESULT, Checkpoint, opened
 from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import run_jobs
 from pp_bounded.models._net.data import BATCH_SIZE, Data
+from pp_bounded.models._net.labelled import fitted_to, held_out_rows
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel, check_model
 from pp_bounded.models._serving.prediction import inputs_to_predict
@@ -130,8 +131,8 @@ def sample_net(
         tuning = replace(tuning, epochs=length)
 
     with model._seeded(key, seed) as (entropy, identity):
-        model, data, own_data = model._fitted_to(x, y, sample_weight)
-        validation = None if held_out is None else model._held_out(held_out)
+        model, data, own_data = fitted_to(model, x, y, sample_weight)
+        validation = None if held_out is None else held_out_rows(model, held_out)
         inputs = None if predict_at is None else inputs_to_predict(model, predict_at)
         wanted = Modes.of(model, data, modes, epochs)
         count = len(wanted.given)

@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 from pp_bounded._arguments import positive, whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded.models._net.data import Data
+from pp_bounded.models._net.labelled import for_targets, training_rows
 from pp_bounded.models._net.mode import CALIBRATION, NOISE_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel, check_model
 from pp_bounded.models._serving.draws import NetDraws, draw_coords, groups_of_chains
@@ -74,7 +75,7 @@ class Objective(NamedTuple):
         xp, (weights, frozen) = model._library.xp, as_mode(model, fixed | trained)
         if self.loss is None:
             predicted = model._targets(weights, frozen, batch.inputs)
-            value = -xp.mean(model._log_likelihood(predicted, batch.y, batch.weights))
+            value = -xp.mean(model._likelihood.of_rows(predicted, batch.y, batch.weights))
         else:
             value = self.loss(model._own_output(weights, frozen, batch.inputs), batch.y)
             if getattr(value, "shape", None) != ():
@@ -346,8 +347,8 @@ def train(
     check_model(model)
     training = Training(epochs, batch_size, learning_rate, optimizer, progress_bar)
     with model._seeded(key, seed) as (entropy, _):
-        data = model._labelled(x, y, sample_weight)
-        return training.run(model._for_targets(data), data, np.random.default_rng(entropy), start)
+        data = training_rows(model, x, y, sample_weight)
+        return training.run(for_targets(model, data), data, np.random.default_rng(entropy), start)
 
 
 def fine_tune(
@@ -381,7 +382,7 @@ def fine_tune(
     chosen = np.arange(1, num_draws + 1) * length // num_draws - 1
     own_frozen = model._changes_buffers
     with model._seeded(key, seed) as (entropy, _):
-        data, generator = model._labelled(x, y, sample_weight), np.random.default_rng(entropy)
+        data, generator = training_rows(model, x, y, sample_weight), np.random.default_rng(entropy)
 
         def tuned(chain: int, draw: int) -> Mode:
             weights, frozen = training.run(model, data, generator, given.mode_at((chain, draw)))

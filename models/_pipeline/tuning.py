@@ -11,7 +11,6 @@ import xarray as xr
 
 from pp_bounded._arguments import positive
 from pp_bounded.evaluation._draws import draw_weights
-from pp_bounded.models._net.data import held_out_pair
 from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._net.model import BaseModel, check_model
 from pp_bounded.models._net.priors import GaussianPrior
@@ -73,7 +72,8 @@ def choose_settings(
     betas = [positive("Each of betas", beta, "Try 0.1 to 1.", infinite=True) for beta in betas]
     if not (priors and betas):
         raise ValueError("prior_scales and betas must each hold at least one value.")
-    held_out_pair(held_out)
+    if held_out is None:
+        raise TypeError("held_out must be inputs and their targets, (x, y), or hold both.")
     options |= {"key": key, "seed": seed, "held_out": held_out, "keep_weights": False}
     options["modes"] = model.mode if modes is None else modes
 

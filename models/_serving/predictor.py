@@ -15,8 +15,8 @@ from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.evaluation._ood import SCORES, Threshold
 from pp_bounded.models._net.data import Inputs, inputs_of, is_array, windows
-from pp_bounded.models._net.mode import Arrays, Mode
-from pp_bounded.models._net.model import BaseModel, check_finite
+from pp_bounded.models._net.mode import Arrays, Mode, check_finite
+from pp_bounded.models._net.model import BaseModel
 
 from .detector import GROUP, Detector, Layers, Watcher
 from .draws import Groups, Index, NetDraws

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays, Mode
-from pp_bounded.models._net.model import Cut
+from pp_bounded.models._net.network import Cut
 from pp_bounded.models._serving.features import gives_the_same
 from pp_bounded.pyro._backend import tensors_in
 

@@ -60,7 +60,7 @@ class NetDensity(ModelDensity):
         if part not in ("prior", "shared"):
             batch = self.data.take(slice(None) if rows is None else rows.indices)
             predicted = model._targets(weights, self.frozen, batch.inputs)
-            values = model._log_likelihood(predicted, batch.y, batch.weights)
+            values = model._likelihood.of_rows(predicted, batch.y, batch.weights)
             given = None if rows is None else rows.weights
             terms[OBSERVED_SITE] = values, self.data.size / len(values) if given is None else given
         return terms

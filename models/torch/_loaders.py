@@ -168,7 +168,7 @@ class _Reader:
         if source is None:
             data = self.with_passes(data, loader)
         data = data._replace(batch_size=size)
-        return data if weights is None else with_row_weights(data, weights)
+        return data if weights is None else with_row_weights(TORCH, data, weights)
 
     def from_stream(self, batches: Iterable[Any]) -> Data:
         return self.with_passes(self.from_batches(batches), batches)

@@ -16,9 +16,11 @@ from torch.utils import _pytree as pytree
 from pp_bounded import to_inference_data
 from pp_bounded._arguments import random_source
 from pp_bounded.models._net.data import BATCH_SIZE, Data, Inputs, windows
+from pp_bounded.models._net.labelled import training_rows
 from pp_bounded.models._net.likelihoods import IGNORED, initial_noise
 from pp_bounded.models._net.mode import NOISE_SITE, Arrays, Mode
-from pp_bounded.models._net.model import BaseModel, Cut, Seed
+from pp_bounded.models._net.model import BaseModel, Seed
+from pp_bounded.models._net.network import Cut
 from pp_bounded.models._net.priors import Prior
 from pp_bounded.pyro import BoundedMALA
 from pp_bounded.pyro._noise import seeded
@@ -220,7 +222,7 @@ class NetModel(BaseModel[Network]):
         frozen: Arrays | None = None,
     ) -> NetDensity:
         """What ``BoundedMALA`` samples: this model's density, without the cost of Pyro."""
-        data = self._labelled(x, y, sample_weight).settled()
+        data = training_rows(self, x, y, sample_weight).settled()
         self._check_net(data)
         return NetDensity(self, data, self._checked_frozen(frozen, "frozen"), temperature)
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from pp_bounded import evaluation as ev
 from pp_bounded.models import Mode, load, load_predictor, save
+from pp_bounded.models._net.labelled import training_rows
 from pp_bounded.models._serving.features import above_frozen_layers
 from pp_bounded.models.torch import as_model, as_nets, as_predictor, fit_novelty, predict
 
@@ -131,7 +132,7 @@ def test_one_pass_of_the_backbone_gives_the_prediction_its_novelty_and_its_set(p
 @pytest.mark.parametrize("layers", ["classifier", "bert.encoder"])
 def test_ragged_text_gives_the_same_above_the_frozen_layers(pretrained, layers, size):
     model = as_model(pretrained(), layers=layers)
-    data = model._labelled(DataLoader(TEXTS, 16, collate_fn=collate), None)
+    data = training_rows(model, DataLoader(TEXTS, 16, collate_fn=collate), None)
     head, features = above_frozen_layers(model, model.frozen, data, size)
     assert head is not model or layers != "classifier"
     found, expected = (

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pp_bounded import models
+from pp_bounded.models._net.labelled import training_rows
 from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._serving.features import above_frozen_layers
 
@@ -27,7 +28,7 @@ def residual(nets, **options):
 @pytest.mark.parametrize("layers", ["mid", "top"])
 def test_the_upper_layers_alone_give_the_whole_nets_output_for_any_rows(nets, layers):
     model = residual(nets, layers=layers)
-    data = model._labelled(X, Y)
+    data = training_rows(model, X, Y)
     frozen = model._like_own({name: 0.5 * np.asarray(v) for name, v in model.frozen.items()})
     head, features = above_frozen_layers(model, frozen, data, 16)
     assert head is not model
@@ -49,7 +50,7 @@ def test_a_net_that_needs_its_whole_batch_gives_what_it_gives_uncut(nets, place)
         return output.squeeze() if place == "squeeze" else output
 
     model = nets.model(apply, {name: PARAMS[name] for name in ("low", "top")}, layers="top")
-    data = model._labelled(X, Y)
+    data = training_rows(model, X, Y)
     head, features = above_frozen_layers(model, model.frozen, data, 16)
     found = head._output(*model.mode, features.inputs.take(slice(8, 30)))
     expected = model._output(*model.mode, data.inputs.take(slice(8, 30)))
@@ -58,7 +59,7 @@ def test_a_net_that_needs_its_whole_batch_gives_what_it_gives_uncut(nets, place)
 
 def test_a_net_with_nothing_frozen_below_is_left_whole(nets):
     model = residual(nets, layers="low")
-    assert above_frozen_layers(model, model.frozen, model._labelled(X, Y), 16)[0] is model
+    assert above_frozen_layers(model, model.frozen, training_rows(model, X, Y), 16)[0] is model
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from torch.nn import utils
 from torch.utils.data import DataLoader, Dataset
 
 from pp_bounded import models
+from pp_bounded.models._net.labelled import training_rows
 from pp_bounded.models._serving.features import above_frozen_layers
 from pp_bounded.models.torch import as_model
 
@@ -66,7 +67,7 @@ class Reversed(torch.autograd.Function):
 )
 def test_a_net_that_a_replay_would_misread_is_run_whole(upper):
     model = as_model(Mixing(upper), layers="top")
-    assert above_frozen_layers(model, model.frozen, model._labelled(X, Y), 16)[0] is model
+    assert above_frozen_layers(model, model.frozen, training_rows(model, X, Y), 16)[0] is model
 
 
 def test_each_draw_has_the_statistics_of_its_own_weights():
