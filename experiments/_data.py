@@ -1,4 +1,4 @@
-"""MNIST and Fashion-MNIST, from a folder or from their public homes."""
+"""The studies' images: MNIST and Fashion-MNIST, from a folder or from their public homes."""
 
 import gzip
 import hashlib
@@ -71,6 +71,16 @@ _FASHION_MNIST = _Source(
     },
 )
 _PREFIXES = {"train": "train", "test": "t10k"}
+
+
+def scikit_image() -> Any:
+    try:
+        import skimage
+    except ImportError as error:
+        raise ImportError(
+            "This study needs scikit-image. In a clone of pp_bounded: pip install '.[studies]'"
+        ) from error
+    return skimage
 
 
 def load_mnist(

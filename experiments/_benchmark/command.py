@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from pp_bounded.experiments._data import load_fashion_mnist, load_mnist
+from pp_bounded.experiments._data import load_fashion_mnist, load_mnist, scikit_image
 from pp_bounded.experiments._study import Study, study_of
 
 from .fits import Fit, cells_of, train_mode
@@ -16,7 +16,6 @@ from .images import CLEAN, ScoredImages, distorted, images_of
 from .plan import PRESETS, TRAINING_DIGITS, Budget, Replicate, Sources
 from .report import report
 from .scores import SEARCHED_KINDS, tidy
-from .strokes import scikit_image
 
 Choice = tuple[str, dict[str, Any]]
 """A method, and options in place of its usual ones."""

@@ -11,7 +11,10 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.distance import cdist
 
-from .strokes import LARGE, SCALE, Strokes, find_strokes, neighbours, scikit_image, shrink
+from pp_bounded.experiments._data import scikit_image
+
+SCALE = 4
+LARGE = 28 * SCALE
 
 
 class Condition(NamedTuple):
@@ -48,6 +51,33 @@ _CUT_CLEARANCE = 8
 _DIRECTION_WINDOW = 8
 
 
+class Strokes(NamedTuple):
+    """Enlarged maps: the ink, its medial axis, and each pixel's distance to the paper."""
+
+    ink: np.ndarray
+    axis: np.ndarray
+    depth: np.ndarray
+
+    @property
+    def thickness(self) -> float:
+        """The mean width of the strokes, in original pixels."""
+        return 2 * float(self.depth[self.axis].mean()) / SCALE
+
+
+def find_strokes(image: np.ndarray, rng: np.random.Generator) -> Strokes | None:
+    """The strokes of a uint8 image, or None if it is of one shade once it is enlarged."""
+    large = _to_bytes(scikit_image().transform.pyramid_expand(image, SCALE, order=3))
+    ink = large >= (int(large.min()) + int(large.max())) / 2
+    if ink.all():
+        return None
+    return Strokes(ink, *scikit_image().morphology.medial_axis(ink, return_distance=True, rng=rng))
+
+
+def _to_bytes(shades: np.ndarray) -> np.ndarray:
+    # Rounded down, as in Morpho-MNIST. The margin keeps 254.999... from depending on the machine.
+    return np.clip(255 * shades + 1e-6, 0, 255).astype(np.uint8)
+
+
 def distort_all(images: np.ndarray, seed: int, first: int = 0) -> np.ndarray:
     """Bytes (n, 28, 28) under each of ``CONDITIONS``, laid out (condition, input, row, column).
 
@@ -81,7 +111,8 @@ def distort(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         *(swell(strokes.ink, centre, r * SCALE * thickness**0.5 / 2) for r in AMOUNTS["swelling"]),
         *(strokes.ink & ~cuts[: int(count)].any(axis=0) for count in AMOUNTS["fracture"]),
     ]
-    return shrink(np.stack(large))
+    reduce = scikit_image().transform.pyramid_reduce
+    return _to_bytes(np.stack([reduce(ink.astype(float), SCALE, order=3) for ink in large]))
 
 
 def swell(ink: np.ndarray, centre: np.ndarray, radius: float) -> np.ndarray:
@@ -99,7 +130,7 @@ def swell(ink: np.ndarray, centre: np.ndarray, radius: float) -> np.ndarray:
 def places_to_cut(axis: np.ndarray) -> np.ndarray:
     """The points of the axis that are clear of its tips and forks, or all if none is."""
     points = np.argwhere(axis)
-    count = neighbours(axis)[axis]
+    count = ndimage.convolve(axis.astype(int), np.ones((3, 3), int), mode="constant")[axis] - 1
     clear = (cdist(points, points[(count == 1) | (count > 2)]) > _CUT_CLEARANCE).all(axis=1)
     return points[clear] if clear.any() else points
 

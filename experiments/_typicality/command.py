@@ -5,8 +5,7 @@ from dataclasses import asdict
 
 import jax
 
-from pp_bounded.experiments._benchmark.strokes import scikit_image
-from pp_bounded.experiments._data import load_mnist
+from pp_bounded.experiments._data import load_mnist, scikit_image
 from pp_bounded.experiments._page import Page
 from pp_bounded.experiments._study import study_of
 

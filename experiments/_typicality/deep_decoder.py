@@ -11,7 +11,7 @@ from numpyro.infer import MCMC
 
 from pp_bounded import BoundedMALA
 from pp_bounded._io.labels import Labels
-from pp_bounded.experiments._benchmark.strokes import scikit_image
+from pp_bounded.experiments._data import scikit_image
 from pp_bounded.models import Mode, as_model, predict, train
 
 from .sweep import STEPS_PER_TRAJECTORY, arrays_of

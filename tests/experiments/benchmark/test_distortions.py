@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -5,8 +7,7 @@ from skimage import draw, morphology, transform
 
 from pp_bounded.experiments import load_mnist
 from pp_bounded.experiments._benchmark import distortions
-from pp_bounded.experiments._benchmark.distortions import CONDITIONS, distort_all
-from pp_bounded.experiments._benchmark.strokes import find_strokes
+from pp_bounded.experiments._benchmark.distortions import CONDITIONS, distort_all, find_strokes
 
 RANDOM = [c.name for c in CONDITIONS if c.kind in ("swelling", "fracture")]
 FIXED = [c.name for c in CONDITIONS if c.name not in RANDOM]
@@ -29,6 +30,19 @@ def bar():
 
 def strokes_of(image):
     return find_strokes(image, np.random.default_rng([0, 0]))
+
+
+@pytest.mark.parametrize("width", [2, 3, 5])
+def test_a_bars_thickness_is_its_width(width):
+    image = np.zeros((28, 28), "uint8")
+    image[10 : 10 + width] = 255
+    assert strokes_of(image).thickness == pytest.approx(width, rel=0.05)
+
+
+def test_without_scikit_image_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "skimage", None)
+    with pytest.raises(ImportError, match=r"needs scikit-image.*\[studies\]"):
+        run(bar()[None])
 
 
 def test_thinning_and_thickening_are_erosion_and_dilation_by_a_disc():
