@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 import pp_bounded
 from pp_bounded._arguments import check_names
 from pp_bounded._io.groups import Groups, Request
@@ -37,6 +39,11 @@ class Problem(Bound):
     def seeded(self, key: Any) -> dict[str, Any]:
         """The key, as the argument that the model's library takes."""
         return {"seed" if self.library == "pyro" else "key": key}
+
+    def some_draw(self) -> dict[str, Any]:
+        """One point of the model's space, as a chain of one draw."""
+        point = self.host.constrain(np.zeros((1, self.host.density.layout.size), np.float32))
+        return {name: values[None] for name, values in point.items()}
 
     def predicted(self, groups: Groups, at: Any, key: Any, progress_bar: bool) -> Groups:
         """A fit's ``predictions``: at a net's inputs, or at another model's arguments."""

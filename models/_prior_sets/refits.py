@@ -1,16 +1,14 @@
 """The refits behind the prior-to-posterior divergence check of Nott et al."""
 
 from collections.abc import Iterator, Mapping
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 import xarray as xr
-from numpyro import handlers
-from numpyro.infer.util import compute_log_probs
+from scipy.stats import norm
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import jax_key, whole
@@ -21,7 +19,7 @@ from pp_bounded.evaluation import ConflictCheck, divergence_conflict
 from pp_bounded.evaluation._conflict.divergence import refitted_conflict
 
 from .problem import Problem, Start
-from .variational import MeanField, Settings, Units, numpyro_problem, units_of, warn_of_unfinished
+from .variational import MeanField, Settings, numpyro_problem, warn_of_unfinished
 
 _DRAWS_FOR_KL = 256
 
@@ -98,56 +96,47 @@ def _data_sets(problem: Problem, count: int, key: Any) -> list[dict[str, Any]]:
         if np.array_equal(real, same_type := real.astype(simulated.dtype)):
             real = same_type
         stacks[name] = np.concatenate([real[None], simulated])
-    return [{n: jnp.asarray(stack[at]) for n, stack in stacks.items()} for at in range(count + 1)]
-
-
-def _observing(model: Model, data: Mapping[str, Any]) -> Model:
-    def value(site: Any) -> Any:
-        if site["type"] == "sample" and site["name"] in data:
-            return numpyro.subsample(data[site["name"]], site["fn"].event_dim)
-        return None
-
-    return handlers.substitute(model, substitute_fn=value)
+    return [
+        {n: jax.device_put(stack[at]) for n, stack in stacks.items()} for at in range(count + 1)
+    ]
 
 
 def _refits(
     problem: Problem, settings: Settings, key: Any, start: Start, num_refits: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+) -> Iterator[tuple[float, list[float]]]:
     """KL(fit ‖ prior) and each site's −E log prior: of the real data, then of the simulated."""
-    data_key, start_key, kl_key, key = jax.random.split(key, 4)
     host: Any = problem.host
-    point = host.constrain(jnp.zeros((1, host.density.layout.size)))
-    real = MeanField(problem, settings, point)
+    field, (args, kwargs) = MeanField(problem, settings, start), host.density.arguments.unpack()
+    noise = (
+        replace(host, key=key).generator().normal(size=(_DRAWS_FOR_KL, host.density.layout.size))
+    )
 
-    def model_of(data: Any, *args: Any, **kwargs: Any) -> None:
-        _observing(problem.model, data)(*args, **kwargs)
+    def observing(data: Mapping[str, Any]) -> None:
+        def value(site: Any) -> Any:
+            if site["type"] == "sample" and site["name"] in data:
+                return numpyro.subsample(data[site["name"]], site["fn"].event_dim)
+            return None
+
+        numpyro.handlers.substitute(problem.model, substitute_fn=value)(*args, **kwargs)
 
     @jax.jit
-    def fit(data: Any, key: Any, units: Units) -> Any:
-        field = real.with_model(partial(model_of, data))
-        params, losses = field.run(key, units, progress_bar=False)
-
-        def log_densities(key: Any) -> tuple[Any, Any]:
-            own, trace = compute_log_probs(handlers.seed(field.guide, key), (), {}, params)
-            draw = {name: trace[name]["value"] for name in problem.structure.latent}
-            prior = compute_log_probs(field.on_rows, (), {}, draw)[0]
-            return sum(own.values()), jnp.stack([prior[name] for name in draw])
-
-        own, prior = jax.vmap(log_densities)(jax.random.split(kl_key, _DRAWS_FOR_KL))
-        ends = field.flat(params, "loc"), field.flat(params, "scale"), losses
-        return ends, ((own - prior.sum(1)).mean(), -prior.mean(0))
+    def priors(density: Any, positions: Any) -> dict[str, Any]:
+        """The mean of each of the prior's potentials, the Jacobians among them."""
+        terms = jax.vmap(lambda position: density.site_terms(position, None, "prior"))(positions)
+        return {name: values.sum() / len(positions) for name, values in terms.items()}
 
     binder, unfinished = type(host.binder)(), set[str]()
-    for number, data in enumerate(_data_sets(problem, num_refits, data_key)):
+    for number, data in enumerate(_data_sets(problem, num_refits, host.derived_key(key, 0))):
         try:
-            observing = host.of(model_of, (data, *problem.args), problem.kwargs, binder=binder)
-            units = units_of(problem, settings, start_key, start, observing)
-            ends, surprises = jax.device_get(fit(data, jax.random.fold_in(key, number), units))
-            unfinished.update(real.unfinished(units, *ends))
+            own = host.of(observing, (data,), {}, host.derived_key(key, 1 + number), binder=binder)
+            fit = field.fit(own, progress_bar=False)
         except (FloatingPointError, ValueError) as error:
             if number:
                 error.add_note("These data were drawn from the prior, which may be far too wide.")
             raise
-        yield surprises
+        unfinished.update(fit.unfinished)
+        terms = jax.device_get(priors(own.density, fit.mean + fit.sd * noise))
+        entropy = -norm.logpdf(noise).sum(axis=1).mean() + np.log(fit.sd).sum()
+        yield sum(terms.values()) - entropy, [terms[name] for name in problem.structure.latent]
     if unfinished:
         warn_of_unfinished(sorted(unfinished), "Some of the fits")

@@ -1,28 +1,29 @@
-"""``fit_vi``: NumPyro's ``SVI`` with its ``AutoNormal`` guide, in the posterior's own units."""
+"""``fit_vi``: NumPyro's ``SVI`` on a model's flat density, in the posterior's own units.
 
-import copy
+All of it runs compiled. An autoguide and ``SVI.run`` would compile each operation of the model
+by itself as well, which takes several times as long as the fit.
+"""
+
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+import numpyro.distributions as dist
 import optax
 import xarray as xr
-from numpyro import handlers
-from numpyro.infer import SVI, Trace_ELBO, TraceMeanField_ELBO, init_to_value, psis_diagnostic
-from numpyro.infer.autoguide import AutoNormal
+from numpyro.infer import SVI, Trace_ELBO, init_to_value
+from scipy.stats import genpareto
+from tqdm.auto import tqdm
 
 from pp_bounded._arguments import jax_key, one_of, positive, whole
-from pp_bounded._io.groups import Groups, Request
+from pp_bounded._io.groups import Groups, Request, draw_groups
 from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded._io.labels import DRAWS
-from pp_bounded._io.simulated import marked, simulation
-from pp_bounded._jax.convolution import loop_safe
-from pp_bounded._jax.sites import Repeatable, warn_of_omissions
+from pp_bounded._jax.sites import warn_of_omissions
 from pp_bounded._memory import check_fits
 from pp_bounded._sampler.options import Options
 from pp_bounded._workflow.bound import Model
@@ -32,10 +33,6 @@ from .problem import Problem, Start
 _MOST_PARETO_K = 0.7
 _STEPS_PER_LOSS = 100
 _SEARCH = Options()  # One object, by which refits share the traced search.
-_NOT_FINITE = (
-    "The loss of VI is not finite at step {}. Check the data for NaN and for values outside the "
-    "likelihood's support, or lower learning_rate."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,8 +141,14 @@ class Units(NamedTuple):
     sd: Any
     factor: Any
 
+    def moments(self, params: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The mean and sd, after Adam has moved this far."""
+        shift, factor = params["shift"], self.factor
+        moved = factor @ shift if factor.ndim == 2 else factor * shift
+        return self.mean + moved, self.sd * np.e ** params["log_stretch"]
 
-def units_of(problem: Problem, settings: Settings, key: Any, start: Start, host: Any) -> Units:
+
+def _units_of(problem: Problem, settings: Settings, start: Start, host: Any) -> Units:
     """Those of the Laplace approximation in ``host``, so that the data's units do not matter.
 
     A net starts where it is told to, and its weights share one scale already.
@@ -154,133 +157,111 @@ def units_of(problem: Problem, settings: Settings, key: Any, start: Start, host:
     if problem.net:
         values = problem.net.weights | values
         point = {name: np.asarray(value)[None, None] for name, value in values.items()}
-        free = host.unconstrain(point) if host.constrained else {}
-        mean = host.density.layout.flatten(values | {n: v[0, 0] for n, v in free.items()})
-        return Units(mean, jnp.full_like(mean, settings.initial_sd), jnp.ones_like(mean))
+        free = point | (host.unconstrain(point) if host.constrained else {})
+        mean = np.concatenate([np.ravel(free[name]) for name in host.density.slices], dtype=float)
+        return Units(mean, np.full_like(mean, settings.initial_sd), np.ones_like(mean))
     strategy = init_to_value(values=values) if values else None
-    mode = dataclasses.replace(host, key=key, strategy=strategy).locate(_SEARCH)
+    mode = dataclasses.replace(host, strategy=strategy).locate(_SEARCH)
     if values and not np.isfinite(mode.position).all():
         raise ValueError(f"The start of {list(values)} is outside the prior's support.")
-    factor = np.asarray(mode.scale.factor, float)
+    mean, factor = np.asarray(mode.position, float), np.asarray(mode.scale.factor, float)
     # A mean-field fit has the conditional sds.
     sd = 1 / np.linalg.norm(np.linalg.inv(factor), axis=0) if factor.ndim == 2 else factor
-    sd = np.broadcast_to(settings.initial_sd * sd, mode.position.shape)
-    return Units(mode.position, jnp.asarray(sd, float), jnp.asarray(factor, float))
+    return Units(mean, np.broadcast_to(settings.initial_sd * sd, mean.shape), factor)
 
 
-class _Guide(AutoNormal):
-    # Under the usual softplus, a large sd would grow by the learning rate and not in proportion.
-    scale_constraint = numpyro.distributions.constraints.positive
+class Fit(NamedTuple):
+    """The mean loss is by the step that ends its stretch. Adam's reach held back ``unfinished``."""
 
-
-class _NetLoss(TraceMeanField_ELBO):
-    """It integrates the weights' prior exactly, and keeps convolutions quick inside a loop."""
-
-    def loss_with_mutable_state(self, key: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = super().loss_with_mutable_state
-        return loop_safe(lambda params: loss(key, params, *args, **kwargs))(params)
+    mean: np.ndarray
+    sd: np.ndarray
+    losses: dict[int, float]
+    unfinished: list[str]
 
 
 class MeanField:
-    """The fit of one problem."""
+    """Fits one problem, to any observations."""
 
-    def __init__(self, problem: Problem, settings: Settings, point: Any) -> None:
-        """``point`` is one in the model's own space, where the guide reads the sites."""
+    def __init__(self, problem: Problem, settings: Settings, start: Start) -> None:
         if summed := problem.structure.enumeration:
             raise ValueError(
                 f"The site {summed.sites[0]!r} is discrete, which VI cannot fit. Sample instead: "
                 "that sums it out."
             )
-        self._problem, self._settings, self._model = problem, settings, problem.model
-        self._layout, self._plate = problem.host.density.layout, problem.structure.plate
-        self._power = 1 if settings.kl_scale == "batches" else _batch_observations(problem, point)
-        first = jnp.arange(self._plate.batch_size) if self._plate else None
-        strategy = init_to_value(values={name: value[0] for name, value in point.items()})
-        self.guide = _Guide(lambda: self.on_rows(first), init_loc_fn=strategy)
-
-    def with_model(self, model: Model) -> "MeanField":
-        """For the same model with other observations. The guide is shared."""
-        other = copy.copy(self)
-        other._model = model
-        return other
-
-    def on_rows(self, indices: Any = None) -> None:
-        """The model, by default on all its rows. SVI would train its parameters if it saw them."""
-
-        def weigh(site: Any) -> None:
-            if site["is_observed"] and self._settings.kl_scale == "rows":
-                site["scale"] = self._power * (1 if site["scale"] is None else site["scale"])
-
-        args, kwargs = self._problem.host.density.arguments.unpack()
-        with handlers.block(hide_fn=lambda site: site["type"] in ("param", "mutable")):
-            model = Repeatable(self._model, indices)
-            simulation("numpyro").Intercepting(weigh, model)(*args, **kwargs)
-
-    def _on_batch(self, order: Any) -> None:
-        """Whole passes over the shuffled rows, in which the batches' errors cancel."""
-        if self._plate is None:
-            return self.on_rows()
-        place = numpyro.primitives.mutable("pp_bounded: the next row", {"row": jnp.int32(0)})
-        rows = (place["row"] + jnp.arange(self._plate.batch_size)) % self._plate.size
-        place["row"] = (rows[-1] + 1).astype(jnp.int32)
-        return self.on_rows(order[rows])
-
-    def _named(self, flat: Any, part: str) -> dict[str, Any]:
-        return {f"{name}_auto_{part}": v for name, v in self._layout.unflatten(flat).items()}
-
-    def flat(self, params: Mapping[str, Any], part: str) -> Any:
-        """The guide's ``"loc"`` or ``"scale"``, as one vector."""
-        return self._layout.flatten({n: params[f"{n}_auto_{part}"] for n in self._layout.names})
-
-    def run(self, key: Any, units: Units, progress_bar: bool) -> tuple[Any, Any]:
-        """The guide's parameters, and the loss at each step."""
-        rate, steps = self._settings.learning_rate, self._settings.num_steps
-
-        def times(matrix: Any) -> Any:
-            def change(updates: Any, _: Any) -> Any:
-                mean = self.flat(updates, "loc")
-                return updates | self._named(
-                    matrix @ mean if matrix.ndim == 2 else matrix * mean, "loc"
-                )
-
-            return optax.stateless(change)
-
+        self._problem, self._settings, self._start = problem, settings, start
+        self._power = 1 if settings.kl_scale == "batches" else _batch_observations(problem)
+        rate, steps = settings.learning_rate, settings.num_steps
         schedule = optax.warmup_cosine_decay_schedule(0.0, rate, steps // 20, steps)
-        adam = optax.chain(
-            times(units.factor.T), optax.adam(schedule, b2=0.99), times(units.factor)
-        )
-        loss = _NetLoss() if self._problem.net else Trace_ELBO()
-        first = self._named(units.mean, "loc") | self._named(units.sd, "scale")
-        order_key, key = jax.random.split(key)
-        order = jax.random.permutation(order_key, self._plate.size) if self._plate else None
-        svi = SVI(lambda: self._on_batch(order), self.guide, adam, loss)
-        try:
-            result = svi.run(key, steps, progress_bar=progress_bar, init_params=first)
-        except RuntimeError as error:
-            if "valid initial parameters" not in str(error):
-                raise
-            raise FloatingPointError(_NOT_FINITE.format(1)) from error
-        return result.params, result.losses
+        self._svi = SVI(self._model, self._guide, optax.adam(schedule, b2=0.99), Trace_ELBO())
+        self._begin, self._advance = jax.jit(self._first_state), jax.jit(self._some_steps)
 
-    def unfinished(self, units: Units, mean: Any, sd: Any, losses: Any) -> list[str]:
-        """The sites that moved as far as Adam let them. A loss that is not finite raises."""
-        if not (finite := np.isfinite(losses)).all():
-            raise FloatingPointError(_NOT_FINITE.format(finite.argmin() + 1))
-        first, first_sd, factor = map(np.asarray, units)
-        shift = np.asarray(mean) - first
-        shift = np.linalg.solve(factor, shift) if factor.ndim == 2 else shift / factor
+    def _model(self, density: Any, units: Units, rows: Any) -> None:
+        flat = dist.ImproperUniform(dist.constraints.real_vector, (), units.mean.shape)
+        position = numpyro.sample("position", flat)
+        with numpyro.handlers.block():
+            potential = self._power * density.potential(rows)(position)
+            if self._power != 1:
+                potential -= (self._power - 1) * density.potential(rows, "prior")(position)
+        numpyro.factor("density", -potential)
+
+    @staticmethod
+    def _guide(density: Any, units: Units, rows: Any) -> None:
+        params = {n: numpyro.param(n, jnp.zeros_like(units.mean)) for n in ("shift", "log_stretch")}
+        numpyro.sample("position", dist.Normal(*units.moments(params)).to_event())
+
+    def _first_state(self, density: Any, units: Units, key: Any) -> Any:
+        return self._svi.init(key, density, units, density.batch(key))
+
+    def _some_steps(self, density: Any, units: Units, state: Any, batches: Any, count: Any) -> Any:
+        """The state and the summed loss after ``count`` steps, each on its own row of batches."""
+
+        def step(number: Any, carry: Any) -> Any:
+            rows = density.batch(state.rng_key)
+            rows = rows and rows._replace(indices=batches[number])
+            after, loss = self._svi.update(carry[0], density, units, rows)
+            return after, carry[1] + loss
+
+        return jax.lax.fori_loop(0, count, step, (state, jnp.zeros(())))
+
+    def _stretches(self, generator: np.random.Generator) -> Iterator[tuple[int, Any]]:
+        """Steps and their rows: whole passes over the shuffled rows, whose errors cancel."""
+        plate, steps = self._problem.structure.plate, self._settings.num_steps
+        order = generator.permutation(plate.size) if plate else np.zeros(1, int)
+        size = plate.batch_size if plate else 1
+        for first in range(0, steps, _STEPS_PER_LOSS):
+            rows = order.take(first * size + np.arange(_STEPS_PER_LOSS * size), mode="wrap")
+            yield min(_STEPS_PER_LOSS, steps - first), rows.reshape(-1, size)
+
+    def fit(self, host: Any, progress_bar: bool) -> Fit:
+        """``host`` has the observations, and the key."""
+        units, done, losses = _units_of(self._problem, self._settings, self._start, host), 0, {}
+        density, placed = host.density, jax.device_put(units)
+        state = self._begin(density, placed, host.key)
+        with tqdm(desc="VI", total=self._settings.num_steps, disable=not progress_bar) as bar:
+            for count, batches in self._stretches(host.generator()):
+                state, loss = self._advance(density, placed, state, batches, count)
+                done += count
+                losses[done] = float(loss) / count
+                if not np.isfinite(losses[done]):
+                    raise FloatingPointError(
+                        f"The loss of VI is not finite by step {done}. Check the data for NaN and "
+                        "for values outside the likelihood's support, or lower learning_rate."
+                    )
+                bar.update(count)
+        params = jax.device_get(self._svi.optim.get_params(state.optim_state))
         # Adam moves a coordinate by at most about the rate, which averages half its peak.
         reach = self._settings.learning_rate * self._settings.num_steps / 2
-        far = np.maximum(np.abs(shift), np.abs(np.log(np.asarray(sd) / first_sd))) > 0.6 * reach
-        return [name for name, part in self._layout.slices.items() if far[part].any()]
+        far = np.abs(list(params.values())).max(axis=0) > 0.6 * reach
+        unfinished = [name for name, part in density.slices.items() if far[part].any()]
+        return Fit(*units.moments(params), losses, unfinished)
 
 
-def _batch_observations(problem: Problem, point: Any) -> float:
+def _batch_observations(problem: Problem) -> float:
     """KL/N in place of KL/M weighs the likelihood up by N/M. Masked terms are exactly zero."""
     structure = problem.structure
     if not structure.observed:
         raise ValueError('kl_scale="rows" counts observations, but the model has no observed site.')
-    terms = problem.simulator.log_likelihood({name: value[None] for name, value in point.items()})
+    terms = problem.simulator.log_likelihood(problem.some_draw())
     share = structure.plate.batch_size / structure.plate.size if structure.plate else 1
     return float(share * sum(np.count_nonzero(terms[name]) for name in structure.observed))
 
@@ -303,50 +284,57 @@ def fitted(
     progress_bar: bool,
 ) -> Groups:
     """``posterior``, ``variational`` and ``optimization``."""
-    host, structure = problem.host, problem.structure
-    warn_of_omissions(structure)
-    start_key, fit_key, draw_key, check_key = jax.random.split(key, 4)
-    units = units_of(problem, settings, start_key, start, host)
-    field = MeanField(problem, settings, host.constrain(units.mean[None]))
-    params, losses = field.run(fit_key, units, progress_bar)
-    mean, sd = (np.asarray(field.flat(params, part)) for part in ("loc", "scale"))
-    if unfinished := field.unfinished(units, mean, sd, losses):
-        warn_of_unfinished(unfinished, "VI")
+    host: Any = dataclasses.replace(problem.host, key=key)  # type: ignore[type-var]
+    warn_of_omissions(problem.structure)
+    fit = MeanField(problem, settings, start).fit(host, progress_bar)
+    if fit.unfinished:
+        warn_of_unfinished(fit.unfinished, "VI")
 
-    draws = field.guide.sample_posterior(draw_key, params, sample_shape=(1, num_samples))
-    if structure.plate:
-        # Its deterministic sites are those of one batch.
-        draws = {name: draws[name] for name in structure.latent}
-    labels, lead = request.labels(host), ("moment",)
-    posterior = marked(labels.dataset(draws, DRAWS), structure.latent)
+    generator, labels, lead = host.generator().spawn(1)[0], request.labels(host), ("moment",)
+    positions = fit.mean + fit.sd * generator.standard_normal((num_samples, len(fit.sd)), "f4")
+    draws = {name: values[None] for name, values in host.constrain(positions).items()}
+    posterior = draw_groups(host, draws, labels, Request())["posterior"]
     # No mean-field fit of a net passes this check.
-    verdict = {} if problem.net else {"pareto_k": _pareto_k(problem, field, params, check_key)}
+    verdict = {} if problem.net else {"pareto_k": _pareto_k(host.density, fit, generator)}
     if verdict and not verdict["pareto_k"] <= _MOST_PARETO_K and settings.kl_scale == "batches":
         warnings.warn(
             f"VI's Pareto k is {verdict['pareto_k']:.2f}. Above {_MOST_PARETO_K} the fit is far "
             "from the posterior, and its sds are usually too small. Sample instead.",
             stacklevel=3,
         )
-    moments = host.density.layout.split(np.stack([mean, sd]))
+    moments = host.density.layout.split(np.stack([fit.mean, fit.sd]))
     bent = {name: moments.pop(name) for name in host.constrained}
     variational = labels.dataset(moments, lead).merge(labels.dataset(bent, lead, space="free"))
-    blocks = np.split(np.asarray(losses), range(_STEPS_PER_LOSS, len(losses), _STEPS_PER_LOSS))
     return {
         "posterior": posterior.assign_attrs({"exact": 0} | verdict),
         "variational": variational.assign_coords(moment=["mean", "sd"]),
         "optimization": xr.Dataset(
-            {"loss": ("step", [block.mean(dtype=float) for block in blocks])},
-            {"step": np.cumsum([len(block) for block in blocks])},
+            {"loss": ("step", list(fit.losses.values()))},
+            {"step": list(fit.losses)},
             dataclasses.asdict(settings) | verdict,
         ),
     }
 
 
-def _pareto_k(problem: Problem, field: MeanField, params: Any, key: Any) -> float:
+def _pareto_k(density: Any, fit: Fit, generator: np.random.Generator) -> float:
     """The tail index of the ratios posterior / fit (Yao et al., 2018). Each reads all the data."""
-    work = problem.host.density.layout.size * problem.structure.num_terms
-    count, chunk = int(np.clip(1e9 / work, 100, 20_000)), int(max(2e7 / work, 1))
-    with warnings.catch_warnings(action="ignore"):
-        return psis_diagnostic(
-            key, params, field.on_rows, field.guide, num_particles=count, chunk_size=chunk
-        )
+    work = density.layout.size * density.structure.num_terms
+    size = int(np.clip(2e6 / work, 1, 100))
+    count = size * int(np.clip(1e9 / work, 100, 20_000) / size)
+    noise = generator.normal(size=(count, len(fit.sd)))
+    on_chunk = jax.jit(jax.vmap(lambda own, x: own.terms(x).sum(), (None, 0)))
+    chunks = np.split(fit.mean + fit.sd * noise, count // size)
+    potentials = np.concatenate([np.asarray(on_chunk(density, chunk)) for chunk in chunks])
+    logs = np.sort(np.sum(noise**2, axis=1) / 2 - np.nan_to_num(potentials, nan=np.inf))
+    return tail_index(logs)
+
+
+def tail_index(logs: np.ndarray) -> float:
+    """Of the generalised Pareto law that fits the largest weights, from their logs in order."""
+    cutoff, *tail = logs[-1 - int(min(len(logs) / 5, 3 * len(logs) ** 0.5)) :]
+    # Hill's estimate is as good for a tail so heavy that its weights would overflow.
+    hill = float(np.mean(tail - cutoff))
+    if not tail[-1] - cutoff < 100:
+        return hill
+    excess = np.expm1(tail - cutoff)
+    return float(genpareto.fit(excess / np.median(excess), hill, floc=0, scale=1)[0])

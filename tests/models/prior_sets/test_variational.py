@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pytest
 
 from pp_bounded.models import fit_vi
+from pp_bounded.models._prior_sets.variational import tail_index
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compilation"),
@@ -120,6 +121,27 @@ def test_unscaled_data_are_fitted_by_default_and_pareto_k_tells_how_well():
         found[name] = (idata["posterior"].attrs["pareto_k"] > 0.7, warned)
     # Only the centred input leaves the two weights independent, as the fit assumes.
     assert found == {"raw": (True, True), "centred": (False, False)}
+
+
+@pytest.mark.parametrize("k", [-0.3, 0.1, 0.7, 3.0, 300.0])
+def test_the_tail_index_is_that_of_weights_from_a_pareto_law(k):
+    exponent = k * np.random.default_rng(0).exponential(size=20_000)
+    # The logs of the weights (exp(exponent) − 1) / k.
+    logs = np.maximum(exponent, 0) + np.log(-np.expm1(-np.abs(exponent)))
+    # From 424 tail values, the estimate has an sd of (1 + k) / √424.
+    assert tail_index(np.sort(logs)) == pytest.approx(k, abs=4 * (1 + k) / np.sqrt(424))
+
+
+def test_a_support_that_rests_on_another_site_moves_with_it():
+    def model(y):
+        high = numpyro.sample("high", dist.LogNormal(0, 1))
+        numpyro.sample("y", dist.Normal(numpyro.sample("part", dist.Uniform(0, high)), 9), obs=y)
+
+    draws = fit(model, 1.0, num_steps=2000)["posterior"]
+    # The data say next to nothing, so the share is nearly uniform, whatever the upper end.
+    shares = (draws["part"] / draws["high"]).values[0]
+    assert shares.max() <= 1
+    assert shares[draws["high"].values[0] > 2].mean() == pytest.approx(0.5, abs=0.1)
 
 
 def far(y):
