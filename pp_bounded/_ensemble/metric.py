@@ -38,7 +38,10 @@ def _afresh(like: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: objec
     if isinstance(like, LowRank):
         metric = low_rank.from_diagonal(NUMPY.xp, metric.factor)
     metric = as_dense(NUMPY.xp, metric, draws[0]) if like.dense else metric
-    return next_metric(metric, draws, gradients, blocks)
+    # A round goes only part of the way to a strong correlation. On few draws, more would overfit.
+    for _ in range(3 if like.dense and len(draws) >= 8 * draws.shape[1] else 1):
+        metric = next_metric(metric, draws, gradients, blocks)
+    return metric
 
 
 def widest(deviations: np.ndarray) -> tuple[float, np.ndarray]:
@@ -102,17 +105,17 @@ def with_arrow(
         return found if by is None else by.inward(x, Energy(x[:, :1], found))[1].gradient
 
     shared = centring.smallest(density.shapes, _MOST_SHARED)[:_MOST_SHARED]
+    known = metric.axes[metric.lengths != 1]
+    if not shared or len(draws) < 2 * (2 * len(shared) + len(known)):
+        return metric
     rows = np.linspace(0, len(draws) - 1, 16).astype(int)
     units = np.zeros((len(shared), density.size))
     units[np.arange(len(shared)), shared] = 1
     moves = units / 2 / gradients.std(axis=0)[shared, None]
     columns = [np.mean(gradient(draws[rows] + move) - gradients[rows], axis=0) for move in moves]
-    if not shared or not np.isfinite(columns).all():
+    if not np.isfinite(columns).all():
         return metric
-    span = np.vstack([units, columns * metric.factor, metric.axes[metric.lengths != 1]])
-    span = np.linalg.qr(span.T)[0]
-    if len(draws) < 2 * span.shape[1]:
-        return metric
+    span = np.linalg.qr(np.vstack([units, columns * metric.factor, known]).T)[0]
     inner = Scale(np.eye(span.shape[1]), np.eye(span.shape[1]))
     along = draws @ (span / metric.factor[:, None]), gradients @ (span * metric.factor[:, None])
     for _ in range(2):
