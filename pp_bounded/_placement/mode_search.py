@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pp_bounded._sampler.backend import Density, Derivatives
-from pp_bounded._sampler.scale import Array, Namespace, Scale, as_dense, norm
+from pp_bounded._sampler.scale import Array, Namespace, Scale, as_dense
 
 from .curvature import Laplace, diagonal, fisher, full, is_cheap
 from .descent import lbfgs
@@ -13,8 +13,8 @@ from .faults import Curvature, Search, code, first_of
 class Mode(NamedTuple):
     """``blame`` is large for the parameters behind a failure.
 
-    ``astray`` says that this is no place to start a chain: the bottom of a funnel, or the end of an
-    unfinished search that is on its way down one or is still many sds from any mode.
+    ``astray`` says that an unfinished search is on its way down a funnel, or still many sds from
+    any mode, so that its end is no place to start a chain.
     """
 
     position: Array
@@ -105,43 +105,33 @@ def find_mode(derivatives: Derivatives, start: Array, method: str | Scale, *, se
 
 
 def _judge(density: Density, start: Array, last: _Round, *, measured: bool) -> Mode:
-    """Tell a mode from a search that needed longer, and both from one that can never end."""
+    """Tell a mode from a search that needed longer, and both from one that can never end.
+
+    Such a one ends where some direction has no width left, or where one has no end.
+    """
     backend, xp = density.backend, density.backend.xp
-    position, laplace, slope = last.position, last.laplace, last.slope
-    distance = norm(xp, slope)
-    close = distance**2 < 0.01 * max(1, position.shape[0] / 100)
+    position, (scale, curvature, widths, flat) = last.position, last.laplace
+    size, distance = position.shape[0], xp.sum(last.slope**2)
+    close = distance < 0.01 * max(1, size / 100)
 
-    # In a funnel the search narrows some widths to the spacing of floating-point numbers, or at
-    # least until the curvature here predicts a far greater fall from the start than there was.
-    widths, eps = laplace.conditional, xp.finfo(position.dtype).eps
-    excess = xp.abs(position - start) / xp.sqrt(1 + last.fall)
-    funnel = (excess > 1e6 * widths) & measured & ~(close & (widths == 0))
-    collapsed = (funnel & ~close) | ((widths > 0) & (widths < 16 * eps * abs(position)) & measured)
-    # A slope that never ends has no curvature, and one more step along it is no worse. One that
-    # flattens out looks like a very wide mode, but one sd up its other side is a cliff.
-    sigma = laplace.scale.sd(xp)
-    onward = -laplace.scale.times(slope / xp.where(distance > 0, distance, 1))
-    places = xp.arange(sigma.shape[0], device=getattr(sigma, "device", None))
-    widest = xp.where(places == xp.argmax(sigma), 1 / sigma, 0)
-    across = laplace.scale.times(laplace.scale.transpose_times(widest))
-    terms = backend.map(density.terms, position + xp.stack([0 * onward, onward, across, -across]))
+    # Down a funnel, widths shrink to the spacing of floating-point numbers, or to far less than
+    # those of a Gaussian with the same fall from the start.
+    implied = xp.abs(position - start) / xp.sqrt(1 + last.fall)
+    least = xp.maximum(16 * xp.finfo(position.dtype).eps * xp.abs(position), implied / 1e6)
+    collapsed = ~(widths > least) & measured
+
+    # A slope that flattens out looks like a very wide mode, but only one of its sides rises.
+    sigma = scale.sd(xp)
+    places = xp.arange(size, device=getattr(sigma, "device", None))
+    across = scale.times(scale.transpose_times(xp.where(places == xp.argmax(sigma), 1 / sigma, 0)))
+    terms = backend.map(density.terms, position + xp.stack([0 * across, across, -across]))
     rise = xp.sum(terms[1:] - terms[0], axis=1)
-    endless = ~close & (laplace.status == int(Curvature.SINGULAR)) & (rise[0] < 0.01)
-    cliff = xp.max(xp.where(xp.isfinite(rise[1:]), rise[1:], 0)) > 1e3
-    flattening = close & measured & (laplace.status == int(Curvature.USABLE)) & cliff
+    one_sided = close & xp.any(rise < 0.01) & ~xp.all(rise < 1) & measured
 
-    lost = xp.any(collapsed) | endless | flattening
-    converged = close & (laplace.status != int(Curvature.INDEFINITE))
-    status = first_of(
-        xp, [(lost, Search.NO_MODE), (converged, Search.CONVERGED)], Search.UNFINISHED
-    )
-    blame = xp.abs(xp.where(endless, onward, across)) / sigma
+    converged = close & (curvature != int(Curvature.INDEFINITE))
+    cases = [(xp.any(collapsed) | one_sided, Search.NO_MODE), (converged, Search.CONVERGED)]
+    blame = xp.where(one_sided, xp.abs(across) / sigma, flat)
     blame = xp.where(xp.any(collapsed), xp.astype(collapsed, blame.dtype), blame)
-    blame = xp.where(lost, blame, laplace.flat)
-    astray = xp.any(excess > 100 * widths)
-    if laplace.scale.dense:
-        astray = astray | (distance**2 > 100 * position.shape[0])
-    # Rounding can make a fit exact, and the search then falls until the curvature overflows.
-    overflowed = ~xp.all(widths > 0) & measured
-    astray = xp.any(funnel) | (astray & measured & ~close) | overflowed
-    return Mode(position, laplace.scale, status, laplace.status, blame, astray)
+    far = xp.any(implied > 100 * widths) | ((distance > 100 * size) & scale.dense)
+    status = first_of(xp, cases, Search.UNFINISHED)
+    return Mode(position, scale, status, curvature, blame, far & ~close & measured)

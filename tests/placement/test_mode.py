@@ -97,6 +97,11 @@ def separable():
     numpyro.sample("y", dist.Bernoulli(logits=flat("slope") * x), obs=x > 0)
 
 
+def no_counts():
+    numpyro.sample("fine", dist.Normal())
+    numpyro.sample("y", dist.Poisson(jnp.exp(flat("log_rate"))), obs=np.zeros(5))
+
+
 def unidentified():
     numpyro.sample("fine", dist.Normal())
     numpyro.sample("y", dist.Normal(flat("a") + flat("b"), 1), obs=EFFECTS)
@@ -113,6 +118,7 @@ def shrinking():
     [
         (lambda: eight_schools(centred=True), "no finite mode.*'theta'"),
         (separable, "no finite mode.*'slope'"),
+        (no_counts, "no finite mode.*'log_rate'"),
         (unidentified, "along 'a', 'b'[,.]"),
     ],
 )
@@ -120,6 +126,21 @@ def test_without_a_mode_or_a_size_a_fixed_wall_is_refused_and_the_default_has_no
     with pytest.raises(ValueError, match=message + ".*[Ll]eave out beta and radius"):
         BoundedMALA(model, beta=2).init(KEY, 0)
     assert BoundedMALA(model).init(KEY, 1000).radius == INF
+
+
+def test_a_mode_with_a_cliff_on_one_side_is_a_mode():
+    def model():
+        numpyro.sample("precision", dist.Gamma(1e-3, 1e-3))
+
+    state = BoundedMALA(model, beta=1).init(KEY, 0)
+    assert state.fit.search == Search.CONVERGED
+    assert abs(state.region.center) < 0.1 * 1e-3**-0.5
+
+
+def test_a_mode_without_curvature_is_sampled():
+    mcmc = run(BoundedMALA(lambda: numpyro.factor("density", -(flat("x") ** 4))), draws=4000)
+    # The variance is Γ(3/4) / Γ(1/4), and x² has an sd of 0.37.
+    assert np.mean(mcmc.get_samples()["x"] ** 2) == pytest.approx(0.338, abs=4 * 0.37 / 1000**0.5)
 
 
 def test_the_search_leaves_a_start_whose_gradient_is_too_large_to_square():
