@@ -156,7 +156,10 @@ def _descend(
             lowest = np.stack(path)[:, [np.argmin(potential)]]
             scale = _best_along(density, lowest, generator).scale
     assert scale is not None
-    return _Descents(np.stack(path), potential, descent.converged[:, 0]), scale
+    # Down a neck, a descent stops where the density becomes too narrow for its numbers.
+    nudge = 16 * np.finfo(density.dtype).eps * path[-1] * generator.normal(size=starts.shape)
+    bend = np.sum(nudge * (density.at(path[-1] + nudge)[1] - descent.energy.gradient), axis=1)
+    return _Descents(np.stack(path), potential, descent.converged[:, 0] & (bend < 1)), scale
 
 
 def _joined(density: Batched, descents: _Descents, head: int, rows: np.ndarray) -> np.ndarray:

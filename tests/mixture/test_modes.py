@@ -127,3 +127,16 @@ def test_a_prior_that_gives_no_useful_starts_is_survived(host, prior):
         1
     ).standard_t(399, 10**5)
     assert_agrees(host.sample(model, **QUIET).posterior["mean"].values, exact)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_descents_that_rounding_stops_in_a_neck_are_no_reason_to_search_on(seed):
+    y = np.random.default_rng(1).normal(2, 1, 20)
+
+    def model():
+        mean, scale = normal(JAX, "mean", 0.0, 5.0), JAX.ppl.sample("scale", dist.HalfCauchy(1))
+        JAX.ppl.sample("y", dist.Normal(normal(JAX, "effects", mean, scale, 20), 1), obs=y)
+
+    region = sample(model, seed=seed, progress_bar=False).region
+    assert region.sizes["chain"] == 4
+    assert region.attrs["searches"] <= 128
