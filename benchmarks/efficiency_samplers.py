@@ -132,7 +132,7 @@ def bounded_mala(problem: Problem, **settings: Any) -> Sampler:
     def init(key: jax.Array) -> Any:
         return kernel.init(key, BLOCK * thinning)
 
-    return Sampler(problem, init, step, lambda state: state.position, thinning)
+    return Sampler(problem, init, step, lambda state: state.chain.position, thinning)
 
 
 def _onto_ball(wall: Wall, z: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -23,7 +23,9 @@ REPORTS = (
 )  # fmt: skip
 """What is noted of each transition. ``halved`` is the share of its steps that were."""
 
-_KEPT_VALUES = 2**20
+_COMPILING = 2.5e6
+"""About the microseconds that it takes to compile a walk."""
+
 _LANE, _PARTING = 48, 5
 
 
@@ -72,7 +74,8 @@ class Chains(NamedTuple):
 class Block(NamedTuple):
     """Some draws, as (draw, chain, …), and the ``reports`` of all the transitions behind them.
 
-    They are in the chains' coordinates, which a ``centring`` turns into the model's.
+    They are in the chains' coordinates, which a ``centring`` turns into the model's. Only a
+    warm-up has ``gradients``.
     """
 
     offsets: np.ndarray
@@ -234,7 +237,8 @@ class Walk(NamedTuple):
         dynamics, length = self.dynamics._replace(halved=halved), 2 * size + len(REPORTS)
         falling = None if chains.warm else dynamics.fitted
         compiled = density.compiled if halved and self.inside is None and chains.compiled else None
-        room, total = int(np.clip(_KEPT_VALUES // (width * length), 1, 512)), count * thinning
+        room = int(np.clip(density.room // (width * length), 1, 512))
+        total, columns = count * thinning, size if chains.warm else 2 * size
         vectors, reports, turns, point = [], [], 0, _mapped(chains, chains.point, Centring.inward)
         for begin in range(0, total, room):
             some = min(room, total - begin)
@@ -250,11 +254,11 @@ class Walk(NamedTuple):
                 found = compiled(dynamics, course, self.generator, (room + 1, width, length))
                 self.tick(some * width)
             point, rows, turns = found[0], found[1][:some], turns + found[2]
-            kept = rows[(-begin - 1) % thinning :: thinning, :, : 2 * size]
+            kept = rows[(-begin - 1) % thinning :: thinning, :, :columns]
             vectors.append(kept.copy() if thinning > 1 else kept)
             reports.append(rows[..., 2 * size :].copy())
         named = dict(zip(REPORTS, np.moveaxis(_joined(reports), -1, 0), strict=True))
-        offsets, gradients = np.split(_joined(vectors), 2, axis=-1)
+        offsets, gradients = np.split(_joined(vectors), [size], axis=-1)
         point = _mapped(chains, point, Centring.outward)
         return chains._replace(point=point, turns=turns / total), Block(offsets, gradients, named)
 
@@ -274,10 +278,12 @@ def _mapped(chains: Chains, point: Point, change: Callable[..., tuple[Array, Ene
 def expecting(chains: Chains, density: Batched, transitions: float) -> Chains:
     """Have the walk compiled from here on, if so many more transitions repay that.
 
-    Counts decide it and no clock, so that a key always gives the same draws.
+    Counts decide it and no clock, so that a key always gives the same draws. On a GPU, no step of
+    warm chains waits for the host.
     """
     saved = chains.turns * transitions * (TURN + chains.point.offset.size / 15) / 2
-    return chains._replace(compiled=chains.compiled or saved > density.compiling)
+    wanted = saved > _COMPILING or (density.accelerated and chains.warm)
+    return chains._replace(compiled=chains.compiled or (wanted and density.compiled is not None))
 
 
 def widened(walk: Walk, chains: Chains, draws: float) -> Chains:
@@ -285,11 +291,12 @@ def widened(walk: Walk, chains: Chains, draws: float) -> Chains:
 
     Copies lie side by side, so an ESS sees whatever they still have in common after they part.
     """
-    copies = int(min(walk.density.widest, draws / _LANE) / chains.width)
-    if copies < 2 or chains.compiled:
+    density = walk.density
+    copies = int(min(density.widest, draws / _LANE) / chains.width)
+    if copies < 2 or (chains.compiled and not density.accelerated):
         return chains
     chains = chains.rows(np.repeat(np.arange(chains.width), copies))
-    return walk(chains, 1, _PARTING * chains.thinning)[0]
+    return walk(expecting(chains, density, 0), 1, _PARTING * chains.thinning)[0]
 
 
 def near_wall(region: Region, squared_distance: np.ndarray) -> np.ndarray:

@@ -106,8 +106,8 @@ class Batched:
 
     ``evaluate`` takes their positions, in the host's ``dtype``, and None or a seed for each one's
     mini-batch. Without mini-batches it also takes a multiple of so many, up to the ``widest``. Its
-    results are in float64. A host that can compile a whole walk has ``compiled``, which costs it so
-    many microseconds of ``compiling``.
+    results are in float64. A host that can compile a whole walk has ``compiled``. If it is
+    ``accelerated``, that runs on a GPU.
     """
 
     evaluate: Callable[[np.ndarray, np.ndarray | None], Energy]
@@ -123,7 +123,7 @@ class Batched:
     simulable: bool
     backend: Any = LOCKSTEP
     compiled: Callable[..., Any] | None = None
-    compiling: float = np.inf
+    accelerated: bool = False
 
     @classmethod
     def of(cls, density: Any, shapes: Any, evaluate: Any, multiple: int, cost: float) -> "Batched":
@@ -132,6 +132,11 @@ class Batched:
         dtype, width = np.dtype(f"f{density.layout.dtype.itemsize}"), first_width(cost, multiple)
         widest = width if density.plate else max(int(min(4 * TURN / cost, 512)), width)
         return cls(evaluate, width, widest, shapes, dtype, *(getattr(density, n) for n in shared))
+
+    @property
+    def room(self) -> int:
+        """The numbers that a walk may note before it hands them over."""
+        return 2**24 if self.accelerated else 2**20
 
     @property
     def size(self) -> int:

@@ -140,8 +140,6 @@ class BoundedMALAState:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or "form" not in vars(self):
             raise AttributeError(name)
-        if name == "position":
-            return self.chain.position
         return jax.tree.map(self._read, getattr(self.form.unflatten(self.places), name))
 
     def _replace(self, *, rng_key: jax.Array) -> "BoundedMALAState":

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .programs import Rewriter
+from .programs import Rewriter, on_cpu
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,14 +33,9 @@ def loop_safe(fn: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(fn, updated=())
     def safe(*args: P.args, **kwargs: P.kwargs) -> T:
-        return _FAST(lambda: fn(*args, **kwargs)) if _on_cpu() else fn(*args, **kwargs)
+        return _FAST(lambda: fn(*args, **kwargs)) if on_cpu() else fn(*args, **kwargs)
 
     return safe
-
-
-def _on_cpu() -> bool:
-    device = jax.config.values["jax_default_device"] or jax.default_backend()
-    return getattr(device, "platform", device) == "cpu"
 
 
 def _fast_form(equation: Any) -> Callable[..., jax.Array] | None:

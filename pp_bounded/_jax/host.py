@@ -121,7 +121,7 @@ class Host:
 
     def starts(self, defaults: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         draw = self._once("starts", lambda: lockstep.starter(self.density, self.strategy))
-        words = generator.integers(2**32, size=(len(defaults), 2), dtype=np.uint32)
+        words = generator.integers(2**32, size=(len(defaults), 1), dtype=np.uint32)
         return draw(defaults.astype(self.density.layout.dtype), words).astype(float)
 
     def examine(self, position: np.ndarray, *, usable: bool) -> None:

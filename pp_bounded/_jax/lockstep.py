@@ -20,13 +20,13 @@ from . import sites
 from .backend import JAX, full_precision
 from .density import Density, gradient_of
 from .noise import ROUGH, SharedNoise, roughly
-from .programs import ONCE, Program
+from .programs import ONCE, Program, on_cpu
 
 _MICROSECONDS = 1.5e-4
 """Of a gradient on a CPU, for each number that the potential computes."""
 
-_COMPILING = 2.5e6
-"""About the microseconds that it takes to compile a walk."""
+_AT_ONCE = 1e8
+"""The numbers that an accelerator computes in the time that it takes to launch a turn."""
 
 _STARTS = 32
 
@@ -105,9 +105,9 @@ def _on_batches(density: Density, position: jax.Array, seed: jax.Array | None) -
 
 def batched(density: Density, multiple: int) -> Batched:
     size, program = density.layout.size, traced(density)
-    cost = _MICROSECONDS * program.operations() * (size if density.target.forward else 1)
+    operations = program.operations() * (size if density.target.forward else 1)
     # An accelerator takes no longer for many chains than for one.
-    cost = cost * density.num_chunks if jax.default_backend() == "cpu" else cost / 100
+    cost = _MICROSECONDS * operations * (density.num_chunks if on_cpu() else 0.01)
     width = first_width(cost := cost + size / 10, multiple)
     points, on_all, on_batches = _point(density, width), None, None
     with full_precision():
@@ -142,12 +142,16 @@ def batched(density: Density, multiple: int) -> Batched:
         point, rows, turns = jax.device_get(walks[key](*inputs))
         return Point(*(part.astype(float) for part in point)), rows, int(turns)
 
-    # On an accelerator no step may wait for the host.
-    compiling = _COMPILING if jax.default_backend() == "cpu" else 0
-    return replace(found, compiled=compiled, compiling=compiling)
+    if on_cpu():
+        return replace(found, compiled=compiled)
+    widest = int(np.clip(_AT_ONCE / (operations + 30 * size), width, 4096))
+    return replace(found, compiled=compiled, accelerated=True, widest=widest)
 
 
 def _mapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A loop compiles sooner on a CPU. On a GPU each of its turns would wait for the host."""
+    if not on_cpu():
+        return jax.vmap(function)
     return lambda *rows: jax.lax.map(lambda row: function(*row), rows)
 
 
@@ -171,12 +175,12 @@ def constrainer(density: Density) -> Callable[[np.ndarray], dict[str, np.ndarray
 
 
 def starter(density: Density, strategy: Any) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """From default points and two random words for each, those of the strategy or the prior.
+    """From default points and a random word for each, those of the strategy or the prior.
 
     A site whose prior cannot be drawn from keeps its default.
     """
 
-    def start(default: jax.Array, words: jax.Array) -> jax.Array:
+    def start(default: jax.Array, word: jax.Array) -> jax.Array:
         free = density.layout.split(default)
 
         def from_prior(site: dict[str, Any]) -> Any:
@@ -187,12 +191,12 @@ def starter(density: Density, strategy: Any) -> Callable[[np.ndarray, np.ndarray
             except NotImplementedError:
                 return biject_to(site["fn"].support)(free[site["name"]])
 
-        key = jax.random.wrap_key_data(words[:1], impl=ROUGH)
+        key = jax.random.wrap_key_data(word, impl=ROUGH)
         model = handlers.seed(sites.Repeatable(density.target.function), key)
         model = handlers.substitute(model, substitute_fn=strategy or from_prior)
         values = roughly(lambda: sites.unconstrained_values(sites.run(model, density.arguments)))
         return density.layout.flatten(values)
 
-    examples = _point(density, _STARTS), np.zeros((_STARTS, 2), np.uint32)
+    examples = _point(density, _STARTS), np.zeros((_STARTS, 1), np.uint32)
     program = Program(start, *(example[0] for example in examples))
     return partial(in_blocks, program.compiled(*examples, transform=_mapped, options=ONCE), _STARTS)

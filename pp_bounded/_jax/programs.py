@@ -32,9 +32,16 @@ ONCE = {"xla_backend_optimization_level": 0, **_QUICK}
 
 _OFTEN = {"xla_backend_optimization_level": 1, **_QUICK}
 
+_ON_GPU: dict[str, Any] = {}
+
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def on_cpu() -> bool:
+    device = jax.config.values["jax_default_device"] or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
 
 
 def _as_it_is(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,7 +108,7 @@ class Program:
             found = _COMPILED.pop(key, None)
         if found is None:
             lowered = jax.jit(whole).lower(constants, jax.tree.leaves(examples))
-            code = lowered.compile(options if jax.default_backend() == "cpu" else None)
+            code = lowered.compile(options if on_cpu() else _ON_GPU)
             found = code, list(_callables(self._jaxpr))
         with _LOCK:
             _COMPILED[key] = found

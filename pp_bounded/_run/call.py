@@ -88,7 +88,7 @@ class Goal:
         """
         if mixing is None:
             return min(2 * count, self.max_samples), 1
-        factor = 1.1 * self._size(weight) / mixing.least
+        factor = 1.25 * self._size(weight) / mixing.least
         thinner = min(math.ceil(2 * count * factor / self.max_samples), (self.ess or 0) // MIN_ESS)
         thinner = max(thinner, 1) if 4 * count <= self.max_samples else 1
         factor = max(1 + (factor - 1) / thinner, 1.2 if mixing.r_hat < MAX_R_HAT else 1.6)

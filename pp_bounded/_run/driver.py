@@ -44,7 +44,6 @@ TURN = threading.RLock()
 _SAVED = (
     State, Place, Gaussian, Placement, Region, Fit, Scale, LowRank, Chains, Centring, Pace, Point,
 )  # fmt: skip
-_BLOCK_VALUES = 2**19
 
 
 class _Job(NamedTuple):
@@ -139,7 +138,7 @@ class _Run:
         draws.reserve(needed)
         width, thinning = chains.width, stratum.thinning
         most = min(
-            _BLOCK_VALUES // chains.point.offset.size,
+            self.modes.density.room // (2 * chains.point.offset.size),
             max(512 * width / chains.turns / thinning, 16),
         )
         count, cell = int(min(needed - draws.made, max(most, 1))), self.modes.cell(number)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pp_bounded._jax import convolution
 from pp_bounded._jax.convolution import loop_safe
 
 NHWC = ("NHWC", "HWIO", "NHWC")
@@ -157,5 +156,5 @@ def test_cases_without_a_fast_form_are_left_alone():
 
 
 def test_other_devices_keep_their_own_convolutions(monkeypatch):
-    monkeypatch.setattr(convolution.jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert is_slow(loop_safe(net), KERNEL, X)

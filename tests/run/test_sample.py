@@ -155,7 +155,7 @@ def test_a_pyro_model_that_branches_on_a_value_is_sampled_chain_by_chain():
 
 
 def test_a_compiled_walk_is_exact(monkeypatch, optimised):
-    monkeypatch.setattr("pp_bounded._jax.lockstep._COMPILING", 0)
+    monkeypatch.setattr("pp_bounded._ensemble.chains._COMPILING", 0)
     model, exact = POSTERIORS["banana"](JAX)
     idata = run(JAX, model, ess=5000)
     for site, truth in exact.items():

@@ -7,6 +7,7 @@ from hosts import host_named
 from targets import normal_mean
 
 from pp_bounded import BoundedMALA, sample
+from pp_bounded._ensemble.lockstep import Batched
 
 
 def test_every_product_of_an_exact_step_asks_for_full_precision():
@@ -29,6 +30,21 @@ def test_a_chain_stays_on_the_device_of_its_data():
     with jax.transfer_guard_device_to_host("disallow"):
         state = jax.jit(kernel.sample)(state, (y,))
     assert state.z["mean"].devices() == {last}
+
+
+def test_on_an_accelerator_no_step_of_a_kept_draw_waits_for_the_host(monkeypatch):
+    monkeypatch.setattr("pp_bounded._jax.lockstep.on_cpu", lambda: False)
+    estimate, calls = Batched.estimate, []
+    monkeypatch.setattr(Batched, "estimate", lambda *given: calls.append(1) or estimate(*given))
+
+    def count(draws):
+        calls.clear()
+        options = {"num_warmup": 30, "num_samples": draws, "progress_bar": False}
+        mean = sample(normal_mean, np.ones(4), seed=0, **options).posterior["mean"]
+        assert float(mean.mean()) == pytest.approx(4 / 4.01, abs=4 * 0.5 / draws**0.5)
+        return len(calls)
+
+    assert count(1000) == count(4000)
 
 
 def test_torchs_flat_vector_lies_where_most_parameters_do():
