@@ -212,13 +212,13 @@ def test_with_a_checkpoint_memory_stays_flat_in_the_length_of_the_run(tmp_path, 
         BoundedMALA(potential_fn=lambda x: (x**2).sum() / 2, curvature=1.0, num_steps=1),
         [],
     )
-    for length in (8, 100, 400):
+    for length in (8, 300, 600):
         tracemalloc.start()
         options = {"num_samples": length, "num_warmup": 0, "checkpoint": tmp_path / str(length)}
         x = mixture(kernel, modes=[np.zeros(4096)], **options).posterior["Param:0"]
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert x.shape == (1, 400, 4096)
+    assert x.shape == (1, 600, 4096)
     assert peaks[2] - peaks[1] < 0.1 * x.nbytes
 
 
