@@ -17,13 +17,13 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from pp_bounded import evaluation as ev
 from pp_bounded._arguments import one_of, positive, whole
+from pp_bounded._io import migrations
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 from pp_bounded.evaluation._convergence import DRIFTING
 
-from .format_2 import earlier_inputs, earlier_weights
 from .net import ACTIVATIONS, PRIOR_MEANS, TableNet
-from .scaling import Input
+from .scaling import Input, Moments
 
 _VALUES_PER_BLOCK = 2**22
 _PRIOR_DRAWS = 999
@@ -105,7 +105,7 @@ class BoundedEstimator(BaseEstimator, ABC):
     def _learn_targets(
         self, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray, earlier: bool
     ) -> tuple[int, np.ndarray]:
-        """Set the attributes that describe the targets, as format 2 did if ``earlier``.
+        """Set the targets' attributes, without tails or rounding if ``earlier``.
 
         Gives the number of outputs, and the variance that rounding adds to each encoded target.
         """
@@ -172,17 +172,14 @@ class BoundedEstimator(BaseEstimator, ABC):
         # A fit that fails must not leave the last one's draws beside its own scaling.
         self.__dict__.pop("_groups", None)
         # Only now, so that a loaded estimator predicts without waiting for JAX.
-        from .sampling import Rows, Settings, is_of_format_2, sample_table
+        from .sampling import Rows, Settings, has_earlier_scaling, sample_table
 
-        if earlier := is_of_format_2(checkpoint):
-            warnings.warn(
-                f"An earlier release began the checkpoint {checkpoint}. Its modes are kept, and "
-                "the fit goes on as that release's did: with its scaling of the columns and of "
-                "sample_weight, and without any far targets.",
-                stacklevel=2,
-            )
+        earlier = has_earlier_scaling(checkpoint)
         x, y, weights = self._training_rows(X, y, sample_weight, earlier)
-        self._inputs = (earlier_inputs if earlier else Input.learn)(x, weights)
+        if earlier:
+            self._inputs = Input.from_group(migrations.earlier_scaling(x, weights, Moments.of))
+        else:
+            self._inputs = Input.learn(x, weights)
         blocks = np.array_split(x, 1 + x.size // _VALUES_PER_BLOCK)
         inputs = np.concatenate([self._inputs(block).astype(np.float32) for block in blocks])
         outputs, rounding = self._learn_targets(y, inputs, weights, earlier)
@@ -219,7 +216,7 @@ class BoundedEstimator(BaseEstimator, ABC):
             raise ValueError("sample_weight is zero for every row. Give some row a weight.")
         y = self._checked_targets(y)
         if earlier:
-            weights = earlier_weights(y, weights, is_regressor(self))
+            weights = migrations.earlier_weights(y, weights, is_regressor(self))
         rows, weights = _merged(x, y, weights)
         rows, weights = rows[weights > 0], weights[weights > 0]
         return x[rows], y[rows], weights

@@ -1,7 +1,7 @@
 """A classifier and a regressor for tables, with scikit-learn's conventions."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -154,6 +154,9 @@ class BoundedRegressor(RegressorMixin, BoundedEstimator):
         batch = intervals.join([self._warped_hdr(output, prob) for output in self._outputs(X)])
         inputs = xr.DataArray(np.zeros(len(batch)), {"input": np.arange(len(batch))})
         return ev.HDR._from_batch(batch, inputs, prob)
+
+    def _outputs(self, X: Any) -> Iterator[np.ndarray]:
+        return (np.minimum(o, [[np.inf], [self._target.most_noise]]) for o in super()._outputs(X))
 
     def _warped_hdr(self, output: np.ndarray, prob: float) -> np.ndarray:
         """From a table of each input's mixture, which is finest where most of its draws lie."""

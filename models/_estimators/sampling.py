@@ -357,7 +357,7 @@ def _sample_mode(
         return own.read_arrays(_DRAWS_FILE)[0]["chain"]
 
 
-def is_of_format_2(checkpoint: str | Path | None) -> bool:
+def has_earlier_scaling(checkpoint: str | Path | None) -> bool:
     return saved_settings(checkpoint).get("earlier_scaling", False)
 
 
@@ -378,7 +378,7 @@ def sample_table(
             probes = {"X": {"x": rows.x}, "y": {"y": rows.y}, "sample_weight": {"w": rows.weights}}
             probes["prior_scale"] = {"sds": np.array([*settings.prior_sds.values()])}
             known = asdict(net) | asdict(replace(settings, prior_sds={}))
-            known["earlier_scaling"] = is_of_format_2(checkpoint)
+            known["earlier_scaling"] = has_earlier_scaling(checkpoint)
             folder = exits.enter_context(opened(checkpoint, "fit", Fingerprint(known, probes, {})))
         shared = chains, folder, progress_bar and executor is None
         regimes = choose_regimes(chains, rows, progress_bar)

@@ -13,7 +13,7 @@ import xarray as xr
 # In spreads from a column's middle. A tail starts at the first if some value is past the second.
 _BULK, _FAR = 3.0, 12.0
 LINEAR_RANGE = 4.0
-SKEWED_INPUT, _SKEWED_TARGET = 1.0, 0.5
+_SKEWED_INPUT, _SKEWED_TARGET = 1.0, 0.5
 _ROWS_FOR_WARP = 2000
 _MOST_BIAS = 0.1
 # More far targets than this share are a second group, whose mean a compression would misplace.
@@ -21,26 +21,35 @@ _MOST_IN_TAILS = 0.2
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 
 
-def mean_and_sd(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+class Moments(NamedTuple):
     """For a constant, its size stands for the sd."""
-    size = np.abs(values).max() or 1.0
-    # In units of the size, so that squares neither overflow nor vanish.
-    mean = np.average(values / size, weights=weights)
-    sd = np.sqrt(np.average((values / size - mean) ** 2, weights=weights))
-    return float(mean * size), float((sd if sd > 1e-12 else 1.0) * size)
+
+    mean: float
+    sd: float
+    skewness: float
+
+    @classmethod
+    def of(cls, values: np.ndarray, weights: np.ndarray) -> Self:
+        size = np.abs(values).max() or 1.0
+        # In units of the size, so that powers neither overflow nor vanish.
+        mean = np.average(values / size, weights=weights)
+        offsets = values / size - mean
+        sd = np.sqrt(np.average(offsets**2, weights=weights))
+        sd = sd if sd > 1e-12 else 1.0
+        skewness = np.average((offsets / sd) ** 3, weights=weights)
+        return cls(float(mean * size), float(sd * size), float(skewness))
+
+
+def _mean_and_sd(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    return Moments.of(values, weights)[:2]
 
 
 def _rounded(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-def quantile(values: np.ndarray, share: float, weights: np.ndarray) -> Any:
+def _quantile(values: np.ndarray, share: float, weights: np.ndarray) -> Any:
     return np.quantile(values, share, weights=weights, method="inverted_cdf")
-
-
-def skewness(values: np.ndarray, weights: np.ndarray) -> float:
-    mean, sd = mean_and_sd(values, weights)
-    return float(np.average((values / sd - mean / sd) ** 3, weights=weights))
 
 
 class Bulk(NamedTuple):
@@ -66,7 +75,7 @@ class Bulk(NamedTuple):
         high = _snapped(middle + _BULK * spread, spread) if spread else np.inf
         low = low if distinct[0] < middle - _FAR * spread else -np.inf
         high = high if distinct[-1] > middle + _FAR * spread else np.inf
-        mean, sd = mean_and_sd(values.clip(low, high), weights)
+        mean, sd = _mean_and_sd(values.clip(low, high), weights)
         scale = max(_rounded(sd), spread)
         return cls(_snapped(mean, scale), scale, low, high)
 
@@ -145,11 +154,11 @@ def _inputs_of(column: int, values: np.ndarray, weights: np.ndarray) -> Iterator
         return each._replace(low=low, high=high, below=below, above=above)
 
     yield of_bulk(Input(column, mean, scale, LINEAR_RANGE))
-    least, middle = quantile(bulk, 0.002, weights), quantile(bulk, 0.5, weights)
-    if middle > least and skewness(bulk, weights) > SKEWED_INPUT:
+    least, middle = _quantile(bulk, 0.002, weights), _quantile(bulk, 0.5, weights)
+    if middle > least and Moments.of(bulk, weights).skewness > _SKEWED_INPUT:
         unit = _rounded((middle - least) / 4)
         log = Input(column, np.floor(least / unit) * unit, unit)
-        log_mean, log_sd = mean_and_sd(log.inside(bulk), weights)
+        log_mean, log_sd = _mean_and_sd(log.inside(bulk), weights)
         yield of_bulk(log._replace(mean=log_mean, scale=log_sd))
     # A tail's values come to about 2, as a gap's mark and a rare category's do.
     for side, limit, beyond in (("high", low, values < low), ("low", high, values > high)):
@@ -218,16 +227,16 @@ class TargetScaling:
         """A skewed target that is never negative gets the knee that suits a linear model best."""
         from sklearn.linear_model import RidgeCV
 
-        if y.min() < 0 or len(np.unique(y)) < 3 or skewness(y, weights) < _SKEWED_TARGET:
-            return cls(*mean_and_sd(y, weights))
+        if y.min() < 0 or len(np.unique(y)) < 3 or Moments.of(y, weights).skewness < _SKEWED_TARGET:
+            return cls(*_mean_and_sd(y, weights))
         above = y > 0
         zeros = 1 - np.average(above, weights=weights)
         # Counts that begin at 1 or 2 may well be 0 in a new row.
         nears_zero = y.min() < 2.5 * np.diff(np.unique(y)).min()
-        shift = rounded(quantile(y[above], zeros, weights[above]) / 2) if nears_zero else 0.0
-        knees = np.geomspace(quantile(y + shift, 0.1, weights) / 2, 3 * (y.max() + shift), 12)
+        shift = rounded(_quantile(y[above], zeros, weights[above]) / 2) if nears_zero else 0.0
+        knees = np.geomspace(_quantile(y + shift, 0.1, weights) / 2, 3 * (y.max() + shift), 12)
         candidates = [
-            cls(*mean_and_sd(cls(0, 1, knee, shift)(y), weights), knee, shift)
+            cls(*_mean_and_sd(cls(0, 1, knee, shift)(y), weights), knee, shift)
             for knee in map(rounded, knees)
         ]
         rows = np.random.default_rng(0).permutation(len(y))[:_ROWS_FOR_WARP]
@@ -247,6 +256,16 @@ class TargetScaling:
     @property
     def is_linear(self) -> bool:
         return self.knee is None and not self.low_tail and not self.high_tail
+
+    @property
+    def most_noise(self) -> float:
+        """A noise sd that reaches from the bulk to the furthest targets.
+
+        Around a far target that no input explains, the net's noise can be a hundred times that.
+        Undoing the compression would turn it into a mean far beyond any target.
+        """
+        tail = max(self.low_tail, self.high_tail)
+        return LINEAR_RANGE + tail if tail else np.inf
 
     @property
     def least(self) -> float:

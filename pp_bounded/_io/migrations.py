@@ -6,6 +6,7 @@ Saved results, checkpoints and table runs share one format number. The file itse
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -255,18 +256,17 @@ def _the_net_was_a_bare_mlp(file: Opened) -> None:
 
 @_from_format(2, "estimator")
 def _scaling_was_by_column(file: Opened) -> None:
-    """A value outside a column's limits counted as 0, and set a mark that was 2."""
-    old = {name: array.values for name, array in file.groups["input_scaling"].items()}
     if "r_hat" not in (region := file.groups["region"]):
         region["r_hat"] = "chain", np.full(region.sizes["chain"], np.nan)
-    blank: dict[str, Any] = {
-        "origin": 0.0,
-        "unit": 1.0,
-        "linear_range": 0.0,
-        "mean": 0.0,
-        "scale": 1.0,
-    }
-    blank |= {"below": 0.0, "above": 0.0, "gap": 0.0}
+    old = file.groups["input_scaling"]
+    inputs = _by_input({name: array.values for name, array in old.items()})
+    file.groups["input_scaling"] = inputs.assign_attrs(old.attrs)
+
+
+def _by_input(old: dict[Any, np.ndarray]) -> xr.Dataset:
+    """A value outside a column's limits counted as 0, and set a mark that was 2."""
+    blank: dict[str, Any] = {"origin": 0.0, "unit": 1.0, "mean": 0.0, "scale": 1.0}
+    blank |= {"linear_range": 0.0, "below": 0.0, "above": 0.0, "gap": 0.0}
     blank |= {"column": np.arange(len(old["mean"])), "low": old["low"], "high": old["high"]}
     plain = {"origin": old["mean"], "unit": old["scale"], "linear_range": old["linear_range"]}
     logs = {name: old.get(f"log_{name}", 1.0) for name in ("origin", "unit", "mean", "scale")}
@@ -277,16 +277,84 @@ def _scaling_was_by_column(file: Opened) -> None:
         (np.isfinite(old["low"]), {"scale": np.inf, "below": 2.0}),
         (np.isfinite(old["high"]), {"scale": np.inf, "above": 2.0}),
     ]
-    new = file.groups["input_scaling"] = xr.Dataset(attrs=file.groups["input_scaling"].attrs)
+    new = xr.Dataset()
     for name, usual in blank.items():
         parts = [np.broadcast_to(own.get(name, usual), has.shape)[has] for has, own in kinds]
         new[name] = "feature", np.concatenate(parts)
+    return new
 
 
 @_from_format(2, "checkpoint")
 def _an_estimator_had_another_scaling(file: Opened) -> None:
+    """Its modes predict only under that, which it does not hold. So it is found from the rows."""
     if (settings := file.header.get("settings", {})).get("function") == "fit":
         settings["earlier_scaling"] = True
+
+
+def earlier_weights(y: np.ndarray, weights: np.ndarray, is_regression: bool) -> np.ndarray:
+    """Weights that were not whole had a mean of 1, and a far target had none."""
+    warnings.warn(
+        "An earlier release began this checkpoint. Its modes are kept, and the fit goes on as that "
+        "release's did: with its scaling of the columns and weights, and without far targets.",
+        stacklevel=4,
+    )
+    if (weights % 1).any():
+        weights = weights / weights[weights > 0].mean()
+    if not is_regression:
+        return weights
+    low, high = _ordinary_range(y[weights > 0], weights[weights > 0], gap=20, share=0.05)
+    return weights * ((low <= y) & (y <= high))
+
+
+def earlier_scaling(x: np.ndarray, weights: np.ndarray, moments: Callable[..., Any]) -> xr.Dataset:
+    """The group ``input_scaling``. ``moments`` gives the mean, sd and skewness under weights."""
+    columns = []
+    for values in x.T:
+        present = ~np.isnan(values)
+        own = {"mean": 0.0, "scale": np.inf, "low": -np.inf, "high": np.inf, "linear_range": 4.0}
+        own |= {f"log_{name}": np.nan for name in ("origin", "unit", "mean", "scale")}
+        if present.any():
+            own |= _column_scaling(values[present], weights[present], moments)
+        columns.append(own | {"has_gaps": not present.all()})
+    return _by_input({name: np.array([own[name] for own in columns]) for name in columns[0]})
+
+
+def _column_scaling(values: Any, weights: Any, moments: Callable[..., Any]) -> dict[str, float]:
+    low, high = _ordinary_range(values, weights, gap=5, share=0.25)
+    ordinary = (low <= values) & (values <= high)
+    values, weights = values[ordinary], weights[ordinary]
+    quantile = partial(np.quantile, method="inverted_cdf")
+    least, first, middle, last = quantile(values, (0.002, 0.01, 0.5, 0.99), weights=weights)
+    mean, sd, skewness = moments(values, weights)
+    if 0 < weights[other := values != middle].sum() < weights.sum() / 2:
+        sd = max(sd, quantile(np.abs(values[other] - middle) / 2, 0.5, weights=weights[other]))
+    else:
+        mean, sd, _ = moments(values.clip(first, last), weights)
+    own = {"mean": mean, "scale": sd, "low": low, "high": high}
+    if middle > least and skewness > 1:
+        unit = (middle - least) / 4
+        log_mean, log_sd, _ = moments(np.arcsinh(values / unit - least / unit), weights)
+        own |= {"log_origin": least, "log_unit": unit, "log_mean": log_mean, "log_scale": log_sd}
+    return own
+
+
+def _ordinary_range(
+    values: np.ndarray, weights: np.ndarray, gap: float, share: float
+) -> tuple[float, float]:
+    """Past a ``gap`` of so many spreads lay at most 2% of the rows, or one value in a ``share``."""
+    distinct, codes = np.unique(values, return_inverse=True)
+    shares = np.bincount(codes, weights) / weights.sum()
+
+    def upper_limit(ascending: np.ndarray, shares: np.ndarray) -> float:
+        first, few = (np.searchsorted(s.cumsum(), 0.02, "right") for s in (shares, shares[::-1]))
+        most = max(few, shares[-1] <= share)
+        for last in range(max(len(shares) - 1 - most, first + 2), len(shares) - 1):
+            spread = ascending[last] - ascending[first]
+            if ascending[last + 1] - ascending[last] > gap * spread:
+                return float(ascending[last] + gap * spread / 2)
+        return np.inf
+
+    return -upper_limit(-distinct[::-1], shares[::-1]), upper_limit(distinct, shares)
 
 
 @_from_format(1, "table run")

@@ -197,6 +197,17 @@ def test_a_few_real_inputs_and_targets_a_thousand_times_the_rest_count():
     assert fit.hdr(x[~is_large], 0.9).width.median() < 0.45
 
 
+def test_far_targets_that_no_input_explains_give_no_mean_beyond_them():
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(900, 2))
+    y = 3 * x[:, 0] + 0.3 * generator.normal(size=900)
+    y[::20] = generator.uniform(9000, 20_000, 45)
+    mean = BoundedRegressor(**MEDIUM).fit(x[:400], y[:400]).predict(x[400:])
+    assert mean.max() < y.max()
+    # Twenty such targets fix their part of the mean only to a quarter, and the net's is rougher.
+    assert y.mean() / 3 < mean.mean() < 3 * y.mean()
+
+
 def test_a_target_that_may_be_a_code_is_named():
     x, y, _ = curve(60, 0)
     with pytest.warns(UserWarning, match="target -200 stands far"):
