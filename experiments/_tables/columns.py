@@ -191,8 +191,13 @@ def _identifies_rows(values: Values, columns: int) -> str:
     return "it numbers the rows" * bool(counts)
 
 
-def learn_columns(table: Table, inputs: Sequence[Values], training: np.ndarray) -> list[Column]:
-    """Fills and categories, from the ``training`` rows alone."""
+def learn_columns(
+    table: Table, inputs: Sequence[Values], training: np.ndarray, *, medians: bool
+) -> list[Column]:
+    """Fills and categories, from the ``training`` rows alone.
+
+    A fill is a rounded mean, which is no row's value, unless a checkpoint's modes need ``medians``.
+    """
     columns, sizes = [], []
     for values in inputs:
         seen = values.by_row.iloc[training]
@@ -201,7 +206,8 @@ def learn_columns(table: Table, inputs: Sequence[Values], training: np.ndarray) 
             table.notes.append(f"Column {values.name!r} is left out: all its cells are the same.")
         elif values.kind != "text":
             known = seen.dropna().to_numpy()
-            fill, gaps = Bulk.of(known, np.ones(len(known))).mean, len(seen) - len(known)
+            fill = float(seen.median()) if medians else Bulk.of(known, np.ones(len(known))).mean
+            gaps = len(seen) - len(known)
             last_year = _last_year(seen) if values.kind == "date" else None
             columns.append(Column(values.name, values.kind, values.unit, fill, gaps, last_year))
         elif (counts := counts[counts >= _LEAST_IN_CATEGORY]).empty:

@@ -10,6 +10,7 @@ from typing import Any
 
 from pp_bounded import models
 from pp_bounded._io.atomic import DamagedFile
+from pp_bounded._run.checkpoint import saved_settings
 from pp_bounded.experiments._cluster import executor_at
 from pp_bounded.experiments._study import claim
 
@@ -25,11 +26,15 @@ def run(args: argparse.Namespace) -> None:
     if args.num_samples is not None and args.num_samples < 8:
         raise ValueError("--num-samples must be 8 or more, or the chains cannot be judged.")
     roles = Roles(*(getattr(args, name) for name in Roles._fields))
-    data = prepare(args.table, roles, Reading.of(args), args.held_out, args.seed)
+    out = args.out or Path(f"{stem(args.table)}-run")
+    earlier = saved_settings(out / CHECKPOINT).get("earlier_scaling", False)
+    data = prepare(args.table, roles, Reading.of(args), args.held_out, args.seed, medians=earlier)
+    if earlier:
+        data.notes.append("An earlier release began this fit. Its modes and its scaling are kept.")
     rows, columns = len(data.y), len(data.columns)
-    print(f"Read {rows:,} rows and {columns:,} columns for a {data.task}.", file=sys.stderr)
+    print(f"Read {rows:,} rows and {columns:,} column(s) for a {data.task}.", file=sys.stderr)
     print(*(f"- {note}\n" for note in data.notes), sep="", end="", file=sys.stderr)
-    _fit(args, data, out := args.out or Path(f"{stem(args.table)}-run"))
+    _fit(args, data, out)
     folder = shlex.quote(str(out))
     print(f"Next: pp-bounded report {folder}, or pp-bounded predict {folder} NEW.csv")
 

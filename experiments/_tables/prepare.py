@@ -56,7 +56,9 @@ class Prepared(NamedTuple):
     digest: str
 
 
-def prepare(path: Path, roles: Roles, reading: Reading, share: float, seed: int) -> Prepared:
+def prepare(
+    path: Path, roles: Roles, reading: Reading, share: float, seed: int, *, medians: bool = False
+) -> Prepared:
     splitting = [name for name in (roles.group, roles.time) if name is not None]
     named = [roles.target, *roles.ignore, *roles.text, *roles.keep, *splitting]
     table = read_table(path, named, reading)
@@ -84,7 +86,7 @@ def prepare(path: Path, roles: Roles, reading: Reading, share: float, seed: int)
             ignored.add(own)
     inputs = read_inputs(cells, {place, *ignored}, text, kept)
     training, held_out = _split_rows(target, share, seed, group, time)
-    columns = learn_columns(cells.table, inputs, training)
+    columns = learn_columns(cells.table, inputs, training, medians=medians)
     x = encode(cells, columns).x
     if not splitting:
         table.notes.append(

@@ -260,6 +260,15 @@ def test_a_run_of_an_earlier_format_still_predicts_the_same_and_reports(old, tmp
     assert run("report", old, "--out", tmp_path / "r.html") == 0
 
 
+def test_a_stopped_fit_of_format_2_with_gaps_keeps_its_mode(tmp_path, capsys):
+    out = shutil.copytree(SAVED / "stopped-format-2", tmp_path / "run")
+    lengths = ["--modes", "1", "--num-warmup", "2", "--num-samples", "8"]
+    assert run("fit", SAVED / "stopped-format-2.csv", "--target", "y", "--out", out, *lengths) == 0
+    assert "An earlier release began this fit" in capsys.readouterr().err
+    # As that release predicted from the same mode.
+    assert load(out / "model.nc").predict([[1.0, 0.5, 0.0]]) == pytest.approx(2.491849, rel=1e-5)
+
+
 def test_a_damaged_run_is_refused_by_name(tmp_path, capsys):
     (tmp_path / "table.nc").write_bytes((SAVED / "run-format-2/table.nc").read_bytes()[:-100])
     assert run("report", tmp_path) == 2

@@ -83,7 +83,7 @@ def read(tmp_path):
         target = read_target(cells, "price", task, missing, is_text=False)
         cells, rows = target.cells, np.arange(len(target.y))
         inputs = read_inputs(cells, [cells.table.place("price")], [], [])
-        columns = learn_columns(cells.table, inputs, rows)
+        columns = learn_columns(cells.table, inputs, rows, medians=False)
         return encode(cells, columns).x, target, columns
 
     return read
