@@ -7,7 +7,6 @@ from concurrent.futures import Executor
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
 import xarray as xr
 from tqdm.auto import tqdm
 
@@ -16,7 +15,6 @@ from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.groups import Groups, Request
 from pp_bounded._io.inference_data import assemble, groups_of
 from pp_bounded._io.labels import DRAWS
-from pp_bounded._io.migrations import member_folder
 from pp_bounded._memory import check_fits
 from pp_bounded._run.checkpoint import RESULT, opened, saved_settings
 from pp_bounded._run.fingerprint import Fingerprint
@@ -147,10 +145,7 @@ def fit_priors(
         fits = _run(fitting, list(problems), executor, progress_bar)
     else:
         with opened(checkpoint, "fit_priors", _fingerprint(fitting, method, groups)) as run:
-            folders = {
-                name: run.inner(member_folder(run.folder, fitting.folder_name(name)))
-                for name in problems
-            }
+            folders = {name: run.inner(fitting.folder_in(run, name)) for name in problems}
             missing = [name for name, folder in folders.items() if not folder.has(RESULT)]
             _run(replace(fitting, checkpoint=run), missing, executor, progress_bar)
             fits = {name: folder.read(RESULT).groups for name, folder in folders.items()}
@@ -232,9 +227,8 @@ def _check_request(problem: Problem, request: Request, predict_at: Any) -> None:
         return
     if not isinstance(predict_at, tuple):
         raise TypeError("predict_at must be a tuple of the model's arguments, such as (new_x,).")
-    # A rehearsal, on one point of the model's space.
-    point = problem.host.constrain(np.zeros((1, problem.host.density.layout.size), np.float32))
-    posterior = request.labels(problem.host).dataset({n: v[None] for n, v in point.items()}, DRAWS)
+    # A rehearsal.
+    posterior = request.labels(problem.host).dataset(problem.some_draw(), DRAWS)
     fit = {"posterior": posterior} | problem.data_groups(request)
     problem.predicted(fit, predict_at, request.key, progress_bar=False)
 

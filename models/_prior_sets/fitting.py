@@ -14,6 +14,7 @@ import xarray as xr
 
 import pp_bounded
 from pp_bounded._ensemble.mixing import mixing_of_draws
+from pp_bounded._io import migrations
 from pp_bounded._io.groups import Groups, Request
 from pp_bounded._io.inference_data import groups_of
 from pp_bounded._io.labels import storable
@@ -53,18 +54,31 @@ class Fitting:
     progress_bar: bool
     checkpoint: Checkpoint | None = None
 
-    def folder_name(self, name: str) -> str:
-        return f"prior-{sorted(self.problems).index(name) + 1}"
+    def folder_in(self, run: Checkpoint, name: str) -> str:
+        number = sorted(self.problems).index(name) + 1
+        return migrations.member_folder(run.folder, f"prior-{number}")
 
     def job(self, name: str) -> Groups:
         """A member's groups; none if they go to the checkpoint."""
         if self.checkpoint is None:
             return self._member(name, None)
-        with self.checkpoint.job(self.folder_name(name)) as own:
+        with self.checkpoint.job(self.folder_in(self.checkpoint, name)) as own:
             if not own.has(RESULT):
-                own.write(RESULT, self._member(name, own.folder / "fit"), {})
+                begun = migrations.unfinished_member(own, is_sampled=self.method != "vi")
+                fitting = self._going_on() if begun else self
+                own.write(RESULT, fitting._member(name, begun or own.folder / "fit"), {})
                 shutil.rmtree(own.folder / "fit", ignore_errors=True)
         return {}
+
+    def _going_on(self) -> "Fitting":
+        """For chains that have draws already: those are thinned, and NUTS cannot take them up."""
+        if self.method == "langevin":
+            return self
+        lengths = LENGTHS | self.lengths
+        lengths["num_samples"] //= lengths.pop("thinning")
+        del lengths["num_warmup"]
+        options = {} if self.method == "nuts" else self.options
+        return replace(self, method="bounded_mala", lengths=lengths, options=options)
 
     def _member(self, name: str, folder: Path | None) -> Groups:
         problem = self.problems[name]

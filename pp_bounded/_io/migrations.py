@@ -3,6 +3,7 @@
 Saved results, checkpoints and table runs share one format number. The file itself is not changed.
 """
 
+import shutil
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -127,7 +128,9 @@ def earlier_chains(
         shared, number = path.parent == folder, int(path.stem.removeprefix("chain-"))
         for chain in range(rows["sample_stats"]["distance"].shape[1]) if shared else [number]:
             own = _part(rows, np.s_[:, chain] if shared else np.s_[:])
-            yield chain, own["posterior"], own["sample_stats"]
+            # NUTS knew no wall.
+            stats = {"distance": 0 * own["sample_stats"]["potential_energy"]}
+            yield chain, own["posterior"], stats | own["sample_stats"]
 
 
 def _records(path: Path, mark: dict[str, Any]) -> dict[str, dict[str, np.ndarray]]:
@@ -194,12 +197,25 @@ def _net_records(folder: Any, chain: int, count: int) -> Iterator[dict[str, Any]
 
 # Checkpoints of fit_priors.
 
+# For the checkpoint of one member. It is enough that the whole run's settings are compared.
+_ANY_CALL: dict[str, Any] = {"settings": {}, "probes": {}, "output": {}}
+
 
 @_from_format(1, "checkpoint")
 def _priors_had_another_default(file: Opened) -> None:
     """The default method was VI, and members that were fitted otherwise would seem to disagree."""
     if (settings := file.header.get("settings", {})).get("function") == "fit_priors":
         settings["auto"] = settings["method"]
+
+
+@_from_format(2, "checkpoint")
+def _every_net_had_the_steady_chain(file: Opened) -> None:
+    """So too here: a small net's true posterior would differ from the members that are done."""
+    function, folder = file.header.get("settings", {}).get("function"), file.path.parent
+    if function == "fit_priors" and any(folder.glob("prior-*/net")):
+        file.header["settings"] |= {"auto": "langevin", "method": "langevin"}
+    if function == "sample_net" and folder.match("prior-*/net"):
+        file.header.update(_ANY_CALL)
 
 
 @_from_format(2, "inference data", "credal set")
@@ -213,18 +229,34 @@ def _exact_was_within_the_wall(file: Opened) -> None:
 
 
 def member_folder(run: Path, name: str) -> str:
-    """The folder of a prior's result. Format 2 had one for each longer attempt, of which the last
-    counts. Formats 1 and 2 kept unfinished fits in a form that nothing now goes on from.
+    """Format 2 had a folder for each longer attempt at a prior. The last with any work counts."""
+    attempts = sorted(run.glob(f"{name}-longer-*/*.nc"))
+    return attempts[-1].parent.name if attempts else name
+
+
+def unfinished_member(member: Any, *, is_sampled: bool) -> Path | None:
+    """If an earlier release left chains in a prior's ``Checkpoint``, a checkpoint that has them.
+
+    ``sample_net`` goes on from a net's, and ``sample`` from any other.
     """
-    finished = sorted(run.glob(f"{name}-longer-*/result.nc"))
-    unfinished = [*(run / name).glob("chain-*.nc"), *(run / name).glob("net/*")]
-    if unfinished and not (run / name / "result.nc").exists():
+    if (member.folder / "net").exists():
+        return member.folder / "net"
+    if not (chains := sorted(member.folder.glob("chain-*"))):
+        return None
+    if not is_sampled:
         warnings.warn(
-            f"An earlier release left the fit in {run / name} unfinished, so it begins again. Its "
-            "files stay as they are, and the finished priors are kept.",
-            stacklevel=3,
+            f"An earlier release left the optimisation in {member.folder} unfinished. It had no "
+            "draws yet, and begins again.",
+            stacklevel=2,
         )
-    return finished[-1].parent.name if finished else name
+        return None
+    if not (own := member.inner("continued")).has("run.nc"):
+        # Each chain has its own files, as in a mode of a mixture.
+        (mode := own.folder / "mode-1").mkdir(parents=True, exist_ok=True)
+        for file in chains:
+            shutil.copyfile(file, mode / file.name)
+        own.write("run.nc", {}, _ANY_CALL)
+    return own.folder
 
 
 # Estimators and table runs.

@@ -229,5 +229,6 @@ def _is_visible(path: Path) -> bool:
 
 
 def _files(folder: Path) -> list[Path]:
-    found = (*folder.glob("*"), *folder.glob("[!.]*/*"))
-    return [path for path in found if _is_visible(path) and path.is_file()]
+    """At any depth, since a job may have a checkpoint of its own."""
+    found = [path for path in folder.glob("*") if _is_visible(path)]
+    return [file for path in found for file in (_files(path) if path.is_dir() else [path])]
