@@ -1,6 +1,8 @@
 """JAX and NumPyro as a ``Library``."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +17,9 @@ from pp_bounded._jax import backend
 from pp_bounded._jax.arguments import rows_sharded_like
 from pp_bounded.models._net.library import Library, refuse_site
 from pp_bounded.models._net.mode import PLATE
+
+# The generator needs several times the memory of the values that it draws at once.
+_NOISE_BLOCK = 2**20
 
 
 class _NoSites(Messenger):
@@ -55,7 +60,13 @@ def _in_support(predicted: dist.Distribution, y: np.ndarray) -> np.ndarray | Non
 def _normal(seed: Any, like: dict[str, Any]) -> dict[str, Any]:
     """Drawn as one vector, because each call would be compiled by itself."""
     ends = np.cumsum([value.size for value in like.values()])
-    parts = jnp.split(jax.random.normal(jax.random.key(seed), (ends[-1],)), ends[:-1])
+    key, size = jax.random.key(seed), int(ends[-1])
+    if size <= _NOISE_BLOCK:
+        noise = jax.random.normal(key, (size,))
+    else:
+        keys = jax.random.split(key, math.ceil(size / _NOISE_BLOCK))
+        noise = jax.lax.map(partial(jax.random.normal, shape=(_NOISE_BLOCK,)), keys).ravel()
+    parts = jnp.split(noise, ends)[:-1]
     return {name: part.reshape(like[name].shape) for name, part in zip(like, parts, strict=True)}
 
 

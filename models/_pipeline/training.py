@@ -157,6 +157,7 @@ class Training:
         ``visits`` evenly spaced steps, the last included.
         """
         size, total = self._length(model, data)
+        return_freed_memory()
         if start is None:
             trained = model._fresh_weights(generator)
             fixed = {name: value for name, value in model.frozen.items() if name not in trained}
@@ -236,7 +237,7 @@ class Training:
                 scheduled = self.optimizer is None or self.rates is not None
                 shares = _share_of_rate(steps, total) if scheduled else np.ones(len(steps))
                 if not done:
-                    _return_freed_memory()
+                    return_freed_memory()
                 losses = descent.advance(list(itertools.islice(batches, len(steps))), shares)
                 if not done and not math.isfinite(first := losses[0]):
                     raise FloatingPointError(
@@ -399,7 +400,7 @@ def fine_tune(
     return assemble(groups)
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """glibc keeps the blocks of earlier trainings, but seldom reuses them for aligned arrays."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

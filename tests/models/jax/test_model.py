@@ -11,6 +11,7 @@ from numpyro.infer.util import log_density
 from scipy import special, stats
 
 from pp_bounded.models import MLP, GaussianPrior, Mode, as_model
+from pp_bounded.models._jax.library import JAX
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(12, 2)).astype("float32")
@@ -160,3 +161,10 @@ def test_bad_options_are_refused(model, change, message):
 def test_a_frozen_part_from_another_model_is_refused(model):
     with pytest.raises(ValueError, match=r"unknown \['output.bias'\]"):
         model(X, Y, frozen={"output.bias": np.zeros(3)})
+
+
+def test_noise_for_a_large_net_is_standard_normal_and_never_repeats():
+    like = {"a": np.zeros((2**10, 2**10)), "b": np.zeros(2**20), "c": np.zeros(3)}
+    noise = JAX.normal(0, like)
+    assert jax.tree.map(np.shape, noise) == jax.tree.map(np.shape, like)
+    np.testing.assert_allclose(np.cov(noise["a"].ravel(), noise["b"]), np.eye(2), atol=0.006)
