@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from jax.scipy.ndimage import map_coordinates
 
 from pp_bounded._jax.convolution import loop_safe
 from pp_bounded.experiments._data import load_fashion_mnist, load_mnist
-from pp_bounded.models import Mode, as_model, sample_net
+from pp_bounded.models import Mode, as_model, fit_posterior, sample_net
 from pp_bounded.models._net.labelled import held_out_rows
 
 BATCH_SIZE = 64
@@ -160,8 +161,6 @@ class Owner:
     ``sample_net`` is ``given`` the first ``shown`` rows, or all of them, as the owner read them.
     """
 
-    in_jax = True
-
     def __init__(
         self,
         splits: Callable[[Path], Splits],
@@ -181,10 +180,6 @@ class Owner:
         self._optimizer = optax.inject_hyperparams(optax.adamw)(1.0, weight_decay=0.0)
         self._epoch = jax.jit(self._take_steps)
 
-    def members(self, seed: int, count: int) -> list[int]:
-        """The numbers of a seed's nets, of which the first is its checkpoint."""
-        return list(range(count * seed, count * (seed + 1)))
-
     def inputs(self, split: str) -> Any:
         return getattr(self.splits, split)[0]
 
@@ -197,6 +192,16 @@ class Owner:
         return sample_net(
             self.model, *self.given, seed=seed, modes=mode, progress_bar=False, **options
         )
+
+    def swag(self, mode: Mode, seed: int) -> Iterator[Any]:
+        """The draws after a training's length of SGD, at each of two rates."""
+        for rate in (0.05, 0.01) if self.model.likelihood == "categorical" else (0.002, 0.0005):
+            with suppress(FloatingPointError):
+                yield fit_posterior(
+                    self.model, *self.given, method="swag", seed=seed, modes=mode, num_draws=16,
+                    swag_epochs=self.steps * BATCH_SIZE / self.rows, learning_rate=rate,
+                    progress_bar=False,
+                )  # fmt: skip
 
     def last_layer(self, mode: Mode, split: str) -> Rows:
         """Its inputs, with a one for the bias, and its outputs."""

@@ -14,7 +14,7 @@ import json
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from scipy import special
 from scipy.optimize import minimize_scalar
 
 from pp_bounded import evaluation as ev
-from pp_bounded.models import Mode, fit_posterior, predict
+from pp_bounded.models import Mode, predict
 from pp_bounded.models._pipeline.training import Training
 
 Predictor = Callable[[str], xr.Dataset]
@@ -46,7 +46,10 @@ def warmer(found: xr.Dataset, temperature: float) -> xr.Dataset:
 
 
 class Study:
-    """One task. Each method takes a seed, and gives a predictor."""
+    """One task. Each method takes a seed, and gives a predictor.
+
+    A seed has five nets of its own, of which the first is its checkpoint.
+    """
 
     def __init__(self, owner: Owner, prefix: Path) -> None:
         self.owner, self._prefix = owner, prefix
@@ -86,7 +89,7 @@ class Study:
         return lambda split: warmer(chosen(split), fits[chosen].x)
 
     def ensemble(self, seed: int) -> Predictor:
-        members = [self.member(number) for number in self.owner.members(seed, MEMBERS)]
+        members = [self.member(MEMBERS * seed + number) for number in range(MEMBERS)]
 
         def together(split: str) -> xr.Dataset:
             parts = [one(split).drop_vars(["mode", "chain_weight", "chain"]) for one in members]
@@ -95,26 +98,16 @@ class Study:
         return self.calibrated(together)
 
     def checkpoint(self, seed: int) -> Predictor:
-        return self.member(self.owner.members(seed, MEMBERS)[0])
+        return self.member(MEMBERS * seed)
 
     def _mode(self, seed: int) -> Mode:
-        return self.mode(self.owner.members(seed, MEMBERS)[0])
+        return self.mode(MEMBERS * seed)
 
     def sampled(self, seed: int, *, held_out: bool = True, **options: Any) -> Predictor:
         return self.predictor(self.owner.sample(self._mode(seed), seed, held_out, **options))
 
     def swag(self, seed: int) -> Predictor:
-        """A training's length at each of two rates."""
-        owner, found = self.owner, []
-        for rate in (0.05, 0.01) if owner.model.likelihood == "categorical" else (0.002, 0.0005):
-            with suppress(FloatingPointError):
-                draws = fit_posterior(
-                    owner.model, *owner.given, method="swag", seed=seed, modes=self._mode(seed),
-                    swag_epochs=owner.steps * 64 / owner.rows, learning_rate=rate, num_draws=16,
-                    progress_bar=False,
-                )  # fmt: skip
-                found.append(self.predictor(draws))
-        return self.calibrated(*found)
+        return self.calibrated(*map(self.predictor, self.owner.swag(self._mode(seed), seed)))
 
     def laplace(self, seed: int) -> Predictor:
         """Of the last layer, with Kronecker factors and the probit rule."""
@@ -140,7 +133,7 @@ class Study:
         return self.calibrated(*(cache(partial(predictions, p)) for p in np.logspace(-1, 4, 6)))
 
     def methods(self) -> dict[str, Callable[[int], Predictor]]:
-        methods = {
+        return {
             "checkpoint": self.checkpoint,
             "checkpoint, calibrated": lambda seed: self.calibrated(self.checkpoint(seed)),
             "ensemble": self.ensemble,
@@ -148,8 +141,8 @@ class Study:
             "sample_net, no wall": partial(self.sampled, beta=float("inf")),
             "sample_net, no held_out": partial(self.sampled, held_out=False),
             "Laplace": self.laplace,
+            "SWAG": self.swag,
         }
-        return methods | ({"SWAG": self.swag} if self.owner.in_jax else {})
 
 
 @contextmanager
