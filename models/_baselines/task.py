@@ -10,7 +10,7 @@ from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded.models._jax.model import NetModel
 from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import Mode
-from pp_bounded.models._pipeline.modes import Modes, has_own_noise, with_fitted_noise
+from pp_bounded.models._pipeline.modes import Modes, with_noise
 from pp_bounded.models._pipeline.training import Training
 from pp_bounded.models._serving.draws import groups_of_chains
 
@@ -38,9 +38,7 @@ class Task:
         training = Training(self.epochs, progress_bar=self.progress_bar)
         for number, mode in enumerate(self.wanted.given):
             mode = mode or self.wanted.trained(model, data, training, self.generator(number, 0))
-            modes.append(
-                mode if has_own_noise(model, mode) else with_fitted_noise(model, mode, data)
-            )
+            modes.append(with_noise(model, mode, data))
         return modes
 
 

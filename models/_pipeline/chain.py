@@ -15,7 +15,8 @@ from pp_bounded.models._net.mode import OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 
 from .calibration import Scorer
-from .training import FINE_TUNING_RATE, Training, some_rows
+from .modes import with_fitted_noise
+from .training import FINE_TUNING_RATE, Training, return_freed_memory, some_rows
 
 Record = dict[str, Arrays]
 """What is kept of one draw, on the host: group → name → array.
@@ -126,22 +127,43 @@ class Chain:
         model, library = job.model, job.model._library
         if job.fine_tuning.epochs:
             draw = job.fine_tuning.run(model, job.data, self.generator(0), draw)
+        if job.preset.watched_rows:
+            record["training_fit"] = {OBSERVED_SITE: self.watched.plain(draw)}
+        if job.validation is not None and job.preset.calibrates and model.likelihood == "gaussian":
+            draw = with_fitted_noise(model, draw, job.validation, held_out=True)
         if job.keep_weights:
-            record["posterior"] = weights = library.on_host(draw.weights)
-            for name, values in self.room.items():
-                values[len(self.done)] = weights[name]
-                weights[name] = values[len(self.done), ...]
+            record["posterior"] = library.on_host(draw.weights)
             own = {n: value for n, value in draw.frozen.items() if value is not self.mode.frozen[n]}
             record["frozen"] = library.on_host(own)
         if job.inputs is not None:
             record["predictions"] = self._to_predict.predictions(draw)
-        if job.preset.watched_rows:
-            record["training_fit"] = {OBSERVED_SITE: self.watched.plain(draw)}
         if job.validation is not None and job.preset.calibrates:
             record["held_out"] = {"tempered": self._held_out.tempered(draw)}
         elif job.validation is not None:
             record["held_out"] = {OBSERVED_SITE: self._held_out.plain(draw)}
         return record
+
+    def keep(self, record: Record) -> None:
+        """Add it to those ``done``, and its weights to the room. Only the last keeps its state.
+
+        The first draw's weights may be the mode's own arrays, so they wait until the chain ends.
+        """
+        if self.done:
+            self.done[-1].pop("state", None)
+        self.done.append(record)
+        if len(self.done) > 1 or not self.room:
+            self._move(len(self.done) - 1)
+        if len(self.done) == self.job.count:
+            record.pop("state", None)
+            self._move(0)
+
+    def _move(self, number: int) -> None:
+        weights, state = self.done[number].pop("posterior", {}), self.done[number].get("state", {})
+        return_freed_memory()
+        for name, values in self.room.items():
+            values[number] = weights[name]
+            if state.get(name) is weights[name]:
+                state[name] = values[number, ...]
 
     @cached_property
     def watched(self) -> Scorer:

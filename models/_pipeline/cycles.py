@@ -15,7 +15,7 @@ trainings to a fit that none of them would reach alone.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,9 @@ _CYCLES, _LEAST_CYCLES = 7, 2
 _TRIAL_FACTORS, _TRIAL_SHARE = (1, 0.4, 2.5), 1 / 8
 # A shorter training needs a higher rate, by the root of the ratio, up to this factor.
 _MOST_HASTE = 4
+# A cautious cycle has this multiple of the usual rate, and this share of the usual length. A higher
+# rate would shake the draws apart even where there are rows.
+_CAUTIOUS_FACTOR, _CAUTIOUS_SHARE = 0.08, 1 / 4
 # A cycle lasts twice as long as the first trial whose misfit is under this.
 _IN_SIGHT = 2
 # If the first cycle fails to learn again what it forgot, later ones are longer by this factor.
@@ -66,17 +69,22 @@ _CLASSIFICATION, _REGRESSION = _Task(0.06, 660), _Task(0.12, 2000)
 
 
 class _Reach(NamedTuple):
-    """The length of a cycle's ``flight``, and the wall's distance from the mode."""
+    """The length of a cycle's ``flight``, and the wall's distance from the mode.
+
+    A training with ``decay`` has the trial's highest rate, and by itself would shrink each weight
+    towards its centre by the factor exp(−decay).
+    """
 
     flight: float
     beta: float
+    decay: float = 0.0
 
 
-# A long flight suits a net that overfits, and a short one a net that was hard to train. The last
-# is for a net that knows more than the rows at hand can teach it again.
-_REACHES = _Reach(1.1, 2.0), _Reach(0.3, 2.0), _Reach(0.1, 0.1)
-# With held-out rows, the first cycles try so many of them, each from the mode.
-_TRIED_REACHES = 2
+# A long flight suits a net that overfits, and a short one a net that was hard to train. Weights
+# that grow slow their own training, which decay prevents. Under BatchNorm that is all they do.
+_LONG, _SHORT, _DECAYING = _Reach(1.1, 2.0), _Reach(0.3, 2.0), _Reach(1.1, 2.0, 1.5)
+# For a net that knows more than the rows at hand can teach it again.
+_CAUTIOUS = _Reach(0.1, 0.1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +125,7 @@ class Cycles(Preset):
             first = chain.record(chain.mode)
             if not math.isfinite(loss := cycling.loss_of(first)):
                 raise FloatingPointError(f"Its training loss is {loss}. Train it again.")
-            yield first | {"cycles": _Cycle(0.0, 0.0, 0.0, 0.0, 0, True, 1.0)._asdict()}
+            yield first | {"cycles": _Cycle()._asdict()}
         if len(chain.done) < chain.job.count:
             rate, steps = cycling.pace()
         while len(chain.done) < chain.job.count:
@@ -127,13 +135,14 @@ class Cycles(Preset):
 class _Cycle(NamedTuple):
     """What is recorded of one. Its ``misfit`` is its loss on the training data over the mode's."""
 
-    flight: float
-    beta: float
-    temperature: float
-    rate: float
-    steps: int
-    accepted: bool
-    misfit: float
+    flight: float = 0.0
+    beta: float = 0.0
+    decay: float = 0.0
+    temperature: float = 0.0
+    rate: float = 0.0
+    steps: int = 0
+    accepted: bool = True
+    misfit: float = 1.0
 
 
 class _Cycling:
@@ -146,15 +155,24 @@ class _Cycling:
         self.task = _CLASSIFICATION if model._likelihood.classifies else _REGRESSION
         self.spreads = model._spreads(chain.mode.weights)
         self.cautious = cautious = settings.is_cautious(job)
-        self.reaches: tuple[_Reach, ...] = _REACHES[-1:] if cautious else _REACHES
-        if beta := beta_of(model, settings.beta, settings.radius):
-            flights = (min(reach.flight, beta) for reach in _REACHES[:_TRIED_REACHES])
-            self.reaches = tuple(_Reach(flight, beta) for flight in dict.fromkeys(flights))
         # BatchNorm's statistics are a part of what the weights knew.
         self.training = replace(
             settings.training, batch_size=self.size, prior=model.prior is not None,
             normalize=not cautious and self.size >= _LEAST_NORMALIZED, bar=chain.bar, cuts=False,
         )  # fmt: skip
+        beta = beta_of(model, settings.beta, settings.radius) or _LONG.beta
+        wide = [*dict.fromkeys(_Reach(min(one.flight, beta), beta) for one in (_LONG, _SHORT))]
+        narrow = [_CAUTIOUS] if settings.beta is settings.radius is None else []
+        self.reaches = narrow if cautious else wide + narrow
+        # With held-out rows the first cycles try these, each from the mode.
+        self.tried, self.won = [] if job.validation is None else wide, 0
+        if self.tried and settings.optimizer is None and beta > _DECAYING.flight:
+            decaying = _DECAYING._replace(beta=beta)
+            normalized = model._network.has_norms and not model._has_frozen_layers
+            self.tried = [decaying, wide[1]] if normalized else [*wide, decaying]
+        for number, draw in enumerate(chain.done[1 : 1 + len(self.tried)], 1):
+            self._judge_trial(number, draw)
+        self.drift: Arrays | None = None
         data = job.data if settings.loss is None else job.own_data
         moving = model._in_training(data, dropout=True, normalize=False)
         upper, rows = self.training.above_frozen_layers(moving, chain.mode.frozen, data, self.size)
@@ -169,29 +187,31 @@ class _Cycling:
         steps = math.ceil(
             usual if epochs is None else epochs * self.chain.job.data.size / self.size
         )
-        # Little is to be learned again after a fine-tuning or inside a narrow wall, and further
-        # steps would only overfit. So the length is doubled until the mode's fit is in sight.
-        fine_tuned = self.model.pretrained or self.model._has_frozen_layers
-        searches = epochs is None and (fine_tuned or self.cautious)
+        # Little is to be learned again after a fine-tuning, and further steps would only overfit.
+        # So the length is doubled from a short one until the mode's fit is in sight.
+        searches = epochs is None and bool(self.model.pretrained or self.model._has_frozen_layers)
         trial = min(steps, max(STRETCH, round(steps * _TRIAL_SHARE / (4 if searches else 1))))
 
         def rate(factor: float, steps: int) -> float:
-            haste = 1 if self.cautious else np.clip(math.sqrt(usual / steps), 1, _MOST_HASTE)
-            return float(factor * haste * self.task.rate)
+            return factor * min(max(math.sqrt(usual / steps), 1), _MOST_HASTE) * self.task.rate
+
+        if self.cautious:
+            if epochs is None:
+                steps = trial if searches else math.ceil(_CAUTIOUS_SHARE * steps)
+            return rate(_CAUTIOUS_FACTOR, steps), steps
 
         @cache
         def tried(factor: float, steps: int) -> np.ndarray:
-            end = self._end(self.chain.mode.weights, self.reaches[0], rate(factor, steps), steps, 1)
+            own, generator = self.chain.mode.weights, self.chain.generator(1)
+            end = self._end(own, self.reaches[0], rate(factor, steps), steps, generator)
             return -self.chain.watched.plain(end) if end else np.array([math.inf])
 
-        factor = min(_TRIAL_FACTORS) if self.cautious else 1.0
-        if self.settings.optimizer is None and not self.cautious:
+        factor = 1.0
+        if self.settings.optimizer is None:
             factor = _TRIAL_FACTORS[best([tried(one, trial) for one in _TRIAL_FACTORS], margin=2)]
         while searches and 2 * trial < steps:
-            if (
-                self._misfit(float(tried(factor, trial).mean()) / self._targets_in_a_row)
-                < _IN_SIGHT
-            ):
+            loss = float(tried(factor, trial).mean()) / self._targets_in_a_row
+            if self._misfit(loss) < _IN_SIGHT:
                 steps = 2 * trial
             trial *= 2
         return rate(factor, steps), steps
@@ -204,89 +224,135 @@ class _Cycling:
 
     def cycle(self, rate: float, steps: int) -> Record:
         """One that is rejected gives the mode again, as a rejected proposal would."""
-        chain, earlier = self.chain, self.chain.done[1:]
-        reach, state = self._next_reach(earlier), chain.done[-1].get("state")
-        tries = chain.job.validation is not None and len(earlier) < _TRIED_REACHES
+        chain, model, number = self.chain, self.model, len(self.chain.done)
+        (reach, tries), state = self._next_reach(), chain.done[-1].get("state")
         # A flight that reaches the wall by itself has no use for a start that is there already.
         walks = reach.flight < reach.beta
-        failed = earlier and not earlier[0]["cycles"]["accepted"]
+        failed = number > 1 and not chain.done[1]["cycles"]["accepted"]
         if failed and walks and self.settings.cycle_epochs is None:
             steps = round(_LENGTHENING * steps)
-        left = (chain.job.count - len(chain.done)) * (2 if self.cautious else 1)
+        if reach.decay:
+            rate = max(rate, max(_TRIAL_FACTORS) * self.task.rate)
+        left = chain.job.count - number + (self.cautious and self.drift is None)
         chain.bar.total = chain.bar.n + steps * left
-        start = state if state and walks and not tries else chain.mode.weights
-        end = self._end(start, reach, rate, steps, stream=2)
-        if end and self.cautious:
-            end = self._without_drift(end, reach, rate, steps)
-        if end and (self.settings.loss is not None or self.model.likelihood == "gaussian"):
+        if self.cautious:
+            end = self._cautious_end(rate, steps)
+        else:
+            start = state if state and walks and not tries else chain.mode.weights
+            end = self._end(start, reach, rate, steps, chain.generator(2))
+        if end and (self.settings.loss is not None or model.likelihood == "gaussian"):
             # The owner's loss has no noise, and dropout would inflate ours.
-            end = with_fitted_noise(self.model, end, chain.job.data)
+            end = with_fitted_noise(model, end, chain.job.data)
         record = chain.record(end) if end else None
         loss = self.loss_of(record) if record else math.inf
         if record is None or not math.isfinite(loss):
             accepted = False
         elif "held_out" in record:
-            accepted = best([self._held_out([record]), self._held_out([])], margin=2) == 0
+            accepted = best([_losses(chain.done[0], record), self._own_losses], margin=2) == 0
         else:
             accepted = loss <= self.loss_of(chain.done[0]) + _MOST_EXCESS_LOSS
         cycle = _Cycle(*reach, self.settings.temperature, rate, steps, accepted, self._misfit(loss))
         kept = record if record and accepted else chain.record(chain.mode)
         kept["cycles"] = cycle._asdict()
-        lost = tries and earlier and self._next_reach([*earlier, kept]) != reach
-        if end and accepted and walks and not lost:
-            # If the record holds these very weights, they need no memory of their own.
-            as_kept = "posterior" in kept and not chain.job.fine_tuning.epochs
-            state = kept["posterior"] if as_kept else self.model._library.on_host(end.weights)
+        if tries:
+            self._judge_trial(number, kept)
+        if end and accepted and walks and (self.won == number or not tries):
+            state = model._library.on_host(end.weights)
+            if "posterior" in kept and not chain.job.fine_tuning.epochs:
+                # The record holds these very weights, so they need no memory of their own.
+                state |= {name: kept["posterior"][name] for name in self.spreads}
         return kept | ({"state": state} if state else {})
 
-    def _next_reach(self, cycles: list[Record]) -> _Reach:
-        """The widest that has not failed. On held-out rows, a narrower one may also win."""
-        kept = [bool(cycle["cycles"]["accepted"]) for cycle in cycles]
-        tried = self.reaches[:_TRIED_REACHES]
-        if self.chain.job.validation is None:
-            return self.reaches[min(kept.count(False), len(self.reaches) - 1)]
-        if len(cycles) < len(tried):
-            return tried[len(cycles)]
-        if not (good := np.flatnonzero(kept[: len(tried)])).size:
-            return self.reaches[-1]
-        return tried[good[best([self._held_out([cycles[n]]) for n in good], margin=1)]]
+    def _next_reach(self) -> tuple[_Reach, bool]:
+        """The one that won on held-out rows, or else the widest that has not failed.
 
-    def _without_drift(self, end: Mode, reach: _Reach, rate: float, steps: int) -> Mode | None:
-        """Less the change that the same training makes without a flight.
+        The second result says that it is only being tried.
+        """
+        done = self.chain.done
+        if not self.tried:
+            failures = sum(not record["cycles"]["accepted"] for record in done)
+            return self.reaches[min(failures, len(self.reaches) - 1)], False
+        if self._is_trial(len(done)):
+            return self.tried[len(done) - 1], True
+        return self.tried[self.won - 1] if self.won else self.reaches[-1], False
+
+    def _is_trial(self, number: int) -> bool:
+        """Of the draw with this number. A third reach is tried only where the first is ahead."""
+        return number <= len(self.tried) and (number < 3 or self.won == 1)
+
+    def _judge_trial(self, number: int, draw: Record) -> None:
+        """``won`` becomes its number, if it is the best so far."""
+        if not (self._is_trial(number) and draw["cycles"]["accepted"]):
+            return
+        mode, leader = self.chain.done[0], self.chain.done[self.won]
+        if self.tried[number - 1].flight < self.tried[0].flight:
+            # A short flight must win clearly: one draw cannot show all that variety is worth.
+            losses, margin = [_losses(mode, leader), _losses(mode, draw)], 1
+        else:
+            losses, margin = [_losses(leader), _losses(draw)], 0
+        if not self.won or best(losses, margin):
+            self.won = number
+
+    @cached_property
+    def _own_losses(self) -> np.ndarray:
+        return _losses(self.chain.done[0])
+
+    def _cautious_end(self, rate: float, steps: int) -> Mode | None:
+        """A cycle's end, less the change that the same training makes without a flight.
 
         That change fits the rows at hand, at the cost of what else the mode knew. What is left is
-        the part of the flight that those rows could not undo.
+        the part of the flight that those rows could not undo. A chain's flights sum to zero, so
+        that to first order its draws together predict just what the mode does.
         """
-        own = self.chain.mode.weights
-        if (idle := self._end(own, reach._replace(flight=0.0), rate, steps, stream=2)) is None:
+        chain, own = self.chain, self.chain.mode.weights
+        alike = partial(chain.job.generator, *chain.numbers, 0)
+        if self.drift is None:
+            if not (end := self._end(own, _CAUTIOUS._replace(flight=0.0), rate, steps, alike(2))):
+                return None
+            self.drift = {name: end.weights[name] - own[name] for name in self.spreads}
+            del end
+        seeds = alike(3).integers(2**31, size=max(chain.job.count - 1, 2))
+        pair = np.roll(seeds, len(chain.done))[:2].tolist()
+        if not (end := self._end(own, _CAUTIOUS, rate, steps, alike(2), pair)):
             return None
-        moved = own | {n: own[n] + end.weights[n] - idle.weights[n] for n in self.spreads}
-        return end._replace(weights=self._inside(moved, reach.beta) or moved)
+        moved = own | {name: end.weights.pop(name) - drift for name, drift in self.drift.items()}
+        return end._replace(weights=self._inside(moved, _CAUTIOUS.beta) or moved)
 
     def _inside(self, weights: Arrays, beta: float) -> Arrays | None:
         """Projected back onto the wall; None if they have not passed it."""
-        model, own = self.model, self.chain.mode.weights
+        model, own = self.model, {name: self.chain.mode.weights[name] for name in self.spreads}
         distance = math.sqrt(model._jit(_squares)(weights, own, self.spreads) / model._num_weights)
-        if distance > beta:
-            return model._jit(_towards)(weights, own, self.spreads, beta / distance)
-        return None
+        return model._jit(_towards)(weights, own, beta / distance) if distance > beta else None
 
     def _end(
-        self, start: Arrays, reach: _Reach, rate: float, steps: int, stream: int
+        self,
+        start: Arrays,
+        reach: _Reach,
+        rate: float,
+        steps: int,
+        generator: np.random.Generator,
+        flight_seeds: list[int] | None = None,
     ) -> Mode | None:
         """None if the training diverges."""
-        job, generator = self.chain.job, self.chain.generator(stream)
-        room, visits = min(reach.beta, 1), math.ceil(steps / STRETCH)
+        model, room, visits = self.model, min(reach.beta, 1), math.ceil(steps / STRETCH)
+        # In a cautious cycle a wall would hold back the drift after a flight, and no other.
+        walled = math.isfinite(reach.beta) and not self.cautious
 
         def visit(descent: Descent, done: float) -> None:
             fading = max(1 - done / _HOT_SHARE, 0) * 2 / (_HOT_SHARE * visits)
             time = _HEAT * self.settings.temperature * room**2 * fading
             kept = math.exp(-time) if done else 1 - reach.flight**2 / 2
             # Drawn in any case, so that a training without a flight gets the same batches.
-            seed = int(generator.integers(2**31))
+            seeds = [int(generator.integers(2**31))]
             if kept < 1:
-                descent.trained = self.model._jit(_flown)(descent.trained, self.spreads, kept, seed)
-            if math.isfinite(reach.beta) and (inside := self._inside(descent.trained, reach.beta)):
+                seeds = seeds if done else flight_seeds or seeds
+                descent.trained = model._jit(_flown)(descent.trained, self.spreads, kept, seeds)
+            if reach.decay and 0 < done < 1:
+                # It fades as the rate does.
+                share = math.exp(-reach.decay * (1 + math.cos(math.pi * done)) / visits)
+                centers = {name: spread.mean for name, spread in self.spreads.items()}
+                descent.trained = model._jit(_towards)(descent.trained, centers, share)
+            if walled and (inside := self._inside(descent.trained, reach.beta)):
                 descent.trained = inside
 
         if self.settings.optimizer is None:
@@ -294,17 +360,13 @@ class _Cycling:
             rates = {name: rate * room * units.get(name, 1.0) for name in start}
         else:
             rates = dict.fromkeys(start, room)
-        training = replace(self.training, epochs=steps * self.size / job.data.size, rates=rates)
+        epochs = steps * self.size / self.chain.job.data.size
+        training = replace(self.training, epochs=epochs, rates=rates)
         try:
             first = Mode(start, self.chain.mode.frozen)
             return training.run(*self.trained, generator, first, visit, visits)
         except FloatingPointError:
             return None
-
-    def _held_out(self, records: list[Record]) -> np.ndarray:
-        """Each row's loss under the calibrated mixture of the mode and these draws."""
-        scores = [one["held_out"]["tempered"] for one in (self.chain.done[0], *records)]
-        return Fit.of(scores).losses
 
     def loss_of(self, record: Record) -> float:
         """Of a training target, on average."""
@@ -326,12 +388,22 @@ class _Cycling:
         return float(counted * math.prod(y.shape[1 : -1 if soft else None]))
 
 
+def _losses(*draws: Record) -> np.ndarray:
+    """Each held-out row's, under the calibrated mixture of these draws."""
+    return Fit.of([draw["held_out"]["tempered"] for draw in draws]).losses
+
+
 def _flown(
-    model: BaseModel[Any], weights: Arrays, spreads: dict[str, Moments], kept: Any, seed: Any
+    model: BaseModel[Any], weights: Arrays, spreads: dict[str, Moments], kept: Any, seeds: list[Any]
 ) -> Arrays:
-    """After a flight in which the share ``kept`` of each deviation remains. Noise stays."""
+    """After a flight in which the share ``kept`` of each deviation remains. Noise stays.
+
+    With two ``seeds``, it goes along the difference of their directions.
+    """
     moved = {name: weights[name] for name in spreads}
-    noise = model._library.normal(seed, moved)
+    noise = model._library.normal(seeds[0], moved)
+    for seed in seeds[1:]:
+        noise = {n: (noise[n] - z) / 2**0.5 for n, z in model._library.normal(seed, moved).items()}
     return weights | {
         name: center + kept * (moved[name] - center) + (1 - kept**2) ** 0.5 * sd * noise[name]
         for name, (center, sd) in spreads.items()
@@ -343,8 +415,6 @@ def _squares(model: BaseModel[Any], weights: Arrays, mode: Arrays, spreads: Arra
     return sum(((weights[n] - mode[n]) ** 2).sum() / sd**2 for n, (_, sd) in spreads.items())
 
 
-def _towards(
-    model: BaseModel[Any], weights: Arrays, mode: Arrays, spreads: Arrays, share: Any
-) -> Arrays:
-    """With this share of their offset from the mode."""
-    return weights | {name: mode[name] + share * (weights[name] - mode[name]) for name in spreads}
+def _towards(model: BaseModel[Any], weights: Arrays, anchors: Arrays, share: Any) -> Arrays:
+    """With this share of their offset from the anchors."""
+    return weights | {name: at + share * (weights[name] - at) for name, at in anchors.items()}

@@ -21,6 +21,7 @@ from .training import LEARNING_RATE, Training, some_rows
 
 _MOST_ROWS, _MOST_VALUES = 2048, 2**22
 _TRIAL_STEPS = 50
+_LEAST_NOISE_SHARE = 1 / 3
 
 
 class Modes(NamedTuple):
@@ -144,16 +145,24 @@ def _beats_a_constant(model: BaseModel[Any], data: Data) -> bool:
     )
 
 
-def has_own_noise(model: BaseModel[Any], mode: Mode) -> bool:
-    """A checkpoint comes without any, and so holds the prior's first value."""
+def with_noise(model: BaseModel[Any], mode: Mode, data: Data) -> Mode:
+    """A checkpoint comes without any, and so holds the prior's first value. It gets its own."""
     if not model._learns_noise:
-        return True
+        return mode
     library, sigma = model._library, mode.weights[NOISE_SITE]
-    return not np.allclose(library.numpy(sigma), initial_noise(library, model.sigma), 1e-6, 0)
+    lacks = np.allclose(library.numpy(sigma), initial_noise(library, model.sigma), 1e-6, 0)
+    return with_fitted_noise(model, mode, data) if lacks else mode
 
 
-def with_fitted_noise(model: BaseModel[Any], mode: Mode, data: Data) -> Mode:
-    """With learned noise at the size of the residuals, if its prior allows that."""
+def with_fitted_noise(
+    model: BaseModel[Any], mode: Mode, data: Data, *, held_out: bool = False
+) -> Mode:
+    """With learned noise at the size of the residuals, if its prior allows that.
+
+    A net may fit its training rows all but exactly, and each target to its own degree. So rows
+    that are ``held_out`` give the noise its proportions, and a least size. Above that it keeps its
+    own, since draws that fit closely account for the rest by disagreeing.
+    """
     fit = _Fit.of(model, mode, data) if model._learns_noise else None
     if fit is None or fit.y.ndim > 2:
         return mode
@@ -161,7 +170,10 @@ def with_fitted_noise(model: BaseModel[Any], mode: Mode, data: Data) -> Mode:
     squares = fit.mean((fit.y - fit.predicted) ** 2)
     if squares.size != math.prod(sigma.shape):
         squares = squares.mean().repeat(math.prod(sigma.shape))
-    fitted = model._cast(np.sqrt(squares).reshape(sigma.shape), sigma)
+    sds = np.sqrt(squares).reshape(sigma.shape)
+    if held_out and sds.all():
+        sds = sds * max(np.exp(np.log(library.numpy(sigma) / sds).mean()), _LEAST_NOISE_SHARE)
+    fitted = model._cast(sds, sigma)
     free = library.numpy(library.biject_to(model.sigma.support).inv(fitted))
     possible = np.isfinite(free).all() and model.sigma.support.check(fitted).all()
     return Mode(mode.weights | {NOISE_SITE: fitted}, mode.frozen) if possible else mode

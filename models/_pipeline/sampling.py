@@ -30,7 +30,7 @@ from .calibration import TEMPERATURES, Scorer, calibrated
 from .chain import Chain, Job, Preset, beta_of
 from .cycles import Cycles
 from .markov import Paper, Steady
-from .modes import Modes, has_own_noise, with_fitted_noise
+from .modes import Modes, with_noise
 from .training import Training, default_epochs
 
 PRESETS: dict[str, type[Preset]] = {preset.name: preset for preset in (Cycles, Steady, Paper)}
@@ -236,7 +236,7 @@ class _Run:
             mode = self.wanted.trained(model, data, self.training, job.generator(number))
             if folder:
                 folder.write_arrays(_TRAINED, Mode(*map(model._library.on_host, mode))._asdict())
-        return mode if has_own_noise(model, mode) else with_fitted_noise(model, mode, job.data)
+        return with_noise(model, mode, job.data)
 
     def _chain(
         self, mode: Mode, numbers: tuple[int, int], folder: Checkpoint | None
@@ -245,23 +245,16 @@ class _Run:
         with tqdm(desc=name, unit="step", disable=not self.progress_bar) as bar:
             room = {} if folder else results.room_for(self.job)
             chain = Chain(self.job, mode, numbers, bar, room)
-
-            def keep(record: dict[str, Arrays]) -> None:
-                if chain.done:
-                    chain.done[-1].pop("state", None)
-                chain.done.append({n: part for n, part in record.items() if n != "posterior"})
-
             if folder:
                 earlier = migrations.earlier_net_draws(folder, numbers[1], self.job.count)
                 for number, record in enumerate(earlier):
                     folder.write_arrays(results.draw_file(numbers[1], number), record)
                 while folder.has(name := results.draw_file(numbers[1], len(chain.done))):
-                    keep(folder.read_arrays(name)[0])
+                    chain.keep(folder.read_arrays(name)[0])
             for record in self.job.preset.draws(chain):
                 if folder:
                     folder.write_arrays(results.draw_file(numbers[1], len(chain.done)), record)
-                keep(record)
-        chain.done[-1].pop("state", None)
+                chain.keep(record)
         return results.Drawn(chain.done, room, chain.groups)
 
     def fingerprint(self, identity: dict[str, Any], mode_weights: Any) -> Fingerprint:

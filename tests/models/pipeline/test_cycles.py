@@ -151,6 +151,30 @@ def test_without_held_out_rows_a_net_that_knows_more_than_its_rows_is_not_harmed
     assert nll(nets, model, wide, TEST) > 1.3 * nll(nets, model, own, TEST)
 
 
+def test_without_held_out_rows_the_draws_differ_but_together_predict_as_the_checkpoint(nets):
+    # Its owner weighted the rare class and has not said so, so any training drifts far.
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 4)).astype("f4")
+    y = (rng.random(3000) < special.expit(x[:, 0] * x[:, 1] + 2 * x[:, 2] - 5)).astype(int)
+    weighted = trained(nets, dense(nets, [4, 24, 2], class_weight=[1, 30]), (x, y), epochs=4)
+    model = weighted.replace(class_weight=None)
+    with pytest.warns(UserWarning, match="Without held_out"):
+        run = nets.sample(model, x, y, cycle_epochs=2, predict_at=x)
+    assert nll(nets, model, run, (x, y)) < 1.02 * nll(nets, model, model.mode, (x, y))
+    own, *others = run.predictions["probs"].values[0, ..., 1]
+    # Seven independent draws would have a mean that is off by 0.38 of their spread.
+    assert abs(np.mean(others, axis=0) - own).mean() < 0.25 * np.std(others, axis=0).mean()
+
+
+def test_a_net_that_has_learned_wrong_labels_by_heart_gains_most_from_cycles_with_decay(nets):
+    wrong = np.random.default_rng(0).random(400) < 0.3
+    noisy = TRAIN[0], np.where(wrong, np.roll(TRAIN[1], 1), TRAIN[1])
+    model = trained(nets, dense(nets, [64, 24, 10]), noisy, epochs=150)
+    run = nets.sample(model, *noisy, held_out=HELD_OUT, cycles=4, cycle_epochs=40)
+    assert run.cycles["decay"].values[0].tolist() == [0, 0, 0, 1.5, 1.5]
+    assert run.held_out.attrs["nll"] < 0.7 * run.held_out.attrs["calibrated_checkpoint_nll"]
+
+
 def test_cycles_that_are_too_short_to_undo_a_long_flight_add_up_by_short_ones(nets):
     model = trained(nets, dense(nets, [64, 24, 10]), TRAIN, epochs=12)
     run = nets.sample(model, *TRAIN, held_out=HELD_OUT, cycle_epochs=2)
@@ -282,6 +306,21 @@ def test_a_regression_in_any_units_finds_its_noise_and_is_unsure_away_from_its_d
         for rows in (new_x, gap, beyond)
     )
     assert min(outside) > 5 * inside
+
+
+def test_held_out_rows_show_each_targets_noise_where_the_training_rows_are_fitted_exactly(nets):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2400, 30)).astype("f4")
+    y = (x[:, :2] + [0.1, 1.0] * rng.normal(size=(2400, 2))).astype("f4")
+    exact = np.linalg.lstsq(x[:30], y[:30])[0]
+    model = nets.model(lambda w, x: x @ w, exact, likelihood="gaussian")
+    with warnings.catch_warnings(action="ignore", category=NoGainWarning):
+        run = nets.sample_briefly(
+            model, x[:30], y[:30], held_out=(x[30:400], y[30:400]), predict_at=x[400:]
+        )
+    mu, sigma = (run.predictions[name].values[0] for name in ("mu", "sigma"))
+    covered = abs(special.ndtr((y[400:] - mu) / sigma).mean(axis=0) - 0.5) < 0.45
+    np.testing.assert_allclose(covered.mean(axis=0), 0.9, atol=0.06)
 
 
 def test_noise_may_depend_on_the_input(nets):
