@@ -4,7 +4,8 @@
 
 The step is timed inside ``sample_net`` itself, with its optimiser and its wall. The
 bare gradient is that of the cross-entropy alone, on batches of 64 random images, with BatchNorm in
-the same mode. The two take turns, and times are processor seconds.
+the same mode. The two take turns, and times are by the clock. Each library uses a GPU if it
+finds one.
 """
 
 import argparse
@@ -74,12 +75,14 @@ def in_torch(name: str) -> tuple[Callable[..., Any], Callable[[int], Any]]:
     else:
         net, x = ResNet18(), x.repeat(1, 3, 1, 1)
         net.fc = nn.Linear(512, 10)
-    model = as_model(net, batch_size=64)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, x, y = as_model(net.to(device), batch_size=64), x.to(device), y.to(device)
 
     def gradients(count: int) -> None:
         for rows in torch.randint(len(y), (count, 64)):
             net.zero_grad()
-            nn.functional.cross_entropy(net(x[rows]), y[rows]).backward()
+            (loss := nn.functional.cross_entropy(net(x[rows]), y[rows])).backward()
+        loss.item()
 
     return lambda **options: sample_net(model, x, y, seed=0, modes=model.mode, **options), gradients
 
@@ -104,11 +107,11 @@ def compare(back_end: str, name: str) -> None:
         gradients(1)
         times = []
         for _ in range(ROUNDS[name]):
-            began = time.process_time()
+            began = time.perf_counter()
             stretch()
-            middle = time.process_time()
+            middle = time.perf_counter()
             gradients(STRETCH)
-            times.append((middle - began, time.process_time() - middle))
+            times.append((middle - began, time.perf_counter() - middle))
         step, bare = np.transpose(times) / STRETCH
         print(
             f"{back_end}, {name}: a gradient takes {1e3 * np.median(bare):.1f} ms, and a step "

@@ -22,6 +22,7 @@ from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.network import Cut
 from pp_bounded.models._serving.features import gives_the_same
 from pp_bounded.pyro._backend import tensors_in
+from pp_bounded.pyro._noise import seeded
 
 Output = Callable[[Arrays, Arrays, Inputs], Any]
 Way = Literal["whole", "replayed", "batched"]
@@ -263,9 +264,8 @@ def cut(output: Output, mode: Mode, sites: Any, batch: Inputs) -> Cut | None:
 
 def _with_gradients(function: Output, mode: Mode, inputs: Any) -> list[Any]:
     """A function's outputs, at other weights than the mode's, and the gradient of a sum of them."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
-        # The upper layers may have dropout.
-        torch.default_generator.manual_seed(0)
+    # Seeded, because the upper layers may have dropout.
+    with torch.inference_mode(False), torch.enable_grad(), seeded(0):
         weights = {name: w.requires_grad_() for name, w in _moved(mode.weights).items()}
         outputs = pytree.tree_leaves(function(weights, mode.frozen, inputs))
         total = [output.sin().sum() for output in outputs if output.requires_grad]
