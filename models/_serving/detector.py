@@ -91,7 +91,7 @@ class Watcher(NamedTuple):
         as a logarithm. Without the 1, an input near the training data's centre would look strange
         wherever a band has only an axis or two. A direction is that of the mean along the axes.
         """
-        xp, tokens = model._library.xp, real_tokens(model, inputs)
+        xp, tokens = model._library.xp, real_tokens(model, inputs, self.bands["0"])
         rows, rank = inputs.rows, max(axes.shape[1] for axes in self.axes.values())
 
         def describe(number: int, given: LayerInput) -> Any:
@@ -156,7 +156,7 @@ class Detector(NamedTuple):
         It takes the mixture's ``mean`` prediction and ``total`` uncertainty, and each watcher's
         leverages and distance to the nearest class.
         """
-        xp, tokens = model._library.xp, real_tokens(model, inputs)
+        xp, tokens = model._library.xp, real_tokens(model, inputs, total)
         # All inputs count as one class, unless the net gives each input one.
         label = xp.argmax(mean.reshape(inputs.rows, -1), axis=1) * (len(self.tables["group"]) > 1)
         group = xp.astype(self.tables["group"], label.dtype)[label]

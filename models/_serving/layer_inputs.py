@@ -67,9 +67,9 @@ def by_input(values: Any, rows: int, batch_first: bool) -> Any:
     return values.reshape(-1, rows, values.shape[-1]).swapaxes(0, 1)
 
 
-def real_tokens(model: BaseModel[Any], inputs: Inputs) -> Any:
+def real_tokens(model: BaseModel[Any], inputs: Inputs, like: Any) -> Any:
     """1 at the positions of a batch of sequences that are not padding; None if nothing says so."""
-    tokens, like = _not_padding(model, inputs), model._like
+    tokens = _not_padding(model, inputs)
     return None if tokens is None else model._cast(tokens, like)
 
 

@@ -270,7 +270,7 @@ def _times_moments(
     model: BaseModel[Any], layers: Layers, net: Arrays, frozen: Arrays, inputs: Inputs, bases: Any
 ) -> list[Any]:
     """The sums over a batch for ``_Fit.times_moments``, in which each input counts once."""
-    xp, tokens = model._library.xp, real_tokens(model, inputs)
+    xp, tokens = model._library.xp, real_tokens(model, inputs, bases["0"])
 
     def multiply(number: int, given: LayerInput) -> Any:
         basis, layout = bases[str(number)], (inputs.rows, layers.batch_first[number])

@@ -101,7 +101,8 @@ class Host:
 
         layout = self.density.layout
         position = jnp.asarray(probe_point(layout.size), layout.dtype)
-        return jax.device_get(self.binder.jit("probe", terms)(self.density, position))
+        with full_precision():
+            return jax.device_get(self.binder.jit("probe", terms)(self.density, position))
 
     def derived_key(self, key: Any, number: int) -> Any:
         return jax.random.fold_in(key, number)

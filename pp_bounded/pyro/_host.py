@@ -173,7 +173,7 @@ class Host:
         if not (structure and structure.deterministic and set(structure.latent) <= set(draws)):
             return draws
         with seeded(0):
-            first = _simulation.draw_at(self._model, draws, (0, 0))
+            first = _simulation.draw_at(structure.origin, draws, (0, 0))
             names = _simulation.whole_deterministic_sites(self._model, first)
             function = partial(_simulation.deterministic, names)
             return {**draws, **(self._over_draws(function, draws, "posterior") if names else {})}

@@ -187,11 +187,10 @@ def whole_deterministic_sites(density: ModelDensity, values: Values) -> list[str
     ]
 
 
-def draw_at(
-    density: Any, draws: Mapping[str, Any], index: tuple[int, ...], device: Any = None
-) -> Values:
-    device = device or density.layout.device
-    return {name: torch.tensor(values[index], device=device) for name, values in draws.items()}
+def draw_at(like: Values, draws: Mapping[str, Any], index: tuple[int, ...]) -> Values:
+    """Each site on its own device: a single number's prior is often on the CPU."""
+    latent = (name for name in draws if name in like)
+    return {name: torch.tensor(draws[name][index], device=like[name].device) for name in latent}
 
 
 def over_draws(
@@ -200,13 +199,14 @@ def over_draws(
     draws: Mapping[str, np.ndarray],
     shape: tuple[int, ...],
     name: str,
-    device: Any = None,
+    like: Values | None = None,
 ) -> dict[str, np.ndarray]:
     """Apply ``function`` to each of ``draws``, whose arrays have the leading axes ``shape``."""
     count, results = shape[0] * shape[1], {}
+    like = density.structure.origin if like is None else like
     with torch.no_grad(), pyro.validation_enabled(False):
         for index in late_bar(np.ndindex(shape), name, count):
-            found = to_numpy(function(density, draw_at(density, draws, index, device)))
+            found = to_numpy(function(density, draw_at(like, draws, index)))
             if not any(index):
                 size = count * sum(value.nbytes for value in found.values())
                 check_fits(size, f"The {name} of {count:,} draws", "Keep fewer draws.")
@@ -335,6 +335,6 @@ def predictions(
         return {name: run.sites[name]["value"] for name in names}
 
     with seeded(stream.key, stream.number), torch.no_grad():
-        like = next(iter(feasible_run(Call(model, args, kwargs)).latent.values()))
+        like = feasible_run(Call(model, args, kwargs)).latent
         shape = next(iter(draws.values())).shape[:2]
-        return over_draws(one, None, draws, shape, "predictions", like.device)
+        return over_draws(one, None, draws, shape, "predictions", like)

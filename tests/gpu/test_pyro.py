@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pyro_targets import MCMC, BoundedMALA, dist, pyro, torch
 
-from pp_bounded import diagnose, to_inference_data
+from pp_bounded import diagnose, predict, to_inference_data
 from pp_bounded import evaluation as ev
 from pp_bounded.models import fit_priors
 from pp_bounded.pyro import sample, sample_mixture
@@ -16,15 +16,16 @@ X = RNG.normal(size=(200, 3))
 Y = 1 + X @ [1, -2, 0.5] + RNG.normal(size=200)
 DESIGN = np.c_[np.ones(200), X]
 COVARIANCE = np.linalg.inv(DESIGN.T @ DESIGN + np.eye(4))
+MEAN = COVARIANCE @ DESIGN.T @ Y
 
 
 def on_gpu(*arrays):
     return [torch.tensor(array, dtype=torch.float32, device="cuda") for array in arrays]
 
 
-def regression(x, y=None, batch_size=None):
-    """As people write it: the priors of single numbers are on the CPU."""
-    a, spread = pyro.sample("a", dist.Normal(0, 1)), pyro.sample("spread", dist.HalfNormal(1))
+def regression(x, y=None, batch_size=None, one=1.0):
+    """As people write it: the priors of single numbers are on the CPU, unless ``one`` is not."""
+    a, spread = pyro.sample("a", dist.Normal(0, one)), pyro.sample("spread", dist.HalfNormal(one))
     b = pyro.sample("b", dist.Normal(x.new_zeros(3), 1).to_event(1))
     pyro.deterministic("scaled", spread * b)
     with pyro.plate("row", len(x), subsample_size=batch_size, device=x.device) as rows:
@@ -33,7 +34,7 @@ def regression(x, y=None, batch_size=None):
 
 def assert_right(idata):
     draws = np.dstack([idata.posterior["a"], idata.posterior["b"]])
-    errors = (draws - COVARIANCE @ DESIGN.T @ Y) / np.diag(COVARIANCE) ** 0.5
+    errors = (draws - MEAN) / np.diag(COVARIANCE) ** 0.5
     ess = min(len(draws[0]), diagnose(idata).ess)
     assert np.abs(errors.mean(axis=(0, 1))).max() < 4 / ess**0.5
     np.testing.assert_allclose(errors.std(axis=(0, 1)), 1, atol=4 / (2 * ess) ** 0.5)
@@ -45,6 +46,8 @@ def test_sample_gives_the_posterior_and_leaves_the_generator():
     idata = sample(regression, *on_gpu(X, Y), seed=0, num_samples=200, progress_bar=False, **groups)
     assert_right(idata)
     assert idata.posterior_predictive["y"].shape[2:] == (200,)
+    new = predict(regression, idata, *on_gpu(X[:5]), seed=0).predictions["y"]
+    np.testing.assert_allclose(new.mean(["chain", "draw"]), DESIGN[:5] @ MEAN, atol=4 / 400**0.5)
     assert torch.cuda.get_rng_state().equal(before)
 
 
@@ -53,7 +56,8 @@ def test_sample_gives_the_posterior_and_leaves_the_generator():
 )
 def test_so_does_the_kernel_under_mcmc(options, batch_size):
     mcmc = MCMC(BoundedMALA(regression, **options), 400, 150, disable_progbar=True)
-    mcmc.run(*on_gpu(X, Y), batch_size)
+    # MCMC joins all the sites into one tensor.
+    mcmc.run(*on_gpu(X, Y), batch_size, *on_gpu(1))
     assert mcmc.get_samples()["b"].device == on_gpu(X)[0].device
     assert_right(to_inference_data(mcmc))
 
