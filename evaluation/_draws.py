@@ -221,7 +221,7 @@ def unmasked(values: Any) -> tuple[Any, np.ndarray]:
     elif isinstance(values, xr.DataArray):
         data, counts = values.values, values.notnull().values
     else:
-        return values, np.ones(np.shape(values), bool)
+        return (data := as_array(values)), np.ones(data.shape, bool)
     if counts.size and not counts.any():
         raise ValueError("Every observation is masked or NaN; supply at least one.")
     filled = data if counts.all() else np.where(counts, data, data[counts][0])
@@ -248,10 +248,10 @@ def per_input(values: Any, template: xr.DataArray, what: str) -> np.ndarray:
                     )
                 values = values.sel({dim: want})
     array = as_numbers(values, what)
-    if array.shape != template.shape:
+    if array.shape not in (template.shape, (*template.shape, 1)):
         raise ValueError(
             f"{what} has shape {array.shape}, but the predictions are for inputs of shape "
             f"{template.shape}. Supply one value per input, and lay predictions out "
             "(chain, draw, input, ...)."
         )
-    return array
+    return array.reshape(template.shape)

@@ -302,7 +302,7 @@ def _read_inputs(x: Any, groups: dict[str, xr.Dataset], rows: np.ndarray) -> np.
     if x is not None:
         if np.shape(x)[:1] != (num_rows,):
             raise ValueError(f"x has shape {np.shape(x)}; supply {num_rows} rows, as y has.")
-        columns = [x] if np.size(x) else []
+        columns = [x] if as_array(x).size else []
     else:
         columns = [
             array.values

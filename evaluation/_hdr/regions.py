@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded.evaluation._draws import (
+    as_array,
     as_numbers,
     counted,
     labelled,
@@ -207,7 +208,7 @@ class LabelSet:
 
     def contains(self, y: Any) -> Any:
         """Whether each input's label `y` is in its set."""
-        y = y if np.ndim(y) else np.full(self.mass.shape, y)
+        y = y if np.ndim(y) else np.full(self.mass.shape, as_array(y))
         position = class_positions(y, self.included)[..., None]
         return _per_region(np.take_along_axis(self.included.values, position, -1), self.mass)
 

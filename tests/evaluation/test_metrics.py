@@ -42,9 +42,9 @@ def test_regression_metrics_use_the_weighted_mixture(rng, make_idata):
     assert result.coverage == np.mean((truth.icdf(0.1) < y) & (y < truth.icdf(0.9)))
 
 
-def test_a_column_of_targets_is_refused_not_broadcast():
-    with pytest.raises(ValueError, match=r"shape \(3, 1\)"):
-        ev.regression_metrics(np.zeros((1, 2, 3)), np.zeros((3, 1)), sigma=1)
+def test_a_column_of_targets_is_matched_by_row_not_broadcast():
+    means = np.arange(3.0)
+    assert ev.regression_metrics(means[None, None], means[:, None], sigma=1).rmse == 0
 
 
 def test_zero_bins_are_refused():

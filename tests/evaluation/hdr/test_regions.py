@@ -26,8 +26,8 @@ def test_disagreement_runs_from_equal_to_disjoint_regions(union):
 def test_membership_respects_gaps_and_ignores_padding(union):
     assert union.contains([5, 2.5, 5]).values.tolist() == [False, True, False]
     assert union.coverage(10) == pytest.approx(1 / 3)
-    with pytest.raises(ValueError, match=r"shape \(3, 1\)"):
-        union.contains(np.zeros((3, 1)))
+    with pytest.raises(ValueError, match=r"shape \(3, 2\)"):
+        union.contains(np.zeros((3, 2)))
 
 
 def test_one_input_can_be_taken_out_and_read(union):
