@@ -208,7 +208,9 @@ class _Cycling:
 
         factor = 1.0
         if self.settings.optimizer is None:
-            factor = _TRIAL_FACTORS[best([tried(one, trial) for one in _TRIAL_FACTORS], margin=2)]
+            # So short a trial flatters a low rate. Held-out rows would catch one that does harm.
+            margin = 2 if self.chain.job.validation is None else 3
+            factor = _TRIAL_FACTORS[best([tried(one, trial) for one in _TRIAL_FACTORS], margin)]
         while searches and 2 * trial < steps:
             loss = float(tried(factor, trial).mean()) / self._targets_in_a_row
             if self._misfit(loss) < _IN_SIGHT:
