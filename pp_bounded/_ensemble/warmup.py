@@ -78,9 +78,13 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess:
     enough &= growth < 0.1
     if not ended and not (enough and asked is None):
         return chains
+    # A target that needs several steps is not Gaussian. It has slower motions than its widths show.
+    pace = chains.pace
+    longer = 1.4 if walk.dynamics.halved and pace.duration > pace.step_size else 1.0
+    pace = pace._replace(duration=longer * pace.duration)
     # Draws that are worth a quarter of an independent one each keep memory and diagnosis small.
-    memory = memory * thinning if settled else 1
-    return chains._replace(warm=True, thinning=max(round(memory / 4), 1))
+    memory = memory * thinning / longer if settled else 1
+    return chains._replace(warm=True, pace=pace, thinning=max(round(memory / 4), 1))
 
 
 def _without_laggards(
