@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays
@@ -44,14 +45,33 @@ def _evaluate(graphdef: Any, state: Any, /, *args: Any, **kwargs: Any) -> Any:
     module = nnx.merge(graphdef, state)
     output = module(*args, **kwargs)
     after = dict(jax.tree.leaves_with_path(nnx.state(module)))
-    for path, leaf in before:
-        if after.get(path, leaf) is not leaf and isinstance(after[path], jax.core.Tracer):
-            raise ValueError(
-                f"The net changes {name_of(path[:-1])!r} even after .eval(), so its output is no "
-                "fixed function of each input. Let dropout and BatchNorm follow .eval(): do not "
-                "pass them deterministic=False or use_running_average=False in __call__."
-            )
+    changed = [
+        path
+        for path, leaf in before
+        if after.get(path, leaf) is not leaf and isinstance(after[path], jax.core.Tracer)
+    ]
+    if changed and not _is_random(graphdef, state, args, kwargs):
+        # A recurrent layer draws a key for its first state, even if that is all zeros.
+        streams = dict(jax.tree.leaves_with_path(nnx.filter_state(state, nnx.RngState)))
+        changed = [path for path in changed if path not in streams]
+    if changed:
+        raise ValueError(
+            f"The net changes {name_of(changed[0][:-1])!r} even after .eval(), so its output is no "
+            "fixed function of each input. Let dropout and BatchNorm follow .eval(): do not "
+            "pass them deterministic=False or use_running_average=False in __call__."
+        )
     return output
+
+
+def _is_random(graphdef: Any, state: Any, args: Any, kwargs: Any) -> bool:
+    """Whether the traced output depends on the module's random numbers."""
+    streams, rest = nnx.split_state(state, nnx.RngState, ...)
+
+    def output(streams: Any) -> Any:
+        return nnx.merge(graphdef, streams, rest, copy=True)(*args, **kwargs)
+
+    jaxpr = jax.make_jaxpr(output)(streams).jaxpr
+    return any(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])
 
 
 def _train(graphdef: Any, state: Any, key: Any, normalize: bool, inputs: Inputs) -> tuple[Any, Any]:

@@ -147,3 +147,17 @@ def test_a_net_that_mixes_its_inputs_into_one_output_is_refused():
     model = as_model(lambda w, x: (x @ w).sum(0), np.ones((4, 3)))
     with pytest.raises(ValueError, match="a row for each of its"):
         log_density(model, (X,), {}, model.weights)
+
+
+def test_a_recurrent_net_may_draw_a_key_unless_its_output_depends_on_it():
+    class Recurrent(nnx.Module):
+        def __init__(self, noisy):
+            self.noisy, self.dropout = noisy, nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+            self.layer = nnx.RNN(nnx.GRUCell(1, 3, rngs=nnx.Rngs(0)))
+
+        def __call__(self, x):
+            return self.dropout(self.layer(x[..., None])[:, -1], deterministic=not self.noisy)
+
+    assert_predicts(as_model(net := Recurrent(noisy=False)), net(X))
+    with pytest.raises(ValueError, match=r"changes 'dropout\.rngs\.count' even after"):
+        assert_predicts(as_model(Recurrent(noisy=True)), net(X))
