@@ -32,8 +32,6 @@ ONCE = {"xla_backend_optimization_level": 0, **_QUICK}
 
 _OFTEN = {"xla_backend_optimization_level": 1, **_QUICK}
 
-_ON_GPU: dict[str, Any] = {}
-
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -108,7 +106,7 @@ class Program:
             found = _COMPILED.pop(key, None)
         if found is None:
             lowered = jax.jit(whole).lower(constants, jax.tree.leaves(examples))
-            code = lowered.compile(options if on_cpu() else _ON_GPU)
+            code = lowered.compile(options if on_cpu() else None)
             found = code, list(_callables(self._jaxpr))
         with _LOCK:
             _COMPILED[key] = found
