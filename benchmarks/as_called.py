@@ -180,7 +180,8 @@ def in_fresh_process(posterior: str, sampler: str, seed: int) -> pd.DataFrame:
     rows = pd.DataFrame(
         json.loads(done.stdout.splitlines()[-1]), columns=["call", "seconds", "ess"]
     )
-    return rows.assign(posterior=posterior, sampler=sampler, seed=seed)
+    numbers = rows.astype({"seconds": float, "ess": float})
+    return numbers.assign(posterior=posterior, sampler=sampler, seed=seed)
 
 
 def ratios(table: pd.DataFrame) -> pd.DataFrame:
