@@ -89,7 +89,7 @@ def fit_priors(
             ``constant_data`` defaults to the array arguments that are not observations.
 
     Example:
-        >>> import numpyro, numpyro.distributions as dist
+        >>> import numpy as np, numpyro, numpyro.distributions as dist
         >>> def model(y):
         ...     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=y)
         >>> priors = {"own": {}, "high": {"mean": dist.Normal(8, 1)}}
