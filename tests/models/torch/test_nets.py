@@ -111,15 +111,17 @@ def test_the_predictor_is_a_module_that_agrees_with_evaluation_and_outlasts_a_fi
 def test_fine_tuning_trains_chosen_draws_and_marks_them(sampled):
     model, idata = sampled.model, sampled.idata
     free = model.replace(prior=GaussianPrior(1e3))
-    tuned = fine_tune(free, idata, *TRAINING, seed=0, num_draws=2, epochs=8, **QUIET)
+    # Other labels, since the draws have nothing left to learn from their own.
+    labels = (TRAINING[1] + 1) % 10
+    tuned = fine_tune(free, idata, TRAINING[0], labels, seed=0, num_draws=2, epochs=8, **QUIET)
     assert tuned.posterior.attrs["fine_tuned"] == 1
     assert "predictions" not in tuned
 
     def loss(draws):
         probs = predict(model, draws, TRAINING[0], **QUIET).predictions["probs"].sel(draw=[1, 3])
-        return -np.log(probs.values[0][:, range(1200), TRAINING[1]]).mean(axis=1)
+        return -np.log(probs.values[0][:, range(1200), labels]).mean(axis=1)
 
-    assert (loss(tuned) < loss(idata)).all()
+    assert (loss(tuned) < 0.7 * loss(idata)).all()
 
 
 def test_frozen_layers_run_once_for_all_the_chains_of_a_checkpoint(net):
