@@ -83,8 +83,9 @@ class _Reach(NamedTuple):
 # A long flight suits a net that overfits, and a short one a net that was hard to train. Weights
 # that grow slow their own training, which decay prevents. Under BatchNorm that is all they do.
 _LONG, _SHORT, _DECAYING = _Reach(1.1, 2.0), _Reach(0.3, 2.0), _Reach(1.1, 2.0, 1.5)
-# For a net that knows more than the rows at hand can teach it again.
-_CAUTIOUS = _Reach(0.1, 0.1)
+# Inside β = 1 the rate falls with the wall. The first is for a rate that has proved too high, and
+# the second for a net that knows more than the rows at hand can teach it again.
+_GENTLE, _CAUTIOUS = _Reach(0.3, 0.5), _Reach(0.1, 0.1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,8 +163,8 @@ class _Cycling:
         )  # fmt: skip
         beta = beta_of(model, settings.beta, settings.radius) or _LONG.beta
         wide = [*dict.fromkeys(_Reach(min(one.flight, beta), beta) for one in (_LONG, _SHORT))]
-        narrow = [_CAUTIOUS] if settings.beta is settings.radius is None else []
-        self.reaches = narrow if cautious else wide + narrow
+        narrow = [_GENTLE, _CAUTIOUS] if settings.beta is settings.radius is None else []
+        self.reaches = [_CAUTIOUS] if cautious else wide + narrow
         # With held-out rows the first cycles try these, each from the mode.
         self.tried, self.won = [] if job.validation is None else wide, 0
         if self.tried and settings.optimizer is None and beta > _DECAYING.flight:
@@ -271,12 +272,12 @@ class _Cycling:
         The second result says that it is only being tried.
         """
         done = self.chain.done
-        if not self.tried:
-            failures = sum(not record["cycles"]["accepted"] for record in done)
-            return self.reaches[min(failures, len(self.reaches) - 1)], False
         if self._is_trial(len(done)):
             return self.tried[len(done) - 1], True
-        return self.tried[self.won - 1] if self.won else self.reaches[-1], False
+        if self.won:
+            return self.tried[self.won - 1], False
+        failures = sum(not record["cycles"]["accepted"] for record in done)
+        return self.reaches[min(failures, len(self.reaches) - 1)], False
 
     def _is_trial(self, number: int) -> bool:
         """Of the draw with this number. A third reach is tried only where the first is ahead."""

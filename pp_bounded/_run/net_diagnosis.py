@@ -80,8 +80,8 @@ def _disagreement(groups: Groups) -> Iterator[Note]:
     values, shares = scored.values.astype(float), draw_weights(scored)[..., None]
     gaps = special.logsumexp(values, axis=(0, 1), b=shares) - (shares * values).sum(axis=(0, 1))
     # A row that one draw finds all but impossible says little about further draws.
-    disagreement, count = max(float(np.minimum(gaps, 2).mean()), 0), shares.size
-    gain = disagreement / max(count - 1, 1)
+    gain = max(float(np.minimum(gaps, 2).mean()), 0) / max(shares.size - 1, 1)
+    disagreement, count = max(float(gaps.mean()), 0), shares.size
     rows = "held-out" if names[0] == "held_out" else "training"
     more = "Run more cycles" if "cycles" in groups["region"].attrs else "Take more draws"
     yield (

@@ -86,6 +86,7 @@ def test_densities_equal_scipys_and_predictives_have_their_laws(idata):
 
 def test_arviz_summarises_and_plots_it(idata):
     assert list(az.summary(idata).index) == ["net.w[a]", "net.w[b]", "noise"]
+    plt.close("all")
     az.plot_trace(idata)
     az.plot_ppc(idata, num_pp_samples=5) if OLD else az.plot_ppc_dist(idata, num_samples=5)
     assert len(plt.get_fignums()) == 2

@@ -135,7 +135,7 @@ def test_diagnose_says_what_the_draws_gained_and_how_much_they_disagree(idata, t
     assert found.healthy
     assert f"held-out NLL is {tuned.held_out.attrs['nll']:.4g}" in str(found)
     gap = -tuned.held_out["y"].mean().item() - tuned.held_out.attrs["nll"]
-    assert float(re.search(r"(\S+) under", found.findings[2])[1]) == pytest.approx(gap, rel=0.2)
+    assert float(re.search(r"(\S+) under", found.findings[2])[1]) == pytest.approx(gap, rel=0.05)
     assert "R-hat" not in str(found)
     assert [advice[:13] for advice in diagnose(idata).advice] == ["Give held_out"]
     assert "more cycles" in str(diagnose(tuned.isel(draw=[0, 1])))
@@ -177,10 +177,16 @@ def test_a_net_that_has_learned_wrong_labels_by_heart_gains_most_from_cycles_wit
 
 def test_cycles_that_are_too_short_to_undo_a_long_flight_add_up_by_short_ones(nets):
     model = trained(nets, dense(nets, [64, 24, 10]), TRAIN, epochs=12)
-    run = nets.sample(model, *TRAIN, held_out=HELD_OUT, cycle_epochs=2)
+    run = nets.sample(model, *TRAIN, held_out=HELD_OUT, cycle_epochs=3)
     assert run.cycles["flight"].values[0, 1:].tolist() == [1.1] + [0.3] * 6
     own, *_, last = draws = run.posterior["w0"].values[0]
-    assert np.linalg.norm(last - own) > 1.5 * np.linalg.norm(draws[2] - own)
+    assert np.linalg.norm(last - own) > 1.5 * np.linalg.norm(draws[2] - own) > 0
+
+
+def test_cycles_whose_rate_does_harm_go_on_at_a_lower_one_and_still_gain(nets):
+    model = trained(nets, dense(nets, [64, 24, 10]), TRAIN, epochs=12)
+    run = nets.sample(model, *TRAIN, held_out=HELD_OUT, cycle_epochs=2)
+    assert run.held_out.attrs["nll"] < 0.96 * run.held_out.attrs["calibrated_checkpoint_nll"]
 
 
 def test_a_cycle_trains_on_the_owners_loss_with_the_owners_optimizer(nets):
