@@ -1,6 +1,7 @@
 """The chains of one mode, which share a region, a metric and a pace, and how they advance."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from pp_bounded._sampler import wall
 from pp_bounded._sampler.backend import Energy, Noise
 from pp_bounded._sampler.correction import Point
+from pp_bounded._sampler.low_rank import LowRank
 from pp_bounded._sampler.region import Fit, Region
 from pp_bounded._sampler.scale import Array, Namespace, Scale
 from pp_bounded._sampler.transition import Dynamics, Info, Pace, Path, Transition
@@ -115,7 +117,7 @@ class _Progress(NamedTuple):
     """``rows`` is (transition, chain, …), with a last row for what is not to be kept."""
 
     path: Path
-    last: Point
+    moving: Array
     done: Array
     rows: Array
     turn: Array
@@ -133,8 +135,8 @@ def together(
     """The chains' last points, their ``rows`` filled in, and the number of turns that it took.
 
     In a turn every chain takes one gradient, wherever it is in its trajectory. Those that have
-    ended theirs wait until they are a quarter of all, and are then tested together. A chain that
-    has made its transitions walks on unrecorded. A row has the offset, gradient and ``REPORTS``.
+    ended theirs wait until they are a quarter of the unfinished, and are then tested together. A
+    row has the offset, the gradient if there is room for it, and the ``REPORTS``.
     """
     region, metric, pace, first, count, falling, patience, centring = course
     backend, width = density.backend, first.offset.shape[0]
@@ -148,6 +150,7 @@ def together(
         return inside(positions if centring is None else centring.position(xp, positions))[:, None]
 
     transition, chains = Transition(dynamics, density, region, metric, admits), xp.arange(width)
+    gradient_at = partial(dynamics.correction.gradient_at, density, region)
 
     def begin(point: Point, noise: Noise) -> Path:
         trajectory = dynamics.trajectory(xp, pace, noise.jitter)
@@ -155,47 +158,53 @@ def together(
             trajectory = trajectory._replace(summit=xp.where(falling, xp.sum(point.terms), -xp.inf))
         return backend.for_each(transition.begin(trajectory, point, noise), point.slack)
 
-    def leap(so_far: _Progress, running: Array) -> _Progress:
-        old = so_far.path
-        new = transition.leap(old, noise.repeat(so_far.turn))
+    def running(so_far: _Progress) -> Array:
+        return transition.running(so_far.path) & (so_far.done < count)
+
+    def leap(so_far: _Progress) -> _Progress:
+        old, moving = so_far.path, so_far.moving
+        new = transition.leap(old, noise.repeat(so_far.turn), ~moving)
         if patience is not None:
             slow = new.leaps > patience * (new.trajectory.num_steps + 8)
             new = new._replace(
                 phase=new.phase._replace(error=xp.where(slow, xp.inf, new.phase.error))
             )
-        if new.halving is not None and old.halving is not None:
-            # A chain that waits has no use for the ends of a step, which are many numbers to copy.
-            old = old._replace(
-                halving=old.halving._replace(start=new.halving.start, origin=new.halving.origin)
-            )
-        return so_far._replace(path=backend.select(running, new, old), turn=so_far.turn + 1)
+        path = backend.select(moving, new, old._replace(halving=new.halving))
+        so_far = so_far._replace(path=path, turn=so_far.turn + 1)
+        return so_far._replace(moving=running(so_far))
 
-    def test(so_far: _Progress, running: Array) -> _Progress:
-        (path, last, done, rows, turn), own = so_far, noise.repeat(so_far.turn)
+    def test(so_far: _Progress) -> _Progress:
+        (path, moving, done, rows, turn), own = so_far, noise.repeat(so_far.turn)
         point, info = transition.finish(path, own)
-        kept = ~running & (done < count)
-        gradient = point.gradient
-        if falling is not None:
-            gradient = dynamics.correction.gradient_at(density, region, point)
-        row = xp.concat([point.offset, gradient, *_reports(xp, path, point, info)], axis=1)
+        kept = ~moving & (done < count)
+        vectors = [point.offset]
+        if rows.shape[2] > first.offset.shape[1] + len(REPORTS):
+            vectors.append(point.gradient if falling is None else gradient_at(point))
+        row = xp.concat([*vectors, *_reports(xp, path, point, info)], axis=1)
         rows = backend.put(rows, (xp.where(kept, done, rows.shape[0] - 1)[:, 0], chains), row)
         if tick is not None:
             tick(xp.count_nonzero(kept))
-        last = backend.select(kept & (done == count - 1), point, last)
-        path = backend.select(running, path, begin(point, own))
-        return _Progress(path, last, done + kept, rows, turn + 1)
+        new = begin(point, own)
+        if new.halving is not None and path.halving is not None:
+            # Between steps their ends mean nothing, and they are many numbers to copy.
+            halving = new.halving._replace(start=path.halving.start, origin=path.halving.origin)
+            new = new._replace(halving=halving)
+        so_far = _Progress(backend.select(kept, new, path), moving, done + kept, rows, turn + 1)
+        return so_far._replace(moving=running(so_far))
 
     def advance(so_far: _Progress) -> _Progress:
-        def many_run(so_far: _Progress) -> Array:
-            return 4 * xp.count_nonzero(transition.running(so_far.path)) > 3 * width
+        unfinished = xp.count_nonzero(so_far.done < count)
 
-        so_far = shared.while_loop(many_run, lambda s: leap(s, transition.running(s.path)), so_far)
-        return test(so_far, transition.running(so_far.path))
+        def many_run(so_far: _Progress) -> Array:
+            return 4 * xp.count_nonzero(so_far.moving) > 3 * unfinished
+
+        return test(shared.while_loop(many_run, leap, so_far))
 
     none = xp.zeros((width, 1), dtype=xp.int32)
-    start = _Progress(begin(first, noise.repeat(none[0, 0])), first, none, rows, none[0, 0] + 1)
+    path = begin(first, noise.repeat(none[0, 0]))
+    start = _Progress(path, transition.running(path), none, rows, none[0, 0] + 1)
     end = shared.while_loop(lambda so_far: so_far.done.min() < count, advance, start)
-    return end.last, end.rows, end.turn
+    return end.path.start, end.rows, end.turn
 
 
 def _reports(xp: Namespace, path: Path, point: Point, info: Info) -> list[Array]:
@@ -234,16 +243,21 @@ class Walk(NamedTuple):
         density, (width, size) = self.density, chains.point.offset.shape
         # No halving would mend what is only rounding.
         halved = self.dynamics.halved and chains.rounding < MOST_ROUNDING
-        dynamics, length = self.dynamics._replace(halved=halved), 2 * size + len(REPORTS)
+        dynamics, columns = self.dynamics._replace(halved=halved), size if chains.warm else 2 * size
         falling = None if chains.warm else dynamics.fitted
         compiled = density.compiled if halved and self.inside is None and chains.compiled else None
-        room = int(np.clip(density.room // (width * length), 1, 512))
-        total, columns = count * thinning, size if chains.warm else 2 * size
+        # One compiled walk serves both the warm-up and the draws.
+        length = (2 * size if compiled else columns) + len(REPORTS)
+        room, total = int(np.clip(density.room // (width * length), 1, 512)), count * thinning
+        metric = chains.metric
+        if compiled is None:
+            density = density.remembering()
+            metric = metric.trimmed() if isinstance(metric, LowRank) else metric
         vectors, reports, turns, point = [], [], 0, _mapped(chains, chains.point, Centring.inward)
         for begin in range(0, total, room):
             some = min(room, total - begin)
             course = Course(
-                chains.region, chains.metric, chains.pace, point, some, falling,
+                chains.region, metric, chains.pace, point, some, falling,
                 4 if hasty else None, chains.centring,
             )  # fmt: skip
             if compiled is None:
@@ -256,7 +270,7 @@ class Walk(NamedTuple):
             point, rows, turns = found[0], found[1][:some], turns + found[2]
             kept = rows[(-begin - 1) % thinning :: thinning, :, :columns]
             vectors.append(kept.copy() if thinning > 1 else kept)
-            reports.append(rows[..., 2 * size :].copy())
+            reports.append(rows[..., -len(REPORTS) :].copy())
         named = dict(zip(REPORTS, np.moveaxis(_joined(reports), -1, 0), strict=True))
         offsets, gradients = np.split(_joined(vectors), [size], axis=-1)
         point = _mapped(chains, point, Centring.outward)

@@ -7,7 +7,7 @@ that they all take together.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -105,9 +105,9 @@ class Batched:
     """A ``Density`` for ``width`` chains at once.
 
     ``evaluate`` takes their positions, in the host's ``dtype``, and None or a seed for each one's
-    mini-batch. Without mini-batches it also takes a multiple of so many, up to the ``widest``. Its
-    results are in float64. A host that can compile a whole walk has ``compiled``. If it is
-    ``accelerated``, that runs on a GPU.
+    mini-batch. Without mini-batches it takes any number, up to the ``widest``. Its results are in
+    float64. A host that can compile a whole walk has ``compiled``. If it is ``accelerated``, that
+    runs on a GPU.
     """
 
     evaluate: Callable[[np.ndarray, np.ndarray | None], Energy]
@@ -141,6 +141,21 @@ class Batched:
     @property
     def size(self) -> int:
         return max(part.stop for part in self.slices.values())
+
+    def remembering(self) -> "Batched":
+        """For one walk. A chain that waits asks for its last point again, at no cost."""
+        last: list[np.ndarray] = []
+
+        def evaluate(positions: np.ndarray, seeds: np.ndarray | None) -> Energy:
+            new = np.flatnonzero((positions != last[0]).any(axis=1)) if last else positions
+            if 4 * len(new) > 3 * len(positions) or not len(new):
+                last[:] = positions, *self.evaluate(positions, seeds)
+            else:
+                last[:] = positions, last[1].copy(), last[2].copy()
+                last[1][new], last[2][new] = self.evaluate(positions[new], seeds)
+            return Energy(*last[1:])
+
+        return self if self.plate else replace(self, evaluate=evaluate)
 
     def batch(self, key: Any) -> Any:
         return key if self.plate else None

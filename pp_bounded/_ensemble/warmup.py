@@ -118,7 +118,9 @@ def _adapted(
     if sampler.adapts_metric and len(draws) >= 8:
         free = walk.dynamics.halved and chains.warmed >= 6 and len(draws) >= 24
         blocks = block_mask(sampler.blocks, walk.density.slices)
-        if free and len(draws) >= 48:
+        # Where one step makes a trajectory, other coordinates have nothing to save.
+        plain = chains.centring is None and pace.duration < pace.step_size
+        if free and len(draws) >= 48 and not plain:
             chains, draws, gradients = recentred(walk.density, chains, draws, gradients, blocks)
         metric = next_metric(chains.metric, draws, gradients, blocks)
         if free and isinstance(metric, LowRank):
@@ -129,9 +131,9 @@ def _adapted(
 
     step_size, reports = pace.step_size, block.reports
     # A step that had to be halved was too long, even if the trajectory was then accepted.
-    if sampler.target_acceptance is not None:
+    if (target := sampler.target(walk.dynamics)) is not None:
         passed = np.mean(reports["acceptance"] * (1 - reports["halved"]))
-        wanted = sampler.target_acceptance * math.erfc(chains.rounding / 2)
+        wanted = target * math.erfc(chains.rounding / 2)
         most = 4 if len(draws) >= 64 else 2
         factor = np.clip(((1 - wanted) / (1 - passed + 1e-3)) ** 0.5, 0.25, most)
         factor = min(factor, passed + 0.1) if passed < 0.3 else factor

@@ -13,25 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from .programs import is_traced
-
-
-class Constant:
-    """A value that compiled code may depend on: compared by value if hashable, else by identity."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        try:
-            hash(value)
-            self._key = type(value), value
-        except TypeError:
-            self._key = type(value), id(value)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constant) and self._key == other._key
+from .programs import Constant, is_traced
 
 
 class _Rows(np.ndarray):

@@ -19,10 +19,10 @@ from pp_bounded._sampler.metric import given_scales
 from pp_bounded._sampler.options import Options
 
 from . import checks, derivatives, lockstep, simulation, sites
-from .arguments import Constant
 from .backend import full_precision
 from .binding import Binder
 from .density import Density
+from .programs import Constant
 from .start import Given, Keys, locate
 
 

@@ -69,8 +69,8 @@ class BoundedMALA(MCMCKernel):
             comes from the curvature.
         adapt_mass_matrix: On by default, unless the correction is inexact.
         dense_mass: As for ``NUTS``. By default dense for a small model's full Hessian.
-        target_accept_prob: By default 0.85; with a fixed ``num_steps``, 0.574 for one and 0.75
-            for more.
+        target_accept_prob: By default 0.93, or 0.85 with a fixed wall or mini-batches. With a
+            fixed ``num_steps``, it is 0.574 for one and 0.75 for more.
         init_strategy: Where the mode search begins; with a ``center`` or without a fixed wall,
             where the chain begins.
         forward_mode_differentiation: As for ``NUTS``: for a model with a ``while_loop``.
@@ -251,11 +251,10 @@ class BoundedMALA(MCMCKernel):
         if in_gibbs and self._strategy is not None:
             start = None
         with heartbeat("Finding the mode and its curvature", shown=call.progress_bar):
-            state, findings = first_states(
+            state = first_states(
                 self._options, self._strategy, binder, density, given, clock, rng_key, start
             )
-            slack = checks.require(findings, state.point.slack)
-        return BoundedMALAState.of(replace(state, point=state.point._replace(slack=slack)))
+        return BoundedMALAState.of(state)
 
     def sample(
         self, state: BoundedMALAState, model_args: Args = (), model_kwargs: Kwargs = None

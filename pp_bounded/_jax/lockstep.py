@@ -119,11 +119,17 @@ def batched(density: Density, multiple: int) -> Batched:
             on_batches = Program(each, points, seeds).compiled(points, seeds)
 
     def evaluate(positions: np.ndarray, seeds: np.ndarray | None) -> Energy:
+        count = len(positions)
         if on_batches is None or seeds is None:
-            parts = [on_all(part) for part in positions.reshape(-1, width, size)]
+            whole = (
+                np.resize(positions, (-(-count // width) * width, size))
+                if count % width
+                else positions
+            )
+            parts = [on_all(part) for part in whole.reshape(-1, width, size)]
         else:
             parts = [on_batches(positions, seeds)]
-        both = np.concatenate([np.asarray(part) for part in parts])
+        both = np.concatenate([np.asarray(part) for part in parts])[:count]
         return Energy(both[:, size:].astype(float), both[:, :size].astype(float))
 
     found = Batched.of(density, density.layout.shapes, evaluate, multiple, cost)

@@ -33,6 +33,24 @@ ONCE = {"xla_backend_optimization_level": 0, **_QUICK}
 _OFTEN = {"xla_backend_optimization_level": 1, **_QUICK}
 
 
+class Constant:
+    """A value that compiled code may depend on: compared by value if hashable, else by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            hash(value)
+            self._key = type(value), value
+        except TypeError:
+            self._key = type(value), id(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._key == other._key
+
+
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
@@ -96,7 +114,7 @@ class Program:
         kinds = tuple((jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves)
         form = None if transform is _as_it_is else jax.tree.structure(examples)
         settings = str(options), jax.config.values["jax_threefry_partitionable"]
-        key = self._code, transform, form, kinds, settings
+        key = self._code, tuple(_callables(self._jaxpr)), transform, form, kinds, settings
 
         def whole(constants: Any, leaves: list[Any]) -> Any:
             inputs = jax.tree.unflatten(jax.tree.structure(examples), leaves)
@@ -106,13 +124,12 @@ class Program:
             found = _COMPILED.pop(key, None)
         if found is None:
             lowered = jax.jit(whole).lower(constants, jax.tree.leaves(examples))
-            code = lowered.compile(options if on_cpu() else None)
-            found = code, list(_callables(self._jaxpr))
+            found = lowered.compile(options if on_cpu() else None)
         with _LOCK:
             _COMPILED[key] = found
             while len(_COMPILED) > _KEPT:
                 _COMPILED.popitem(last=False)
-        return lambda *inputs: found[0](constants, jax.tree.leaves(inputs))
+        return lambda *inputs: found(constants, jax.tree.leaves(inputs))
 
     def digest(self) -> str:
         """Of the computation and its constants, alike in every process."""
@@ -144,14 +161,14 @@ def _is_code(value: Any) -> bool:
     return hasattr(value, "call_wrapped") or (callable(value) and not isinstance(value, type))
 
 
-def _callables(jaxpr: Any) -> Iterator[Any]:
-    """They are told apart by their addresses, which stay theirs only while they live."""
+def _callables(jaxpr: Any) -> Iterator[Constant]:
+    """No text shows what they compute, so they are compared themselves."""
     for equation in jaxpr.eqns:
         for _, value in _parameters(equation):
             if isinstance(value, Jaxpr | ClosedJaxpr):
                 yield from _callables(value)
             elif _is_code(value):
-                yield value
+                yield Constant(value)
 
 
 def _lines(closed: Any) -> Iterator[str]:
@@ -171,7 +188,7 @@ def _lines(closed: Any) -> Iterator[str]:
             if isinstance(value, Jaxpr | ClosedJaxpr):
                 yield from ("{", *_lines(value), "}")
             else:
-                yield f"{name}={hex(id(value)) if _is_code(value) else value}"
+                yield f"{name}={'' if _is_code(value) else value}"
     yield " ".join(map(named, jaxpr.outvars))
 
 

@@ -5,7 +5,7 @@ NumPy does the rest: see ``derivatives``. Without one, the stage is being traced
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ from . import derivatives, sites
 from .backend import JAX, full_precision
 from .binding import Binder
 from .chain import Chain
-from .checks import Findings, examine, region_findings
+from .checks import Findings, examine, region_findings, require
 from .density import Density
 from .derivatives import Derivatives
 from .noise import derived, uniform_start
@@ -210,6 +210,10 @@ def _first_state(
     return init(Sampler.of(options), binder, density, placed, clock, keys)
 
 
+def _checked(state: Chain, findings: Findings) -> Chain:
+    return replace(state, point=state.point._replace(slack=require(findings, state.point.slack)))
+
+
 def first_states(
     options: Options,
     strategy: Any,
@@ -219,8 +223,8 @@ def first_states(
     clock: Clock,
     keys: jax.Array,
     initial: Any,
-) -> tuple[Chain, Findings]:
-    """All the stages, for a key or a batch of keys."""
+) -> Chain:
+    """All the stages and their checks, for a key or a batch of keys."""
     chains = () if is_prng_key(keys) else keys.shape[:1]
     inputs = (density, given, clock, keys, initial)
     traced = is_traced(inputs)
@@ -234,19 +238,19 @@ def first_states(
         if chains:
             begin = jax.vmap(begin, in_axes=(None, None, None, 0, 0))
         with full_precision():
-            return binder.jit(("start", chains), begin)(*inputs)
+            return _checked(*binder.jit(("start", chains), begin)(*inputs))
 
-    def one(key: jax.Array, initial: Any) -> tuple[Chain, Findings]:
+    def one(key: jax.Array, initial: Any) -> Chain:
         with full_precision(), np.errstate(all="ignore"):
-            return _first_state(options, strategy, binder, density, given, clock, key, initial)
+            found = _first_state(options, strategy, binder, density, given, clock, key, initial)
+        return _checked(*found)
 
     def stack(*leaves: Any) -> Any:
         return (jnp if isinstance(leaves[0], jax.Array) else np).stack(leaves)
 
     if not chains:
-        state, findings = one(keys, initial)
+        state = one(keys, initial)
     else:
         each = [one(k, jax.tree.map(itemgetter(n), initial)) for n, k in enumerate(keys)]
-        state = jax.tree.map(stack, *(state for state, _ in each))
-        findings = jax.tree.map(stack, *jax.device_get([findings for _, findings in each]))
-    return derivatives.to_device(state, density.layout.dtype), findings
+        state = jax.tree.map(stack, *each)
+    return derivatives.to_device(state, density.layout.dtype)

@@ -88,10 +88,12 @@ class Goal:
         """
         if mixing is None:
             return min(2 * count, self.max_samples), 1
-        factor = 1.25 * self._size(weight) / mixing.least
+        # The least of many estimates is low, and the more so the fewer draws they rest on.
+        factor = self._size(weight) / mixing.least
+        factor *= 1.0 if factor > 2 else 1.15
         thinner = min(math.ceil(2 * count * factor / self.max_samples), (self.ess or 0) // MIN_ESS)
         thinner = max(thinner, 1) if 4 * count <= self.max_samples else 1
-        factor = max(1 + (factor - 1) / thinner, 1.2 if mixing.r_hat < MAX_R_HAT else 1.6)
+        factor = max(1 + (factor - 1) / thinner, 1.1 if mixing.r_hat < MAX_R_HAT else 1.6)
         return min(math.ceil(count * min(factor, 8)), self.max_samples), thinner
 
 

@@ -95,9 +95,11 @@ class Draws:
         later = np.maximum(places - len(earlier), 0)
         lane = later * lanes // new
         row = later + -lane * new // lanes
-        columns = np.arange(self._shape[1])[columns]
-        found = np.asarray(rows[row[:, None], first + lane[:, None], columns])
-        found[old] = earlier[places[old, None], columns]
+        if isinstance(columns, slice) or 8 * len(columns) > self._shape[1]:
+            found = np.asarray(rows[row, first + lane][:, columns])
+        else:
+            found = np.asarray(rows[row[:, None], first + lane[:, None], columns])
+        found[old] = earlier[places[old]][:, columns]
         return found
 
 

@@ -197,8 +197,11 @@ def adapt_metric(
     """
     trust = count / (count + 2)
     if not metric.dense:
-        known = (draws > 0) & (slopes > 0) & xp.isfinite(draws + slopes)
-        ratio = xp.where(known, draws, 1) / xp.where(known, slopes, 1)
+        known = (draws > 0) & xp.isfinite(draws + slopes)
+        # On an even slope, such as one side of a Laplace density, the width is at least the draws'.
+        even = xp.clip(draws / count, min=1) ** 2
+        ratio = xp.where(slopes > 0, draws / xp.where(slopes > 0, slopes, 1), even)
+        ratio = xp.where(known, ratio, 1)
         return Scale(metric.factor * xp.clip(ratio, min=1e-12, max=1e12) ** (trust / 4))
 
     size = draws.shape[0]

@@ -93,9 +93,14 @@ class Halving(NamedTuple):
 
 
 def after_leap(
-    backend: Backend, trajectory: Trajectory, halving: Halving, before: Phase, after: Phase
+    backend: Backend,
+    trajectory: Trajectory,
+    halving: Halving,
+    before: Phase,
+    after: Phase,
+    idle: Array,
 ) -> tuple[Phase, Halving]:
-    """Where the next leap begins.
+    """Where the next leap begins. The leap of an ``idle`` chain is never halved.
 
     If fewer parts would do on the way back, the step is not its own inverse. The particle then
     turns round at the start, which is. So it does where the density is zero, which no halving
@@ -104,12 +109,13 @@ def after_leap(
     xp, fresh = backend.xp, halving.between_steps
     rise = xp.sum(after.energy.terms - before.energy.terms)
     gain = halving.gain + after.error - before.error + rise
-    whole = fresh & ((xp.abs(gain) < TOLERANCE) | trajectory.has_fallen(xp, after))
+    whole = fresh & ((xp.abs(gain) < TOLERANCE) | trajectory.has_fallen(xp, after)) | idle
 
     def halved(both: tuple[Phase, Halving]) -> tuple[Phase, Halving]:
         """This leaves a whole step as it is, because chains in lockstep all come here."""
         after, (start, origin, _, parts, left, chosen, _, lowest, highest, count, extra) = both
-        start, origin = backend.select(fresh, before, start), backend.select(fresh, before, origin)
+        begins = fresh & ~whole
+        start, origin = (backend.select(begins, before, old) for old in (start, origin))
         lowest, highest = xp.minimum(lowest, gain), xp.maximum(highest, gain)
         barred = (rise == xp.inf) & xp.isfinite(xp.sum(after.slope))
         finest = parts == 2**MAX_HALVINGS
@@ -133,9 +139,8 @@ def after_leap(
         step = harmonic.fitted(xp, trajectory.step_size / parts, trajectory.frequency)
         left = xp.where(going, left - 1, parts)
         so_far, lowest, highest = (xp.where(going, value, 0) for value in (gain, lowest, highest))
-        count = count + (fresh & ~whole)
         return at, Halving(
-            start, origin, step, parts, left, chosen, so_far, lowest, highest, count, extra
+            start, origin, step, parts, left, chosen, so_far, lowest, highest, count + begins, extra
         )
 
     return backend.when(~whole, halved, (after, halving))

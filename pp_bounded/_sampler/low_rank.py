@@ -4,10 +4,10 @@ It serves models that are too large for a dense metric and have a few directions
 or narrower than the rest, as a random walk or a group's mean has.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .backend import Backend
-from .scale import Array, Namespace, eigh
+from .scale import Array, Namespace, Scale, eigh
 
 LARGEST = 2**15
 """Beyond this many parameters the rows that a warm-up keeps would weigh on every draw."""
@@ -47,6 +47,13 @@ class LowRank(NamedTuple):
 
     def transpose_solve(self, vector: Array) -> Array:
         return self._stretched(vector, 1 / self.lengths) / self.factor
+
+    def trimmed(self) -> Any:
+        """The same map without the axes that are not in use, so its shapes depend on its values."""
+        used = self.lengths != 1
+        if not used.any():
+            return Scale(self.factor)
+        return LowRank(self.factor, self.axes[used], self.lengths[used])
 
     def sd(self, xp: Namespace) -> Array:
         return self.factor * xp.sqrt(xp.abs(1 + (self.lengths**2 - 1) @ self.axes**2))

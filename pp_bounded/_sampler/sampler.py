@@ -37,6 +37,7 @@ class Sampler:
         correction: ``"full"``, ``"batch"`` or ``"none"``.
         num_steps: For each Metropolis test, or None if the warm-up chooses them.
         target_acceptance: None if the step is not adapted.
+        halving_target: What takes its place where steps are halved.
         blocks: The sites in each dense block of the metric, if it has blocks.
     """
 
@@ -44,6 +45,7 @@ class Sampler:
     correction: str
     num_steps: int | None
     target_acceptance: float | None
+    halving_target: float | None
     adapts_metric: bool
     blocks: tuple[Any, ...] = ()
 
@@ -54,7 +56,8 @@ class Sampler:
             options.wall,
             "full" if options.correction == "auto" else options.correction,
             options.fixed_steps,
-            options.target_acceptance if options.adapts_step else None,
+            options.target_acceptance(halved=False),
+            options.target_acceptance(halved=True),
             options.adapts_metric,
             tuple(block if isinstance(block, str) else tuple(block) for block in given),
         )
@@ -63,6 +66,9 @@ class Sampler:
     def bounded(self) -> bool:
         """Whether there is a wall that may cut the posterior."""
         return self.wall not in (None, ADAPTIVE)
+
+    def target(self, dynamics: Dynamics) -> float | None:
+        return self.halving_target if dynamics.halved else self.target_acceptance
 
     def progress(self, step_size: float, averages: Averages) -> dict[str, str]:
         """What a progress bar shows, from values on the host."""
@@ -181,7 +187,7 @@ class Sampler:
             region,
             metric,
             outcome,
-            target=self.target_acceptance,
+            target=self.target(state.dynamics),
             fitted=state.dynamics.fitted,
             reflects=self.wall == "reflect",
             draw_cost=backend.draw_cost(point.offset.shape[0], point.terms.shape[0]),

@@ -129,7 +129,7 @@ class Transition(NamedTuple):
             ended = ended | (landed & (path.halving is None or path.halving.between_steps))
         return (path.steps < trajectory.num_steps) & xp.isfinite(error) & ~ended
 
-    def leap(self, path: Path, noise: Noise) -> Path:
+    def leap(self, path: Path, noise: Noise, idle: Array = False) -> Path:
         """Half a kick, a flight and half a kick, for one gradient."""
         backend, xp = self.density.backend, self.density.backend.xp
         trajectory, start, _, at, halving, steps, leaps = path
@@ -150,7 +150,7 @@ class Transition(NamedTuple):
         # No step follows the last, and noise is a good part of a step's cost.
         renewing = number < trajectory.num_steps
         if halving is not None:
-            phase, halving = after_leap(backend, trajectory, halving, at, phase)
+            phase, halving = after_leap(backend, trajectory, halving, at, phase, idle)
             over = halving.between_steps
             number, renewing = steps + over, renewing & over
         velocity = backend.cond(

@@ -71,23 +71,12 @@ def _together(density: Density, positions: Tensor) -> tuple[Tensor, Tensor]:
     return terms, gradient_of(totals.sum(), positions)
 
 
-class _InTurn:
-    """One chain after another. A chain that waits asks for its last point again, at no cost."""
-
-    def __init__(self, density: Density) -> None:
-        self._density, self._last = density, dict[bytes, Energy]()
-
-    def __call__(self, positions: Tensor, seeds: np.ndarray | None) -> tuple[Tensor, ...]:
-        density = self._density
-        if seeds is not None:
-            batches = map(density.batch, seeds)
-            energies = list(map(density.estimate, positions, batches))
-        else:
-            names = [row.tobytes() for row in to_numpy(positions)]
-            asked = dict(zip(names, positions, strict=True))
-            self._last = {n: self._last.get(n) or density.energy(x) for n, x in asked.items()}
-            energies = [self._last[name] for name in names]
-        return tuple(map(torch.stack, zip(*energies, strict=True)))
+def _in_turn(density: Density, positions: Tensor, seeds: np.ndarray | None) -> tuple[Tensor, ...]:
+    if seeds is None:
+        energies = map(density.energy, positions)
+    else:
+        energies = map(density.estimate, positions, map(density.batch, seeds))
+    return tuple(map(torch.stack, zip(*energies, strict=True)))
 
 
 @preparing()
@@ -100,7 +89,7 @@ def batched(density: Density, multiple: int) -> Batched:
         except (RuntimeError, ValueError):
             # Any other fault shows again when the chains take turns.
             mapped = False
-    cost, in_turn = np.inf, _InTurn(density)
+    cost = np.inf
     if mapped:
         cost = _MICROSECONDS * recorded(density, digested=False).numbers + layout.size / 20
         cost /= _PYTHON if layout.device.type == "cpu" else 100
@@ -112,7 +101,7 @@ def batched(density: Density, multiple: int) -> Batched:
             found: Any = _together(density, rows) if mapped else None
             # Where torch raises for one chain, it gives nothing for the others.
             if found is None or found[0].isnan().all():
-                found = in_turn(rows.detach(), seeds)
+                found = _in_turn(density, rows.detach(), seeds)
         return Energy(*(to_numpy(part).astype(float) for part in found))
 
     return Batched.of(density, layout.shapes.values(), evaluate, multiple, cost)

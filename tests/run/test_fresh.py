@@ -86,6 +86,18 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def test_a_model_of_operations_that_jax_builds_anew_at_each_trace_compiles_once():
+    def model(y):
+        root = numpyro.sample("root", dist.LKJCholesky(2, 2.0))
+        x = numpyro.sample("x", dist.Normal().expand([2]))
+        numpyro.sample("y", dist.Normal(jnp.einsum("ij,j->i", root, x), 1), obs=y)
+
+    draws(model, np.zeros(2))
+    with compilations() as compiled:
+        draws(model, np.ones(2))
+    assert not compiled
+
+
 def test_new_arrays_and_numbers_compile_nothing():
     def model(y, sd):
         numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal(0, sd)), 1), obs=y)

@@ -106,6 +106,26 @@ def test_the_wall_stands_far_beyond_the_draws_and_a_short_warm_up_sets_none(host
     assert to_inference_data(host.run(kernel, warmup=20, draws=10)).region["radius"] == np.inf
 
 
+def test_every_chain_learns_the_width_of_an_even_slope():
+    """A chain that stays on one side of the kink sees no change of the gradient."""
+    h = host_named("numpyro")
+    model, _ = POSTERIORS["kink_at_the_mode"](h)
+    wide = draws_of(h.run(h.BoundedMALA(model), warmup=1000, chains=16))["x"][..., 2]
+    # Half of the mass is beyond the median. At 100 effective draws this is four standard errors.
+    assert np.abs(np.mean(np.abs(wide) > 100 * np.log(2), axis=1) - 0.5).max() < 0.2
+
+
+def test_chains_start_where_only_some_first_points_have_a_density():
+    h = host_named("numpyro")
+
+    def model():
+        x = normal(h, "x", 0.0, 1.0, 3)
+        h.ppl.factor("orthant", h.xp.where((x > 0).all(), 0, -np.inf))
+
+    exact = np.abs(np.random.default_rng(0).normal(size=(200_000, 3)))
+    assert_agrees(draws_of(h.run(h.BoundedMALA(model), chains=12))["x"], exact)
+
+
 def test_a_jump_of_the_density_is_crossed_both_ways():
     h = host_named("numpyro")
 
