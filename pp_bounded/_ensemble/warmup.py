@@ -131,7 +131,7 @@ def _adapted(
 
     step_size, reports = pace.step_size, block.reports
     # A step that had to be halved was too long, even if the trajectory was then accepted.
-    if (target := sampler.target(walk.dynamics)) is not None:
+    if (target := sampler.target(NUMPY.xp, walk.dynamics, pace)) is not None:
         passed = np.mean(reports["acceptance"] * (1 - reports["halved"]))
         wanted = target * math.erfc(chains.rounding / 2)
         most = 4 if len(draws) >= 64 else 2

@@ -51,6 +51,15 @@ def adapt_step(
     return _moved(search, value, error, count)
 
 
+def wanted_acceptance(xp: Namespace, turn: Array) -> Array:
+    """Where steps are halved, and one takes the fitted spring through the angle ``turn``.
+
+    It is high, because a halved step costs four whole ones or more, and chains in lockstep wait for
+    it. What still fails at a minute turn is a jump of the density, which no step would mend.
+    """
+    return 0.93 * xp.clip(xp.asarray(10 * turn), max=1)
+
+
 class Slowest(NamedTuple):
     """The direction in which the draws spread most, in the metric's coordinates, and their mean."""
 

@@ -184,13 +184,10 @@ class Options:
         blocked = self.bounded and self.boundary != "reflect"
         return 1 if blocked or self.correction == "batch" else None
 
-    def target_acceptance(self, *, halved: bool) -> float | None:
-        """None if the step is not adapted. ``halved`` says that a step which errs is cut up."""
-        if self.target_accept_prob is not None or not self.adapts_step:
+    @property
+    def target_acceptance(self) -> float:
+        if self.target_accept_prob is not None:
             return self.target_accept_prob
-        if halved:
-            # A halved step costs four whole ones or more, and chains in lockstep wait for it.
-            return 0.93
         # 0.574 is MALA's optimum in high dimensions (Roberts and Rosenthal, 1998).
         return {1: 0.574, None: 0.85}.get(self.fixed_steps, 0.75)
 

@@ -5,16 +5,16 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from . import boundary, correction, integrator, low_rank, wall, warmup
-from .adaptation import MIN_WINDOW
+from .adaptation import MIN_WINDOW, wanted_acceptance
 from .backend import Density, Noise
 from .correction import Point
 from .low_rank import LowRank
 from .metric import block_mask
 from .options import ADAPTIVE, Options
 from .region import Placement, Region
-from .scale import Array, norm
+from .scale import Array, Namespace, norm
 from .state import MEANS, Averages, ChainState, Clock
-from .transition import Dynamics, Info, Transition, repeated
+from .transition import Dynamics, Info, Pace, Transition, repeated
 from .warmup import AdaptState, Outcome
 
 State = TypeVar("State", bound=ChainState)
@@ -37,7 +37,7 @@ class Sampler:
         correction: ``"full"``, ``"batch"`` or ``"none"``.
         num_steps: For each Metropolis test, or None if the warm-up chooses them.
         target_acceptance: None if the step is not adapted.
-        halving_target: What takes its place where steps are halved.
+        own_target: Whether the user gave it.
         blocks: The sites in each dense block of the metric, if it has blocks.
     """
 
@@ -45,7 +45,7 @@ class Sampler:
     correction: str
     num_steps: int | None
     target_acceptance: float | None
-    halving_target: float | None
+    own_target: bool
     adapts_metric: bool
     blocks: tuple[Any, ...] = ()
 
@@ -56,8 +56,8 @@ class Sampler:
             options.wall,
             "full" if options.correction == "auto" else options.correction,
             options.fixed_steps,
-            options.target_acceptance(halved=False),
-            options.target_acceptance(halved=True),
+            options.target_acceptance if options.adapts_step else None,
+            options.target_accept_prob is not None,
             options.adapts_metric,
             tuple(block if isinstance(block, str) else tuple(block) for block in given),
         )
@@ -67,8 +67,11 @@ class Sampler:
         """Whether there is a wall that may cut the posterior."""
         return self.wall not in (None, ADAPTIVE)
 
-    def target(self, dynamics: Dynamics) -> float | None:
-        return self.halving_target if dynamics.halved else self.target_acceptance
+    def target(self, xp: Namespace, dynamics: Dynamics, pace: Pace) -> Array:
+        """The acceptance to aim for, or None if the step is not adapted."""
+        if self.own_target or not dynamics.halved:
+            return self.target_acceptance
+        return wanted_acceptance(xp, pace.step_size * pace.frequency)
 
     def progress(self, step_size: float, averages: Averages) -> dict[str, str]:
         """What a progress bar shows, from values on the host."""
@@ -187,7 +190,7 @@ class Sampler:
             region,
             metric,
             outcome,
-            target=self.target(state.dynamics),
+            target=self.target(xp, state.dynamics, adapt_state.pace),
             fitted=state.dynamics.fitted,
             reflects=self.wall == "reflect",
             draw_cost=backend.draw_cost(point.offset.shape[0], point.terms.shape[0]),

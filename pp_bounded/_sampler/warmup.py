@@ -105,7 +105,7 @@ def adapt(
     metric: Scale,
     outcome: Outcome,
     *,
-    target: float | None,
+    target: Array,
     fitted: bool,
     reflects: bool,
     draw_cost: float,
