@@ -40,7 +40,7 @@ class Chains(NamedTuple):
         thinning: The transitions for each draw.
         turns: The turns that their last walk took for each transition.
         compiled: Whether the host runs their walks whole, if it can.
-        rounding: The size of the potential's rounding errors.
+        rounding: The size of the potential's rounding errors, or of its jumps.
         centring: The coordinates of the metric, if they are not the model's own.
         runaway: For each parameter, whether the density fails to fall along it.
     """

@@ -32,6 +32,18 @@ def next_metric(metric: Scale, draws: np.ndarray, gradients: np.ndarray, blocks:
     return low_rank.estimate(xp, new.factor, rows, len(some))
 
 
+def within_spread(metric: Scale, draws: np.ndarray) -> Scale:
+    """No parameter's width over three times the draws', which a smooth density never calls for.
+
+    Gradients do not see the jumps that hold in a parameter such as the time of a change.
+    """
+    spread = draws.std(axis=0)
+    share = np.where(spread > 0, np.minimum(3 * spread / metric.sd(np), 1), 1)
+    if metric.dense:
+        return Scale(share[:, None] * metric.factor, metric.inverse / share)
+    return metric._replace(factor=share * metric.factor)
+
+
 def _afresh(like: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: object) -> Scale:
     """A metric of the same kind that owes nothing to one for other coordinates."""
     metric: Any = next_metric(Scale(np.ones(draws.shape[1])), draws, gradients, None)

@@ -19,7 +19,7 @@ from pp_bounded._sampler.transition import MAX_STEPS, Pace
 from . import causes
 from .chains import Block, Chains, Walk, expecting
 from .lockstep import NUMPY
-from .metric import next_metric, recentred, widest, with_arrow
+from .metric import next_metric, recentred, widest, with_arrow, within_spread
 
 LONGEST = 1000
 """The most transitions of a warm-up whose length is not given."""
@@ -68,8 +68,8 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess:
         runaway = causes.runaway(walk.density, chains.positions, travel, chains.metric, rounding)
         chains = chains._replace(runaway=runaway)
     chains = chains._replace(rounding=rounding, settled=settled or asked is not None)
-    hopeless = chains.runaway.any() or (rounding > causes.MOST_ROUNDING and chains.warmed >= 64)
-    if hopeless:
+    lost = rounding > causes.MOST_ROUNDING and chains.warmed >= 64 and not settled
+    if lost or chains.runaway.any():
         return chains._replace(warm=True, pace=chains.pace._replace(duration=chains.pace.step_size))
     ended = not _length(chains.warmed, asked)
     enough = settled and chains.warmed * width / (memory * thinning) >= ess / 20
@@ -125,18 +125,19 @@ def _adapted(
         metric = next_metric(chains.metric, draws, gradients, blocks)
         if free and isinstance(metric, LowRank):
             metric = with_arrow(walk.density, chains.centring, metric, draws, gradients)
+        metric = within_spread(metric, draws) if free else metric
         metric = confine(NUMPY.xp, region, metric) if sampler.bounded else metric
     frequency = _frequency(metric, draws, gradients)
     width, slowest = widest(metric.solve(draws - draws.mean(axis=0)))
 
     step_size, reports = pace.step_size, block.reports
     # A step that had to be halved was too long, even if the trajectory was then accepted.
-    if (target := sampler.target(NUMPY.xp, walk.dynamics, pace)) is not None:
+    if (target := sampler.target(NUMPY.xp, walk.dynamics, pace, together=True)) is not None:
         passed = np.mean(reports["acceptance"] * (1 - reports["halved"]))
         wanted = target * math.erfc(chains.rounding / 2)
         most = 4 if len(draws) >= 64 else 2
         factor = np.clip(((1 - wanted) / (1 - passed + 1e-3)) ** 0.5, 0.25, most)
-        factor = min(factor, passed + 0.1) if passed < 0.3 else factor
+        factor = min(factor, passed + 0.1) if passed < min(0.3, wanted / 2) else factor
         longest = min(longest_step(NUMPY.xp, region, metric), WIDEST_TURN / frequency)
         step_size = min(step_size * factor * before / frequency, longest)
     # A quarter of a period, after which a Gaussian has forgotten where it was.

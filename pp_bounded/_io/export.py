@@ -1,6 +1,7 @@
 """A finished run of either host as inference data."""
 
 import importlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ def groups_of_run(mcmc: Any, request: Request) -> Groups:
 
 
 def _with_causes(groups: Groups, host: Host, draws: Sites) -> xr.Dataset:
-    """The region group, with why a small model's chains have not mixed, if that can be measured."""
+    """The region group, with what keeps a small model's chains from mixing, or from accepting."""
     region, layout, length = (
         groups["region"],
         host.density.layout,
@@ -72,14 +73,18 @@ def _with_causes(groups: Groups, host: Host, draws: Sites) -> xr.Dataset:
     whole = all(name in draws for name in layout.slices) and host.density.plate is None
     if not whole or length < 100 or layout.size > DENSE_METRIC:
         return region
-    if (mixing := mixing_of(groups, [slice(None)])) and mixing.least > 25:
+    stuck = not ((mixing := mixing_of(groups, [slice(None)])) and mixing.least > 25)
+    # Chains may mix on a density that rounding has spoilt, but not at so high an acceptance.
+    if not stuck and (region["acceptance"] > math.erfc(causes.MOST_ROUNDING / 2)).all():
         return region
     points = by_parameter(groups, "posterior", 2).reshape(-1, layout.size).astype(float)
     scale, some = Scale(points.std(axis=0) + 1e-30), points[:: max(len(points) // 32, 1)]
     with host.setting(), np.errstate(all="ignore"):
         density = host.batched(1)
         rounding = causes.rounding(density, some, scale, np.random.default_rng(0))
-        runaway = causes.runaway(density, some, some - some.mean(axis=0), scale, rounding)
+        runaway = np.zeros(layout.size, bool)
+        if stuck:
+            runaway = causes.runaway(density, some, some - some.mean(axis=0), scale, rounding)
     return with_causes(region, density, [rounding], runaway)
 
 

@@ -69,8 +69,8 @@ class BoundedMALA(MCMCKernel):
             comes from the curvature.
         adapt_mass_matrix: On by default, unless the correction is inexact.
         dense_mass: As for ``NUTS``. By default dense for a small model's full Hessian.
-        target_accept_prob: By default 0.93, or 0.85 with a fixed wall or mini-batches. With a
-            fixed ``num_steps``, it is 0.574 for one and 0.75 for more.
+        target_accept_prob: By default 0.85; with a fixed ``num_steps``, 0.574 for one and 0.75
+            for more.
         init_strategy: Where the mode search begins; with a ``center`` or without a fixed wall,
             where the chain begins.
         forward_mode_differentiation: As for ``NUTS``: for a model with a ``while_loop``.

@@ -165,8 +165,9 @@ def _faults(region: xr.Dataset) -> Iterator[tuple[str, str]]:
     elif "rounding" in region and (region["rounding"] > MOST_ROUNDING).any():
         single = region.attrs["precision"] == "float32"
         yield (
-            f"The log density is too coarse to sample: in {region.attrs['precision']} it does not "
-            "follow its own gradient, as happens with huge counts or values.",
+            "The log density does not follow its own gradient. Unless the model itself jumps, as "
+            f"at a changepoint, {region.attrs['precision']} is too coarse for it, as happens with "
+            "huge counts or values, and the draws are wrong.",
             "Use float64. For NumPyro, call numpyro.enable_x64() before anything else; for Pyro, "
             "call torch.set_default_dtype(torch.float64), and convert the data with .double()."
             if single

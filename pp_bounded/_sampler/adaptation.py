@@ -51,13 +51,12 @@ def adapt_step(
     return _moved(search, value, error, count)
 
 
-def wanted_acceptance(xp: Namespace, turn: Array) -> Array:
-    """Where steps are halved, and one takes the fitted spring through the angle ``turn``.
+def eased(xp: Namespace, target: float, step_size: Array, frequency: Array) -> Array:
+    """The ``target`` acceptance, or less at a step far shorter than the spring and the metric.
 
-    It is high, because a halved step costs four whole ones or more, and chains in lockstep wait for
-    it. What still fails at a minute turn is a jump of the density, which no step would mend.
+    What still fails there is a jump of the density, which no step would mend.
     """
-    return 0.93 * xp.clip(xp.asarray(10 * turn), max=1)
+    return target * xp.clip(10 * step_size * xp.clip(xp.asarray(frequency), min=1), max=1)
 
 
 class Slowest(NamedTuple):

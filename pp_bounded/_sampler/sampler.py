@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from . import boundary, correction, integrator, low_rank, wall, warmup
-from .adaptation import MIN_WINDOW, wanted_acceptance
+from .adaptation import MIN_WINDOW, eased
 from .backend import Density, Noise
 from .correction import Point
 from .low_rank import LowRank
@@ -67,11 +67,13 @@ class Sampler:
         """Whether there is a wall that may cut the posterior."""
         return self.wall not in (None, ADAPTIVE)
 
-    def target(self, xp: Namespace, dynamics: Dynamics, pace: Pace) -> Array:
+    def target(self, xp: Namespace, dynamics: Dynamics, pace: Pace, *, together: bool) -> Array:
         """The acceptance to aim for, or None if the step is not adapted."""
-        if self.own_target or not dynamics.halved:
+        if self.target_acceptance is None or self.own_target or not dynamics.halved:
             return self.target_acceptance
-        return wanted_acceptance(xp, pace.step_size * pace.frequency)
+        # A halved step costs four whole ones or more, and chains that walk together wait for it.
+        target = 0.93 if together else self.target_acceptance
+        return eased(xp, target, pace.step_size, pace.frequency)
 
     def progress(self, step_size: float, averages: Averages) -> dict[str, str]:
         """What a progress bar shows, from values on the host."""
@@ -190,7 +192,7 @@ class Sampler:
             region,
             metric,
             outcome,
-            target=self.target(xp, state.dynamics, adapt_state.pace),
+            target=self.target(xp, state.dynamics, adapt_state.pace, together=False),
             fitted=state.dynamics.fitted,
             reflects=self.wall == "reflect",
             draw_cost=backend.draw_cost(point.offset.shape[0], point.terms.shape[0]),

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 from hosts import host_named
+from numpyro.diagnostics import effective_sample_size
 from posteriors import POSTERIORS, assert_agrees, eight_schools, funnel, normal
-from scipy import stats
-from targets import assert_normal
+from scipy import special, stats
+from targets import assert_mean, assert_normal
 
 from pp_bounded import SamplingWarning, diagnose
 from pp_bounded._run import store
@@ -205,6 +208,24 @@ def test_a_cause_that_no_longer_run_would_mend_is_named(host, model, cause):
 def test_it_is_named_under_mcmc_too(model, cause):
     mcmc = JAX.run(JAX.BoundedMALA(lambda: model(JAX)), warmup=200, draws=200)
     assert cause in diagnose(mcmc).advice[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*does not follow its own gradient")
+def test_the_time_of_a_change_has_its_exact_posterior():
+    """Only jumps of the density hold it in, so its gradient is the prior's."""
+    counts = np.random.default_rng(0).poisson(np.repeat([3.0, 1.0], [40, 60]))
+
+    def model():
+        time = numpyro.sample("time", dist.Uniform(0, 100))
+        rates = numpyro.sample("rates", dist.Exponential().expand([2]))
+        numpyro.sample("y", dist.Poisson(rates[(np.arange(100) >= time).astype(int)]), obs=counts)
+
+    years, early = np.arange(1, 101), np.cumsum(counts)
+    parts = (early + 1, years + 1), (early[-1] - early + 1, 101 - years)
+    chances = special.softmax(sum(special.gammaln(a) - a * np.log(b) for a, b in parts))
+    times = JAX.sample(model, seed=0).posterior["time"].values
+    assert effective_sample_size(times) > 300
+    assert_mean(times, chances @ (years - 0.5))
 
 
 def test_float64_mends_the_rounding(float64):
