@@ -3,7 +3,7 @@
 Each sampler meets each posterior in a fresh process. Times are that process's processor seconds
 after its imports, so pin this to one core. Each finished process is added to the CSV, and a second
 call goes on from there. An ESS is the smallest, in bulk or tails, of any parameter. On the two
-large posteriors only first calls are timed, and a peer's four chains are reckoned from one.
+large posteriors only first calls are timed.
 """
 
 import argparse
@@ -59,10 +59,9 @@ def _to_goals(first: float, again: float, per_draw: float, worth: float) -> Timi
     yield "second call", again + per_draw * lacking[1], SECOND_ESS
 
 
-def _from_one_chain(compiling: float, spent: float, ess: float) -> Timings:
-    """Half of the chain was its warm-up."""
-    chains = max(CHAINS, CHAINS / 2 + FIRST_ESS / ess / 2)
-    yield "first call", compiling + chains * spent, FIRST_ESS
+def _to_first_goal(spent: float, ess: float) -> float:
+    """The seconds of a run that goes on, if it must. Half of it was its warm-up."""
+    return spent * max(1, (1 + FIRST_ESS / ess) / 2)
 
 
 def under_mcmc(posterior: Posterior, seed: int, large: bool, ours: bool) -> Timings:
@@ -74,7 +73,7 @@ def under_mcmc(posterior: Posterior, seed: int, large: bool, ours: bool) -> Timi
     if large and ours:
         return
     kernel = (BoundedMALA if ours else NUTS)(in_numpyro(posterior))
-    mcmc = MCMC(kernel, num_warmup=1 if large else 1000, num_samples=8 if large else 1000)
+    mcmc = MCMC(kernel, num_warmup=1000, num_samples=1000, num_chains=CHAINS if large else 1)
 
     def run(number: int) -> Any:
         mcmc.run(jax.random.key(3 * seed + number), *posterior.data)
@@ -82,9 +81,7 @@ def under_mcmc(posterior: Posterior, seed: int, large: bool, ours: bool) -> Timi
 
     first = timed(partial(run, 0))
     if large:
-        mcmc = MCMC(NUTS(in_numpyro(posterior)), num_warmup=1000, num_samples=1000)
-        spent, ess = timed(partial(run, 1))
-        yield from _from_one_chain(first[0], spent - first[0], ess)
+        yield "first call", _to_first_goal(*first), FIRST_ESS
         return
     again = timed(partial(run, 1))
     mcmc.post_warmup_state, mcmc.num_samples = mcmc.last_state, FURTHER
@@ -122,9 +119,9 @@ def nutpie(posterior: Posterior, seed: int, large: bool) -> Timings:
     compiled = nutpie.compile_pymc_model(model)
     compiling = seconds() - begin
 
-    def call(metric: str, count: int, chains: int = CHAINS) -> Any:
+    def call(metric: str, count: int) -> Any:
         idata = nutpie.sample(
-            compiled, draws=count, chains=chains, seed=count + seed, adaptation=metric
+            compiled, draws=count, chains=CHAINS, seed=count + seed, adaptation=metric
         )
         return {site.name: idata.posterior[site.name] for site in model.free_RVs}
 
@@ -132,7 +129,8 @@ def nutpie(posterior: Posterior, seed: int, large: bool) -> Timings:
     size = sum(value.size for value in model.initial_point().values())
     for metric in ("diag", "low_rank") if size < 200 else ("diag",):
         if large:
-            yield from _from_one_chain(compiling, *timed(partial(call, metric, 1000, 1)))
+            spent = _to_first_goal(*timed(partial(call, metric, 1000)))
+            yield "first call", compiling + spent, FIRST_ESS
             continue
         (short, _), (long, ess) = (timed(partial(call, metric, count)) for count in (1000, 2500))
         per_draw = max(long - short, 0) / (CHAINS * 1500)
@@ -153,8 +151,8 @@ def under_pyro(posterior: Posterior, seed: int, large: bool, ours: bool) -> Timi
         return
     pyro.set_rng_seed(seed)
     mcmc = MCMC(NUTS(model, jit_compile=True, ignore_jit_warnings=True), 1000, 1000)
-    found = timed(lambda: mcmc.run(*data) or mcmc.get_samples(group_by_chain=True))
-    yield from (("Pyro", spent, ess) for _, spent, ess in _from_one_chain(0, *found))
+    spent, ess = timed(lambda: mcmc.run(*data) or mcmc.get_samples(group_by_chain=True))
+    yield "Pyro", _to_first_goal(CHAINS * spent, CHAINS * ess), FIRST_ESS
 
 
 SAMPLERS: dict[str, Callable[[Posterior, int, bool], Timings]] = {
