@@ -10,7 +10,7 @@ import inspect
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from numpyro.infer import MCMC
 
 from pp_bounded._sampler.correction import Point
 from pp_bounded._sampler.sampler import Sampler
-from pp_bounded._sampler.state import ChainState, Clock
+from pp_bounded._sampler.state import FIELDS, ChainState, Clock
 
 from .backend import JAX, full_precision
 from .density import Density
@@ -141,6 +141,13 @@ class BoundedMALAState:
         if name.startswith("_") or "form" not in vars(self):
             raise AttributeError(name)
         return jax.tree.map(self._read, getattr(self.form.unflatten(self.places), name))
+
+    def __getitem__(self, name: str) -> NoReturn:
+        """``MCMC`` tries this for one of its ``extra_fields`` that is not an attribute."""
+        raise ValueError(
+            f"BoundedMALA has no field {name!r}, so remove it from extra_fields. These are always "
+            f"collected: {', '.join(FIELDS)}."
+        )
 
     def _replace(self, *, rng_key: jax.Array) -> "BoundedMALAState":
         """Begin a new run. ``MCMC`` calls this, and nothing else, before it continues a chain."""

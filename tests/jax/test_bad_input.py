@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 from jax._src.dispatch import runtime_tokens
 from numpyro.contrib.module import random_nnx_module
-from numpyro.infer import init_to_median, init_to_value
+from numpyro.infer import MCMC, init_to_median, init_to_value
 from targets import INF, PLAIN, normal_mean, run, standard_normal
 
 from pp_bounded import BoundedMALA
@@ -194,3 +194,12 @@ def test_a_layer_left_fixed_by_a_misspelt_prior_is_named():
     with pytest.warns(UserWarning, match="not sampled.*'bias'") as caught:
         BoundedMALA(net_model(nnx.relu, prior, False), radius=1, **PLAIN).init(KEY, 0)
     assert "kernel" not in str(caught[0].message)
+
+
+def test_a_field_that_only_nuts_has_is_refused_with_those_that_there_are():
+    kernel = BoundedMALA(lambda: numpyro.sample("x", dist.Normal()))
+    mcmc = MCMC(kernel, num_warmup=20, num_samples=5, progress_bar=False)
+    with pytest.raises(ValueError, match=r"no field 'num_steps'.*extra_fields.*num_gradients"):
+        mcmc.run(jax.random.key(0), extra_fields=("num_steps",))
+    mcmc.run(jax.random.key(0), extra_fields=("accept_prob", "adapt_state.step_size"))
+    assert mcmc.get_extra_fields()["adapt_state.step_size"].shape == (5,)
