@@ -66,10 +66,11 @@ def quick_compilation():
 
 
 @pytest.fixture
-def optimised():
+def optimised(monkeypatch):
     """For long chains, on which optimising the machine code does pay."""
     import jax
 
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS", raising=False)
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)

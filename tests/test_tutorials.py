@@ -76,7 +76,9 @@ def test_the_sceptical_prior_alone_is_named_and_the_wider_ones_agree(follow):
     assert page["every"].lower < 0.05 < 0.95 < page["rest"].lower
 
 
-def test_a_table_resumes_and_runs_on_a_cluster_and_the_wrong_unit_is_flagged(follow, tmp_path):
+def test_a_table_resumes_and_runs_on_a_cluster_and_the_wrong_unit_is_flagged(
+    follow, tmp_path, optimised
+):
     assert follow("table")["new"]["unlike_training"].iloc[-1]
     files = ["new-predictions.csv", "cluster.csv"]
     assert len({(tmp_path / name).read_bytes() for name in files}) == 1

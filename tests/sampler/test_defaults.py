@@ -9,18 +9,23 @@ from targets import assert_mean, assert_normal
 
 from pp_bounded import diagnose, to_inference_data
 
+# Both kernels make the same moves, as test_same_move shows, and Pyro's take a hundred times as
+# long. So it gets one posterior for each kind of site that it has to read and hand back.
+KINDS_OF_SITE = (
+    "regression_in_raw_units", "eight_schools", "simplex", "mass_at_a_bound", "discrete_mixture",
+)  # fmt: skip
+CASES = [("numpyro", name) for name in POSTERIORS] + [("pyro", name) for name in KINDS_OF_SITE]
+
 
 @pytest.mark.filterwarnings("error::pp_bounded.WallWarning")
-@pytest.mark.parametrize("name", POSTERIORS)
-def test_means_sds_and_tails_are_the_exact_ones(host, name, request):
+@pytest.mark.parametrize(("host_name", "name"), CASES)
+def test_means_sds_and_tails_are_the_exact_ones(host_name, name, request):
+    host = host_named(host_name)
     model, exact = POSTERIORS[name](host)
     size = {"numpyro": {"warmup": 1000, "draws": 4000}, "pyro": {"warmup": 400, "draws": 800}}
     if name == "random_walk":
         request.getfixturevalue("optimised")
         size["numpyro"]["draws"] = 800
-    if name == "student":
-        # Its tails are visited seldom, and then for long.
-        size["pyro"]["draws"] = 4000
     draws = draws_of(host.run(host.BoundedMALA(model), **size[host.name]))
     for site, truth in exact.items():
         # The variance of Student's t with three degrees of freedom has no finite error.
@@ -49,7 +54,8 @@ def test_a_chain_that_starts_a_thousand_sds_away_reaches_the_mass(host):
     mean, sd = np.linspace(0.8, 1.2, 400), np.linspace(1, 900, 400)
     fit = stats.norm(3000 * mean[:, None], np.hypot(100, sd)).logpdf(y[:, None, None]).sum(axis=0)
     exact = from_grid(fit - mean[:, None] ** 2 / 8 - sd**2 / 180_000, mean, sd)
-    draws = draws_of(host.run(host.BoundedMALA(model), warmup=500, draws=1000))
+    # One stay in the neck can leave 1,000 draws worth under 100.
+    draws = draws_of(host.run(host.BoundedMALA(model), warmup=500, draws=3000))
     assert_agrees(draws["mean"], exact[0])
     # So few draws of the sd need not have one in each tail.
     assert_mean(draws["sd"], exact[1].mean())

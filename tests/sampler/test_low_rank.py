@@ -2,7 +2,9 @@ import array_api_compat.numpy as xp
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from targets import assert_mean, run
+from hosts import draws_of, host_named
+from posteriors import normal
+from targets import assert_mean, assert_normal, run
 
 from pp_bounded import BoundedMALA
 from pp_bounded._sampler import low_rank
@@ -63,3 +65,18 @@ def test_a_chain_at_a_binding_wall_is_exact_under_it():
     assert inside.mean() < 0.6
     assert_mean((x @ wide) ** 2, along[inside].mean())
     assert_mean(np.sum(x**2, axis=-1), (along + rest)[inside].mean())
+
+
+def test_a_chain_in_torch_learns_a_narrow_direction():
+    h = host_named("pyro")
+
+    def model():
+        total = normal(h, "x", 0.0, 1.0, SIZE).sum() / SIZE**0.5
+        h.ppl.sample("y", h.dist.Normal(total, 0.05), obs=h.array(1.0))
+
+    mcmc = h.run(h.BoundedMALA(model), warmup=400, draws=800)
+    x = draws_of(mcmc)["x"]
+    assert_normal(x.sum(axis=-1) / SIZE**0.5, 400 / 401, 401**-0.5)
+    assert_normal((x[..., 0] - x[..., 1]) / 2**0.5, 0, 1)
+    # Without an axis for the total, a trajectory would need some twenty steps.
+    assert mcmc.diagnostics()["sample stats"]["chain 0"]["num_gradients"].mean() < 8

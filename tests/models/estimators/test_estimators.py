@@ -103,7 +103,9 @@ def test_twenty_noisy_rows_do_not_collapse_the_noise():
     generator = np.random.default_rng(0)
     x, y = generator.normal(size=(420, 10)), generator.normal(size=420)
     fit = BoundedRegressor(**MEDIUM).fit(x[:20], y[:20])
-    assert fit.hdr(x[20:], 0.9).coverage(y[20:]) > 0.8
+    # The sd of Student's predictive law for these rows. So short a chain finds it to 0.04.
+    exact = y[:20].std(ddof=1) * np.sqrt((1 + 1 / 20) * 19 / 17)
+    assert fit.predict(x[20:], return_std=True)[1].mean() == pytest.approx(exact, abs=0.2)
 
 
 def test_a_small_noisy_table_stays_level_with_a_linear_model():
