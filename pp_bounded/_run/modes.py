@@ -83,6 +83,7 @@ class Modes:
         self.density: Batched = call.host.batched(call.goal.num_chains)
         self._entropy = int(call.host.generator().integers(2**63))
         self._failures: dict[int, Exception] = {}
+        self._homes: dict[int, _Trial] = {}
         self.state = state or State()
         if state is None:
             self._survey()
@@ -268,7 +269,7 @@ class Modes:
         assert chains is not None
 
         def trial(of: int, chains: Any, length: int) -> _Trial:
-            walk = self._walk(of, None, 3, number)
+            walk = self._walk(of, None, 3, of)
             return _Trial(*walk(chains._replace(warm=True), length, hasty=True)[1].in_model(chains))
 
         length = max(8, 128 // self.density.width)
@@ -276,10 +277,9 @@ class Modes:
         for earlier in (mode for mode in self.state.modes if mode < number):
             if not self._near(earlier, number):
                 continue
-            home, origin = (
-                trial(earlier, places[earlier].chains, length),
-                places[number].gaussian.center,
-            )
+            if earlier not in self._homes:
+                self._homes[earlier] = trial(earlier, places[earlier].chains, length)
+            home, origin = self._homes[earlier], places[number].gaussian.center
             if _among(home, own, np.s_[:], places[earlier].gaussian, origin):
                 self.state.hand_over(number, earlier)
                 return
