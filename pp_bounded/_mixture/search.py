@@ -65,7 +65,7 @@ def log_volume(scale: Scale) -> float:
     return np.linalg.slogdet(scale.factor)[1] if scale.dense else np.log(scale.factor).sum()
 
 
-def _fitted(
+def fitted(
     density: Batched, center: np.ndarray, scale: Scale, generator: np.random.Generator
 ) -> Gaussian:
     """Match the scale to the gradients at its own draws. A Gaussian target needs one round."""
@@ -105,15 +105,15 @@ def _reach(density: Batched, gaussian: Gaussian) -> float:
 def _best_along(density: Batched, paths: np.ndarray, generator: np.random.Generator) -> Gaussian:
     """The best Gaussian at any point of some descents, which are (point, descent, parameter)."""
     size, centers = density.size, paths[::-1].swapaxes(0, 1).reshape(-1, density.size)
-    best = last = _fitted(density, centers[0], Scale(np.full(size, 0.1)), generator)
+    best = last = fitted(density, centers[0], Scale(np.full(size, 0.1)), generator)
     for center, potential in zip(centers, density.at(centers)[0], strict=True):
         if last.distance(center) > size**0.5 and potential < _reach(density, best):
-            last = _fitted(density, center, last.scale, generator)
+            last = fitted(density, center, last.scale, generator)
             best = max(best, last, key=lambda one: one.evidence)
     if not 1 < size <= DENSE_METRIC:
         return best
     scale = as_dense(NUMPY.xp, best.scale, best.center)
-    full = _fitted(density, best.center, scale, generator)
+    full = fitted(density, best.center, scale, generator)
     return full if full.evidence > best.evidence - 1 else best._replace(scale=scale)
 
 

@@ -3,16 +3,18 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from pp_bounded._ensemble import causes, warmup
 from pp_bounded._ensemble.chains import Chains, Walk, widened
 from pp_bounded._ensemble.lockstep import NUMPY, Batched
-from pp_bounded._mixture.cells import Cell
-from pp_bounded._mixture.search import Basin, Gaussian, find_basins, log_volume
+from pp_bounded._mixture.cells import Cell, Division
+from pp_bounded._mixture.joining import Home, Trial
+from pp_bounded._mixture.search import Basin, Gaussian, find_basins, fitted, log_volume
 from pp_bounded._mixture.weights import ModeWarning, coincide
 from pp_bounded._placement.faults import Curvature, Search, StartError, check_region, refuse
 from pp_bounded._placement.mode_search import Mode
@@ -29,12 +31,7 @@ from .call import Call
 _FREE = 36
 """The transitions of a warm-up in which chains may show that two basins are one mode."""
 
-_TRIAL = 24
-
-
-class _Trial(NamedTuple):
-    positions: np.ndarray
-    potential: np.ndarray
+_TRIAL, _ROUNDS = 24, 4
 
 
 @dataclass
@@ -44,7 +41,7 @@ class Place:
     It belongs to the mode of the place whose number is its ``owner``, or has failed if that is
     None. ``members`` are the searches or centres that led to it. ``tried`` says that it is known
     which other basins are joined to it. ``sums`` are over its chains' transitions, and ``mark``
-    is that of their draws.
+    is that of their draws. A mode's ``landmarks`` take its cell as far as its chains go.
     """
 
     gaussian: Gaussian
@@ -56,15 +53,20 @@ class Place:
     tried: bool = False
     sums: np.ndarray | None = None
     mark: tuple[int, int] = (0, 0)
+    landmarks: list[Gaussian] = field(default_factory=list)
 
 
 @dataclass
 class State:
-    """All that a run knows. ``unexamined`` searches ended in more basins than are looked at."""
+    """All that a run knows. ``unexamined`` searches ended in more basins than are looked at.
+
+    Once it is ``divided``, the cells do not change.
+    """
 
     places: list[Place] = field(default_factory=list)
     searches: int = 0
     unexamined: int = 0
+    divided: bool = False
 
     @property
     def modes(self) -> list[int]:
@@ -83,7 +85,7 @@ class Modes:
         self.density: Batched = call.host.batched(call.goal.num_chains)
         self._entropy = int(call.host.generator().integers(2**63))
         self._failures: dict[int, Exception] = {}
-        self._homes: dict[int, _Trial] = {}
+        self._homes: dict[int, Home] = {}
         self.state = state or State()
         if state is None:
             self._survey()
@@ -100,10 +102,19 @@ class Modes:
     def cell(self, number: int) -> Cell | None:
         if len(self.state.modes) == 1 or not self.partitioned:
             return None
-        places = [place for place in self.state.places if place.owner is not None]
-        walls = [place.placement.region if self.sampler.bounded else None for place in places]
-        own = np.array([place.owner == number for place in places])
-        return Cell([place.gaussian for place in places], walls, own)
+        return Cell(self._division(), number)
+
+    def _division(self) -> Division:
+        gaussians, walls, owners = zip(
+            *(
+                (gaussian, place.placement.region if self.sampler.bounded else None, place.owner)
+                for place in self.state.places
+                for gaussian in (place.gaussian, *place.landmarks)
+                if place.owner is not None
+            ),
+            strict=True,
+        )
+        return Division(gaussians, walls, np.array(owners))
 
     def dynamics(self, number: int) -> Dynamics:
         return self.sampler.dynamics(self.density, self.state.places[number].placement)
@@ -268,9 +279,9 @@ class Modes:
         places, chains = self.state.places, self.state.places[number].chains
         assert chains is not None
 
-        def trial(of: int, chains: Any, length: int) -> _Trial:
+        def trial(of: int, chains: Any, length: int) -> Trial:
             walk = self._walk(of, None, 3, of)
-            return _Trial(*walk(chains._replace(warm=True), length, hasty=True)[1].in_model(chains))
+            return Trial(*walk(chains._replace(warm=True), length, hasty=True)[1].in_model(chains))
 
         length = max(8, 128 // self.density.width)
         own = trial(number, chains, length)
@@ -278,11 +289,12 @@ class Modes:
             if not self._near(earlier, number):
                 continue
             if earlier not in self._homes:
-                self._homes[earlier] = trial(earlier, places[earlier].chains, length)
-            home, origin = self._homes[earlier], places[number].gaussian.center
-            if _among(home, own, np.s_[:], places[earlier].gaussian, origin):
+                draws = trial(earlier, places[earlier].chains, length)
+                self._homes[earlier] = Home(draws, places[earlier].gaussian)
+            if self._homes[earlier].has_taken(own, places[number].gaussian.center):
                 self.state.hand_over(number, earlier)
                 return
+        home = Home(own, places[number].gaussian)
         later = [mode for mode in self.state.modes if mode > number and self._near(number, mode)]
         for begin in range(0, len(later), self.density.width):
             among = later[begin : begin + self.density.width]
@@ -290,8 +302,8 @@ class Modes:
             origins = chains.region.position(point.offset)
             guests = trial(number, chains._replace(point=point), _TRIAL)
             for row, guest in enumerate(among):
-                columns, center = np.s_[row :: len(among)], origins[row]
-                if _among(own, guests, columns, places[number].gaussian, center):
+                its = Trial(*(part[:, row :: len(among)] for part in guests))
+                if home.has_taken(its, origins[row]):
                     self.state.hand_over(guest, number)
 
     def _near(self, number: int, other: int) -> bool:
@@ -341,9 +353,33 @@ class Modes:
                 place.chains = self._walk(number, None, 6)(chains, _TRIAL)[0]
                 for mode in state.modes:
                     state.hand_over(mode, number)
-        for number in state.modes:
-            self._confined(number)
-            self._widen(number)
+        if not state.divided:
+            if len(state.modes) > 1 and self.partitioned:
+                self._divide()
+            for number in state.modes:
+                self._confined(number)
+                self._widen(number)
+            state.divided = True
+
+    def _divide(self) -> None:
+        """Let all the chains go free for a while, until the cells hold the places that they visit."""
+        places, generator, (width, size) = self.state.places, self.generator(11), self._shape
+        count = int(np.clip(2**20 // (width * size), 1, max(8, 128 // width)))
+        draws, labels = np.empty((0, size)), np.empty(0, int)
+        for turn in range(_ROUNDS):
+            for number in self.state.modes:
+                self._confined(number)
+                chains, walk = places[number].chains, self._walk(number, None, 11, turn)
+                assert chains is not None
+                moved, block = walk(chains._replace(compiled=False), count, chains.thinning)
+                places[number].chains = chains._replace(point=moved.point)
+                draws = np.vstack([draws, *block.in_model(chains)[0]])
+                labels = np.append(labels, np.full(count * width, number))
+            fit = partial(fitted, self.density, generator=generator)
+            if not (found := [*self._division().landmarks(draws, labels, fit, generator)]):
+                return
+            for owner, gaussian in found:
+                places[owner].landmarks.append(gaussian)
 
     def _widen(self, number: int) -> None:
         place, goal = self.state.places[number], self.call.goal
@@ -351,21 +387,6 @@ class Modes:
         if place.chains.settled and goal.num_warmup is None and place.sums is None:
             draws = max(goal.num_chains * goal.num_samples, 2.5 * (goal.ess or 0))
             place.chains = widened(self._walk(number, self.cell(number), 10), place.chains, draws)
-
-
-def _among(home: _Trial, guests: _Trial, columns: slice, gaussian: Gaussian, origin: Any) -> bool:
-    """Whether chains that began at ``origin`` have become like those at home.
-
-    Their second half must be typical there, in its potential and along the way that it came.
-    """
-    way = gaussian.scale.transpose_solve(gaussian.scale.solve(origin - gaussian.center))
-    pairs = [
-        (home.positions @ way, guests.positions @ way),
-        (home.potential, guests.potential),
-    ]
-    bounds = [np.quantile(own, [0.15, 0.85]) for own, _ in pairs]
-    medians = [np.median(other[len(other) // 2 :, columns]) for _, other in pairs]
-    return all(low <= median <= high for (low, high), median in zip(bounds, medians, strict=True))
 
 
 def _in_float64(mode: Mode) -> Mode:

@@ -10,7 +10,7 @@ from scipy import stats
 
 from pp_bounded import diagnose
 from pp_bounded._ensemble.centring import Centring
-from pp_bounded._mixture.search import _fitted
+from pp_bounded._mixture.search import fitted
 from pp_bounded._sampler.backend import Energy
 from pp_bounded._sampler.scale import Scale
 
@@ -107,7 +107,7 @@ def test_a_gaussian_narrower_than_rounding_is_no_evidence_of_a_mode():
     density = Host.of(model, (), {}).batched(4)
     center, scale = np.r_[[8.0] * 8, -40], Scale(np.r_[[1e-10] * 8, 1])
     with np.errstate(all="ignore"):
-        found = _fitted(density, center, scale, np.random.default_rng(0))
+        found = fitted(density, center, scale, np.random.default_rng(0))
     # A proper model's evidence is one, less the constant of a Gaussian's entropy.
     assert found.evidence + 9 / 2 * np.log(2 * np.pi * np.e) < 1
 
