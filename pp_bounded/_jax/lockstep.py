@@ -20,7 +20,7 @@ from . import sites
 from .backend import JAX, full_precision
 from .density import Density, gradient_of
 from .noise import ROUGH, SharedNoise, roughly
-from .programs import ONCE, Program, on_cpu
+from .programs import HOTTEST, ONCE, Program, on_cpu
 
 _MICROSECONDS = 1.5e-4
 """Of a gradient on a CPU, for each number that the potential computes."""
@@ -112,7 +112,8 @@ def batched(density: Density, multiple: int) -> Batched:
     points, on_all, on_batches = _point(density, width), None, None
     with full_precision():
         if density.plate is None:
-            on_all = program.compiled(points, transform=_ENERGIES[density.target.forward])
+            energies = _ENERGIES[density.target.forward]
+            on_all = program.compiled(points, transform=energies, options=HOTTEST)
         else:
             seeds, each = np.zeros((width, 2), np.uint32), jax.vmap(partial(_on_batches, density))
             on_all = Program(lambda x: each(x, None), points).compiled(points)

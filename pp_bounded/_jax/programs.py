@@ -32,6 +32,15 @@ ONCE = {"xla_backend_optimization_level": 0, **_QUICK}
 
 _OFTEN = {"xla_backend_optimization_level": 1, **_QUICK}
 
+# XLA's library of sums is up to three times as slow over a short axis, such as that of a mixture's
+# components. It is left only the products, and the compiler works harder at the rest.
+HOTTEST = {
+    "xla_backend_optimization_level": 3,
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    **_QUICK,
+}
+"""Compiler options for a model's gradient."""
+
 
 class Constant:
     """A value that compiled code may depend on: compared by value if hashable, else by identity."""

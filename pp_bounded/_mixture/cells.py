@@ -1,11 +1,13 @@
 """Dividing the space among the modes, so that the mixture counts each point once.
 
-Each mode's chains are kept to its cell, and the cells are weighed. That is right if no cell holds
-mass that its chains cannot reach, so a point is given to the mode whose free chains visit it most.
+Each mode's chains are kept to its cell, and the cells are weighed. Any division is right in which
+no cell holds mass that its chains cannot reach, as one does if it cuts off the arm of another mode.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +16,14 @@ from pp_bounded._sampler.scale import Scale
 
 from .search import Gaussian, log_volume
 
+MOST_UNREACHED = 0.03
+"""The share of a mode's mass that its cell may leave out, which is near the error of that mass."""
+
 _DEGREES, _TRIES = 8, 32
+
+_CAUTION = 4
+"""Ground that two modes' chains both reach has the same mass by the count of either. A border is
+moved only where one's count is so many times the other's."""
 
 
 def holds(region: Region, positions: np.ndarray) -> np.ndarray:
@@ -22,64 +31,104 @@ def holds(region: Region, positions: np.ndarray) -> np.ndarray:
     return np.linalg.norm(region.offset(positions), axis=-1) <= region.radius * (1 + 1e-5)
 
 
-def _standing(gaussian: Gaussian, wall: Region | None, positions: np.ndarray) -> np.ndarray:
-    """Its log density with a Student's tails, less a constant, inside the wall if there is one."""
-    center, scale, _ = gaussian
-    squared = np.sum(scale.solve(positions - center) ** 2, axis=1)
-    height = -(_DEGREES + center.size) / 2 * np.log1p(squared / _DEGREES) - log_volume(scale)
-    return height if wall is None else np.where(holds(wall, positions), height, -np.inf)
+class Landmark(NamedTuple):
+    """A Gaussian with a Student's tails, raised by its ``evidence``, and inside any ``wall``."""
+
+    owner: int
+    gaussian: Gaussian
+    wall: Region | None
+
+    def height(self, positions: np.ndarray) -> np.ndarray:
+        center, scale, lift = self.gaussian
+        squared = np.sum(scale.solve(positions - center) ** 2, axis=1)
+        height = lift - (_DEGREES + center.size) / 2 * np.log1p(squared / _DEGREES)
+        height -= log_volume(scale)
+        if self.wall is not None:
+            height[~holds(self.wall, positions)] = -np.inf
+        return height
 
 
-@dataclass(frozen=True)
-class Division:
-    """A point belongs to the ``owner`` of whichever of the Gaussians stands highest there."""
+class Visits(NamedTuple):
+    """Draws of free chains, equally many from each mode, with that mode and its weight.
 
-    gaussians: Sequence[Gaussian]
-    walls: Sequence[Region | None]
-    owners: np.ndarray
+    The ``held_out`` ones are those of half of the chains.
+    """
 
-    def highest(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's owner, which is −1 outside all the walls, and that one's height there."""
-        pairs = zip(self.gaussians, self.walls, strict=True)
-        standing = np.stack([_standing(gaussian, wall, positions) for gaussian, wall in pairs])
-        height = standing.max(axis=0)
-        return np.where(np.isfinite(height), self.owners[standing.argmax(axis=0)], -1), height
+    positions: np.ndarray
+    modes: np.ndarray
+    weights: np.ndarray
+    held_out: np.ndarray
 
-    def landmarks(
-        self,
-        draws: np.ndarray,
-        labels: np.ndarray,
-        fit: Callable[[np.ndarray, Scale], Gaussian],
-        generator: np.random.Generator,
-    ) -> Iterator[tuple[int, Gaussian]]:
-        """More Gaussians, with their owners, that give ``draws`` to the modes that made them.
+    @property
+    def each(self) -> float:
+        return len(self.modes) / len(np.unique(self.modes))
 
-        Each is fitted among some draws that lie in another cell, such as on a banana's arm, and is
-        kept if it wins back clearly more than it takes, by McNemar's test.
-        """
-        owners, height = self.highest(draws)
-        for _ in range(_TRIES):
-            if (lost := np.flatnonzero(owners != labels)).size < 4:
-                return
-            owner = labels[one := generator.choice(lost)]
-            first, kin = np.argmax(self.owners == owner), draws[lost[labels[lost] == owner]]
-            scale, wall = self.gaussians[first].scale, self.walls[first]
-            nearest = np.argsort(Gaussian(draws[one], scale, 0).distance(kin))
-            new = fit(kin[nearest[: round(len(kin) ** generator.random())]].mean(axis=0), scale)
-            taken = (standing := _standing(new, wall, draws)) > height
-            won = np.count_nonzero(taken & (labels == owner) & (owners != owner))
-            spoilt = np.count_nonzero(taken & (labels != owner) & (owners == labels))
-            if won - spoilt >= 2 * max(won + spoilt, 1) ** 0.5:
-                owners[taken], height[taken] = owner, standing[taken]
-                yield int(owner), new
+    def only(self, rows: np.ndarray) -> "Visits":
+        return Visits(*(part[rows] for part in self))
+
+    def gains(self, mode: int, owners: np.ndarray, caution: float) -> np.ndarray:
+        """What it is worth to give each to this mode, from the ``owners`` that they have."""
+        heavier = np.maximum(self.weights / self.weights[np.argmax(self.modes == mode)], 1)
+        loss = caution * heavier * (owners == self.modes)
+        return np.where(self.modes == mode, owners != mode, -loss)
+
+
+def highest(landmarks: Sequence[Landmark], positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The owner of the highest at each point, which is −1 outside all the walls, and its height."""
+    heights = np.stack([one.height(positions) for one in landmarks])
+    height, owners = heights.max(axis=0), np.array([one.owner for one in landmarks])
+    return np.where(np.isfinite(height), owners[heights.argmax(axis=0)], -1), height
 
 
 @dataclass(frozen=True)
 class Cell:
-    """Tells which points belong to one mode."""
+    """The points where one of the ``owner``'s landmarks stands highest."""
 
-    division: Division
+    landmarks: Sequence[Landmark]
     owner: int
 
     def __call__(self, positions: np.ndarray) -> np.ndarray:
-        return self.division.highest(positions)[0] == self.owner
+        return highest(self.landmarks, positions)[0] == self.owner
+
+
+def further(
+    landmarks: Sequence[Landmark],
+    visits: Visits,
+    fit: Callable[[np.ndarray, Scale], Gaussian],
+    generator: np.random.Generator,
+) -> list[Landmark]:
+    """More landmarks, which give the visits to the modes that made them.
+
+    Each is fitted among some that lie in another cell, and is raised until it wins back the most.
+    """
+    (positions, modes, *_), least, found = visits, max(visits.each / 500, 3), []
+    owners, height = highest(landmarks, positions)
+    for _ in range(_TRIES):
+        if (lost := np.flatnonzero(owners != modes)).size < least:
+            break
+        mode = int(modes[one := generator.choice(lost)])
+        _, (_, scale, _), wall = next(own for own in landmarks if own.owner == mode)
+        kin = positions[lost[modes[lost] == mode]]
+        nearest = np.argsort(Gaussian(positions[one], scale, 0).distance(kin))
+        center = kin[nearest[: round(len(kin) ** generator.random())]].mean(axis=0)
+        new = Landmark(mode, fit(center, scale)._replace(evidence=0), wall)
+        short, gains = height - new.height(positions), visits.gains(mode, owners, _CAUTION)
+        at_stake = np.flatnonzero(gains * np.isfinite(short))
+        order = at_stake[np.argsort(short[at_stake])]
+        if (total := np.cumsum(gains[order])).max(initial=0) >= least:
+            # Halfway from the last visit that it should take to the first that it should not.
+            lift = short[order[total.argmax() :][:2]].mean() + 1e-6
+            owners[short < lift], height = mode, height + np.fmax(lift - short, 0)
+            found.append(new._replace(gaussian=new.gaussian._replace(evidence=lift)))
+    return found
+
+
+def regained(landmarks: Sequence[Landmark], more: Sequence[Landmark], visits: Visits) -> float:
+    """The largest share of a mode's visits that it wins back by those of ``more`` that help it."""
+    (owners, height), won = highest(landmarks, visits.positions), Counter[int]()
+    for one in more:
+        taken = (own := one.height(visits.positions)) > height
+        if (gain := visits.gains(one.owner, owners, 1)[taken].sum()) > 0:
+            owners[taken], height[taken] = one.owner, own[taken]
+            won[one.owner] += gain
+    return float(max(won.values(), default=0) / visits.each)

@@ -13,6 +13,7 @@ from pp_bounded._ensemble.mixing import MAX_R_HAT, MIN_ESS, Mixing, mixing_of
 from pp_bounded._io.export import groups_of_run
 from pp_bounded._io.groups import Groups, Request, by_parameter
 from pp_bounded._io.inference_data import groups_of
+from pp_bounded._mixture.cells import MOST_UNREACHED
 from pp_bounded._mixture.weights import coincide
 from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._sampler import wall
@@ -177,6 +178,11 @@ def _faults(region: xr.Dataset) -> Iterator[tuple[str, str]]:
         yield (
             f"The modes' masses are uncertain by {float(error):.2f}.",
             "Take more draws, for better weights.",
+        )
+    if (unreached := region.attrs.get("unreached", 0)) >= MOST_UNREACHED:
+        yield (
+            f"The modes are so entwined that {unreached:.0%} of one's mass was left out.",
+            "Break the model's symmetries, or reparameterise it so that the modes are rounder.",
         )
     if unexamined := region.attrs.get("unexamined"):
         yield (

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -29,13 +29,14 @@ from pp_bounded._sampler.scale import Scale
 from pp_bounded._sampler.state import FIELDS
 from pp_bounded._sampler.transition import Dynamics, Pace
 
+from . import borders
 from .call import Call
 from .checkpoint import RESULT, Checkpoint, opened, releases
 from .diagnosis import SamplingWarning, faults_of
 from .fingerprint import Fingerprint
 from .jobs import Workers, checked_executor
 from .modes import Modes, Place, State
-from .result import Mixture, Stratum, rows_of
+from .result import NEGLIGIBLE, Mixture, Stratum, rows_of
 from .store import Draws, Journal, deferred_interrupt
 
 TURN = threading.RLock()
@@ -176,26 +177,44 @@ class _Run:
 
     def steps(self, executor: Executor | None) -> Iterator[Mixture | None]:
         """Yields None wherever the state can be saved, and in the end the result."""
-        (host, _, goal, *_), bar = self.call, self.bar
+        host, _, goal, *_ = self.call
         yield None
-        yield from self.modes.warm_up()
+        shared = host, goal.num_chains, self.bar.update if executor is None else None
+        with Workers(executor, shared) as workers:
+            while True:
+                yield from self.modes.warm_up()
+                if mixture := (yield from self._mixed(workers, remote=executor is not None)):
+                    yield mixture
+                    return
+                # Before the files of the void draws are emptied.
+                if self.journal:
+                    self.journal.save(self.modes.state)
+
+    def _mixed(self, workers: Workers, *, remote: bool) -> Generator[None, None, Mixture | None]:
+        """Draw until the chains have mixed. None says that the cells had to be redrawn."""
+        bar, num_chains = self.bar, self.call.goal.num_chains
         self.strata = {number: self._stratum(number) for number in self.modes.state.modes}
         if self.folder:
             self._inherit()
         bar.set_description("sampling", refresh=False)
-        shared = host, goal.num_chains, bar.update if executor is None else None
-        with Workers(executor, shared) as workers:
-            while True:
-                yield from self._filled(workers, remote=executor is not None)
-                self._drop_exploded()
-                with heartbeat("Weighing the modes", shown=not bar.disable):
-                    mixture = Mixture.of(self.modes, list(self.strata.values()))
-                self.strata = {stratum.number: stratum for stratum in mixture.strata}
-                if mixing := mixture.mixing:
-                    bar.set_postfix_str(f"R-hat={mixing.r_hat:.3f}, ESS={mixing.least:.0f}")
-                if not self._lengthened(mixture):
-                    yield mixture
-                    return
+        while True:
+            yield from self._filled(workers, remote=remote)
+            self._drop_exploded()
+            strata = list(self.strata.values())
+            # A resumed run passes again through the lengths that it had left behind.
+            latest = all(s.draws.made <= s.draws.needed(num_chains, s.length) for s in strata)
+            with heartbeat("Weighing the modes", shown=not bar.disable):
+                mixture = Mixture.of(self.modes, strata)
+                weights = np.full(len(self.modes.state.places), NEGLIGIBLE)
+                weights[[one.number for one in mixture.strata]] = mixture.weights
+                chains = {s.number: s.chains._replace(thinning=s.thinning) for s in strata}
+                if latest and borders.redrawn(self.modes, chains, weights):
+                    return None
+            self.strata = {stratum.number: stratum for stratum in mixture.strata}
+            if mixing := mixture.mixing:
+                bar.set_postfix_str(f"R-hat={mixing.r_hat:.3f}, ESS={mixing.least:.0f}")
+            if not self._lengthened(mixture):
+                return mixture
 
     def _lengthened(self, mixture: Mixture) -> bool:
         goal, longer = self.call.goal, {}

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,9 +11,9 @@ import numpy as np
 from pp_bounded._ensemble import causes, warmup
 from pp_bounded._ensemble.chains import Chains, Walk, widened
 from pp_bounded._ensemble.lockstep import NUMPY, Batched
-from pp_bounded._mixture.cells import Cell, Division
+from pp_bounded._mixture.cells import Cell, Landmark
 from pp_bounded._mixture.joining import Home, Trial
-from pp_bounded._mixture.search import Basin, Gaussian, find_basins, fitted, log_volume
+from pp_bounded._mixture.search import Basin, Gaussian, find_basins, log_volume
 from pp_bounded._mixture.weights import ModeWarning, coincide
 from pp_bounded._placement.faults import Curvature, Search, StartError, check_region, refuse
 from pp_bounded._placement.mode_search import Mode
@@ -31,7 +30,7 @@ from .call import Call
 _FREE = 36
 """The transitions of a warm-up in which chains may show that two basins are one mode."""
 
-_TRIAL, _ROUNDS = 24, 4
+_TRIAL = 24
 
 
 @dataclass
@@ -60,13 +59,15 @@ class Place:
 class State:
     """All that a run knows. ``unexamined`` searches ended in more basins than are looked at.
 
-    Once it is ``divided``, the cells do not change.
+    The cells have been ``redrawn`` so many times, and still keep a mode's chains from this
+    ``unreached`` share of its mass.
     """
 
     places: list[Place] = field(default_factory=list)
     searches: int = 0
     unexamined: int = 0
-    divided: bool = False
+    redrawn: int = 0
+    unreached: float = 0.0
 
     @property
     def modes(self) -> list[int]:
@@ -102,24 +103,21 @@ class Modes:
     def cell(self, number: int) -> Cell | None:
         if len(self.state.modes) == 1 or not self.partitioned:
             return None
-        return Cell(self._division(), number)
+        return Cell(self.landmarks(), number)
 
-    def _division(self) -> Division:
-        gaussians, walls, owners = zip(
-            *(
-                (gaussian, place.placement.region if self.sampler.bounded else None, place.owner)
-                for place in self.state.places
-                for gaussian in (place.gaussian, *place.landmarks)
-                if place.owner is not None
-            ),
-            strict=True,
-        )
-        return Division(gaussians, walls, np.array(owners))
+    def landmarks(self) -> list[Landmark]:
+        bounded = self.sampler.bounded
+        return [
+            Landmark(place.owner, gaussian, place.placement.region if bounded else None)
+            for place in self.state.places
+            for gaussian in (place.gaussian, *place.landmarks)
+            if place.owner is not None
+        ]
 
     def dynamics(self, number: int) -> Dynamics:
         return self.sampler.dynamics(self.density, self.state.places[number].placement)
 
-    def _walk(self, number: int, cell: Cell | None, *stream: int) -> Walk:
+    def walk(self, number: int, cell: Cell | None, *stream: int) -> Walk:
         generator = self.generator(number, *stream)
         return Walk(self.density, self.dynamics(number), generator, cell, self.tick)
 
@@ -239,7 +237,7 @@ class Modes:
             draws[np.linspace(0, len(draws) - 1, len(place.strays)).astype(int)] = place.strays
         starts = np.where(np.isfinite(self.density.at(draws)[0])[:, None], draws, centers)
         region = place.placement.region
-        return self._walk(number, None, 0).settled(region, region.offset(starts))
+        return self.walk(number, None, 0).settled(region, region.offset(starts))
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -256,7 +254,7 @@ class Modes:
                 offsets = np.repeat(starts, len(offsets) // len(starts), axis=0)
                 if (np.linalg.norm(offsets, axis=1) > region.radius).any():
                     raise StartError("init_params lies outside the region. Leave it out.")
-            point = self._walk(number, None, 0).settled(region, offsets)
+            point = self.walk(number, None, 0).settled(region, offsets)
         else:
             point = self._scattered(number, [number], generator)
         longest = longest_step(NUMPY.xp, region, metric)
@@ -268,7 +266,7 @@ class Modes:
         place, goal = self.state.places[number], self.call.goal
         assert place.chains is not None
         while not place.chains.warm and place.chains.warmed < until:
-            walk = self._walk(number, cell, 2, place.chains.warmed)
+            walk = self.walk(number, cell, 2, place.chains.warmed)
             place.chains = warmup.window(
                 self.sampler, walk, place.chains, goal.num_warmup, goal.ess or 0
             )
@@ -280,7 +278,7 @@ class Modes:
         assert chains is not None
 
         def trial(of: int, chains: Any, length: int) -> Trial:
-            walk = self._walk(of, None, 3, of)
+            walk = self.walk(of, None, 3, of)
             return Trial(*walk(chains._replace(warm=True), length, hasty=True)[1].in_model(chains))
 
         length = max(8, 128 // self.density.width)
@@ -350,43 +348,19 @@ class Modes:
                 # Masses rest on chains that mix within each mode. Let R-hat see all the basins.
                 point = self._scattered(number, state.modes, self.generator(number, 5))
                 chains = place.chains._replace(point=point)
-                place.chains = self._walk(number, None, 6)(chains, _TRIAL)[0]
+                place.chains = self.walk(number, None, 6)(chains, _TRIAL)[0]
                 for mode in state.modes:
                     state.hand_over(mode, number)
-        if not state.divided:
-            if len(state.modes) > 1 and self.partitioned:
-                self._divide()
-            for number in state.modes:
-                self._confined(number)
-                self._widen(number)
-            state.divided = True
-
-    def _divide(self) -> None:
-        """Let all the chains go free for a while, until the cells hold the places that they visit."""
-        places, generator, (width, size) = self.state.places, self.generator(11), self._shape
-        count = int(np.clip(2**20 // (width * size), 1, max(8, 128 // width)))
-        draws, labels = np.empty((0, size)), np.empty(0, int)
-        for turn in range(_ROUNDS):
-            for number in self.state.modes:
-                self._confined(number)
-                chains, walk = places[number].chains, self._walk(number, None, 11, turn)
-                assert chains is not None
-                moved, block = walk(chains._replace(compiled=False), count, chains.thinning)
-                places[number].chains = chains._replace(point=moved.point)
-                draws = np.vstack([draws, *block.in_model(chains)[0]])
-                labels = np.append(labels, np.full(count * width, number))
-            fit = partial(fitted, self.density, generator=generator)
-            if not (found := [*self._division().landmarks(draws, labels, fit, generator)]):
-                return
-            for owner, gaussian in found:
-                places[owner].landmarks.append(gaussian)
+        for number in state.modes:
+            self._confined(number)
+            self._widen(number)
 
     def _widen(self, number: int) -> None:
         place, goal = self.state.places[number], self.call.goal
         assert place.chains is not None
         if place.chains.settled and goal.num_warmup is None and place.sums is None:
             draws = max(goal.num_chains * goal.num_samples, 2.5 * (goal.ess or 0))
-            place.chains = widened(self._walk(number, self.cell(number), 10), place.chains, draws)
+            place.chains = widened(self.walk(number, self.cell(number), 10), place.chains, draws)
 
 
 def _in_float64(mode: Mode) -> Mode:

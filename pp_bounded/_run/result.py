@@ -249,6 +249,7 @@ class Mixture:
             region.attrs |= {
                 "mode_weights": wanted.weighting if isinstance(wanted.weighting, str) else "given",
                 "effective_modes": float(1 / np.sum(self.weights**2)),
+                "unreached": state.unreached,
                 "merged_modes": sum(members) - len(state.modes),
                 "lost_modes": negligible + wanted.listed * ((wanted.searches or 0) - sum(members)),
             }
