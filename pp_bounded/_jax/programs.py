@@ -32,14 +32,9 @@ ONCE = {"xla_backend_optimization_level": 0, **_QUICK}
 
 _OFTEN = {"xla_backend_optimization_level": 1, **_QUICK}
 
-# XLA's library of sums is up to three times as slow over a short axis, such as that of a mixture's
-# components. It is left only the products, and the compiler works harder at the rest.
-HOTTEST = {
-    "xla_backend_optimization_level": 3,
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    **_QUICK,
-}
-"""Compiler options for a model's gradient."""
+HOTTEST = {**_OFTEN, "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+"""Those for a model's gradients. XLA's library is left only the products, since its sums are up to
+three times as slow over a short axis, such as that of a mixture's components."""
 
 
 class Constant:
