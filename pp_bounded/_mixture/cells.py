@@ -4,7 +4,7 @@ Each mode's chains are kept to its cell, and the cells are weighed. Any division
 no cell holds mass that its chains cannot reach, as one does if it cuts off the arm of another mode.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +18,9 @@ from .search import Gaussian, log_volume
 
 MOST_UNREACHED = 0.03
 """The share of a mode's mass that its cell may leave out, which is near the error of that mass."""
+
+_NOTABLE = 0.005
+"""Less of the whole posterior may be left out of any mode."""
 
 _DEGREES, _TRIES = 8, 32
 
@@ -49,7 +52,7 @@ class Landmark(NamedTuple):
 
 
 class Visits(NamedTuple):
-    """Draws of free chains, equally many from each mode, with that mode and its weight.
+    """Points that chains reached, with their mode, its weight, and the share of it that each is.
 
     The ``held_out`` ones are those of half of the chains.
     """
@@ -57,20 +60,29 @@ class Visits(NamedTuple):
     positions: np.ndarray
     modes: np.ndarray
     weights: np.ndarray
+    shares: np.ndarray
     held_out: np.ndarray
 
-    @property
-    def each(self) -> float:
-        return len(self.modes) / len(np.unique(self.modes))
+    @classmethod
+    def of(cls, mode: int, weight: float, draws: np.ndarray) -> "Visits":
+        """From (chain, draw, parameter)."""
+        ones = np.ones(count := draws[..., 0].size)
+        held_out = np.arange(count) >= count / 2
+        return cls(np.vstack(draws), np.full(count, mode), weight * ones, ones / count, held_out)
 
     def only(self, rows: np.ndarray) -> "Visits":
         return Visits(*(part[rows] for part in self))
 
+    def half(self, *, held_out: bool) -> "Visits":
+        return self._replace(shares=2 * self.shares).only(self.held_out == held_out)
+
+    def weight(self, mode: int) -> float:
+        return self.weights[np.argmax(self.modes == mode)]
+
     def gains(self, mode: int, owners: np.ndarray, caution: float) -> np.ndarray:
         """What it is worth to give each to this mode, from the ``owners`` that they have."""
-        heavier = np.maximum(self.weights / self.weights[np.argmax(self.modes == mode)], 1)
-        loss = caution * heavier * (owners == self.modes)
-        return np.where(self.modes == mode, owners != mode, -loss)
+        loss = caution * np.maximum(self.weights / self.weight(mode), 1) * (owners == self.modes)
+        return self.shares * np.where(self.modes == mode, owners != mode, -loss)
 
 
 def highest(landmarks: Sequence[Landmark], positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -101,10 +113,10 @@ def further(
 
     Each is fitted among some that lie in another cell, and is raised until it wins back the most.
     """
-    (positions, modes, *_), least, found = visits, max(visits.each / 500, 3), []
+    (positions, modes, _, shares, _), found = visits, []
     owners, height = highest(landmarks, positions)
     for _ in range(_TRIES):
-        if (lost := np.flatnonzero(owners != modes)).size < least:
+        if (lost := np.flatnonzero(owners != modes)).size < 3:
             break
         mode = int(modes[one := generator.choice(lost)])
         _, (_, scale, _), wall = next(own for own in landmarks if own.owner == mode)
@@ -115,7 +127,7 @@ def further(
         short, gains = height - new.height(positions), visits.gains(mode, owners, _CAUTION)
         at_stake = np.flatnonzero(gains * np.isfinite(short))
         order = at_stake[np.argsort(short[at_stake])]
-        if (total := np.cumsum(gains[order])).max(initial=0) >= least:
+        if (total := np.cumsum(gains[order])).max(initial=0) > max(0.002, 2.5 * shares[one]):
             # Halfway from the last visit that it should take to the first that it should not.
             lift = short[order[total.argmax() :][:2]].mean() + 1e-6
             owners[short < lift], height = mode, height + np.fmax(lift - short, 0)
@@ -125,10 +137,11 @@ def further(
 
 def regained(landmarks: Sequence[Landmark], more: Sequence[Landmark], visits: Visits) -> float:
     """The largest share of a mode's visits that it wins back by those of ``more`` that help it."""
-    (owners, height), won = highest(landmarks, visits.positions), Counter[int]()
+    (owners, height), won = highest(landmarks, visits.positions), defaultdict[int, float](float)
     for one in more:
         taken = (own := one.height(visits.positions)) > height
         if (gain := visits.gains(one.owner, owners, 1)[taken].sum()) > 0:
             owners[taken], height[taken] = one.owner, own[taken]
             won[one.owner] += gain
-    return float(max(won.values(), default=0) / visits.each)
+    notable = (share for mode, share in won.items() if share * visits.weight(mode) > _NOTABLE)
+    return float(max(notable, default=0))

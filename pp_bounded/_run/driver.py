@@ -36,7 +36,7 @@ from .diagnosis import SamplingWarning, faults_of
 from .fingerprint import Fingerprint
 from .jobs import Workers, checked_executor
 from .modes import Modes, Place, State
-from .result import NEGLIGIBLE, Mixture, Stratum, rows_of
+from .result import Mixture, Stratum, rows_of
 from .store import Draws, Journal, deferred_interrupt
 
 TURN = threading.RLock()
@@ -177,42 +177,34 @@ class _Run:
 
     def steps(self, executor: Executor | None) -> Iterator[Mixture | None]:
         """Yields None wherever the state can be saved, and in the end the result."""
-        host, _, goal, *_ = self.call
+        (host, _, goal, *_), bar = self.call, self.bar
         yield None
-        shared = host, goal.num_chains, self.bar.update if executor is None else None
+        shared = host, goal.num_chains, bar.update if executor is None else None
         with Workers(executor, shared) as workers:
             while True:
                 yield from self.modes.warm_up()
-                if mixture := (yield from self._mixed(workers, remote=executor is not None)):
-                    yield mixture
-                    return
+                self.strata = {number: self._stratum(number) for number in self.modes.state.modes}
+                if self.folder:
+                    self._inherit()
+                mixture = yield from self._mixed(workers, remote=executor is not None)
+                with heartbeat("Checking the modes' borders", shown=not bar.disable):
+                    if not borders.redrawn(mixture):
+                        break
                 # Before the files of the void draws are emptied.
                 if self.journal:
                     self.journal.save(self.modes.state)
+            yield mixture
 
-    def _mixed(self, workers: Workers, *, remote: bool) -> Generator[None, None, Mixture | None]:
-        """Draw until the chains have mixed. None says that the cells had to be redrawn."""
-        bar, num_chains = self.bar, self.call.goal.num_chains
-        self.strata = {number: self._stratum(number) for number in self.modes.state.modes}
-        if self.folder:
-            self._inherit()
-        bar.set_description("sampling", refresh=False)
+    def _mixed(self, workers: Workers, *, remote: bool) -> Generator[None, None, Mixture]:
+        self.bar.set_description("sampling", refresh=False)
         while True:
             yield from self._filled(workers, remote=remote)
             self._drop_exploded()
-            strata = list(self.strata.values())
-            # A resumed run passes again through the lengths that it had left behind.
-            latest = all(s.draws.made <= s.draws.needed(num_chains, s.length) for s in strata)
-            with heartbeat("Weighing the modes", shown=not bar.disable):
-                mixture = Mixture.of(self.modes, strata)
-                weights = np.full(len(self.modes.state.places), NEGLIGIBLE)
-                weights[[one.number for one in mixture.strata]] = mixture.weights
-                chains = {s.number: s.chains._replace(thinning=s.thinning) for s in strata}
-                if latest and borders.redrawn(self.modes, chains, weights):
-                    return None
+            with heartbeat("Weighing the modes", shown=not self.bar.disable):
+                mixture = Mixture.of(self.modes, list(self.strata.values()))
             self.strata = {stratum.number: stratum for stratum in mixture.strata}
             if mixing := mixture.mixing:
-                bar.set_postfix_str(f"R-hat={mixing.r_hat:.3f}, ESS={mixing.least:.0f}")
+                self.bar.set_postfix_str(f"R-hat={mixing.r_hat:.3f}, ESS={mixing.least:.0f}")
             if not self._lengthened(mixture):
                 return mixture
 
