@@ -67,8 +67,8 @@ class Visits(NamedTuple):
     def of(cls, mode: int, weight: float, draws: np.ndarray) -> "Visits":
         """From (chain, draw, parameter)."""
         ones = np.ones(count := draws[..., 0].size)
-        held_out = np.arange(count) >= count / 2
-        return cls(np.vstack(draws), np.full(count, mode), weight * ones, ones / count, held_out)
+        positions, held_out = draws.reshape(count, -1), np.arange(count) >= count / 2
+        return cls(positions, np.full(count, mode), weight * ones, ones / count, held_out)
 
     def only(self, rows: np.ndarray) -> "Visits":
         return Visits(*(part[rows] for part in self))

@@ -61,7 +61,7 @@ def redrawn(mixture: Mixture) -> bool:
     for visits in islice(rounds, 1, None, 2):
         for owner, gaussian, _ in further(modes.landmarks(), visits, fit, generator):
             state.places[owner].landmarks.append(gaussian)
-    state.redrawn += 1
+    state.redrawn, state.unreached = state.redrawn + 1, 0.0
     for number, place in enumerate(state.places):
         place.chains, place.sums, place.mark = free.get(number, place.chains), None, (0, 0)
     return True
