@@ -39,7 +39,7 @@ class Home:
         """
         positions, potential = (part[len(part) // 2 :] for part in guests)
         way = self._whitened(origin[None, None])
-        axes = np.vstack([way / np.linalg.norm(way), self._axes]).T
+        axes = np.vstack([way / (np.linalg.norm(way) or 1), self._axes]).T
         own, theirs = self._draws @ axes, self._whitened(positions) @ axes
         known, others = np.array_split(own, 2)
         gaps = [np.linalg.norm(x[:, None] - known, axis=2).min(axis=1) for x in (others, theirs)]

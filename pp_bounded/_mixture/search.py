@@ -16,6 +16,8 @@ from pp_bounded._placement.descent import lbfgs
 from pp_bounded._placement.placement import DENSE_METRIC
 from pp_bounded._sampler.scale import Scale, as_dense
 
+from .weights import alike_in_width
+
 MOST_BASINS = 32
 """How many basins get a Gaussian. The highest come first."""
 
@@ -102,19 +104,38 @@ def _reach(density: Batched, gaussian: Gaussian) -> float:
     return log_volume(gaussian.scale) - gaussian.evidence + _span(density)
 
 
-def _best_along(density: Batched, paths: np.ndarray, generator: np.random.Generator) -> Gaussian:
-    """The best Gaussian at any point of some descents, which are (point, descent, parameter)."""
+def _best_along(
+    density: Batched, paths: np.ndarray, generator: np.random.Generator
+) -> list[Gaussian]:
+    """The best Gaussian at any point of some descents, which are (point, descent, parameter).
+
+    A second follows if it is nearly as good and of quite another width, as where a peak stands on
+    a wide base. Chains may be unable to pass between those, though no ridge parts them.
+    """
     size, centers = density.size, paths[::-1].swapaxes(0, 1).reshape(-1, density.size)
-    best = last = fitted(density, centers[0], Scale(np.full(size, 0.1)), generator)
+    found = [best := fitted(density, centers[0], Scale(np.full(size, 0.1)), generator)]
     for center, potential in zip(centers, density.at(centers)[0], strict=True):
-        if last.distance(center) > size**0.5 and potential < _reach(density, best):
-            last = fitted(density, center, last.scale, generator)
-            best = max(best, last, key=lambda one: one.evidence)
-    if not 1 < size <= DENSE_METRIC:
-        return best
-    scale = as_dense(NUMPY.xp, best.scale, best.center)
-    full = fitted(density, best.center, scale, generator)
-    return full if full.evidence > best.evidence - 1 else best._replace(scale=scale)
+        if found[-1].distance(center) > size**0.5 and potential < _reach(density, best):
+            found.append(fitted(density, center, found[-1].scale, generator))
+            best = max(best, found[-1], key=lambda one: one.evidence)
+
+    def unlike(one: Gaussian) -> bool:
+        return not alike_in_width(one.scale.factor, best.scale.factor)
+
+    # A descent passes a base at its edge, where a Gaussian's bound is poor.
+    if unlike(widest := max(found, key=lambda one: log_volume(one.scale))):
+        found.append(fitted(density, best.center, widest.scale, generator.spawn(1)[0]))
+    rivals = [one for one in found if unlike(one) and one.evidence > best.evidence - 7]
+    rivals = sorted(rivals, key=lambda one: -one.evidence)[:1]
+    return [_correlated(density, one, generator) for one in (best, *rivals)]
+
+
+def _correlated(density: Batched, gaussian: Gaussian, generator: np.random.Generator) -> Gaussian:
+    if not 1 < density.size <= DENSE_METRIC:
+        return gaussian
+    scale = as_dense(NUMPY.xp, gaussian.scale, gaussian.center)
+    full = fitted(density, gaussian.center, scale, generator)
+    return full if full.evidence > gaussian.evidence - 1 else gaussian._replace(scale=scale)
 
 
 def _add_stray(density: Batched, basins: list[Basin], path: np.ndarray) -> None:
@@ -154,7 +175,7 @@ def _descend(
             break
         if own and stage + 1 < len(_BUDGETS):
             lowest = np.stack(path)[:, [np.argmin(potential)]]
-            scale = _best_along(density, lowest, generator).scale
+            scale = _best_along(density, lowest, generator)[0].scale
     assert scale is not None
     # Down a neck, a descent stops where the density becomes too narrow for its numbers.
     nudge = 16 * np.finfo(density.dtype).eps * path[-1] * generator.normal(size=starts.shape)
@@ -226,11 +247,13 @@ def find_basins(
         # Where the lowest has slid on, others may have passed closer to the mass.
         head = left[0]
         rows = [head] if converged[head] or every else left[:: max(left.size // 4, 1)][:3]
-        gaussian = _best_along(density, paths[:, rows], generator)
+        gaussian, *rivals = _best_along(density, paths[:, rows], generator)
         joined = _joined(density, descents, head, left)
         basins.append(Basin(gaussian, paths[-1, head], converged[head], left[joined].tolist(), []))
         left = left[~joined]
         if not every:
+            if converged[head] and count is None:
+                basins[-1:-1] = [Basin(one, paths[-1, head], True, [], []) for one in rivals]
             slides += left[~converged[left]].tolist()
             left = left[converged[left] & (potential[left] < _reach(density, gaussian))]
     last = basins and basins[-1]

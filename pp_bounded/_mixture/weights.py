@@ -12,13 +12,20 @@ class ModeWarning(UserWarning):
     """A mode was left out of a mixture."""
 
 
+def alike_in_width(a_sigma: np.ndarray, b_sigma: np.ndarray) -> bool:
+    """Whether one is less than about e times as wide as the other, all round."""
+    return bool(abs(np.log(a_sigma / b_sigma).sum()) <= a_sigma.size + 2)
+
+
 def coincide(a: np.ndarray, a_sigma: np.ndarray, b: np.ndarray, b_sigma: np.ndarray) -> bool:
     """Whether two centres lie within half a standard deviation of each other, in all.
 
-    Above 100 parameters that allowance grows as √d, as the search's tolerance does.
+    Above 100 parameters that allowance grows as √d, as the search's tolerance does. A peak and its
+    wide base do not coincide.
     """
     allowance = 0.5 * max(1, a.size / 100) ** 0.5
-    return bool(np.linalg.norm((a - b) / np.minimum(a_sigma, b_sigma)) < allowance)
+    near = np.linalg.norm((a - b) / np.minimum(a_sigma, b_sigma)) < allowance
+    return bool(near) and alike_in_width(a_sigma, b_sigma)
 
 
 def log_mass_inside(variances: np.ndarray, radius: float) -> float:

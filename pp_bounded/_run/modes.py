@@ -180,7 +180,7 @@ class Modes:
         if len(self._failures) < max(len(given), 1):
             survey = find_basins(self.density, starts, wanted.searches, generator, every=every)
             self.state.searches, self.state.unexamined = survey.searches, survey.unexamined
-            basins = sorted(survey.basins, key=lambda one: min(one.starts) * wanted.listed)
+            basins = sorted(survey.basins, key=lambda one: wanted.listed and min(one.starts))
             yield from ((sorted(basin.starts), None, basin) for basin in basins)
 
     def _survey(self) -> None:
