@@ -5,7 +5,7 @@ in Pathfinder (Zhang et al., 2022), a basin's Gaussian stands at whichever point
 gives the highest lower bound on the evidence.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -106,7 +106,7 @@ def _reach(density: Batched, gaussian: Gaussian) -> float:
 
 def _best_along(
     density: Batched, paths: np.ndarray, generator: np.random.Generator
-) -> list[Gaussian]:
+) -> Iterator[Gaussian]:
     """The best Gaussian at any point of some descents, which are (point, descent, parameter).
 
     A second follows if it is nearly as good and of quite another width, as where a peak stands on
@@ -118,6 +118,7 @@ def _best_along(
         if found[-1].distance(center) > size**0.5 and potential < _reach(density, best):
             found.append(fitted(density, center, found[-1].scale, generator))
             best = max(best, found[-1], key=lambda one: one.evidence)
+    yield _correlated(density, best, generator)
 
     def unlike(one: Gaussian) -> bool:
         return not alike_in_width(one.scale.factor, best.scale.factor)
@@ -125,9 +126,8 @@ def _best_along(
     # A descent passes a base at its edge, where a Gaussian's bound is poor.
     if unlike(widest := max(found, key=lambda one: log_volume(one.scale))):
         found.append(fitted(density, best.center, widest.scale, generator.spawn(1)[0]))
-    rivals = [one for one in found if unlike(one) and one.evidence > best.evidence - 7]
-    rivals = sorted(rivals, key=lambda one: -one.evidence)[:1]
-    return [_correlated(density, one, generator) for one in (best, *rivals)]
+    if rivals := [one for one in found if unlike(one) and one.evidence > best.evidence - 7]:
+        yield _correlated(density, max(rivals, key=lambda one: one.evidence), generator)
 
 
 def _correlated(density: Batched, gaussian: Gaussian, generator: np.random.Generator) -> Gaussian:
@@ -175,7 +175,7 @@ def _descend(
             break
         if own and stage + 1 < len(_BUDGETS):
             lowest = np.stack(path)[:, [np.argmin(potential)]]
-            scale = _best_along(density, lowest, generator)[0].scale
+            scale = next(_best_along(density, lowest, generator)).scale
     assert scale is not None
     # Down a neck, a descent stops where the density becomes too narrow for its numbers.
     nudge = 16 * np.finfo(density.dtype).eps * path[-1] * generator.normal(size=starts.shape)
@@ -247,7 +247,7 @@ def find_basins(
         # Where the lowest has slid on, others may have passed closer to the mass.
         head = left[0]
         rows = [head] if converged[head] or every else left[:: max(left.size // 4, 1)][:3]
-        gaussian, *rivals = _best_along(density, paths[:, rows], generator)
+        gaussian = next(rivals := _best_along(density, paths[:, rows], generator))
         joined = _joined(density, descents, head, left)
         basins.append(Basin(gaussian, paths[-1, head], converged[head], left[joined].tolist(), []))
         left = left[~joined]

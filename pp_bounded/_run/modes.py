@@ -292,10 +292,10 @@ class Modes:
             if self._homes[earlier].has_taken(own, places[number].gaussian.center):
                 self.state.hand_over(number, earlier)
                 return
-        home = Home(own, places[number].gaussian)
         later = [mode for mode in self.state.modes if mode > number and self._near(number, mode)]
         for begin in range(0, len(later), self.density.width):
             among = later[begin : begin + self.density.width]
+            home = Home(own, places[number].gaussian)
             point = self._scattered(number, among, self.generator(number, 4, begin))
             origins = chains.region.position(point.offset)
             guests = trial(number, chains._replace(point=point), _TRIAL)
