@@ -19,7 +19,12 @@ from pp_bounded._sampler.scale import Scale, as_dense
 from .weights import alike_in_width
 
 MOST_BASINS = 32
-"""How many basins get a Gaussian. The highest come first."""
+"""How many basins get a Gaussian, the highest first. A few more do if their heights are new."""
+
+_MOST_OTHERS = 8
+
+_MOST_CURVED = 2000
+"""The most parameters whose Hessian takes less time than giving a basin its chains."""
 
 _BUDGETS = (30, 60, 100)
 _ALONG = np.array([1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 15 / 16])
@@ -55,12 +60,14 @@ class Basin(NamedTuple):
 class Survey(NamedTuple):
     """The basins that may matter, by falling evidence, from so many ``searches``.
 
-    ``unexamined`` searches ended in other basins, past the most that are looked at.
+    ``unexamined`` searches ended in other basins, past the most that are looked at. The search
+    with the number ``last`` led to the last of those.
     """
 
     basins: list[Basin]
     searches: int
     unexamined: int
+    last: int
 
 
 def log_volume(scale: Scale) -> float:
@@ -136,6 +143,27 @@ def _correlated(density: Batched, gaussian: Gaussian, generator: np.random.Gener
     scale = as_dense(NUMPY.xp, gaussian.scale, gaussian.center)
     full = fitted(density, gaussian.center, scale, generator)
     return full if full.evidence > gaussian.evidence - 1 else gaussian._replace(scale=scale)
+
+
+def _laplace(density: Batched, basin: Basin) -> float:
+    """The evidence by the curvature at its bottom, less the same constant as a Gaussian's bound.
+
+    No Gaussian follows a valley that bends, as on a ring or a shell, so the bound misses nearly all
+    of its mass. The curvature along it is slight however it bends.
+    """
+    size, scale = density.size, basin.gaussian.scale
+    if size > _MOST_CURVED:
+        return np.inf
+    steps = scale.times(np.eye(size)) / 100
+    ahead, behind = (density.at(basin.bottom + sign * steps)[1] for sign in (1, -1))
+    log_curvature = np.linalg.slogdet(50 * scale.transpose_times(ahead - behind))[1]
+    return log_volume(scale) - (size + log_curvature) / 2 - density.at(basin.bottom[None])[0][0]
+
+
+def _negligible(density: Batched, basin: Basin, least: float) -> bool:
+    """The bound of a skewed or heavy-tailed mode can be low by half a nat for each parameter."""
+    low = basin.gaussian.evidence + density.size / 2 < least
+    return bool(low and (not basin.converged or _laplace(density, basin) < least))
 
 
 def _add_stray(density: Batched, basins: list[Basin], path: np.ndarray) -> None:
@@ -242,13 +270,20 @@ def find_basins(
     descents = paths, potential, converged = _explored(density, starts, count, generator)
     left = np.argsort(potential)[: np.count_nonzero(np.isfinite(potential))]
     basins: list[Basin] = []
-    slides: list[int] = []
-    while left.size and len(basins) < MOST_BASINS:
+    slides, heads, last = list[int](), list[int](), -1
+    while left.size and len(basins) < MOST_BASINS + _MOST_OTHERS * (not every):
+        # A ring has bottoms without number, all of one height, which must not hide a wider mode.
+        news = np.abs(potential[left, None] - potential[heads]).min(axis=1, initial=np.inf)
+        if (full := len(basins) >= MOST_BASINS) and news.max() < 0.1:
+            break
+        heads.append(head := int(left[news.argmax() * full]))
+        last = last if full else head
         # Where the lowest has slid on, others may have passed closer to the mass.
-        head = left[0]
         rows = [head] if converged[head] or every else left[:: max(left.size // 4, 1)][:3]
         gaussian = next(rivals := _best_along(density, paths[:, rows], generator))
-        joined = _joined(density, descents, head, left)
+        # Round a pole of the density, ends that no chain could tell apart have ridges between them.
+        apart = gaussian._replace(center=paths[-1, head]).distance(paths[-1, left])
+        joined = _joined(density, descents, head, left) | (apart < 1e-3)
         basins.append(Basin(gaussian, paths[-1, head], converged[head], left[joined].tolist(), []))
         left = left[~joined]
         if not every:
@@ -256,12 +291,11 @@ def find_basins(
                 basins[-1:-1] = [Basin(one, paths[-1, head], True, [], []) for one in rivals]
             slides += left[~converged[left]].tolist()
             left = left[converged[left] & (potential[left] < _reach(density, gaussian))]
-    last = basins and basins[-1]
     basins.sort(key=lambda basin: -basin.gaussian.evidence)
     if basins and not every:
-        # The bound of a skewed or heavy-tailed mode can be low by half a nat for each parameter.
-        least = basins[0].gaussian.evidence - 7 - density.size / 2
-        basins = [basin for basin in basins if basin.gaussian.evidence >= least]
+        least = basins[0].gaussian.evidence - 7
+        basins = [basin for basin in basins if not _negligible(density, basin, least)]
     for row in slides[: max(density.width // 8, 1)]:
         _add_stray(density, basins, paths[:, row])
-    return Survey(basins, potential.size, left.size * any(basin is last for basin in basins))
+    unexamined = left.size * any(last in basin.starts for basin in basins)
+    return Survey(basins, potential.size, unexamined, last)

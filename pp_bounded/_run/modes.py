@@ -13,7 +13,7 @@ from pp_bounded._ensemble.chains import Chains, Walk, widened
 from pp_bounded._ensemble.lockstep import NUMPY, Batched
 from pp_bounded._mixture.cells import Cell, Landmark
 from pp_bounded._mixture.joining import Home, Trial
-from pp_bounded._mixture.search import Basin, Gaussian, find_basins, log_volume
+from pp_bounded._mixture.search import MOST_BASINS, Basin, Gaussian, find_basins, log_volume
 from pp_bounded._mixture.weights import ModeWarning, coincide
 from pp_bounded._placement.faults import Curvature, Search, StartError, check_region, refuse
 from pp_bounded._placement.mode_search import Mode
@@ -57,7 +57,7 @@ class Place:
 
 @dataclass
 class State:
-    """All that a run knows. ``unexamined`` searches ended in more basins than are looked at.
+    """All that a run knows. ``searches``, ``unexamined`` and ``last`` are its ``Survey``'s.
 
     The cells have been ``redrawn`` so many times, and still keep a mode's chains from this
     ``unreached`` share of its mass.
@@ -66,12 +66,24 @@ class State:
     places: list[Place] = field(default_factory=list)
     searches: int = 0
     unexamined: int = 0
+    last: int = -1
     redrawn: int = 0
     unreached: float = 0.0
 
     @property
     def modes(self) -> list[int]:
         return [number for number, place in enumerate(self.places) if place.owner == number]
+
+    @property
+    def unexplained(self) -> int:
+        """The unexamined searches, unless they probably ended in more ripples of a known mode.
+
+        That is so if the last basins were a mode's, and it has a quarter of all. Another like it
+        would then have been seen.
+        """
+        owners = [place.owner for place in self.places if self.last in place.members]
+        ripples = sum(place.owner in owners for place in self.places)
+        return self.unexamined * (len(self.modes) > 1 and ripples < MOST_BASINS / 4)
 
     def hand_over(self, number: int, owner: int | None) -> None:
         for place in self.places:
@@ -179,7 +191,7 @@ class Modes:
         every = not wanted.weighs_by("mass")
         if len(self._failures) < max(len(given), 1):
             survey = find_basins(self.density, starts, wanted.searches, generator, every=every)
-            self.state.searches, self.state.unexamined = survey.searches, survey.unexamined
+            _, self.state.searches, self.state.unexamined, self.state.last = survey
             basins = sorted(survey.basins, key=lambda one: wanted.listed and min(one.starts))
             yield from ((sorted(basin.starts), None, basin) for basin in basins)
 
@@ -303,6 +315,10 @@ class Modes:
                 its = Trial(*(part[:, row :: len(among)] for part in guests))
                 if home.has_taken(its, origins[row]):
                     self.state.hand_over(guest, number)
+        # A mode whose Gaussians miss its chains' ground, as on a shell, would have no cell there.
+        draws, cell = np.vstack(own.positions), self.cell(number)
+        if cell and cell(draws).mean() < 0.5 and (sd := draws.std(axis=0)).all():
+            places[number].landmarks.append(Gaussian(draws.mean(axis=0), Scale(sd), 0.0))
 
     def _near(self, number: int, other: int) -> bool:
         """Whether a trial is worth its time. What is wrongly kept apart is still weighed."""

@@ -239,9 +239,7 @@ class Mixture:
         runaway = np.any([one.runaway for one in chains], axis=0)
         region = with_causes(groups["region"], density, [one.rounding for one in chains], runaway)
         groups["region"], by_mode = region, {}
-        # If all the basins that were examined are one mode, the others are its ripples too.
-        unexamined = state.unexamined * (len(state.modes) > 1)
-        region.attrs |= {"searches": state.searches, "unexamined": unexamined}
+        region.attrs |= {"searches": state.searches, "unexamined": state.unexplained}
         if mixed:
             by_mode = self._by_mode()
             members = [len(place.members) for place in state.places if place.owner is not None]

@@ -1,5 +1,7 @@
 """Modes that no plane parts keep their masses, which are known here by construction."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,14 +20,30 @@ def ring(x):
     return norm.logpdf(radius, 1.5, 0.1) - jnp.log(2 * np.pi * radius) + flat
 
 
-def shell(x):
-    radius = jnp.linalg.norm(x)
-    return norm.logpdf(radius, 2, 0.05) - jnp.log(np.pi**3 * radius**5)
+def shell(x, mean, sd):
+    radius, size = jnp.linalg.norm(x), len(x)
+    area = 2 * np.pi ** (size / 2) / math.gamma(size / 2)
+    return norm.logpdf(radius, mean, sd) - np.log(area) - (size - 1) * jnp.log(radius)
+
+
+def banana(x):
+    return norm.logpdf(x[0]) + norm.logpdf(x[1], 0.7 * x[0] ** 2, 0.1)
 
 
 SHAPES = {
     "two rings": (4, ring, lambda x: ring(x[::-1])),
-    "a ball in a shell": (6, lambda x: norm.logpdf(x, 0, 0.35).sum(), shell),
+    "a ball in a banana": (2, banana, lambda x: norm.logpdf(x, np.array([0, 1.5]), 0.25).sum()),
+    "a ball in a thin shell": (
+        16,
+        lambda x: norm.logpdf(x, 0, 0.35).sum(),
+        lambda x: shell(x, 3, 0.05),
+    ),
+    "a ball round a pole": (12, lambda x: shell(x, 3, 0.1), lambda x: norm.logpdf(x, 0, 0.3).sum()),
+    "a wide mode beyond a shell": (
+        4,
+        lambda x: norm.logpdf(x, np.array([120, 0, 0, 0]), 4).sum(),
+        lambda x: shell(x, 6, 0.3),
+    ),
     "a peak on a wide base": (
         20,
         lambda x: norm.logpdf(x, 0.05, 0.2).sum(),
@@ -58,5 +76,5 @@ def test_each_has_its_mass(name, optimised, tmp_path):
 def test_mass_that_stays_cut_off_is_reported(optimised, monkeypatch):
     monkeypatch.setattr(borders, "_REDRAWINGS", 0)
     with pytest.warns(SamplingWarning, match="mass was left out"):
-        idata = sample(model, "a ball in a shell", seed=0, progress_bar=False)
+        idata = sample(model, "a ball in a banana", seed=0, progress_bar=False)
     assert not diagnose(idata).healthy
