@@ -23,7 +23,7 @@ from torch import nn
 
 from pp_bounded import evaluation as ev
 from pp_bounded import models
-from pp_bounded._io.labels import DRAWS, Labels
+from pp_bounded._io.inference_data import DRAWS, Labels
 from pp_bounded.models import torch as in_torch
 
 ENCODER, TOKENS, NUM_DRAWS, SECONDS = "sentence-transformers/all-MiniLM-L6-v2", 12, 8, 3.0

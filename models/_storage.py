@@ -11,16 +11,16 @@ from typing import Any
 
 import xarray as xr
 
+from pp_bounded._arguments import PathLike, check_writable
 from pp_bounded._io import netcdf
-from pp_bounded._io.atomic import PathLike, check_writable
-from pp_bounded._io.inference_data import InferenceData, assemble, groups_of
+from pp_bounded._io.inference_data import Groups, InferenceData, assemble, groups_of
 from pp_bounded._memory import check_fits
 from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._credal.credal_set import CredalSet
 from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._net.model import BaseModel, check_model
 
-from ._serving.draws import DIGEST, Groups, NetDraws, without_frozen
+from ._serving.draws import DIGEST, NetDraws, without_frozen
 from ._serving.predictor import Rules, back_end
 from ._serving.saved_net import SavedNet, describe, idle_layers
 

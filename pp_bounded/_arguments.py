@@ -1,10 +1,14 @@
 """Checks of single arguments, whose errors name the argument."""
 
 import numbers
+import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
+
+PathLike: TypeAlias = str | os.PathLike[str]
 
 # What PyMC, Stan, brms and NumPyro call our arguments.
 _OUR_NAMES = {
@@ -55,6 +59,20 @@ def check_names(argument: str, names: Any, known: Any) -> None:
 def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_writable(path: PathLike, overwrite: bool) -> None:
+    path = Path(path)
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give a file's name, such as {path}/run.nc.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} to write in. Make it first.")
+    if os.path.lexists(path) and not overwrite:
+        raise taken(path)
+
+
+def taken(path: Path) -> FileExistsError:
+    return FileExistsError(f"{path} exists. Choose another name, or pass overwrite=True.")
 
 
 def refuse_foreign(keywords: Iterable[str], **instead: str) -> None:

@@ -13,8 +13,7 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded import evaluation as ev
-from pp_bounded._io.inference_data import assemble, groups_of
-from pp_bounded._io.labels import Labels
+from pp_bounded._io.inference_data import Labels, assemble, groups_of
 from pp_bounded.experiments._data import LabeledImages
 from pp_bounded.models import Mode, NetModel, fit_novelty, fit_posterior, predict, train
 

@@ -10,8 +10,7 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded import evaluation as ev
-from pp_bounded._io.inference_data import groups_of
-from pp_bounded._io.labels import Labels
+from pp_bounded._io.inference_data import Labels, groups_of
 from pp_bounded.models import MLP, GaussianPrior, NetModel, as_model, fit_priors, predict, train
 
 PRIORS = ("zero", "teacher")

@@ -10,7 +10,7 @@ import xarray as xr
 from numpyro.infer import MCMC
 
 from pp_bounded import BoundedMALA
-from pp_bounded._io.labels import Labels
+from pp_bounded._io.inference_data import Labels
 from pp_bounded.experiments._data import scikit_image
 from pp_bounded.models import Mode, as_model, predict, train
 

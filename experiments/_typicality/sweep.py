@@ -13,7 +13,7 @@ from numpyro.infer import MCMC
 
 from pp_bounded import BoundedMALA, InexactWarning, to_inference_data
 from pp_bounded import evaluation as ev
-from pp_bounded._io.labels import Labels
+from pp_bounded._io.inference_data import Labels
 from pp_bounded.experiments._data import LabeledImages
 from pp_bounded.models import CNN, GaussianPrior, Mode, as_model, predict, train
 

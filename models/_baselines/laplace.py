@@ -11,10 +11,8 @@ from tqdm.auto import tqdm
 
 from pp_bounded._arguments import one_of, positive
 from pp_bounded._io.inference_data import InferenceData
-from pp_bounded._jax.host import Density, Host
 from pp_bounded._mixture.weights import log_evidence
-from pp_bounded._placement.faults import Curvature
-from pp_bounded._sampler.options import Options
+from pp_bounded._workflow.bound import Bound
 from pp_bounded.models._net.mode import NOISE_SITE, Mode
 from pp_bounded.models._pipeline.training import as_mode
 
@@ -27,16 +25,17 @@ def laplace(
     """Draws lie at β times the distance of the approximation's own."""
     one_of("mode_weights", mode_weights, ("evidence", "equal"))
     model, beta = task.model, positive("beta", beta, "The approximation's own is 1.")
-    options, key = Options(beta=beta, curvature=curvature), jax.random.key(task.seed(0))
-    data, binder = task.data.settled(), None
+    key, data = jax.random.key(task.seed(0)), task.data.settled()
+    first: Any = Bound.of(model, (data,), {"frozen": model.frozen}).host
 
+    terms = first.binder.jit("terms", lambda density, position: density.terms(position))
     chains, evidences = [], []
     modes = tqdm(task.modes(), desc="Laplace", unit="mode", disable=not task.progress_bar)
     for number, mode in enumerate(modes):
-        host = Host.of(model, (data,), {"frozen": mode.frozen}, key, binder=binder)
-        binder, layout = host.binder, host.density.layout
-        center, scale, _, status, *_ = host.locate(options, mode.weights)
-        if status == Curvature.SINGULAR:
+        host = first.of(model, (data,), {"frozen": mode.frozen}, key, binder=first.binder)
+        found, layout = host.laplace(curvature, mode.weights), host.density.layout
+        center, scale = found.position, found.scale
+        if found.singular:
             raise ValueError(
                 f"The curvature at mode {number + 1} is singular or not finite, so it has no "
                 'Laplace approximation. Try curvature="fisher", or train it again.'
@@ -48,7 +47,7 @@ def laplace(
             chain.append(Mode(as_mode(model, values).weights, mode.frozen))
         chains.append(chain)
         if mode_weights == "evidence":
-            potential = float(binder.jit("terms", Density.terms)(host.density, center).sum())
+            potential = float(terms(host.density, center).sum())
             evidences.append(log_evidence(scale.factor, scale.dense, True, math.inf, potential))
     if not evidences:
         return mixture(chains)

@@ -24,14 +24,12 @@ import xarray as xr
 from scipy.special import log_softmax
 from tqdm.auto import tqdm
 
-from pp_bounded._io.inference_data import with_weights
-from pp_bounded._io.labels import DRAWS, Labels
+from pp_bounded._io.groups import untested_region
+from pp_bounded._io.inference_data import DRAWS, Labels, with_weights
 from pp_bounded._jax.backend import JAX
-from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._run.checkpoint import Checkpoint, opened, saved_settings
-from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import run_jobs
-from pp_bounded._sampler import langevin, wall
+from pp_bounded._sampler import langevin
 from pp_bounded.models._pipeline.selection import best, mixture_losses
 
 from .net import LOG_NOISE, PRIOR_MEANS, TableNet
@@ -379,7 +377,7 @@ def sample_table(
             probes["prior_scale"] = {"sds": np.array([*settings.prior_sds.values()])}
             known = asdict(net) | asdict(replace(settings, prior_sds={}))
             known["earlier_scaling"] = has_earlier_scaling(checkpoint)
-            folder = exits.enter_context(opened(checkpoint, "fit", Fingerprint(known, probes, {})))
+            folder = exits.enter_context(opened(checkpoint, "fit", known, probes, {}))
         shared = chains, folder, progress_bar and executor is None
         regimes = choose_regimes(chains, rows, progress_bar)
         jobs = run_jobs(
@@ -396,15 +394,13 @@ def _groups(
 ) -> dict[str, xr.Dataset]:
     net, settings, count = chains.net, chains.settings, len(lp)
 
-    def group(arrays: Mapping[str, Any], lead: tuple[int, ...], **attrs: Any) -> xr.Dataset:
+    def group(arrays: Mapping[Any, Any], lead: tuple[int, ...], **attrs: Any) -> xr.Dataset:
         """Arrays of the net's sites keep their own axes, after those of ``lead``."""
         whole = {n: np.full((*lead, *net.shapes.get(n, ())), a) for n, a in arrays.items()}
         labelled = Labels().dataset(whole, DRAWS[: len(lead)]).assign_attrs(attrs)
         return with_weights(labelled, np.arange(count), np.full(count, 1 / count))
 
     distance = np.linalg.norm(offsets, axis=-1) / chains.radius
-    near_wall, contact = np.mean(distance > wall.NEAR, axis=1), np.mean(contacts > 0, axis=1)
-    moves = np.diff(offsets, axis=1, prepend=0)
     stats = {
         "lp": lp,
         "step_size": chains.step_size,
@@ -415,20 +411,7 @@ def _groups(
         "acceptance_rate": 1.0,
         "diverging": False,
     }
-    region = {
-        "radius": chains.radius,
-        "annulus": math.sqrt(net.size),
-        "travel": chains.radius * np.sqrt(np.mean(distance**2, axis=1)),
-        "path": np.sqrt(np.sum(moves**2, axis=(1, 2))),
-        "acceptance": 1.0,
-        "divergences": 0,
-        "contact": contact,
-        "near_wall": near_wall,
-        "binds": wall.binds(near_wall, contact),
-        "search": int(Search.GIVEN),
-        "curvature": int(Curvature.USABLE),
-        "stale": False,
-    }
+    region = untested_region(offsets, contacts, chains.radius, math.sqrt(net.size))
     shape = {"region": "ellipsoid", "beta": settings.beta, "curvature": "prior", "default_wall": 0}
     mixture = {
         "mode_weights": "equal",

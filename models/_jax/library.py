@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax.sharding import NamedSharding
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
 from pp_bounded._jax import backend
-from pp_bounded._jax.arguments import rows_sharded_like
 from pp_bounded.models._net.library import Library, refuse_site
 from pp_bounded.models._net.mode import PLATE
 
@@ -70,6 +70,13 @@ def _normal(seed: Any, like: dict[str, Any]) -> dict[str, Any]:
     return {name: part.reshape(like[name].shape) for name, part in zip(like, parts, strict=True)}
 
 
+def _rows_sharded_like(array: jax.Array, other: Any) -> jax.Array:
+    sharding = getattr(other, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return array
+    return jax.device_put(array, NamedSharding(sharding.mesh, jax.P(*sharding.spec[:1])))
+
+
 JAX = Library(
     name="NumPyro",
     xp=jnp,
@@ -91,7 +98,7 @@ JAX = Library(
     normal=_normal,
     value_and_gradient=lambda function, at: jax.value_and_grad(function)(at),
     backend=lambda _: backend.JAX,
-    spread_like=rows_sharded_like,
+    spread_like=_rows_sharded_like,
     unwraps_dicts=False,
     fixed_shapes=True,
 )

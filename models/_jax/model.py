@@ -14,7 +14,7 @@ from numpyro.infer import MCMC
 
 from pp_bounded import BoundedMALA, to_inference_data
 from pp_bounded._arguments import jax_key
-from pp_bounded._jax.arguments import compiler_sharded
+from pp_bounded._jax.backend import compiler_sharded
 from pp_bounded._memory import check_fits
 from pp_bounded.models._net.data import Data, Fresh, Inputs, from_arrays
 from pp_bounded.models._net.likelihoods import initial_noise

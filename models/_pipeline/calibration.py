@@ -13,21 +13,14 @@ import xarray as xr
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import whole
-from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded._io.labels import DRAWS
+from pp_bounded._io.inference_data import DRAWS, Groups, InferenceData, assemble
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.models._net.data import Data, windows
 from pp_bounded.models._net.labelled import held_out_rows
 from pp_bounded.models._net.likelihoods import summarize, tempered
 from pp_bounded.models._net.mode import CALIBRATION, OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
-from pp_bounded.models._serving.draws import (
-    DIGEST,
-    Groups,
-    NetDraws,
-    draw_coords,
-    groups_of_chains,
-)
+from pp_bounded.models._serving.draws import DIGEST, NetDraws, draw_coords, groups_of_chains
 from pp_bounded.models._serving.features import above_frozen_layers, in_order
 
 from .selection import NoGainWarning, best, mixture_losses

@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from pp_bounded._arguments import positive, whole
-from pp_bounded._io.inference_data import groups_of
-from pp_bounded._io.labels import Labels
+from pp_bounded._io.inference_data import Labels, groups_of
 from pp_bounded._sampler import langevin
 from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import Arrays, Mode

@@ -8,12 +8,11 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded._io import netcdf
-from pp_bounded._io.inference_data import with_weights
-from pp_bounded._io.labels import DRAWS, Labels
-from pp_bounded._mixture.weights import stacking
+from pp_bounded._io.inference_data import DRAWS, Groups, Labels, with_weights
+from pp_bounded._mixture.weights import mode_weights
 from pp_bounded._run.checkpoint import RESULT, Checkpoint
 from pp_bounded.models._net.mode import OBSERVED_SITE, Arrays
-from pp_bounded.models._serving.draws import Groups, frozen_group, predictions_group
+from pp_bounded.models._serving.draws import frozen_group, predictions_group
 
 from .calibration import UNTEMPERED, calibrated
 from .chain import Job, Record
@@ -48,27 +47,14 @@ def room_for(job: Job) -> Arrays:
     return {name: np.empty((job.count, *w.shape), w.dtype) for name, w in weights.items()}
 
 
-def check_weights(weights: Any, count: int, *, held_out: bool) -> None:
-    if isinstance(weights, str):
-        valid = weights in ("equal", "stacking")
-    else:
-        array = np.asarray(weights, float)
-        valid = array.shape == (count,) and bool((np.isfinite(array) & (array > 0)).all())
-    if not valid:
-        raise ValueError(
-            f'For nets, mode_weights must be "equal", "stacking" or {count} positive numbers, one '
-            f"for each mode, not {weights!r}."
-        )
-    if isinstance(weights, str) and weights == "stacking" and not held_out:
-        raise ValueError('mode_weights="stacking" needs data to predict. Give it as held_out.')
-
-
 def joined(job: Job, found: list[Sampled | None], weighting: Any) -> Groups:
     """It empties the chains. If their weights are in files, the posterior has only their shapes."""
     modes = [mode for mode in found if mode]
     chains = [chain for mode in modes for chain in mode.chains]
     records, each, model = [chain.records for chain in chains], len(modes[0].chains), job.model
-    shares = _shares(found, weighting)
+    stacks = isinstance(weighting, str) and weighting == "stacking"
+    scores = [*map(_held_out_densities, modes)] if stacks else []
+    shares = mode_weights(weighting, scores, [[n] for n, mode in enumerate(found) if mode])
 
     def section(name: str) -> Arrays:
         keys = [k for k in records[0][0][name] if all(k in d[name] for c in records for d in c)]
@@ -137,20 +123,11 @@ def write(folder: Checkpoint, job: Job, found: list[Sampled | None], weighting: 
     folder.write(RESULT, groups, {}, blocks())
 
 
-def _shares(found: list[Sampled | None], weighting: Any) -> np.ndarray:
-    """Of the modes that are left."""
-    if not isinstance(weighting, str):
-        shares = np.array([share for share, mode in zip(weighting, found, strict=True) if mode])
-        return shares / shares.sum()
-    modes = [mode for mode in found if mode]
-    if weighting == "equal":
-        return np.full(len(modes), 1 / len(modes))
-
-    def plain(scores: Arrays) -> np.ndarray:
-        return scores["tempered"][UNTEMPERED] if "tempered" in scores else scores[OBSERVED_SITE]
-
-    scores = [[plain(d["held_out"]) for c in mode.chains for d in c.records] for mode in modes]
-    return stacking(np.stack([-mixture_losses(np.stack(each)) for each in scores]))
+def _held_out_densities(mode: Sampled) -> np.ndarray:
+    """Of each row, under the mixture of this mode's draws."""
+    scores = [draw["held_out"] for chain in mode.chains for draw in chain.records]
+    plain = [s["tempered"][UNTEMPERED] if "tempered" in s else s[OBSERVED_SITE] for s in scores]
+    return -mixture_losses(np.stack(plain))
 
 
 def _region_of_cycles(cycles: xr.Dataset, *, warn: bool) -> xr.Dataset:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +11,12 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from pp_bounded import ModeWarning
-from pp_bounded._arguments import one_of, positive, whole
+from pp_bounded._arguments import PathLike, one_of, positive, whole
 from pp_bounded._io import migrations
-from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
+from pp_bounded._mixture.weights import check_weighting
 from pp_bounded._run.checkpoint import RESULT, Checkpoint, opened
-from pp_bounded._run.fingerprint import Fingerprint
 from pp_bounded._run.jobs import run_jobs
 from pp_bounded.models._net.data import BATCH_SIZE, Data
 from pp_bounded.models._net.labelled import fitted_to, held_out_rows
@@ -35,6 +34,7 @@ from .training import Training, default_epochs
 
 PRESETS: dict[str, type[Preset]] = {preset.name: preset for preset in (Cycles, Steady, Paper)}
 
+_WEIGHTINGS = ("equal", "stacking")
 _TRAINED = "trained.nc"
 _LEAST_EPOCHS = 8
 
@@ -136,7 +136,7 @@ def sample_net(
         inputs = None if predict_at is None else inputs_to_predict(model, predict_at)
         wanted = Modes.of(model, data, modes, epochs)
         count = len(wanted.given)
-        results.check_weights(mode_weights, count, held_out=validation is not None)
+        check_weighting(mode_weights, count, held_out=validation is not None, names=_WEIGHTINGS)
         job = Job(
             model, recipe, data, own_data, validation, inputs, keep_weights, tuning,
             recipe.count(count), wanted.are_fresh, entropy,
@@ -155,8 +155,7 @@ def sample_net(
             remedy = "Keep fewer, give predict_at with keep_weights=False, or give a checkpoint."
             check_fits(size, what, remedy)
             return assemble(results.joined(job, run.modes(executor, progress_bar), mode_weights))
-        fingerprint = run.fingerprint(identity | {"epochs": epochs}, mode_weights)
-        with opened(checkpoint, "sample_net", fingerprint) as folder:
+        with run.opened(checkpoint, identity | {"epochs": epochs}, mode_weights) as folder:
             if not folder.has(RESULT):
                 # The result is a copy of the draws' own files, which also hold the chain's state.
                 folder.check_room(3 * size, what)
@@ -257,7 +256,9 @@ class _Run:
                 chain.keep(record)
         return results.Drawn(chain.done, room, chain.groups)
 
-    def fingerprint(self, identity: dict[str, Any], mode_weights: Any) -> Fingerprint:
+    def opened(
+        self, folder: PathLike, identity: dict[str, Any], mode_weights: Any
+    ) -> AbstractContextManager[Checkpoint]:
         """These names are part of the format. One that a checkpoint lacks is not compared."""
         job, model, library = self.job, self.job.model, self.job.model._library
         given = [mode for mode in self.wanted.given if mode]
@@ -291,4 +292,4 @@ class _Run:
         fit = {} if job.data.fresh else {"y": Scorer.of(model, None, first).plain(model.mode)}
         values = {n: v for n, v in model._values.items() if n in model._network.sites}
         probes = {"the net's fit": fit, "the net's weights": library.on_host(values)}
-        return Fingerprint(settings, probes, {"mode_weights": mode_weights})
+        return opened(folder, "sample_net", settings, probes, {"mode_weights": mode_weights})

@@ -4,20 +4,18 @@ import math
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any
 
 import xarray as xr
 from tqdm.auto import tqdm
 
-from pp_bounded._arguments import one_of, random_source, refuse_foreign, whole
-from pp_bounded._io.atomic import PathLike
-from pp_bounded._io.groups import Groups, Request
-from pp_bounded._io.inference_data import assemble, groups_of
-from pp_bounded._io.labels import DRAWS
+from pp_bounded._arguments import PathLike, one_of, random_source, refuse_foreign, whole
+from pp_bounded._io.groups import Request
+from pp_bounded._io.inference_data import DRAWS, Groups, assemble, groups_of
 from pp_bounded._memory import check_fits
-from pp_bounded._run.checkpoint import RESULT, opened, saved_settings
-from pp_bounded._run.fingerprint import Fingerprint
+from pp_bounded._run.checkpoint import RESULT, Checkpoint, opened, saved_settings
 from pp_bounded._run.jobs import checked_executor, run_jobs
 from pp_bounded._workflow.bound import Model
 from pp_bounded.evaluation import CredalSet
@@ -144,7 +142,7 @@ def fit_priors(
     if checkpoint is None:
         fits = _run(fitting, list(problems), executor, progress_bar)
     else:
-        with opened(checkpoint, "fit_priors", _fingerprint(fitting, method, groups)) as run:
+        with _opened(checkpoint, fitting, method, groups) as run:
             folders = {name: run.inner(fitting.folder_in(run, name)) for name in problems}
             missing = [name for name, folder in folders.items() if not folder.has(RESULT)]
             _run(replace(fitting, checkpoint=run), missing, executor, progress_bar)
@@ -254,7 +252,9 @@ def _check_room(
     check_fits(count * (max(sizes) if stored else sum(sizes)), f"Keeping {count:,} draws", remedy)
 
 
-def _fingerprint(fitting: Fitting, method: str, groups: Mapping[str, Any]) -> Fingerprint:
+def _opened(
+    folder: PathLike, fitting: Fitting, method: str, groups: Mapping[str, Any]
+) -> AbstractContextManager[Checkpoint]:
     """Arguments count by name if they were given, and as a whole, which shows one left out."""
     problem = min(fitting.problems.items())[1]
     settings = problem.host.identity(
@@ -273,7 +273,7 @@ def _fingerprint(fitting: Fitting, method: str, groups: Mapping[str, Any]) -> Fi
         if one.net:
             probes["the net's initial values"] = one.host.to_numpy(one.net.weights | one.net.frozen)
     output = {**groups, "groups": sorted(groups), "predict_at": fitting.predict_at}
-    return Fingerprint(settings, probes, output)
+    return opened(folder, "fit_priors", settings, probes, output)
 
 
 def _check_same_data(

@@ -13,15 +13,13 @@ import numpy as np
 import xarray as xr
 
 import pp_bounded
-from pp_bounded._ensemble.mixing import mixing_of_draws
 from pp_bounded._io import migrations
-from pp_bounded._io.groups import Groups, Request
-from pp_bounded._io.inference_data import groups_of
-from pp_bounded._io.labels import storable
-from pp_bounded._progress import late_bars
+from pp_bounded._io.groups import Request
+from pp_bounded._io.inference_data import Groups, groups_of, storable
 from pp_bounded._run.checkpoint import RESULT, Checkpoint
 from pp_bounded._workflow.bound import REPLACED, along, without_prior
 from pp_bounded.evaluation._conflict.sites import SCORES_GROUP, can_check_sites, check_sites
+from pp_bounded.evaluation._mixing import mixing_of_draws
 from pp_bounded.models._net.mode import Mode
 
 from .problem import NETS, Problem, Start
@@ -99,10 +97,9 @@ class Fitting:
         if size * problem.structure.num_terms > _MOST_LOG_DENSITIES:
             unasked: Any = dict.fromkeys(self.by_default & {"log_likelihood", "log_prior"}, False)
             request = replace(request, **unasked)
-        with late_bars(shown=self.progress_bar):
-            groups = judged(problem, _added(problem, groups, request) | groups)
-            if SCORES_GROUP in groups:
-                self._ask_the_data(problem, groups, key)
+        groups = judged(problem, _added(problem, groups, request, self.progress_bar) | groups)
+        if SCORES_GROUP in groups:
+            self._ask_the_data(problem, groups, key)
         if self.predict_at is None:
             return groups
         return groups | problem.predicted(groups, self.predict_at, key, self.progress_bar)
@@ -178,10 +175,8 @@ class Fitting:
     def _nuts(self, problem: Problem, key: Any, request: Request, folder: Any) -> Groups:
         from numpyro.infer import MCMC, NUTS
 
-        from pp_bounded._jax.sites import Repeatable
-
-        # That handler gives a subsampled plate all its rows.
-        kernel = NUTS(Repeatable(problem.model), **self.options | self._init_strategy(problem))
+        model = problem.host.density.target.on_all_rows
+        kernel = NUTS(model, **self.options | self._init_strategy(problem))
         lengths: Any = LENGTHS | self.lengths
         mcmc = MCMC(kernel, **lengths, chain_method="sequential", progress_bar=self.progress_bar)
         mcmc.run(key, *problem.args, extra_fields=["potential_energy"], **problem.kwargs)
@@ -216,11 +211,11 @@ def _labels(request: Request) -> dict[str, Any]:
     return {name: getattr(request, name) for name in ("coords", "dims", "constant_data")}
 
 
-def _added(problem: Problem, groups: Groups, request: Request) -> Groups:
+def _added(problem: Problem, groups: Groups, request: Request, progress_bar: bool) -> Groups:
     """The groups of the request. Each chain of a net may have its own BatchNorm statistics."""
     posterior, frozen = groups["posterior"], groups.get("frozen", xr.Dataset())
     if not any("chain" in array.dims for array in frozen.values()):
-        return problem.groups(groups, request)
+        return problem.groups(groups, request, progress_bar)
     parts = []
     for chain in np.arange(posterior.sizes["chain"]):
         arrays = frozen.isel(chain=chain)
@@ -232,7 +227,7 @@ def _added(problem: Problem, groups: Groups, request: Request) -> Groups:
         )
         fit = groups | {"posterior": posterior.isel(chain=[chain])}
         net = problem.with_net(mode=Mode(problem.net.weights, problem.net.frozen | own))
-        parts.append(net.groups(fit, wanted))
+        parts.append(net.groups(fit, wanted, progress_bar))
     by_chain = {"posterior_predictive", "log_likelihood", "log_prior"} & set(parts[0])
     return parts[0] | {
         name: along(posterior, xr.concat([part[name] for part in parts], "chain"))

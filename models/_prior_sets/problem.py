@@ -9,8 +9,8 @@ import numpy as np
 
 import pp_bounded
 from pp_bounded._arguments import check_names
-from pp_bounded._io.groups import Groups, Request
-from pp_bounded._io.inference_data import assemble, groups_of
+from pp_bounded._io.groups import Request
+from pp_bounded._io.inference_data import Groups, assemble, groups_of
 from pp_bounded._workflow.bound import Bound, Model, WithPriors, with_priors
 from pp_bounded.models._net.mode import Mode
 from pp_bounded.models._net.model import BaseModel

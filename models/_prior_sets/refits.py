@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from pp_bounded._arguments import jax_key, whole
 from pp_bounded._io.groups import Request
-from pp_bounded._io.labels import storable
+from pp_bounded._io.inference_data import storable
 from pp_bounded._workflow.bound import Model
 from pp_bounded.evaluation import ConflictCheck, divergence_conflict
 from pp_bounded.evaluation._conflict.divergence import refitted_conflict
@@ -84,7 +84,8 @@ def refit_conflict(
 
 def _data_sets(problem: Problem, count: int, key: Any) -> list[dict[str, Any]]:
     """The real observations, and then those of each draw from the prior, all of one type."""
-    groups = problem.groups({"posterior": xr.Dataset()}, Request(prior_predictive=count, key=key))
+    request = Request(prior_predictive=count, key=key)
+    groups = problem.groups({"posterior": xr.Dataset()}, request, progress_bar=False)
     if "prior_predictive" not in groups:
         raise ValueError("An improper prior cannot be drawn from. Make it proper.")
     stacks = {}

@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 import xarray as xr
 
-from pp_bounded._io.labels import Labels, storable
+from pp_bounded._io.inference_data import Labels, storable
 
 from .problem import Problem
 

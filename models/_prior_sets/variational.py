@@ -21,18 +21,15 @@ from scipy.stats import genpareto
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import jax_key, one_of, positive, whole
-from pp_bounded._io.groups import Groups, Request, draw_groups
-from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded._jax.sites import warn_of_omissions
+from pp_bounded._io.groups import Request, draw_groups
+from pp_bounded._io.inference_data import Groups, InferenceData, assemble
 from pp_bounded._memory import check_fits
-from pp_bounded._sampler.options import Options
 from pp_bounded._workflow.bound import Model
 
 from .problem import Problem, Start
 
 _MOST_PARETO_K = 0.7
 _STEPS_PER_LOSS = 100
-_SEARCH = Options()  # One object, by which refits share the traced search.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +120,7 @@ def fit_vi(
     request = problem.request(groups, export_key)
     request.check(problem.structure, problem.structure.latent)
     fit = fitted(problem, settings, key, start, num_samples, request, progress_bar)
-    return assemble(fit | problem.groups(fit, request))
+    return assemble(fit | problem.groups(fit, request, progress_bar))
 
 
 def numpyro_problem(model: Model, args: tuple[Any, ...], kwargs: Any) -> Problem:
@@ -161,7 +158,7 @@ def _units_of(problem: Problem, settings: Settings, start: Start, host: Any) -> 
         mean = np.concatenate([np.ravel(free[name]) for name in host.density.slices], dtype=float)
         return Units(mean, np.full_like(mean, settings.initial_sd), np.ones_like(mean))
     strategy = init_to_value(values=values) if values else None
-    mode = dataclasses.replace(host, strategy=strategy).locate(_SEARCH)
+    mode = dataclasses.replace(host, strategy=strategy).laplace()
     if values and not np.isfinite(mode.position).all():
         raise ValueError(f"The start of {list(values)} is outside the prior's support.")
     mean, factor = np.asarray(mode.position, float), np.asarray(mode.scale.factor, float)
@@ -285,7 +282,7 @@ def fitted(
 ) -> Groups:
     """``posterior``, ``variational`` and ``optimization``."""
     host: Any = dataclasses.replace(problem.host, key=key)  # type: ignore[type-var]
-    warn_of_omissions(problem.structure)
+    problem.structure.warn_of_omissions()
     fit = MeanField(problem, settings, start).fit(host, progress_bar)
     if fit.unfinished:
         warn_of_unfinished(fit.unfinished, "VI")

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pp_bounded._io.inference_data import groups_of, with_weights
-from pp_bounded._io.labels import DRAWS, Labels
+from pp_bounded._io.inference_data import DRAWS, Groups, Labels, groups_of, with_weights
 from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode, check_arrays
 from pp_bounded.models._net.model import BaseModel, check_model
 
-Groups = dict[str, xr.Dataset]
 Index = tuple[int, int]
 """A chain, and a draw in it."""
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pp_bounded._arguments import one_of
-from pp_bounded._io.inference_data import InferenceData
+from pp_bounded._io.inference_data import Groups, InferenceData
 from pp_bounded._memory import check_fits
 from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._draws import draw_weights
@@ -19,7 +19,7 @@ from pp_bounded.models._net.mode import Arrays, Mode, check_finite
 from pp_bounded.models._net.model import BaseModel
 
 from .detector import GROUP, Detector, Layers, Watcher
-from .draws import Groups, Index, NetDraws
+from .draws import Index, NetDraws
 
 _NO_DETECTOR = (
     "These draws cannot score novelty. Give what fit_novelty(model, idata, x_train) returns."

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pp_bounded._io.atomic import PathLike
+from pp_bounded._arguments import PathLike
+from pp_bounded._io.inference_data import Groups
 from pp_bounded.evaluation._conformal import Conformal
 from pp_bounded.evaluation._ood import Threshold
 from pp_bounded.models._net.data import Data
@@ -18,7 +19,7 @@ from pp_bounded.models._net.mode import NOISE_SITE, check_arrays
 from pp_bounded.models._net.model import STANDARD_NORMAL, BaseModel
 from pp_bounded.models._net.outputs import Observed, probe_inputs
 
-from .draws import DIGEST, Groups, NetDraws, shapes_of
+from .draws import DIGEST, NetDraws, shapes_of
 from .predictor import Predictor, Rules
 
 _PROBED_VALUES = 64

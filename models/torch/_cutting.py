@@ -21,8 +21,7 @@ from pp_bounded.models._net.data import Inputs
 from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.network import Cut
 from pp_bounded.models._serving.features import gives_the_same
-from pp_bounded.pyro._backend import tensors_in
-from pp_bounded.pyro._noise import seeded
+from pp_bounded.pyro._backend import seeded, tensors_in
 
 Output = Callable[[Arrays, Arrays, Inputs], Any]
 Way = Literal["whole", "replayed", "batched"]

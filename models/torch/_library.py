@@ -14,8 +14,7 @@ from torch.distributions import biject_to, constraints
 
 from pp_bounded.models._net.library import Library, refuse_site
 from pp_bounded.models._net.mode import PLATE
-from pp_bounded.pyro._backend import backend_for
-from pp_bounded.pyro._sites import has_fixed_bounds
+from pp_bounded.pyro._backend import backend_for, has_fixed_bounds
 
 HALVES = (torch.float16, torch.bfloat16)
 

@@ -23,7 +23,7 @@ from pp_bounded.models._net.model import BaseModel, Seed
 from pp_bounded.models._net.network import Cut
 from pp_bounded.models._net.priors import Prior
 from pp_bounded.pyro import BoundedMALA
-from pp_bounded.pyro._noise import seeded
+from pp_bounded.pyro._backend import seeded
 
 from ._copying import unwrapped
 from ._cutting import best_way, cut, each_draw

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from pp_bounded._io.atomic import PathLike
+from pp_bounded._arguments import PathLike
 from pp_bounded.models._serving.detector import Layers
 from pp_bounded.models._serving.predictor import Contents, Prediction, Predictor, Rules
 

@@ -14,11 +14,11 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from filelock import FileLock
 
-PathLike: TypeAlias = str | os.PathLike[str]
+from pp_bounded._arguments import PathLike, check_writable, taken
 
 _DRAFT = re.compile(r"\..+\.[0-9a-f]{8}\.part")
 _LOCK = ".writer.lock"
@@ -74,16 +74,6 @@ class _Draft(io.FileIO):
             return size or 0
 
 
-def check_writable(path: PathLike, overwrite: bool) -> None:
-    path = Path(path)
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give a file's name, such as {path}/run.nc.")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {path.parent} to write in. Make it first.")
-    if os.path.lexists(path) and not overwrite:
-        raise _taken(path)
-
-
 @contextmanager
 def writing(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
     """A path to write to. Its file takes the name ``path`` once it is complete and on the disk.
@@ -106,7 +96,7 @@ def writing(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
                 os.fsync(file.fileno())
             _rename(folder / path.name, path, overwrite)
     except FileExistsError:
-        raise _taken(path) from None
+        raise taken(path) from None
     except OSError as error:
         if error.errno is None:
             raise
@@ -187,7 +177,3 @@ def _rename(part: Path, path: Path, overwrite: bool) -> None:
             os.fsync(folder)
         finally:
             os.close(folder)
-
-
-def _taken(path: Path) -> FileExistsError:
-    return FileExistsError(f"{path} exists. Choose another name, or pass overwrite=True.")

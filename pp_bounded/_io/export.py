@@ -10,14 +10,13 @@ import xarray as xr
 
 from pp_bounded._arguments import random_source
 from pp_bounded._ensemble import causes
-from pp_bounded._ensemble.mixing import mixing_of
 from pp_bounded._host import Host, Sites
 from pp_bounded._placement.placement import DENSE_METRIC
 from pp_bounded._sampler.options import Options
 from pp_bounded._sampler.scale import Scale
+from pp_bounded.evaluation._mixing import mixing_of
 
 from .groups import (
-    Groups,
     Request,
     Summary,
     by_parameter,
@@ -27,7 +26,7 @@ from .groups import (
     warn_if_stale,
     with_causes,
 )
-from .inference_data import InferenceData, assemble
+from .inference_data import Groups, InferenceData, assemble
 
 NO_DRAWS = "The MCMC has no draws yet. Call run() first."
 

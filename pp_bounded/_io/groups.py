@@ -10,14 +10,13 @@ import xarray as xr
 
 from pp_bounded._arguments import refuse_foreign, whole
 from pp_bounded._host import Host, Sites, Stream
+from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._sampler import wall
 from pp_bounded._sampler.region import Fit
-from pp_bounded._sampler.state import FIELD_TYPES, FIELDS, Averages, ChainState
+from pp_bounded._sampler.state import FIELD_TYPES, FIELDS, MEANS, Averages, ChainState
 
-from .labels import DRAWS, Labels, storable
+from .inference_data import DRAWS, Groups, Labels, storable
 from .simulated import marked, observed_group, prior_groups, simulator_of
-
-Groups = dict[str, xr.Dataset]
 
 _ARVIZ_NAMES = {
     "accept_prob": "acceptance_rate",
@@ -216,6 +215,25 @@ def _region_group(summary: Summary, slices: Mapping[str, slice]) -> xr.Dataset:
         sites = {"site": [storable(name) for name in slices]}
         group["pressure"] = xr.DataArray(values, dims=("chain", "site"), coords=sites)
     return group
+
+
+def untested_region(
+    offsets: np.ndarray, contacts: np.ndarray, radius: float, annulus: float
+) -> xr.Dataset:
+    """The region of chains that reject no step, from their (chain, draw) alone."""
+    squared, ones = np.sum(offsets**2, axis=-1), np.ones(len(offsets), int)
+    by_draw = {
+        "acceptance": np.ones_like(squared),
+        "diverging": np.zeros_like(squared),
+        "contact": contacts > 0,
+        "near_wall": squared > (wall.NEAR * radius) ** 2,
+        "squared_distance": squared,
+        "squared_jump": np.sum(np.diff(offsets, axis=1, prepend=0) ** 2, axis=-1),
+    }
+    means = np.column_stack([by_draw[name].mean(axis=1) for name in MEANS])
+    fit = Fit(None, annulus * ones, Search.GIVEN * ones, Curvature.USABLE * ones)
+    averages = Averages(squared.shape[1] * ones, means, None)
+    return _region_group(Summary(averages, fit, None, radius * ones, ones < 0), {})
 
 
 def region_groups(

@@ -17,8 +17,10 @@ import lazy_loader
 import numpy as np
 import xarray as xr
 
-from .atomic import PathLike, checksummed, verify_checksum
-from .labels import DRAWS
+from pp_bounded._arguments import PathLike
+
+from .atomic import checksummed, verify_checksum
+from .inference_data import DRAWS
 from .migrations import FORMAT, Opened, migrate, not_dates
 
 h5netcdf = lazy_loader.load("h5netcdf")

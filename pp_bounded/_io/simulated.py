@@ -13,7 +13,7 @@ from pp_bounded._host import Host, Sites, Stream
 from pp_bounded.evaluation._conflict.prior_predictive import weights_name
 from pp_bounded.evaluation._conflict.sites import DETERMINISTIC, LOCATION, SCALE
 
-from .labels import DRAWS, Labels, storable
+from .inference_data import DRAWS, Labels, storable
 
 _MODULES = {"numpyro": "pp_bounded._jax.simulation", "pyro": "pp_bounded.pyro._simulation"}
 

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding
 
 from .programs import Constant, is_traced
 
@@ -75,33 +74,3 @@ class Arguments:
     def signature(self) -> tuple[Any, ...]:
         """Equal for two sets of arguments that compile to the same program."""
         return self.frame, tuple((a.shape, str(a.dtype)) for a in self.arrays)
-
-
-def compiler_sharded(tree: Any) -> Any:
-    """Sharded arrays as they lie, but with the compiler left to place what is made from them.
-
-    ``jax.make_mesh`` gives explicit axes, under which a model would have to name the sharding of
-    every mini-batch and contraction itself.
-    """
-
-    def is_explicit(leaf: Any) -> bool:
-        concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-        sharding = leaf.sharding if concrete else None
-        return isinstance(sharding, NamedSharding) and AxisType.Explicit in sharding.mesh.axis_types
-
-    def relabelled(leaf: Any) -> Any:
-        if not is_explicit(leaf):
-            return leaf
-        mesh, spec = leaf.sharding.mesh, leaf.sharding.spec
-        automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-        return jax.device_put(leaf, NamedSharding(automatic, spec))
-
-    # Rebuilding a tree sorts its dicts, so only where it is needed.
-    return jax.tree.map(relabelled, tree) if any(map(is_explicit, jax.tree.leaves(tree))) else tree
-
-
-def rows_sharded_like(array: jax.Array, other: Any) -> jax.Array:
-    sharding = getattr(other, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
-        return array
-    return jax.device_put(array, NamedSharding(sharding.mesh, jax.P(*sharding.spec[:1])))

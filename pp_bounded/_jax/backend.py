@@ -1,4 +1,4 @@
-"""Control flow that JAX can trace."""
+"""JAX as the sampler's back end: control flow that it can trace, its precision and its devices."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from pp_bounded._sampler.backend import TERMS_PER_SUM, Backend, T
 
@@ -53,3 +54,26 @@ def full_precision() -> AbstractContextManager[Any]:
     under it is not reversible.
     """
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
+
+
+def compiler_sharded(tree: Any) -> Any:
+    """Sharded arrays as they lie, but with the compiler left to place what is made from them.
+
+    ``jax.make_mesh`` gives explicit axes, under which a model would have to name the sharding of
+    every mini-batch and contraction itself.
+    """
+
+    def is_explicit(leaf: Any) -> bool:
+        concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        sharding = leaf.sharding if concrete else None
+        return isinstance(sharding, NamedSharding) and AxisType.Explicit in sharding.mesh.axis_types
+
+    def relabelled(leaf: Any) -> Any:
+        if not is_explicit(leaf):
+            return leaf
+        mesh, spec = leaf.sharding.mesh, leaf.sharding.spec
+        automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+        return jax.device_put(leaf, NamedSharding(automatic, spec))
+
+    # Rebuilding a tree sorts its dicts, so only where it is needed.
+    return jax.tree.map(relabelled, tree) if any(map(is_explicit, jax.tree.leaves(tree))) else tree

@@ -66,6 +66,11 @@ class Target:
         discrete = self.structure is not None and self.structure.enumeration is not None
         return handlers.seed(self.function, 0) if discrete else self.function
 
+    @property
+    def on_all_rows(self) -> sites.Model:
+        """The model as a function of its latent values alone, with no plate subsampled."""
+        return sites.Repeatable(self.function)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -181,7 +186,7 @@ class Density:
             value = jnp.asarray(self.target.function(self.layout.unflatten(position)))
             return {"potential_fn": value / self.target.temperature}
         if structure.enumeration is not None and part != "prior":
-            model = model or sites.Repeatable(self.target.function)
+            model = model or self.target.on_all_rows
             summed = sites.enumerated(model, structure.enumeration.nesting)
             free = self.layout.unflatten(position)
             value = potential_energy(summed, *self.arguments.unpack(), free, enum=True)

@@ -150,6 +150,11 @@ class Host:
                 return stage(self.binder, *inputs)[0]
             return self.binder.jit(("locate", options), partial(stage, None))(*inputs)[0]
 
+    def laplace(self, curvature: Any = "auto", center: Any = None) -> Mode:
+        """:meth:`locate`, for no chain. Hosts with one binder share what is traced for it."""
+        options = self.binder.once(Constant(curvature), lambda: Options(curvature=curvature))
+        return self.locate(options, center)
+
     def constrain(self, positions: np.ndarray) -> Sites:
         density = self.density
         positions = positions.astype(density.layout.dtype)

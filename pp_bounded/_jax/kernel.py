@@ -203,7 +203,7 @@ class BoundedMALA(MCMCKernel):
         check_correction(self._options, density.plate)
         checks.check_strategy(density, self._strategy, gibbs.siblings(kwargs or {}))
         if density.structure:
-            sites.warn_of_omissions(density.structure)
+            density.structure.warn_of_omissions()
         return density
 
     def _given(self, density: Density, center: Any, start: Any, args: Args, kwargs: Any) -> Given:

@@ -199,7 +199,7 @@ def starter(density: Density, strategy: Any) -> Callable[[np.ndarray, np.ndarray
                 return biject_to(site["fn"].support)(free[site["name"]])
 
         key = jax.random.wrap_key_data(word, impl=ROUGH)
-        model = handlers.seed(sites.Repeatable(density.target.function), key)
+        model = handlers.seed(density.target.on_all_rows, key)
         model = handlers.substitute(model, substitute_fn=strategy or from_prior)
         values = roughly(lambda: sites.unconstrained_values(sites.run(model, density.arguments)))
         return density.layout.flatten(values)

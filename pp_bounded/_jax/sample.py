@@ -6,15 +6,14 @@ from typing import Any
 
 import jax
 
-from pp_bounded._arguments import jax_key
-from pp_bounded._ensemble.mixing import MIN_ESS
-from pp_bounded._io.atomic import PathLike
+from pp_bounded._arguments import PathLike, jax_key
 from pp_bounded._io.groups import Request
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded._run.call import Call, Goal, Wanted, held_out_host, split_keywords
 from pp_bounded._run.driver import TURN, run
+from pp_bounded.evaluation._mixing import MIN_ESS
 
-from .arguments import compiler_sharded
+from .backend import compiler_sharded
 from .kernel import BoundedMALA, settings_of
 from .noise import derived
 

@@ -20,7 +20,7 @@ from pp_bounded._memory import check_fits
 from pp_bounded._progress import late_bar
 
 from . import sites
-from .arguments import compiler_sharded
+from .backend import compiler_sharded
 from .convolution import loop_safe
 from .density import Density
 from .programs import Program
@@ -138,7 +138,7 @@ def _fill_if_flat(site: Any) -> None:
 
 def prior(density: Density, key: jax.Array) -> sites.Values:
     assert density.structure is not None
-    model = Intercepting(_fill_if_flat, sites.Repeatable(density.target.function))
+    model = Intercepting(_fill_if_flat, density.target.on_all_rows)
     trace = sites.run(handlers.seed(model, key), density.arguments)
     return {
         name: site["value"]

@@ -54,6 +54,16 @@ class Structure:
     stored_sizes: Mapping[str, int]
     dims: Mapping[str, tuple[str | None, ...]]
 
+    def warn_of_omissions(self) -> None:
+        enumeration.warn_of_hidden(self.enumeration)
+        if self.fixed_weights:
+            warnings.warn(
+                f"These parameters are not sampled and keep their initial values: "
+                f"{', '.join(self.fixed_weights)}. To sample them, give them a prior; with a "
+                "random_*_module, check the spelling of the prior's keys.",
+                stacklevel=2,
+            )
+
 
 class Repeatable(Messenger):
     """Make a model a function of its latent values: fix its subsample and its own keys.
@@ -335,14 +345,3 @@ def inspect(model: Model, arguments: Arguments) -> Structure:
 
     jax.eval_shape(look, arguments)
     return found[0]
-
-
-def warn_of_omissions(structure: Structure) -> None:
-    enumeration.warn_of_hidden(structure.enumeration)
-    if structure.fixed_weights:
-        warnings.warn(
-            f"These parameters are not sampled and keep their initial values: "
-            f"{', '.join(structure.fixed_weights)}. To sample them, give them a prior; with a "
-            "random_*_module, check the spelling of the prior's keys.",
-            stacklevel=2,
-        )

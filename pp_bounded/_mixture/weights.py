@@ -112,20 +112,21 @@ def stacking(log_density: np.ndarray) -> np.ndarray:
     return weights / weights.sum()
 
 
-def check_weighting(weights: Any, count: int, *, held_out: bool) -> None:
+def check_weighting(
+    weights: Any, count: int, *, held_out: bool, names: tuple[str, ...] = WEIGHTINGS
+) -> None:
     if isinstance(weights, str):
-        if weights not in WEIGHTINGS:
-            raise ValueError(
-                f"mode_weights must be one of {WEIGHTINGS} or numbers, not {weights!r}."
-            )
-        if weights == "stacking" and not held_out:
-            raise ValueError('mode_weights="stacking" needs data to predict. Give it as held_out.')
-        return
-    array = np.asarray(weights, float)
-    if array.shape != (count,) or not (np.isfinite(array) & (array > 0)).all():
+        valid = weights in names
+    else:
+        array = np.asarray(weights, float)
+        valid = array.shape == (count,) and bool((np.isfinite(array) & (array > 0)).all())
+    if not valid:
         raise ValueError(
-            f"mode_weights must be {count} positive numbers, one per mode, not {weights}."
+            f"mode_weights must be one of {names} or {count} positive numbers, one for each mode, "
+            f"not {weights!r}."
         )
+    if isinstance(weights, str) and weights == "stacking" and not held_out:
+        raise ValueError('mode_weights="stacking" needs data to predict. Give it as held_out.')
 
 
 def mode_weights(weighting: Any, scores: list[Any], members: list[list[int]]) -> np.ndarray:

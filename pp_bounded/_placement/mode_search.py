@@ -24,6 +24,10 @@ class Mode(NamedTuple):
     blame: Array
     astray: Array
 
+    @property
+    def singular(self) -> Array:
+        return self.curvature == int(Curvature.SINGULAR)
+
 
 class _Round(NamedTuple):
     position: Array

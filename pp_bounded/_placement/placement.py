@@ -122,7 +122,7 @@ def salvage(
     if measured:
         unit = Scale(xp.ones_like(start))
         unit = as_dense(xp, unit, start) if mode.scale.dense else unit
-        unusable = lost | (mode.curvature == int(Curvature.SINGULAR))
+        unusable = lost | mode.singular
         mode = mode._replace(scale=backend.select(unusable, unit, mode.scale))
     return mode._replace(position=xp.where(lost, start, mode.position))
 
@@ -158,7 +158,7 @@ def around(
         center,
         start,
         no_mode=(mode.search == int(Search.NO_MODE)) & options.bounded,
-        singular=(mode.curvature == int(Curvature.SINGULAR)) & options.region_needs_curvature,
+        singular=mode.singular & options.region_needs_curvature,
         blame=mode.blame,
         outside=(norm(xp, offset) > region.radius) & options.bounded,
     )

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pp_bounded._arguments import whole
-from pp_bounded._ensemble.mixing import MAX_R_HAT, MIN_ESS, Mixing
 from pp_bounded._host import Host
 from pp_bounded._io.groups import Request
 from pp_bounded._mixture.weights import check_weighting
 from pp_bounded._sampler.options import Options
+from pp_bounded.evaluation._mixing import MAX_R_HAT, MIN_ESS, Mixing
 
 MAX_SAMPLES = 20_000
 

@@ -18,11 +18,12 @@ import numpy as np
 import xarray as xr
 from filelock import FileLock, Timeout
 
+from pp_bounded._arguments import PathLike
 from pp_bounded._io import netcdf
-from pp_bounded._io.atomic import DamagedFile, PathLike, remove_abandoned_drafts
+from pp_bounded._io.atomic import DamagedFile, remove_abandoned_drafts
 from pp_bounded._memory import readable
 
-from .fingerprint import Fingerprint, differences
+from .fingerprint import described, differences
 
 RESULT = "result.nc"
 REDO = "Delete it to have that part of the work done again."
@@ -135,16 +136,25 @@ class Checkpoint:
 
 
 @contextmanager
-def opened(folder: PathLike, call: str, fingerprint: Fingerprint) -> Iterator[Checkpoint]:
-    """Take a new or empty folder, or one that this same call has begun, for the time of a run."""
+def opened(
+    folder: PathLike,
+    call: str,
+    settings: Mapping[str, Any],
+    probes: Mapping[str, Mapping[str, Any]],
+    output: Mapping[str, Any],
+) -> Iterator[Checkpoint]:
+    """Take a new or empty folder, or one that this same call has begun, for the time of a run.
+
+    The call is known by its arguments, under the names that the user knows. The ``settings`` and
+    ``probes`` decide the draws, but the latter are arrays that may differ by rounding. ``output``
+    decides only how finished draws are reported.
+    """
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"checkpoint must be a folder's path, not {folder!r}.")
     path = Path(folder).expanduser().resolve()
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path} is a file. Give a folder as checkpoint.")
-    wanted = fingerprint.described()
-    wanted["settings"] = {"function": call, **wanted["settings"]}
-    wanted["releases"] = releases()
+    wanted = described({"function": call, **settings}, probes, output) | {"releases": releases()}
     path.mkdir(parents=True, exist_ok=True)
     if not (path / _RUN).exists() and any(_is_visible(entry) for entry in path.iterdir()):
         raise FileExistsError(

@@ -9,14 +9,14 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded._ensemble.causes import MOST_ROUNDING
-from pp_bounded._ensemble.mixing import MAX_R_HAT, MIN_ESS, Mixing, mixing_of
 from pp_bounded._io.export import groups_of_run
-from pp_bounded._io.groups import Groups, Request, by_parameter
-from pp_bounded._io.inference_data import groups_of
+from pp_bounded._io.groups import Request, by_parameter
+from pp_bounded._io.inference_data import Groups, groups_of
 from pp_bounded._mixture.cells import MOST_UNREACHED
 from pp_bounded._mixture.weights import coincide
 from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._sampler import wall
+from pp_bounded.evaluation._mixing import MAX_R_HAT, MIN_ESS, Mixing, mixing_of
 
 from . import net_diagnosis
 

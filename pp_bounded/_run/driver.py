@@ -4,19 +4,19 @@ import threading
 import warnings
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
+from pp_bounded._arguments import PathLike
 from pp_bounded._ensemble.causes import MOST_ROUNDING
 from pp_bounded._ensemble.centring import Centring
 from pp_bounded._ensemble.chains import Chains, Walk, expecting
 from pp_bounded._host import Host
 from pp_bounded._io import migrations
-from pp_bounded._io.atomic import PathLike
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 from pp_bounded._mixture.cells import Cell
@@ -33,7 +33,6 @@ from . import borders
 from .call import Call
 from .checkpoint import RESULT, Checkpoint, opened, releases
 from .diagnosis import SamplingWarning, faults_of
-from .fingerprint import Fingerprint
 from .jobs import Workers, checked_executor
 from .modes import Modes, Place, State
 from .result import Mixture, Stratum, rows_of
@@ -249,7 +248,9 @@ def _check_room(call: Call, length: int, folder: Checkpoint | None) -> None:
         check_fits(size, f"Keeping {count:,} draws", "Lower num_samples and max_samples.")
 
 
-def _fingerprint(call: Call, given: Mapping[str, Any]) -> Fingerprint:
+def _opened(
+    folder: PathLike, call: Call, given: Mapping[str, Any]
+) -> AbstractContextManager[Checkpoint]:
     """The lengths of ``sample`` are left out, so that its checkpoint can be taken further."""
     host, options, goal, wanted, request, _ = call
     traced = f"the model, as read under {', '.join(map(' '.join, releases().items()))}"
@@ -258,7 +259,8 @@ def _fingerprint(call: Call, given: Mapping[str, Any]) -> Fingerprint:
     if wanted.listed:
         settings["mode_weights"] = wanted.weighting
         output = request.output | {name: settings[name] for name in ("mode_weights", "held_out")}
-    return Fingerprint(host.identity(**settings), {"the model": host.probe()}, output)
+    function = "sample_mixture" if wanted.listed else "sample"
+    return opened(folder, function, host.identity(**settings), {"the model": host.probe()}, output)
 
 
 def run(
@@ -271,8 +273,7 @@ def run(
     with ExitStack() as exits, late_bars(shown=progress_bar), np.errstate(all="ignore"):
         exits.enter_context(host.setting())
         if checkpoint is not None:
-            name = "sample_mixture" if wanted.listed else "sample"
-            folder = exits.enter_context(opened(checkpoint, name, _fingerprint(call, given)))
+            folder = exits.enter_context(_opened(checkpoint, call, given))
         # A mixture's result stays in its checkpoint, so that it may outgrow memory.
         kept = folder if wanted.listed else None
         if kept and kept.has(RESULT):

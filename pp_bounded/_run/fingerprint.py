@@ -9,7 +9,6 @@ import functools
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,27 +18,13 @@ _ROWS_BYTES = 2**22
 _SUMS = 32
 
 
-@dataclass(frozen=True)
-class Fingerprint:
-    """Each field maps an argument's name, as the user knows it, to its value.
-
-    Attributes:
-        settings: What decides the draws.
-        probes: Arrays of numbers that may differ by rounding, by name.
-        output: What decides only how finished draws are reported.
-    """
-
-    settings: Mapping[str, Any]
-    probes: Mapping[str, Mapping[str, Any]]
-    output: Mapping[str, Any]
-
-    def described(self) -> dict[str, Any]:
-        probes = {
-            name: {key: _sums(array) for key, array in arrays.items()}
-            for name, arrays in self.probes.items()
-        }
-        parts = {"settings": describe(self.settings), "output": describe(self.output)}
-        return json.loads(json.dumps(parts | {"probes": probes}))
+def described(
+    settings: Mapping[str, Any], probes: Mapping[str, Mapping[str, Any]], output: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A run's fingerprint, as it reads back from JSON."""
+    sums = {name: {key: _sums(a) for key, a in arrays.items()} for name, arrays in probes.items()}
+    parts = {"settings": describe(settings), "output": describe(output), "probes": sums}
+    return json.loads(json.dumps(parts))
 
 
 def differences(saved: Mapping[str, Any], wanted: Mapping[str, Any], part: str) -> list[str]:

@@ -316,9 +316,9 @@ class Modes:
                 if home.has_taken(its, origins[row]):
                     self.state.hand_over(guest, number)
         # A mode whose Gaussians miss its chains' ground, as on a shell, would have no cell there.
-        draws, cell = np.vstack(own.positions), self.cell(number)
-        if cell and cell(draws).mean() < 0.5 and (sd := draws.std(axis=0)).all():
-            places[number].landmarks.append(Gaussian(draws.mean(axis=0), Scale(sd), 0.0))
+        ground, cell = own.positions.reshape(-1, self.density.size), self.cell(number)
+        if cell and cell(ground).mean() < 0.5 and (sd := ground.std(axis=0)).all():
+            places[number].landmarks.append(Gaussian(ground.mean(axis=0), Scale(sd), 0.0))
 
     def _near(self, number: int, other: int) -> bool:
         """Whether a trial is worth its time. What is wrongly kept apart is still weighed."""

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from pp_bounded._ensemble.chains import Block, Chains, near_wall
-from pp_bounded._ensemble.mixing import Mixing, mixing_of_columns, watched
 from pp_bounded._io.groups import (
-    Groups,
     Summary,
     draw_groups,
     region_groups,
@@ -19,12 +17,12 @@ from pp_bounded._io.groups import (
     stacked,
     with_causes,
 )
-from pp_bounded._io.inference_data import with_weights
-from pp_bounded._io.labels import DRAWS
+from pp_bounded._io.inference_data import DRAWS, Groups, with_weights
 from pp_bounded._io.simulated import simulator_of
 from pp_bounded._mixture import weights as weighing
 from pp_bounded._mixture.cells import holds
 from pp_bounded._sampler.state import FIELD_TYPES, FIELDS, MEANS, Averages
+from pp_bounded.evaluation._mixing import Mixing, mixing_of_columns, watched
 
 from .checkpoint import RESULT, Checkpoint
 from .modes import Modes, Place

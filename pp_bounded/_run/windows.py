@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import xarray as xr
 
-from pp_bounded._io.groups import Groups
-from pp_bounded._io.inference_data import PRIOR_GROUPS
+from pp_bounded._io.inference_data import PRIOR_GROUPS, Groups
 from pp_bounded._io.netcdf import Block, blocks_of
 
 from .checkpoint import Checkpoint

@@ -12,9 +12,10 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded._host import Host, Sites
-from pp_bounded._io.groups import Groups, Request, model_groups
-from pp_bounded._io.labels import DRAWS, storable
+from pp_bounded._io.groups import Request, model_groups
+from pp_bounded._io.inference_data import DRAWS, Groups, storable
 from pp_bounded._io.simulated import Simulator, simulation, simulator_of
+from pp_bounded._progress import late_bars
 
 Model = Callable[..., Any]
 
@@ -215,7 +216,7 @@ class Bound:
         bare = Request(constant_data=request.constant_data)
         return model_groups(self.host, {}, request.labels(self.host), bare)
 
-    def groups(self, fit: Groups, request: Request) -> Groups:
+    def groups(self, fit: Groups, request: Request, progress_bar: bool) -> Groups:
         """What the request adds to a fit's groups, under the fit's own labels."""
         structure, posterior = self.host.density.structure, fit["posterior"]
         draws = draws_of(posterior, structure.latent)
@@ -225,7 +226,8 @@ class Bound:
         labels = request.labels(self.host)
         for group in (posterior, fit.get("observed_data", xr.Dataset())):
             labels.adopt(group)
-        added = model_groups(self.host, draws, labels, request)
+        with late_bars(shown=progress_bar):
+            added = model_groups(self.host, draws, labels, request)
         for name in {"log_likelihood", "log_prior", "posterior_predictive"} & set(added):
             added[name] = along(posterior, added[name])
         labels.warn_of_unused()

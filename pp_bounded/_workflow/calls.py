@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded._arguments import random_source, refuse_foreign, whole
-from pp_bounded._io.groups import Groups, Request
-from pp_bounded._io.inference_data import InferenceData, assemble, groups_of
+from pp_bounded._io.groups import Request
+from pp_bounded._io.inference_data import Groups, InferenceData, assemble, groups_of
 from pp_bounded._progress import late_bars
 from pp_bounded.evaluation import CredalSet
 
@@ -43,8 +43,7 @@ def sample_prior(
     bound = Bound.of(model, model_args, model_kwargs)
     wanted = labels | {"prior_predictive": whole("num_samples", num_samples)}
     request = bound.request(wanted, random_source(bound.library, key, seed))
-    with late_bars(shown=progress_bar):
-        return assemble(bound.groups({"posterior": xr.Dataset()}, request))
+    return assemble(bound.groups({"posterior": xr.Dataset()}, request, progress_bar))
 
 
 def add_groups(
@@ -84,7 +83,7 @@ def add_groups(
     request = bound.request(groups, source)
 
     def add(fit: Groups) -> Groups:
-        added = bound.groups(fit, request)
+        added = bound.groups(fit, request, progress_bar)
         for name, then in fit.get("observed_data", xr.Dataset()).items():
             now = np.ravel(added.get("observed_data", xr.Dataset()).get(name, ()))
             if now.size != then.size or not np.allclose(
@@ -98,8 +97,7 @@ def add_groups(
             added.pop("constant_data", None)
         return added
 
-    with late_bars(shown=progress_bar):
-        return _for_each(idata, add)
+    return _for_each(idata, add)
 
 
 def predict(

@@ -7,8 +7,8 @@ from typing import Any
 import xarray as xr
 
 from pp_bounded._host import Stream
-from pp_bounded._io.groups import Groups, Request
-from pp_bounded._io.labels import DRAWS, Labels, storable
+from pp_bounded._io.groups import Request
+from pp_bounded._io.inference_data import DRAWS, Groups, Labels, storable
 from pp_bounded._io.simulated import Outline, simulation
 
 from .bound import Bound, along, draws_of

@@ -9,9 +9,8 @@ import torch
 from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.state import ChainState
 
-from ._backend import to_numpy
+from ._backend import Noise, to_numpy
 from ._density import Density
-from ._noise import Noise
 
 
 @contextmanager

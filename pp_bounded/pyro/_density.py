@@ -1,7 +1,7 @@
 """The potential, −log π / T, as a function of one flat vector: on all the data or on a batch."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from . import _sites
 from ._backend import backend_for
 from ._layout import Layout, Values
 from ._sites import Call, Recorder, Site
-from ._structure import Structure
+from ._structure import Structure, inspect
 
 Terms = dict[str, tuple[Tensor, Any]]
 """Site → its pointwise log density, and what that is multiplied by: a number or a tensor."""
@@ -173,9 +173,16 @@ class ModelDensity(Density):
 
     structure: Structure
 
-    def __init__(self, call: Call, structure: Structure, temperature: float) -> None:
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        temperature: float,
+    ) -> None:
+        self.call = Call(model, args, kwargs)
+        structure = inspect(self.call)
         super().__init__(Layout(structure.origin), temperature, structure)
-        self.call = call
 
     def run(self, position: Tensor, rows: Rows | None) -> Recorder:
         return Recorder(self.layout.unflatten(position), rows.indices if rows else None).of(
@@ -243,3 +250,43 @@ class ModelDensity(Density):
         with torch.no_grad():
             run = self.run_at(lambda site: values[site["name"]].to(origin[site["name"]]))
             return self.layout.flatten(run.unconstrained())
+
+
+class GaussianPriorDensity(ModelDensity):
+    """A model of which some sites have independent Gaussian priors, whose gradient needs no graph.
+
+    A subclass names them to :meth:`set_prior`, and its ``other_terms`` are all the rest.
+    """
+
+    def set_prior(self, moments: Mapping[str, tuple[Tensor, float]]) -> None:
+        """From site → mean and sd."""
+        mean, self._precision, self._constant = self.layout.zeros(), self.layout.zeros(), 0.0
+        for name, (center, sd) in moments.items():
+            part = self.slices[name]
+            mean[part], self._precision[part] = center.reshape(-1), sd**-2
+            self._constant += (part.stop - part.start) * math.log(sd * math.sqrt(2 * math.pi))
+        self._mean = mean if mean.any() else None
+
+    def other_terms(self, position: Tensor, rows: Rows | None, part: str) -> Terms:
+        raise NotImplementedError
+
+    def _deviation(self, position: Tensor) -> Tensor:
+        return position if self._mean is None else position - self._mean
+
+    def log_terms(self, position: Tensor, rows: Rows | None, part: str) -> Terms:
+        """One more part, ``"rest"``, is all but the Gaussian priors."""
+        terms = Terms()
+        if part not in ("rows", "rest"):
+            terms["the weights' prior"] = self._precision * self._deviation(position) ** 2, -0.5
+            terms["its normaliser"] = position.new_full((), self._constant), -1
+        return terms | self.other_terms(position, rows, part)
+
+    def estimate(self, position: Tensor, rows: Rows | None, part: str = "all") -> Energy:
+        if part != "all":
+            return super().estimate(position, rows, part)
+        terms, gradient = super().estimate(position, rows, "rest")
+        deviation, share = self._deviation(position), 1 / self.temperature
+        pull = self._precision * deviation
+        gradient.add_(pull, alpha=share)
+        terms.add_(fold(torch, pull.mul_(deviation), self.num_sums), alpha=share / 2)
+        return Energy(terms.add_(share * self._constant / self.num_sums), gradient)

@@ -11,8 +11,8 @@ from pp_bounded._placement.curvature import differenced
 from pp_bounded._placement.descent import ADAM_RATE, adam_steps
 from pp_bounded._sampler.backend import Backend
 
+from ._backend import new_seed
 from ._density import Density, ModelDensity, Rows, gradient_of
-from ._noise import new_seed
 
 
 def _has_own_backward(total: Tensor) -> bool:

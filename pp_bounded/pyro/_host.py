@@ -19,11 +19,9 @@ from pp_bounded._run.fingerprint import probe_point
 from pp_bounded._sampler.options import Options
 
 from . import _checks, _lockstep, _simulation, _start
-from ._backend import to_numpy
+from ._backend import new_seed, seeded, to_numpy
 from ._density import Density, ModelDensity, PotentialDensity
-from ._noise import new_seed, seeded
 from ._sites import Call
-from ._structure import inspect
 
 
 def bind(call: Call, temperature: float) -> ModelDensity:
@@ -32,7 +30,7 @@ def bind(call: Call, temperature: float) -> ModelDensity:
         if hasattr(type(call.model), "_density"):
             model: Any = call.model
             return model._density(temperature, *call.args, **call.kwargs)
-        return ModelDensity(call, inspect(call), temperature)
+        return ModelDensity(*call, temperature)
 
 
 @dataclass(frozen=True)

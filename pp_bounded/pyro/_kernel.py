@@ -22,13 +22,11 @@ from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.state import FIELDS, ChainState
 
 from . import _caller, _chain, _checks, _start
-from ._backend import to_numpy
+from ._backend import seeded, to_numpy
 from ._density import Density, ModelDensity, PotentialDensity
 from ._host import Host, bind
 from ._layout import Values
-from ._noise import seeded
 from ._sites import Call
-from ._structure import warn_of_omissions
 
 
 class BoundedMALA(MCMCKernel):
@@ -114,7 +112,8 @@ class BoundedMALA(MCMCKernel):
         return density
 
     def _first_state(self, density: Density) -> ChainState:
-        warn_of_omissions(density.structure)
+        if density.structure:
+            density.structure.warn_of_omissions()
         options, strategy, initial = self._options, self._strategy, self._initial
         mode, origin = _start.locate(options, density, strategy, self._center, initial)
         with _start.preparing():
@@ -235,7 +234,8 @@ def settings_of(kernel: BoundedMALA) -> Settings:
     def bound(args: Any, kwargs: Any, seed: int = 0, center: Any = None, start: Any = None) -> Host:
         with seeded(seed):
             density = kernel._bind(args, kwargs, center, start)
-        warn_of_omissions(density.structure)
+        if density.structure:
+            density.structure.warn_of_omissions()
         return Host(density, seed, kernel._strategy)
 
     return Settings(kernel._options, kernel._center, kernel._strategy, bound)

@@ -5,16 +5,16 @@ from concurrent.futures import Executor
 from itertools import islice, repeat
 from typing import Any
 
-from pp_bounded._ensemble.mixing import MIN_ESS
-from pp_bounded._io.atomic import PathLike
+from pp_bounded._arguments import PathLike
 from pp_bounded._io.groups import Request
 from pp_bounded._io.inference_data import InferenceData
 from pp_bounded._run.call import Call, Goal, Wanted, held_out_host, split_keywords
 from pp_bounded._run.driver import TURN, run
+from pp_bounded.evaluation._mixing import MIN_ESS
 
+from ._backend import new_seed, seeded
 from ._kernel import BoundedMALA, settings_of
 from ._layout import by_site
-from ._noise import new_seed, seeded
 
 
 def _request(groups: Mapping[str, Any], seed: int) -> Request:

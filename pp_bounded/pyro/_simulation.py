@@ -18,10 +18,9 @@ from pp_bounded._memory import check_fits
 from pp_bounded._progress import late_bar
 
 from . import _sites
-from ._backend import to_numpy
+from ._backend import seeded, to_numpy
 from ._density import ModelDensity, Rows
 from ._layout import Values
-from ._noise import seeded
 from ._sites import Call, Recorder, Site
 from ._structure import _dims, feasible_run
 

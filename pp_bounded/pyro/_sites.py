@@ -15,6 +15,7 @@ from torch.distributions import Transform, biject_to, constraints
 
 from pp_bounded._sampler.backend import Plate
 
+from ._backend import elementary, has_fixed_bounds
 from ._layout import Values
 
 Site = dict[str, Any]
@@ -132,13 +133,6 @@ def log_prob(site: Site) -> Tensor:
     return values if site["mask"] is None else scale_and_mask(values, mask=site["mask"])
 
 
-def elementary(support: Any) -> Any:
-    """The support of one element, or of a mixture's components."""
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    return support
-
-
 def bijection(support: Any) -> Transform:
     """From the unconstrained space. Torch itself has none for a mixture."""
     return biject_to(elementary(support) if has_fixed_bounds(support) else support)
@@ -146,11 +140,6 @@ def bijection(support: Any) -> Transform:
 
 def is_real(support: Any) -> bool:
     return elementary(support) is constraints.real
-
-
-def has_fixed_bounds(support: Any) -> bool:
-    """Whether the support holds no tensor, through which it could follow the data or a site."""
-    return not any(isinstance(v, Tensor | list) for v in vars(elementary(support)).values())
 
 
 def wrappers(distribution: Any) -> list[Any]:

@@ -20,12 +20,11 @@ from pp_bounded._sampler.sampler import Sampler
 from pp_bounded._sampler.state import ChainState, Clock
 
 from . import _checks
-from ._backend import to_numpy
+from ._backend import new_seed, to_numpy
 from ._chain import arithmetic, precision_for
 from ._density import Density, ModelDensity
 from ._derivatives import Derivatives
 from ._layout import as_tensor
-from ._noise import new_seed
 from ._sites import Site, bijection
 
 

@@ -22,7 +22,7 @@ from pp_bounded._refusals import latent_in_plate, only_plate
 from pp_bounded._sampler.backend import Plate
 
 from . import _sites
-from ._backend import tensors_in
+from ._backend import has_fixed_bounds, tensors_in
 from ._layout import Values
 from ._sites import Call, Recorder, Site
 
@@ -63,6 +63,16 @@ class Structure:
     def constrained(self) -> list[str]:
         return [name for name, site in self.latent.items() if site.constrained]
 
+    def warn_of_omissions(self) -> None:
+        enumeration.warn_of_hidden(self.enumeration)
+        if self.fixed_weights:
+            warnings.warn(
+                "These parameters are not sampled and keep their values: "
+                f"{', '.join(self.fixed_weights)}. To sample them, give them a prior; in a "
+                "PyroModule, make them PyroSample attributes.",
+                stacklevel=2,
+            )
+
 
 def _is_continuous(site: Site) -> bool:
     return not isinstance(_sites.wrappers(site["fn"])[-1], dist.Delta)
@@ -102,7 +112,7 @@ def feasible_run(call: Call) -> Recorder:
 
 def _latent(site: Site) -> Latent:
     support = site["fn"].support
-    fixed = _is_continuous(site) and _sites.has_fixed_bounds(support)
+    fixed = _is_continuous(site) and has_fixed_bounds(support)
     transform = _sites.bijection(support) if fixed else None
     return Latent(tuple(site["value"].shape), not _sites.is_real(support), transform)
 
@@ -243,14 +253,3 @@ def inspect(call: Call) -> Structure:
         fixed_weights=tuple(run.parameters),
         dims={name: _dims(site) for name, site in run.sites.items()},
     )
-
-
-def warn_of_omissions(structure: Any) -> None:
-    enumeration.warn_of_hidden(structure and structure.enumeration)
-    if structure and structure.fixed_weights:
-        warnings.warn(
-            "These parameters are not sampled and keep their values: "
-            f"{', '.join(structure.fixed_weights)}. To sample them, give them a prior; in a "
-            "PyroModule, make them PyroSample attributes.",
-            stacklevel=2,
-        )

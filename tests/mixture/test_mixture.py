@@ -207,7 +207,7 @@ def test_with_a_checkpoint_memory_stays_flat_in_the_length_of_the_run(tmp_path, 
     monkeypatch.setattr("pp_bounded._run.windows.WINDOW_BYTES", 2**19)
     monkeypatch.setattr("pp_bounded._io.netcdf.BLOCK_BYTES", 2**19)
     monkeypatch.setattr("pp_bounded._ensemble.lockstep.Batched.room", 2**18)
-    monkeypatch.setattr("pp_bounded._ensemble.mixing._WATCHED_VALUES", 2**16)
+    monkeypatch.setattr("pp_bounded.evaluation._mixing._WATCHED_VALUES", 2**16)
     kernel, peaks = (
         BoundedMALA(potential_fn=lambda x: (x**2).sum() / 2, curvature=1.0, num_steps=1),
         [],

@@ -6,7 +6,7 @@ pytest.importorskip("pyro.infer", reason="needs the pyro extra")
 
 import torch
 
-from pp_bounded.pyro._noise import seeded
+from pp_bounded.pyro._backend import seeded
 
 
 def test_seeding_forks_the_generators_of_apples_device(monkeypatch):

@@ -14,12 +14,12 @@ import pandas as pd
 import pytest
 
 from pp_bounded._run.checkpoint import RESULT, Checkpoint, opened
-from pp_bounded._run.fingerprint import Fingerprint, differences
+from pp_bounded._run.fingerprint import described, differences
 from pp_bounded._run.store import deferred_interrupt
 
 
 def call(folder, size=1, dims=None, name="call"):
-    return opened(folder, name, Fingerprint({"size": size}, {}, {"dims": dims}))
+    return opened(folder, name, {"size": size}, {}, {"dims": dims})
 
 
 def test_a_folder_with_other_files_is_left_alone(tmp_path):
@@ -78,10 +78,10 @@ def test_a_file_or_a_folder_of_another_run_is_refused(tmp_path):
 
 def changes(old, new, part="settings"):
     both = (
-        Fingerprint({"a": v}, {}, {}) if part == "settings" else Fingerprint({}, {"a": v}, {})
+        described({"a": v}, {}, {}) if part == "settings" else described({}, {"a": v}, {})
         for v in (old, new)
     )
-    return differences(*(one.described() for one in both), part)
+    return differences(*both, part)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_probes_allow_for_rounding_and_a_later_release_may_add_settings():
     terms = np.linspace(-1, 1, 1000)
     assert not changes({"y": terms, "z": np.inf}, {"y": terms * (1 + 1e-6), "z": np.inf}, "probes")
     assert changes({"y": terms}, {"y": np.r_[terms[:-1], 1.01]}, "probes")
-    old, new = (Fingerprint(s, {}, {}).described() for s in ({"a": 1}, {"a": 1, "new": 2}))
+    old, new = (described(s, {}, {}) for s in ({"a": 1}, {"a": 1, "new": 2}))
     assert not differences(old, new, "settings")
 
 
@@ -114,10 +114,9 @@ import os, random, signal, sys, time
 import numpy as np
 from pp_bounded._run.checkpoint import opened
 from pp_bounded._run.store import Draws, Journal
-from pp_bounded._run.fingerprint import Fingerprint
 
 def walk(folder, length, ready=None):
-    with opened(folder, "walk", Fingerprint({}, {}, {})) as run, run.job("job") as job:
+    with opened(folder, "walk", {}, {}, {}) as run, run.job("job") as job:
         journal = Journal(job, ())
         x, mark = journal.read() or (1, (0, 0))
         draws = Draws((1, 1), np.dtype("f8"), job.folder / "x.draws", mark)

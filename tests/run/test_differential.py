@@ -172,7 +172,7 @@ def test_a_deterministic_site_of_summed_out_values_is_left_out_and_named(host):
 
 def test_pyros_random_numbers_are_forked_on_the_accelerator_that_there_is(monkeypatch):
     torch = host_named("pyro").xp
-    from pp_bounded.pyro._noise import seeded
+    from pp_bounded.pyro._backend import seeded
 
     forked, fork = [], torch.random.fork_rng
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)

@@ -204,7 +204,7 @@ def test_the_fast_density_is_that_of_the_pyro_model(options, y, batch_size):
     model = as_model(nn.Linear(3, 2).double(), batch_size=batch_size, **options)
     x = torch.randn(10, 3)
     fast = model._density(2.0, x, y)
-    plain, position = ModelDensity(fast.call, fast.structure, 2.0), fast.layout.zeros().normal_()
+    plain, position = ModelDensity(*fast.call, 2.0), fast.layout.zeros().normal_()
     torch.testing.assert_close(fast.energy(position), plain.energy(position))
     torch.testing.assert_close(*(d.estimate(position, d.batch(0)) for d in (fast, plain)))
     values = fast.constrain(position)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from pp_bounded.evaluation._convergence import diagnostics
+from ._convergence import diagnostics
 
 MAX_R_HAT = 1.01
 MIN_ESS = 400
