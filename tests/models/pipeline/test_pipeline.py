@@ -246,7 +246,7 @@ def test_only_predictions_are_kept_on_request():
         ({"preset": "paper", "center": {}}, "centred on the modes"),
         ({"bta": 1}, "bta"),
         ({"beta": -1}, "beta must be positive"),
-        ({"mode_weights": "evidence"}, "For nets"),
+        ({"mode_weights": "evidence"}, "one of .'equal', 'stacking'. or"),
         ({"cycles": 10**10}, r"TB.*keep_weights=False"),
     ],
 )
