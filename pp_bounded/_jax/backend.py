@@ -13,7 +13,7 @@ from pp_bounded._sampler.backend import TERMS_PER_SUM, Backend, T
 
 class _Traced(Backend):
     def draw_cost(self, size: int, sums: int) -> float:
-        return 25 * min(1024 / max(size, TERMS_PER_SUM * sums), 1)
+        return 100 * min(1024 / max(size, TERMS_PER_SUM * sums), 1)
 
     def while_loop(self, running: Callable[[T], Any], advance: Callable[[T], T], state: T) -> T:
         return jax.lax.while_loop(running, advance, state)

@@ -10,7 +10,7 @@ WINDOW_ENDS = (1, 2, 3, 4, 5, 6, 8, 10, 13, 17, 32)
 """When the metric's windows end, in fortieths of the warm-up. The first one's draws are dropped,
 and after the last only the step size and the trajectory length adapt."""
 
-MAX_REPEATS, MAX_STEPS_PER_DRAW = 16, 64
+MAX_REPEATS, MAX_STEPS_PER_DRAW = 16, 128
 
 MIN_WINDOW = 10
 """A window with fewer draws runs on into the next."""
