@@ -14,7 +14,11 @@ _FAR = 1e4
 
 
 def rounding(
-    density: Batched, positions: np.ndarray, scale: Scale, generator: np.random.Generator
+    density: Batched,
+    positions: np.ndarray,
+    scale: Scale,
+    generator: np.random.Generator,
+    length: float = 0.5,
 ) -> float:
     """The typical error of a change in the potential, beside the integral of its gradient.
 
@@ -22,7 +26,7 @@ def rounding(
     """
     positions = np.resize(positions, (max(len(positions), 16), positions.shape[1]))
     directions = generator.normal(size=positions.shape)
-    moves = scale.times(directions / np.linalg.norm(directions, axis=1, keepdims=True)) / 2
+    moves = scale.times(directions / np.linalg.norm(directions, axis=1, keepdims=True)) * length
     if (np.spacing(np.abs(positions[0]).astype(density.dtype)) > scale.sd(np)).any():
         return np.inf
     ends = [density.at(positions + share * moves) for share in (0, 0.5, 1)]
@@ -31,6 +35,20 @@ def rounding(
     errors = np.abs(ends[2][0] - ends[0][0] - simpson) - 3 * np.abs(simpson - trapezoid)
     errors = errors[np.isfinite(errors)]
     return max(float(np.quantile(errors, 0.7)), 0.0) if errors.size else 0.0
+
+
+def jumps(
+    density: Batched,
+    positions: np.ndarray,
+    scale: Scale,
+    generator: np.random.Generator,
+    error: float,
+) -> bool:
+    """Whether this ``error`` is from the model's own jumps, as at a changepoint, and not rounding.
+
+    Between those the density follows its gradient. Between rounding's steps it does not.
+    """
+    return error > MOST_ROUNDING and rounding(density, positions, scale, generator, 2**-7) < 2**-10
 
 
 def runaway(

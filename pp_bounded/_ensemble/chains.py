@@ -40,7 +40,7 @@ class Chains(NamedTuple):
         thinning: The transitions for each draw.
         turns: The turns that their last walk took for each transition.
         compiled: Whether the host runs their walks whole, if it can.
-        rounding: The size of the potential's rounding errors, or of its jumps.
+        rounding: The size of the potential's rounding errors, or of its ``jumps`` if it has any.
         centring: The coordinates of the metric, if they are not the model's own.
         runaway: For each parameter, whether the density fails to fall along it.
     """
@@ -59,6 +59,12 @@ class Chains(NamedTuple):
     turns: float = 1.0
     compiled: bool = False
     centring: Centring | None = None
+    jumps: bool = False
+
+    @property
+    def coarse(self) -> bool:
+        """Whether the model's numbers are too coarse for any length of run to be right."""
+        return self.rounding > MOST_ROUNDING and not self.jumps
 
     @property
     def width(self) -> int:

@@ -62,13 +62,14 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess:
     memory = _memory(block, slowest) if alike else np.inf
     settled = block.offsets[..., 0].size / memory >= min(12 * width, 100)
     rounding = causes.rounding(walk.density, chains.positions, chains.metric, walk.generator)
+    jumps = causes.jumps(walk.density, chains.positions, chains.metric, walk.generator, rounding)
     long = chains.warmed >= 64 or chains.pace.duration > 64 * chains.pace.step_size
     if long and not settled and not sampler.bounded:
         travel = chains.positions - chains.region.center
         runaway = causes.runaway(walk.density, chains.positions, travel, chains.metric, rounding)
         chains = chains._replace(runaway=runaway)
-    chains = chains._replace(rounding=rounding, settled=settled or asked is not None)
-    lost = rounding > causes.MOST_ROUNDING and chains.warmed >= 64 and not settled
+    chains = chains._replace(rounding=rounding, jumps=jumps, settled=settled or asked is not None)
+    lost = chains.coarse and chains.warmed >= 64 and not settled
     if lost or chains.runaway.any():
         return chains._replace(warm=True, pace=chains.pace._replace(duration=chains.pace.step_size))
     ended = not _length(chains.warmed, asked)

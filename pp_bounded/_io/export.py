@@ -81,10 +81,11 @@ def _with_causes(groups: Groups, host: Host, draws: Sites) -> xr.Dataset:
     with host.setting(), np.errstate(all="ignore"):
         density = host.batched(1)
         rounding = causes.rounding(density, some, scale, np.random.default_rng(0))
+        jumps = causes.jumps(density, some, scale, np.random.default_rng(1), rounding)
         runaway = np.zeros(layout.size, bool)
         if stuck:
             runaway = causes.runaway(density, some, some - some.mean(axis=0), scale, rounding)
-    return with_causes(region, density, [rounding], runaway)
+    return with_causes(region, density, [rounding * (not jumps)], runaway)
 
 
 def groups_of_finished(run: Finished, request: Request) -> Groups:

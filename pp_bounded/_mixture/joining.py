@@ -15,6 +15,11 @@ class Trial(NamedTuple):
     positions: np.ndarray
     potential: np.ndarray
 
+    @property
+    def moved(self) -> bool:
+        """Whether most of the chains did."""
+        return bool(np.mean(np.ptp(self.potential, axis=0) > 0) > 0.5)
+
 
 class Home:
     """What is typical of a mode's chains. Its ``gaussian`` gives the units."""

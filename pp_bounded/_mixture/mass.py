@@ -211,21 +211,23 @@ def estimate(
     first: Gaussian,
     draws: np.ndarray,
     generator: np.random.Generator,
+    error: float = WANTED_ERROR,
 ) -> Mass:
     """The mass of a cell, from unconstrained ``draws`` in it, laid out (chain, draw, parameter).
 
     ``first`` is the Gaussian from which the proposal's fit begins.
     """
     chains, length, size = draws.shape
+    points = max(_POINTS, chains * length // 4)
     early = draws[:, : max(length // 2, 1)].swapaxes(0, 1).reshape(-1, size).astype(float)
-    late = draws[:, length // 2 :: 1 + (chains * length - 1) // (2 * _POINTS)].astype(float)
+    late = draws[:, length // 2 :: 1 + (chains * length - 1) // (2 * points)].astype(float)
     laplace = _Student(first.center, first.scale, log_volume(first.scale), np.inf)
     potential = density.at(early)[0]
     proposal = _proposal(laplace, early, potential - potential.mean())
     bridge = _Bridge(density, cell, proposal, generator)
     # The effort stays in proportion to the chains': short ones could not reach the error anyway.
     held = late.shape[0] * late.shape[1]
-    count, most_levels = min(_POINTS, max(2**22 // size, 16), max(held, 64)), min(MOST_LEVELS, held)
+    count, most_levels = min(points, max(2**22 // size, 16), max(held, 64)), min(MOST_LEVELS, held)
 
     posterior = bridge.at(proposal.whitened(late.reshape(-1, size)))
     # Rounding can leave a draw that lay on the border just outside it.
@@ -238,9 +240,9 @@ def estimate(
         forward = bridge.work(bridge.at(proposal.sample(generator, count)), levels, step)
         backward = bridge.work(posterior, levels[::-1], step)
         mass = bennett(forward, backward.reshape(chains, -1))
-        if mass.error <= WANTED_ERROR or count_of_levels >= most_levels:
+        if mass.error <= error or count_of_levels >= most_levels:
             return mass
         # The work's variance falls about as the number of levels rises.
-        growth = np.clip(2 * (mass.error / WANTED_ERROR) ** 2, 4, 32)
+        growth = np.clip(2 * (mass.error / error) ** 2, 4, 32)
         count_of_levels = int(min(growth * count_of_levels, most_levels))
         step = step or bridge.tuned_step(posterior)

@@ -47,7 +47,7 @@ class Basin(NamedTuple):
 
     A descent that never came to rest is no sign of another mode, but may be on its way to one. The
     ``strays`` are points of such descents, beyond a ridge. Some of this basin's chains begin there,
-    so that R-hat shows if they stay apart.
+    so that R-hat shows if they stay apart. ``share`` is a first guess at its part of the mass.
     """
 
     gaussian: Gaussian
@@ -55,6 +55,7 @@ class Basin(NamedTuple):
     converged: bool
     starts: list[int]
     strays: list[np.ndarray]
+    share: float = 1.0
 
 
 class Survey(NamedTuple):
@@ -160,10 +161,15 @@ def _laplace(density: Batched, basin: Basin) -> float:
     return log_volume(scale) - (size + log_curvature) / 2 - density.at(basin.bottom[None])[0][0]
 
 
-def _negligible(density: Batched, basin: Basin, least: float) -> bool:
-    """The bound of a skewed or heavy-tailed mode can be low by half a nat for each parameter."""
-    low = basin.gaussian.evidence + density.size / 2 < least
-    return bool(low and (not basin.converged or _laplace(density, basin) < least))
+def _weighed(density: Batched, basins: list[Basin]) -> Iterator[Basin]:
+    """Those that may matter, each with its ``share``. The first has the highest bound."""
+    bounds = [basin.gaussian.evidence for basin in basins]
+    yield basins[0]
+    for basin, bound in zip(basins[1:], bounds[1:], strict=True):
+        hope = max(bound, _laplace(density, basin)) if basin.converged else bound
+        # The bound of a skewed or heavy-tailed mode can be low by half a nat for each parameter.
+        if max(hope, bound + density.size / 2) >= bounds[0] - 7:
+            yield basin._replace(share=float(np.exp(min(hope - np.logaddexp.reduce(bounds), 0))))
 
 
 def _add_stray(density: Batched, basins: list[Basin], path: np.ndarray) -> None:
@@ -293,8 +299,7 @@ def find_basins(
             left = left[converged[left] & (potential[left] < _reach(density, gaussian))]
     basins.sort(key=lambda basin: -basin.gaussian.evidence)
     if basins and not every:
-        least = basins[0].gaussian.evidence - 7
-        basins = [basin for basin in basins if not _negligible(density, basin, least)]
+        basins = list(_weighed(density, basins))
     for row in slides[: max(density.width // 8, 1)]:
         _add_stray(density, basins, paths[:, row])
     unexamined = left.size * any(last in basin.starts for basin in basins)

@@ -7,6 +7,9 @@ import scipy
 
 WEIGHTINGS = ("mass", "equal", "evidence", "stacking")
 
+MOST_WEIGHT_ERROR = 0.025
+"""It is the error of an even chance, from 400 effective draws."""
+
 
 class ModeWarning(UserWarning):
     """A mode was left out of a mixture."""
@@ -145,6 +148,12 @@ def mode_weights(weighting: Any, scores: list[Any], members: list[list[int]]) ->
     if weighting == "stacking":
         return stacking(np.stack(scores))
     return np.full(len(members), 1 / len(members))
+
+
+def lightest(weights: np.ndarray, total: float) -> np.ndarray:
+    """Which are the lightest modes, that together weigh less than this."""
+    order = np.argsort(weights)
+    return (np.cumsum(weights[order]) < total)[np.argsort(order)]
 
 
 def weight_errors(weights: np.ndarray, errors: np.ndarray) -> np.ndarray:

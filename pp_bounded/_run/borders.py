@@ -34,7 +34,7 @@ def _roamed(modes: Modes, free: dict[int, Chains], settled: dict[int, Visits]) -
 
 
 def redrawn(mixture: Mixture) -> bool:
-    """Whether the cells had to change, which makes the draws void.
+    """Whether the cells had to change, so that the draws must be made again.
 
     Half of the chains propose new borders and the others judge them, since some border can always
     be drawn round the few that strayed.
@@ -62,6 +62,6 @@ def redrawn(mixture: Mixture) -> bool:
         for owner, gaussian, _ in further(modes.landmarks(), visits, fit, generator):
             state.places[owner].landmarks.append(gaussian)
     state.redrawn, state.unreached = state.redrawn + 1, 0.0
-    for number, place in enumerate(state.places):
-        place.chains, place.sums, place.mark = free.get(number, place.chains), None, (0, 0)
+    for number, chains in free.items():
+        state.places[number].chains = chains
     return True

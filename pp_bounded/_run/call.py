@@ -69,6 +69,11 @@ class Goal:
         warmup = None if warmup is None else whole("num_warmup", warmup, 0)
         return cls(whole("chains_per_mode", chains), warmup, kept, kept, None, thinning)
 
+    @property
+    def slight(self) -> float:
+        """Modes that together weigh less could hardly show beside the Monte Carlo error."""
+        return 0.4 / self.ess**0.5 if self.ess else 0.0
+
     def _size(self, weight: float) -> float:
         """A mode's share of the ESS, and no less than it takes to judge the mode by itself."""
         return max(weight * (self.ess or 0), min(self.ess or 0, MIN_ESS))

@@ -13,7 +13,7 @@ from pp_bounded._io.export import groups_of_run
 from pp_bounded._io.groups import Request, by_parameter
 from pp_bounded._io.inference_data import Groups, groups_of
 from pp_bounded._mixture.cells import MOST_UNREACHED
-from pp_bounded._mixture.weights import coincide
+from pp_bounded._mixture.weights import MOST_WEIGHT_ERROR, coincide
 from pp_bounded._placement.faults import Curvature, Search
 from pp_bounded._sampler import wall
 from pp_bounded.evaluation._mixing import MAX_R_HAT, MIN_ESS, Mixing, mixing_of
@@ -21,7 +21,6 @@ from pp_bounded.evaluation._mixing import MAX_R_HAT, MIN_ESS, Mixing, mixing_of
 from . import net_diagnosis
 
 _MIN_BFMI = 0.3
-_MAX_WEIGHT_ERROR = 0.02
 
 
 class SamplingWarning(UserWarning):
@@ -166,15 +165,14 @@ def _faults(region: xr.Dataset) -> Iterator[tuple[str, str]]:
     elif "rounding" in region and (region["rounding"] > MOST_ROUNDING).any():
         single = region.attrs["precision"] == "float32"
         yield (
-            "The log density does not follow its own gradient. Unless the model itself jumps, as "
-            f"at a changepoint, {region.attrs['precision']} is too coarse for it, as happens with "
-            "huge counts or values, and the draws are wrong.",
+            "The log density does not follow its own gradient, so the draws are wrong. With huge "
+            f"counts or values, {region.attrs['precision']} is too coarse for it.",
             "Use float64. For NumPyro, call numpyro.enable_x64() before anything else; for Pyro, "
             "call torch.set_default_dtype(torch.float64), and convert the data with .double()."
             if single
             else "Centre and scale the data, and check any gradient that you wrote yourself.",
         )
-    if "weight_error" in region and (error := region["weight_error"].max()) > _MAX_WEIGHT_ERROR:
+    if "weight_error" in region and (error := region["weight_error"].max()) > MOST_WEIGHT_ERROR:
         yield (
             f"The modes' masses are uncertain by {float(error):.2f}.",
             "Take more draws, for better weights.",
@@ -283,6 +281,7 @@ def _mixing(groups: Groups, modes: list[np.ndarray]) -> Mixing | None:
     region = groups["region"]
     if "ess" not in region:
         return mixing_of(groups, modes)
+    region = region.isel(chain=~region["light"].values) if "light" in region else region
     ess, tail_ess = region["ess"].values, region["tail_ess"].values
     slowest = f"mode {int(region['mode'][np.minimum(ess, tail_ess).argmin()])}"
     return Mixing(float(region["r_hat"].max()), float(ess.min()), float(tail_ess.min()), slowest)

@@ -41,6 +41,8 @@ from .store import Draws, Journal, deferred_interrupt
 TURN = threading.RLock()
 """Held for a whole call, since all threads share the hosts' handlers and torch's generator."""
 
+_LIGHT_DRAWS = 256
+
 _SAVED = (
     State, Place, Gaussian, Placement, Region, Fit, Scale, LowRank, Chains, Centring, Pace, Point,
 )  # fmt: skip
@@ -95,9 +97,8 @@ class _Run:
         assert place.chains is not None
         goal, shape = self.call.goal, (place.chains.width, density.size + len(FIELDS))
         draws = Draws(shape, density.dtype, path, place.mark)
-        return Stratum(
-            number, place, draws, goal.num_samples, goal.thinning or place.chains.thinning
-        )
+        length = min(goal.num_samples, _LIGHT_DRAWS) if place.light else goal.num_samples
+        return Stratum(number, place, draws, length, goal.thinning or place.chains.thinning)
 
     def _inherit(self) -> None:
         """Put the draws of an earlier release's chains first, in the modes where they lie."""
@@ -187,8 +188,12 @@ class _Run:
                     self._inherit()
                 mixture = yield from self._mixed(workers, remote=executor is not None)
                 with heartbeat("Checking the modes' borders", shown=not bar.disable):
-                    if not borders.redrawn(mixture):
+                    if not (mixture.underrated or borders.redrawn(mixture)):
                         break
+                for one in mixture.underrated:
+                    one.place.chains = one.chains._replace(warm=False)
+                    one.place.light = False
+                self.modes.state.void_draws()
                 # Before the files of the void draws are emptied.
                 if self.journal:
                     self.journal.save(self.modes.state)
@@ -204,16 +209,22 @@ class _Run:
             self.strata = {stratum.number: stratum for stratum in mixture.strata}
             if mixing := mixture.mixing:
                 self.bar.set_postfix_str(f"R-hat={mixing.r_hat:.3f}, ESS={mixing.least:.0f}")
-            if not self._lengthened(mixture):
+            if mixture.underrated or not self._lengthened(mixture):
                 return mixture
 
     def _lengthened(self, mixture: Mixture) -> bool:
         goal, longer = self.call.goal, {}
-        for one, weight in zip(mixture.strata, mixture.weights, strict=True):
-            futile = one.chains.rounding > MOST_ROUNDING or one.chains.runaway.any()
-            if not (futile or goal.met_by(one.mixing, weight) or one.length >= goal.max_samples):
+        for one, weight in mixture.unmixed():
+            if not (
+                one.chains.coarse or one.chains.runaway.any() or one.length >= goal.max_samples
+            ):
                 length, thinner = goal.longer(one.length, one.mixing, weight)
                 longer[one.number] = replace(one, length=length, thinning=one.thinning * thinner)
+        if goal.ess and not any(mixture.unmixed()) and (unsure := mixture.least_sure()):
+            length = min(max(unsure.length, 2 * unsure.effort * goal.num_samples), goal.max_samples)
+            longer[unsure.number] = replace(
+                unsure, length=length, effort=2 * unsure.effort, judged=0
+            )
         try:
             _check_room(self.call, sum(one.length for one in longer.values()), None)
         except MemoryError:

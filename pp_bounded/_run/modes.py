@@ -14,10 +14,11 @@ from pp_bounded._ensemble.lockstep import NUMPY, Batched
 from pp_bounded._mixture.cells import Cell, Landmark
 from pp_bounded._mixture.joining import Home, Trial
 from pp_bounded._mixture.search import MOST_BASINS, Basin, Gaussian, find_basins, log_volume
-from pp_bounded._mixture.weights import ModeWarning, coincide
+from pp_bounded._mixture.starts import drawn_starts
+from pp_bounded._mixture.weights import ModeWarning, coincide, lightest
 from pp_bounded._placement.faults import Curvature, Search, StartError, check_region, refuse
 from pp_bounded._placement.mode_search import Mode
-from pp_bounded._placement.placement import ATTEMPTS, Origin, Placement, around
+from pp_bounded._placement.placement import Origin, Placement, around
 from pp_bounded._sampler.correction import Point
 from pp_bounded._sampler.options import Options
 from pp_bounded._sampler.region import longest_step
@@ -40,7 +41,8 @@ class Place:
     It belongs to the mode of the place whose number is its ``owner``, or has failed if that is
     None. ``members`` are the searches or centres that led to it. ``tried`` says that it is known
     which other basins are joined to it. ``sums`` are over its chains' transitions, and ``mark``
-    is that of their draws. A mode's ``landmarks`` take its cell as far as its chains go.
+    is that of their draws. A mode's ``landmarks`` take its cell as far as its chains go. One whose
+    ``share`` seems too slight to show is ``light``, and gets only a short warm-up and a few draws.
     """
 
     gaussian: Gaussian
@@ -53,6 +55,8 @@ class Place:
     sums: np.ndarray | None = None
     mark: tuple[int, int] = (0, 0)
     landmarks: list[Gaussian] = field(default_factory=list)
+    share: float = 1.0
+    light: bool = False
 
 
 @dataclass
@@ -84,6 +88,10 @@ class State:
         owners = [place.owner for place in self.places if self.last in place.members]
         ripples = sum(place.owner in owners for place in self.places)
         return self.unexamined * (len(self.modes) > 1 and ripples < MOST_BASINS / 4)
+
+    def void_draws(self) -> None:
+        for place in self.places:
+            place.sums, place.mark = None, (0, 0)
 
     def hand_over(self, number: int, owner: int | None) -> None:
         for place in self.places:
@@ -141,27 +149,6 @@ class Modes:
             text = f"Mode {number + 1} is left out of the mixture. {error}"
             warnings.warn(text, ModeWarning, stacklevel=2)
 
-    def _drawn(self, count: int, generator: np.random.Generator) -> np.ndarray:
-        """Starts from the user's strategy, or else near zero and from the prior by turns."""
-        host, size = self.call.host, self.density.size
-        starts = generator.uniform(-2, 2, (count, size))
-        if host.strategy is not None:
-            return host.starts(starts, generator)
-        # These stand in for a prior that cannot be drawn from.
-        starts[1::2] *= 10 ** generator.uniform(0, 2, (count // 2, 1))
-        if host.density.structure and count > 1:
-            starts[1::2] = host.starts(starts[1::2], generator)
-        bad = np.arange(count)
-        for attempt in range(ATTEMPTS):
-            potential, gradient = self.density.at(starts[bad])
-            if not (bad := bad[~(np.isfinite(potential) & (abs(gradient).max(1) < 1e18))]).size:
-                break
-            # Close to zero, even the exponential of a raw input is finite.
-            starts[bad] = generator.uniform(-2, 2, (bad.size, size)) * 0.6 ** (
-                attempt % 2 * attempt
-            )
-        return starts
-
     def _examine(self, position: np.ndarray) -> None:
         usable = np.isfinite(self.density.at(position[None])[0][0])
         self.call.host.examine(position, usable=usable)
@@ -182,7 +169,11 @@ class Modes:
 
         def starts(count: int) -> np.ndarray:
             nonlocal examined
-            points = np.array([*islice(left, count)]) if given else self._drawn(count, generator)
+            points = (
+                np.array([*islice(left, count)])
+                if given
+                else drawn_starts(host, self.density, count, generator)
+            )
             if not examined:
                 self._examine(points[np.argmin(self.density.at(points)[0])])
                 examined = True
@@ -235,8 +226,8 @@ class Modes:
         if center is not None:
             self._examine(mode.position)
         gaussian = Gaussian(mode.position, mode.scale, 0.0)
-        strays = basin.strays if basin else []
-        return Place(gaussian, placement, members, len(self.state.places), strays)
+        strays, share = (basin.strays, basin.share) if basin else ([], 1.0)
+        return Place(gaussian, placement, members, len(self.state.places), strays, share=share)
 
     def _scattered(self, number: int, among: list[int], generator: np.random.Generator) -> Point:
         """Points for this place's chains, drawn by turns from the Gaussians of some places."""
@@ -284,41 +275,59 @@ class Modes:
             )
             yield
 
+    def _trial(self, number: int, guests: list[int], length: int) -> Trial:
+        """Free transitions of this place's chains, from where they are or from the ``guests``."""
+        chains, walk = self.state.places[number].chains, self.walk(number, None, 3, *guests[:1])
+        assert chains is not None
+        if guests:
+            generator = self.generator(number, 4, guests[0])
+            chains = chains._replace(point=self._scattered(number, guests, generator))
+        block = walk(chains._replace(warm=True), length, hasty=True)[1]
+        return Trial(*block.in_model(chains))
+
     def _join(self, number: int) -> None:
         """Give this place to an earlier mode, or later ones to it, if chains pass between."""
-        places, chains = self.state.places, self.state.places[number].chains
-        assert chains is not None
-
-        def trial(of: int, chains: Any, length: int) -> Trial:
-            walk = self.walk(of, None, 3, of)
-            return Trial(*walk(chains._replace(warm=True), length, hasty=True)[1].in_model(chains))
-
-        length = max(8, 128 // self.density.width)
-        own = trial(number, chains, length)
-        for earlier in (mode for mode in self.state.modes if mode < number):
-            if not self._near(earlier, number):
-                continue
+        places, width = self.state.places, self.density.width
+        own = self._trial(number, [], length := max(8, 128 // width))
+        for earlier in (m for m in self.state.modes if m < number and self._near(m, number)):
             if earlier not in self._homes:
-                draws = trial(earlier, places[earlier].chains, length)
+                draws = self._trial(earlier, [], length)
                 self._homes[earlier] = Home(draws, places[earlier].gaussian)
-            if self._homes[earlier].has_taken(own, places[number].gaussian.center):
-                self.state.hand_over(number, earlier)
+            taken = self._homes[earlier].has_taken(own, places[number].gaussian.center)
+            # These chains can leave, but it is the earlier mode's that would have to come.
+            if taken and self._trial(earlier, [number], 4).moved:
+                self._welcome(earlier, {number: own})
                 return
         later = [mode for mode in self.state.modes if mode > number and self._near(number, mode)]
-        for begin in range(0, len(later), self.density.width):
-            among = later[begin : begin + self.density.width]
-            home = Home(own, places[number].gaussian)
-            point = self._scattered(number, among, self.generator(number, 4, begin))
-            origins = chains.region.position(point.offset)
-            guests = trial(number, chains._replace(point=point), _TRIAL)
+        joined = {}
+        for among in (later[begin : begin + width] for begin in range(0, len(later), width)):
+            home, guests = Home(own, places[number].gaussian), self._trial(number, among, _TRIAL)
             for row, guest in enumerate(among):
                 its = Trial(*(part[:, row :: len(among)] for part in guests))
-                if home.has_taken(its, origins[row]):
-                    self.state.hand_over(guest, number)
+                if home.has_taken(its, places[guest].gaussian.center):
+                    joined[guest] = its
+        self._welcome(number, joined)
         # A mode whose Gaussians miss its chains' ground, as on a shell, would have no cell there.
         ground, cell = own.positions.reshape(-1, self.density.size), self.cell(number)
         if cell and cell(ground).mean() < 0.5 and (sd := ground.std(axis=0)).all():
             places[number].landmarks.append(Gaussian(ground.mean(axis=0), Scale(sd), 0.0))
+
+    def _welcome(self, number: int, guests: dict[int, Trial]) -> None:
+        """Join these places to this one, whose warm-up then goes on with some of their chains.
+
+        Short chains that all began in one basin would take too long to fill the others.
+        """
+        place, starts = self.state.places[number], list[np.ndarray]()
+        assert place.chains is not None
+        (region, *_), width = place.chains, place.chains.width
+        for guest, trial in guests.items():
+            self.state.hand_over(guest, number)
+            starts += [*trial.positions[-1, : round(self.state.places[guest].share * width)]]
+        if starts := starts[: width // 2]:
+            offsets = region.offset(np.vstack([place.chains.positions[len(starts) :], starts]))
+            point = self.walk(number, None, 0).settled(region, offsets)
+            place.chains = place.chains._replace(point=point, warm=False)
+            self._homes.pop(number, None)
 
     def _near(self, number: int, other: int) -> bool:
         """Whether a trial is worth its time. What is wrongly kept apart is still weighed."""
@@ -346,30 +355,41 @@ class Modes:
 
     def warm_up(self) -> Iterator[None]:
         """Each mode in turn. The state is whole whenever this yields."""
-        state, joining = self.state, self._joining
+        state, joining, goal = self.state, self._joining, self.call.goal
         for number, place in enumerate(state.places):
             if place.owner != number:
                 continue
             place.chains = place.chains or self._first_chains(number)
-            if joining and not place.tried and len(state.modes) > 1:
+            if joining and not place.chains.warmed:
+                shares = np.array([state.places[mode].share for mode in state.modes])
+                place.light = bool(lightest(shares, goal.slight)[state.modes.index(number)])
+            if joining and not (place.tried or place.light) and len(state.modes) > 1:
                 yield from self._warmed(number, None, _FREE)
                 self._join(number)
                 place.tried = True
-            if place.owner == number and not self._confined(number):
-                state.hand_over(number, next(mode for mode in state.modes if mode != number))
-            if place.owner != number:
-                continue
-            yield from self._warmed(number, self.cell(number))
-            if joining and number == 0 and not place.chains.settled and len(state.modes) > 1:
-                # Masses rest on chains that mix within each mode. Let R-hat see all the basins.
-                point = self._scattered(number, state.modes, self.generator(number, 5))
-                chains = place.chains._replace(point=point)
-                place.chains = self.walk(number, None, 6)(chains, _TRIAL)[0]
-                for mode in state.modes:
-                    state.hand_over(mode, number)
+            assert place.owner is not None
+            yield from self._tuned(place.owner)
         for number in state.modes:
             self._confined(number)
             self._widen(number)
+
+    def _tuned(self, number: int) -> Iterator[None]:
+        """The rest of a mode's warm-up, in its cell."""
+        state, place = self.state, self.state.places[number]
+        if not self._confined(number):
+            state.hand_over(number, next(mode for mode in state.modes if mode != number))
+            return
+        yield from self._warmed(number, self.cell(number), _TRIAL if place.light else np.inf)
+        assert place.chains is not None
+        if place.light:
+            place.chains = place.chains._replace(warm=True, settled=False, thinning=1)
+        if self._joining and number == 0 and not place.chains.settled and len(state.modes) > 1:
+            # Masses rest on chains that mix within each mode. Let R-hat see all the basins.
+            point = self._scattered(number, state.modes, self.generator(number, 5))
+            chains = place.chains._replace(point=point)
+            place.chains = self.walk(number, None, 6)(chains, _TRIAL)[0]
+            for mode in state.modes:
+                state.hand_over(mode, number)
 
     def _widen(self, number: int) -> None:
         place, goal = self.state.places[number], self.call.goal

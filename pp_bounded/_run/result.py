@@ -32,7 +32,7 @@ from .windows import write_windows
 NEGLIGIBLE = 1e-3
 """A mode with less of the mass is left out."""
 
-_WITNESS_VALUES = 2**22
+_WITNESS_VALUES, _MOST_EFFORT = 2**22, 8
 
 
 def rows_of(chains: Chains, block: Block, temperature: float) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +67,10 @@ def rows_of(chains: Chains, block: Block, temperature: float) -> tuple[np.ndarra
 
 @dataclass
 class Stratum:
-    """One mode, whose chains have ``length`` draws each. Its ``score`` decides its weight."""
+    """One mode, whose chains have ``length`` draws each. Its ``score`` decides its weight.
+
+    The ``effort`` is a factor on the draws from which a mass is estimated.
+    """
 
     number: int
     place: Place
@@ -77,6 +80,7 @@ class Stratum:
     mixing: Mixing | None = None
     score: Any = None
     judged: int = 0
+    effort: int = 1
 
     @property
     def chains(self) -> Chains:
@@ -95,9 +99,9 @@ class Stratum:
             [read(num_chains, self.length, n, places, columns) for n in range(num_chains)]
         )
 
-    def witnesses(self, num_chains: int) -> np.ndarray:
+    def witnesses(self, num_chains: int, effort: int = 1) -> np.ndarray:
         size = self.chains.region.center.size
-        count = max(min(_WITNESS_VALUES // size, 2000) // num_chains, 1)
+        count = max(min(_WITNESS_VALUES // size, 2000 * effort) // num_chains, 1)
         return self.read(num_chains, count, np.s_[:size]).astype(float)
 
     def summary(self, num_chains: int) -> Summary:
@@ -117,8 +121,13 @@ def _score(modes: Modes, stratum: Stratum) -> Any:
         # Only here, because SciPy's optimisers are slow to import.
         from pp_bounded._mixture import mass
 
-        draws, generator = stratum.witnesses(goal.num_chains), modes.generator(number, 8)
-        return mass.estimate(modes.density, cell, gaussian, draws, generator)
+        draws = stratum.witnesses(goal.num_chains, stratum.effort)
+        # A rough mass will do for a light mode, and for one that is to get more draws.
+        last = goal.met_by(stratum.mixing, 0) or stratum.length >= goal.max_samples
+        error = mass.WANTED_ERROR * (1 if last and not stratum.place.light else 10)
+        return mass.estimate(
+            modes.density, cell, gaussian, draws, modes.generator(number, 8), error
+        )
     if wanted.weighs_by("evidence"):
         potential, ellipsoid = (
             modes.density.at(gaussian.center[None])[0][0],
@@ -163,16 +172,37 @@ class Mixture:
     def mixing(self) -> Mixing | None:
         return Mixing.worst([stratum.mixing for stratum in self.strata])
 
+    @cached_property
+    def light(self) -> np.ndarray:
+        """Which modes weigh too little for their mixing to matter."""
+        return weighing.lightest(self.weights, self.modes.call.goal.slight)
+
+    @cached_property
+    def underrated(self) -> list[Stratum]:
+        """Those that were taken to be light, and are not."""
+        return [one for one in itertools.compress(self.strata, ~self.light) if one.place.light]
+
+    def unmixed(self) -> Iterator[tuple[Stratum, float]]:
+        for stratum, weight, light in zip(self.strata, self.weights, self.light, strict=True):
+            if not (light or self.modes.call.goal.met_by(stratum.mixing, weight)):
+                yield stratum, weight
+
+    def least_sure(self) -> Stratum | None:
+        """The mode that does most to make the weights too uncertain, if more effort would help."""
+        if len(self.strata) == 1 or not self.modes.call.wanted.weighs_by("mass"):
+            return None
+        errors = np.array([one.score.error for one in self.strata])
+        worst = self.strata[np.argmax(errors * self.weights * (1 - self.weights))]
+        unsure = weighing.weight_errors(self.weights, errors).max() > weighing.MOST_WEIGHT_ERROR
+        return worst if unsure and worst.effort < _MOST_EFFORT else None
+
     def shortfalls(self) -> Iterator[str]:
-        goal = self.modes.call.goal
-        for stratum, weight in zip(self.strata, self.weights, strict=True):
-            if not goal.met_by(mixing := stratum.mixing, weight):
-                found = "too few of them differ to judge"
-                if mixing is not None:
-                    found = f"R-hat is {mixing.r_hat:.3f}, and the ESS of {mixing.site} is "
-                    found += f"{mixing.least:.0f}"
-                yield f"The chains have not mixed in the {stratum.length:,} draws made: {found}."
-                return
+        for stratum, _ in itertools.islice(self.unmixed(), 1):
+            found = "too few of them differ to judge"
+            if mixing := stratum.mixing:
+                found = f"R-hat is {mixing.r_hat:.3f}, and the ESS of {mixing.site} is "
+                found += f"{mixing.least:.0f}"
+            yield f"The chains have not mixed in the {stratum.length:,} draws made: {found}."
 
     @cached_property
     def length(self) -> int:
@@ -235,7 +265,9 @@ class Mixture:
         groups = region_groups(host, options.describe(), summary, {}, labels)
         chains = [stratum.chains for stratum in self.strata]
         runaway = np.any([one.runaway for one in chains], axis=0)
-        region = with_causes(groups["region"], density, [one.rounding for one in chains], runaway)
+        region = with_causes(
+            groups["region"], density, [one.rounding * (not one.jumps) for one in chains], runaway
+        )
         groups["region"], by_mode = region, {}
         region.attrs |= {"searches": state.searches, "unexamined": state.unexplained}
         if mixed:
@@ -261,6 +293,7 @@ class Mixture:
         mixings = [one.mixing or Mixing(np.inf, 0, 0, "") for one in self.strata]
         found = {name: [getattr(m, name) for m in mixings] for name in ("r_hat", "ess", "tail_ess")}
         found["overlap"] = [self._overlap(stratum) for stratum in self.strata]
+        found["light"] = list(self.light)
         if wanted.weighs_by("evidence"):
             found["log_evidence"] = scores
         if wanted.weighs_by("mass") and scores[0] is not None:
