@@ -46,8 +46,9 @@ class Basin(NamedTuple):
     """The ``bottom`` that a descent reached, and the numbers of the ``starts`` that led there.
 
     A descent that never came to rest is no sign of another mode, but may be on its way to one. The
-    ``strays`` are points of such descents, beyond a ridge. Some of this basin's chains begin there,
-    so that R-hat shows if they stay apart. ``share`` is a first guess at its part of the mass.
+    ``strays`` are points of such descents, or of arms that the Gaussian misses. Some of this
+    basin's chains begin there, so that R-hat shows if they stay apart.
+    ``share`` is a first guess at its part of the mass.
     """
 
     gaussian: Gaussian
@@ -172,17 +173,28 @@ def _weighed(density: Batched, basins: list[Basin]) -> Iterator[Basin]:
             yield basin._replace(share=float(np.exp(min(hope - np.logaddexp.reduce(bounds), 0))))
 
 
-def _add_stray(density: Batched, basins: list[Basin], path: np.ndarray) -> None:
-    """Where the descent passed the potential of the best Gaussian's draws, if it got so far.
+def _add_strays(
+    density: Batched, basins: list[Basin], paths: np.ndarray, slides: list[int]
+) -> None:
+    """Where descents first came among the potentials of the best Gaussian's draws.
 
-    Further on it may be in a neck, which chains are slow to leave.
+    Further on they may be in a neck, which chains are slow to leave. Besides the ``slides``, those
+    count that did so far from every Gaussian, since they show an arm of the posterior.
     """
-    _, scale, evidence = basins[0].gaussian
-    level = log_volume(scale) - evidence
-    below = density.at(path)[0] <= level
-    if below.any():
-        between = np.linspace(path[max(int(below.argmax()) - 1, 0)], path[below.argmax()], 16)
-        stray = between[np.argmax(density.at(between)[0] <= level)]
+    (_, scale, evidence), size, most = basins[0].gaussian, density.size, max(density.width // 8, 1)
+    level, strays = log_volume(scale) - evidence, list[np.ndarray]()
+    for row in slides[:most]:
+        path = paths[:, row]
+        if (below := density.at(path)[0] <= level).any():
+            between = np.linspace(path[max(int(below.argmax()) - 1, 0)], path[below.argmax()], 16)
+            strays.append(between[np.argmax(density.at(between)[0] <= level)])
+    points = paths[:, : density.width].reshape(-1, size)
+    far = np.min([basin.gaussian.distance(points) for basin in basins], axis=0) > 2 * size**0.5 + 4
+    below = np.zeros(len(points), bool)
+    below[far] = density.at(points[far])[0] <= level + 2
+    below = below.reshape(len(paths), -1)
+    strays += [paths[own.argmax(), row] for row, own in enumerate(below.T) if own.any()]
+    for stray in strays[:most]:
         min(basins, key=lambda basin: basin.gaussian.distance(stray)).strays.append(stray)
 
 
@@ -300,7 +312,6 @@ def find_basins(
     basins.sort(key=lambda basin: -basin.gaussian.evidence)
     if basins and not every:
         basins = list(_weighed(density, basins))
-    for row in slides[: max(density.width // 8, 1)]:
-        _add_stray(density, basins, paths[:, row])
+        _add_strays(density, basins, paths, slides)
     unexamined = left.size * any(last in basin.starts for basin in basins)
     return Survey(basins, potential.size, unexamined, last)

@@ -210,7 +210,7 @@ def test_it_is_named_under_mcmc_too(model, cause):
     assert cause in diagnose(mcmc).advice[0]
 
 
-@pytest.mark.filterwarnings("ignore:.*does not follow its own gradient")
+@pytest.mark.filterwarnings("error::pp_bounded.SamplingWarning")
 def test_the_time_of_a_change_has_its_exact_posterior():
     """Only jumps of the density hold it in, so its gradient is the prior's."""
     counts = np.random.default_rng(0).poisson(np.repeat([3.0, 1.0], [40, 60]))

@@ -1,0 +1,97 @@
+"""Mass that is easy to miss is found, and modes that hardly count take little time."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from posteriors import assert_agrees, from_grid
+from scipy import special, stats
+from targets import assert_mean
+
+from pp_bounded import diagnose, sample
+from pp_bounded._mixture import mass
+from pp_bounded._run import modes
+
+pytestmark = pytest.mark.filterwarnings("error::pp_bounded.SamplingWarning")
+
+QUIET = {"seed": 0, "progress_bar": False}
+
+
+def humps(masses, means, sds):
+    def model():
+        parts = dist.Normal(jnp.array(means), jnp.array(sds)).to_event(1)
+        numpyro.sample("x", dist.MixtureSameFamily(dist.Categorical(jnp.array(masses)), parts))
+
+    return model
+
+
+def test_data_far_out_in_a_heavy_tailed_prior_have_their_own_mode(host):
+    """One draw of the prior in a million leads there. By symmetry it has half of the mass."""
+
+    def model():
+        x = host.ppl.sample("x", host.dist.StudentT(7.0))
+        host.ppl.sample("y", host.dist.StudentT(7.0, x), obs=host.array(30.0))
+
+    idata = host.sample(model, **QUIET)
+    error = float(idata.region["weight_error"][0])
+    assert abs(float((idata.posterior["x"] > 15).mean()) - 0.5) < 4.5 * error + 1e-3 < 0.05
+
+
+def test_a_frequency_among_many_false_ones_is_exact_and_they_get_few_draws(optimised):
+    data = np.random.default_rng(1)
+    times = np.sort(data.uniform(0, 30, 25))
+    y = 0.9 * np.sin(2.1 * times + 1) + 0.8 * data.normal(size=25)
+
+    def waves(xp, frequency):
+        return xp.stack([xp.sin(frequency * times), xp.cos(frequency * times)], axis=1)
+
+    def model():
+        basis = waves(jnp, numpyro.sample("frequency", dist.Uniform(0.1, 5)))
+        sizes = numpyro.sample("sizes", dist.Normal().expand([2]))
+        numpyro.sample("y", dist.Normal(basis @ sizes, 0.8), obs=y)
+
+    grid = np.linspace(0.1, 5, 2000)
+    covariances = (waves(np, f) @ waves(np, f).T + 0.64 * np.eye(25) for f in grid)
+    fit = np.array([stats.multivariate_normal.logpdf(y, cov=one) for one in covariances])
+    idata = sample(model, **QUIET)
+    assert_agrees(idata.posterior["frequency"].values, from_grid(fit, grid)[0], variance=False)
+    light = idata.region["light"]
+    assert light.any()
+    assert idata.region["chain_weight"][light].sum() < 0.02
+    assert diagnose(idata).healthy
+
+
+def test_a_mode_that_was_taken_for_light_gets_its_full_run(monkeypatch):
+    def underrating(*args, **options):
+        survey = find_basins(*args, **options)
+        survey.basins[1] = survey.basins[1]._replace(share=0.002)
+        return survey
+
+    find_basins = modes.find_basins
+    monkeypatch.setattr(modes, "find_basins", underrating)
+    idata = sample(humps([0.6, 0.4], [[0.0], [20.0]], [[1.0], [1.0]]), **QUIET)
+    assert float((idata.posterior["x"] > 10).mean()) == pytest.approx(0.4, abs=0.01)
+    assert idata.posterior.sizes["draw"] > 1600
+    assert not idata.region["light"].any()
+
+
+def test_uncertain_masses_are_estimated_again_from_more_draws(monkeypatch):
+    def noisy(density, cell, first, draws, *rest):
+        found = estimate(density, cell, first, draws, *rest)
+        return found._replace(error=0.1 * (2000 / draws[..., 0].size) ** 0.5)
+
+    estimate = mass.estimate
+    monkeypatch.setattr(mass, "estimate", noisy)
+    idata = sample(humps([0.5, 0.5], [[0.0], [20.0]], [[1.0], [1.0]]), **QUIET)
+    assert 0.015 < idata.region["weight_error"].max() <= 0.025
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_both_arms_of_a_cross_have_their_mass(seed, optimised):
+    """All the descents end at its middle, where a Gaussian fits only one arm."""
+    sds = np.array([[3, 0.05], [0.05, 3]])
+    model = humps([0.3, 0.7], np.zeros((2, 2)), sds)
+    x = sample(model, seed=seed, progress_bar=False).posterior["x"].values
+    parts = stats.norm.logpdf(x[..., None, :], 0, sds).sum(axis=-1) + np.log([0.3, 0.7])
+    assert_mean(special.softmax(parts, axis=-1)[..., 0], 0.3)
