@@ -48,7 +48,7 @@ class Basin(NamedTuple):
     A descent that never came to rest is no sign of another mode, but may be on its way to one. The
     ``strays`` are points of such descents, or of arms that the Gaussian misses. Some of this
     basin's chains begin there, so that R-hat shows if they stay apart.
-    ``share`` is a first guess at its part of the mass.
+    ``share`` is a first guess at its part of the mass, if it converged.
     """
 
     gaussian: Gaussian
@@ -170,7 +170,8 @@ def _weighed(density: Batched, basins: list[Basin]) -> Iterator[Basin]:
         hope = max(bound, _laplace(density, basin)) if basin.converged else bound
         # The bound of a skewed or heavy-tailed mode can be low by half a nat for each parameter.
         if max(hope, bound + density.size / 2) >= bounds[0] - 7:
-            yield basin._replace(share=float(np.exp(min(hope - np.logaddexp.reduce(bounds), 0))))
+            share = np.exp(min(hope - np.logaddexp.reduce(bounds), 0))
+            yield basin._replace(share=float(share)) if basin.converged else basin
 
 
 def _add_strays(

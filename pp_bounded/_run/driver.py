@@ -1,5 +1,6 @@
 """The one driver, behind ``sample`` and ``sample_mixture``: warm up, draw, weigh, and export."""
 
+import math
 import threading
 import warnings
 from collections.abc import Generator, Iterator, Mapping
@@ -34,7 +35,8 @@ from .call import Call
 from .checkpoint import RESULT, Checkpoint, opened, releases
 from .diagnosis import SamplingWarning, faults_of
 from .jobs import Workers, checked_executor
-from .modes import Modes, Place, State
+from .modes import Modes
+from .places import Place, State, give_up
 from .result import Mixture, Stratum, rows_of
 from .store import Draws, Journal, deferred_interrupt
 
@@ -97,7 +99,8 @@ class _Run:
         assert place.chains is not None
         goal, shape = self.call.goal, (place.chains.width, density.size + len(FIELDS))
         draws = Draws(shape, density.dtype, path, place.mark)
-        length = min(goal.num_samples, _LIGHT_DRAWS) if place.light else goal.num_samples
+        few = min(max(math.ceil(goal.slight * goal.num_samples), _LIGHT_DRAWS), goal.num_samples)
+        length = few if place.light else goal.num_samples
         return Stratum(number, place, draws, length, goal.thinning or place.chains.thinning)
 
     def _inherit(self) -> None:
@@ -172,7 +175,7 @@ class _Run:
                     f"Its chain blew up: {share:.0%} of the proposals diverged. Lower the step "
                     "size."
                 )
-                self.modes.give_up(stratum.place.members, error, last=len(self.strata) == 1)
+                give_up(self.call, stratum.place.members, error, last=len(self.strata) == 1)
                 del self.strata[number]
 
     def steps(self, executor: Executor | None) -> Iterator[Mixture | None]:

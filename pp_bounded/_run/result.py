@@ -25,7 +25,8 @@ from pp_bounded._sampler.state import FIELD_TYPES, FIELDS, MEANS, Averages
 from pp_bounded.evaluation._mixing import Mixing, mixing_of_columns, watched
 
 from .checkpoint import RESULT, Checkpoint
-from .modes import Modes, Place
+from .modes import Modes
+from .places import Place
 from .store import Draws
 from .windows import write_windows
 

@@ -11,7 +11,7 @@ from targets import assert_mean
 
 from pp_bounded import diagnose, sample
 from pp_bounded._mixture import mass
-from pp_bounded._run import modes
+from pp_bounded._run import places
 
 pytestmark = pytest.mark.filterwarnings("error::pp_bounded.SamplingWarning")
 
@@ -68,12 +68,20 @@ def test_a_mode_that_was_taken_for_light_gets_its_full_run(monkeypatch):
         survey.basins[1] = survey.basins[1]._replace(share=0.002)
         return survey
 
-    find_basins = modes.find_basins
-    monkeypatch.setattr(modes, "find_basins", underrating)
+    find_basins = places.find_basins
+    monkeypatch.setattr(places, "find_basins", underrating)
     idata = sample(humps([0.6, 0.4], [[0.0], [20.0]], [[1.0], [1.0]]), **QUIET)
     assert float((idata.posterior["x"] > 10).mean()) == pytest.approx(0.4, abs=0.01)
     assert idata.posterior.sizes["draw"] > 1600
     assert not idata.region["light"].any()
+
+
+def test_a_light_mode_does_not_shorten_a_long_run():
+    model = humps([0.988, 0.012], [[0.0], [20.0]], [[1.0], [1.0]])
+    idata = sample(model, num_samples=30_000, **QUIET)
+    assert idata.region["light"].any()
+    assert idata.posterior.sizes["draw"] == 30_000
+    assert float((idata.posterior["x"] > 10).mean()) == pytest.approx(0.012, abs=0.005)
 
 
 def test_uncertain_masses_are_estimated_again_from_more_draws(monkeypatch):
