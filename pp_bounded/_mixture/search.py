@@ -227,7 +227,10 @@ def _descend(
     # Down a neck, a descent stops where the density becomes too narrow for its numbers.
     nudge = 16 * np.finfo(density.dtype).eps * path[-1] * generator.normal(size=starts.shape)
     bend = np.sum(nudge * (density.at(path[-1] + nudge)[1] - descent.energy.gradient), axis=1)
-    return _Descents(np.stack(path), potential, descent.converged[:, 0] & (bend < 1)), scale
+    # A mode may be nearly as narrow, but has no slope.
+    sloping = np.linalg.norm(scale.transpose_times(descent.energy.gradient), axis=1) > 1
+    resting = descent.converged[:, 0] & (np.abs(bend) < np.where(sloping, 1e-4, 1))
+    return _Descents(np.stack(path), potential, resting), scale
 
 
 def _joined(density: Batched, descents: _Descents, head: int, rows: np.ndarray) -> np.ndarray:
