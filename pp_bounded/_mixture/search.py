@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pp_bounded._ensemble.centring import smallest
 from pp_bounded._ensemble.lockstep import NUMPY, Batched
 from pp_bounded._ensemble.metric import next_metric
 from pp_bounded._placement.descent import lbfgs
@@ -26,6 +27,7 @@ _MOST_OTHERS = 8
 _MOST_CURVED = 2000
 """The most parameters whose Hessian takes less time than giving a basin its chains."""
 
+_MOST_SHARED = 24
 _BUDGETS = (30, 60, 100)
 _ALONG = np.array([1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 15 / 16])
 
@@ -227,10 +229,25 @@ def _descend(
     # Down a neck, a descent stops where the density becomes too narrow for its numbers.
     nudge = 16 * np.finfo(density.dtype).eps * path[-1] * generator.normal(size=starts.shape)
     bend = np.sum(nudge * (density.at(path[-1] + nudge)[1] - descent.energy.gradient), axis=1)
-    # A mode may be nearly as narrow, but has no slope.
-    sloping = np.linalg.norm(scale.transpose_times(descent.energy.gradient), axis=1) > 1
-    resting = descent.converged[:, 0] & (np.abs(bend) < np.where(sloping, 1e-4, 1))
-    return _Descents(np.stack(path), potential, resting), scale
+    found = _Descents(np.stack(path), potential, descent.converged[:, 0] & (bend < 1))
+    return _without_stalls(density, found, descent.energy.gradient, scale.sd(np) / 4), scale
+
+
+def _without_stalls(
+    density: Batched, descents: _Descents, gradient: np.ndarray, steps: np.ndarray
+) -> _Descents:
+    """An end is no mode if a step in one shared parameter lowers it, as far as its slope says.
+
+    L-BFGS stalls so in a hierarchy's neck, where the scale alone is free to fall further.
+    """
+    resting = descents.converged.copy()
+    for place in smallest(density.shapes, _MOST_SHARED)[:_MOST_SHARED]:
+        promised = np.abs(gradient[:, place]) * steps[place]
+        if (rows := np.flatnonzero(resting & (promised > 0.1))).size:
+            moved = descents.paths[-1, rows]
+            moved[:, place] -= np.sign(gradient[rows, place]) * steps[place]
+            resting[rows] = descents.potential[rows] - density.at(moved)[0] < promised[rows] / 2
+    return descents._replace(converged=resting)
 
 
 def _joined(density: Batched, descents: _Descents, head: int, rows: np.ndarray) -> np.ndarray:

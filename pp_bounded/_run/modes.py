@@ -187,7 +187,7 @@ class Modes:
         return bool(narrower < size * np.log(20) and own.distance(guest.center) < 100 * size**0.5)
 
     def _confined(self, number: int) -> bool:
-        """Bring this mode's chains into its cell. False if the others' cells hold them all."""
+        """Bring this mode's chains into its cell. If none is there, give it to another mode."""
         place, cell = self.state.places[number], self.cell(number)
         assert place.chains is not None
         inside = np.ones(place.chains.width, bool) if cell is None else cell(place.chains.positions)
@@ -196,6 +196,8 @@ class Modes:
                 inside, np.arange(inside.size), np.resize(inside.nonzero(), inside.size)
             )
             place.chains = place.chains.rows(rows)
+        if not inside.any():
+            self.state.hand_over(number, next(mode for mode in self.state.modes if mode != number))
         return bool(inside.any())
 
     def warm_up(self) -> Iterator[None]:
@@ -215,14 +217,13 @@ class Modes:
             assert place.owner is not None
             yield from self._tuned(place.owner)
         for number in state.modes:
-            self._confined(number)
-            self._widen(number)
+            if self._confined(number):
+                self._widen(number)
 
     def _tuned(self, number: int) -> Iterator[None]:
         """The rest of a mode's warm-up, in its cell."""
         state, place = self.state, self.state.places[number]
         if not self._confined(number):
-            state.hand_over(number, next(mode for mode in state.modes if mode != number))
             return
         yield from self._warmed(number, self.cell(number), _TRIAL if place.light else np.inf)
         assert place.chains is not None
