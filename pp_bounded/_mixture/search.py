@@ -223,8 +223,10 @@ def _descend(
         if descent.converged.all() and (stage or not own):
             break
         if own and stage + 1 < len(_BUDGETS):
-            lowest = np.stack(path)[:, [np.argmin(potential)]]
-            scale = next(_best_along(density, lowest, generator)).scale
+            # The lowest may have leapt into a neck, whose widths would hold all descents still.
+            lowest, middle = np.argsort(potential)[[0, np.isfinite(potential).sum() // 2]]
+            rows = [lowest] if potential[middle] < potential[lowest] + 1 else [lowest, middle]
+            scale = next(_best_along(density, np.stack(path)[:, rows], generator)).scale
     assert scale is not None
     # Down a neck, a descent stops where the density becomes too narrow for its numbers.
     nudge = 16 * np.finfo(density.dtype).eps * path[-1] * generator.normal(size=starts.shape)
