@@ -103,3 +103,23 @@ def test_both_arms_of_a_cross_have_their_mass(seed, optimised):
     x = sample(model, seed=seed, progress_bar=False).posterior["x"].values
     parts = stats.norm.logpdf(x[..., None, :], 0, sds).sum(axis=-1) + np.log([0.3, 0.7])
     assert_mean(special.softmax(parts, axis=-1)[..., 0], 0.3)
+
+
+@pytest.mark.parametrize("centred_on", ["a mean", "zero"])
+def test_the_necks_of_a_hierarchy_are_not_taken_for_modes(centred_on):
+    """Descents stall there at heights without number, each of which would call for more."""
+    data = np.random.default_rng(0)
+    groups, x = data.integers(12, size=120), data.normal(size=120)
+    y = 0.4 * data.normal(size=12)[groups] + data.normal(size=120)
+
+    def effects(name):
+        mean = numpyro.sample(f"{name}_mean", dist.Normal(0, 5)) if centred_on == "a mean" else 0
+        sd = numpyro.sample(f"{name}_sd", dist.HalfNormal())
+        return numpyro.sample(name, dist.Normal(mean, sd).expand([12]))[groups]
+
+    def model():
+        numpyro.sample("y", dist.Normal(effects("a") + effects("b") * x), obs=y)
+
+    idata = sample(model, **QUIET)
+    assert idata.region.attrs["searches"] <= 128
+    assert "mode" not in idata.sample_stats
