@@ -69,7 +69,8 @@ def test_a_wall_off_the_mode_gets_its_own_spring_and_keeps_long_exact_steps():
     # The force along the normal x is (x − mean)·x, and the first spring's is x·x.
     share = mcmc.last_state.adapt_state.wall.share
     assert share == pytest.approx(1 - shift * exact / radius**2, abs=0.1)
-    assert mcmc.get_extra_fields()["num_gradients"].mean() < 8
+    repeats = mcmc.last_state.adapt_state.repeats
+    assert mcmc.get_extra_fields()["num_gradients"].mean() / repeats < 3
 
 
 @pytest.mark.parametrize("at_wall", [0, 0.3, 1, 1.2, 50])
