@@ -20,6 +20,8 @@ from .lockstep import Batched
 
 _HEAD_SIZE, _MOST_HEADS, _MOST_COLUMNS = 3, 24, 8
 
+_MOST_SHARED = 24
+
 _WORTH = 1.25
 """The variance of a scale's gradient must fall by this factor."""
 
@@ -105,10 +107,15 @@ def _groups(shapes: Iterable[tuple[int, ...]]) -> Iterator[np.ndarray]:
             yield places.ravel()
 
 
-def smallest(shapes: Iterable[tuple[int, ...]], most: int) -> list[int]:
+def _smallest(shapes: Iterable[tuple[int, ...]], most: int) -> list[int]:
     """The places in groups of at ``most`` this size, from the smallest up."""
     groups = sorted(_groups(shapes), key=len)
     return [place for group in groups if len(group) <= most for place in group]
+
+
+def shared(shapes: Iterable[tuple[int, ...]]) -> list[int]:
+    """The places of small sites, which in a large model all the other parameters share."""
+    return _smallest(shapes, _MOST_SHARED)[:_MOST_SHARED]
 
 
 def _regressed(columns: np.ndarray) -> np.ndarray:
@@ -158,7 +165,7 @@ def fitted(density: Batched, x: np.ndarray, g: np.ndarray) -> Centring | None:
 
     A scale can move only as far in a step as its gradient is small, so that is what is lowered.
     """
-    small, size = smallest(density.shapes, _HEAD_SIZE)[:_MOST_HEADS], x.shape[1]
+    small, size = _smallest(density.shapes, _HEAD_SIZE)[:_MOST_HEADS], x.shape[1]
     middle, sd, least = x.mean(axis=0), x.std(axis=0), _WORTH + 10 / len(x)
     if not small or len(x) < 4 * len(small) or not (np.isfinite(x * g).all() and sd.all()):
         return None

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pp_bounded._sampler import wall
 from pp_bounded._sampler.backend import Energy, Noise
 from pp_bounded._sampler.correction import Point
 from pp_bounded._sampler.low_rank import LowRank
@@ -317,7 +316,3 @@ def widened(walk: Walk, chains: Chains, draws: float) -> Chains:
         return chains
     chains = chains.rows(np.repeat(np.arange(chains.width), copies))
     return walk(expecting(chains, density, 0), 1, _PARTING * chains.thinning)[0]
-
-
-def near_wall(region: Region, squared_distance: np.ndarray) -> np.ndarray:
-    return squared_distance > (wall.NEAR * region.radius) ** 2

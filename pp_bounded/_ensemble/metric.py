@@ -15,8 +15,6 @@ from .centring import Centring
 from .chains import Chains
 from .lockstep import NUMPY, Batched
 
-_MOST_SHARED = 24
-
 
 def next_metric(metric: Scale, draws: np.ndarray, gradients: np.ndarray, blocks: object) -> Scale:
     """By the rule of a single chain's warm-up."""
@@ -116,7 +114,7 @@ def with_arrow(
         found = density.at(x)[1]
         return found if by is None else by.inward(x, Energy(x[:, :1], found))[1].gradient
 
-    shared = centring.smallest(density.shapes, _MOST_SHARED)[:_MOST_SHARED]
+    shared = centring.shared(density.shapes)
     known = metric.axes[metric.lengths != 1]
     if not shared or len(draws) < 2 * (2 * len(shared) + len(known)):
         return metric

@@ -226,7 +226,7 @@ def untested_region(
         "acceptance": np.ones_like(squared),
         "diverging": np.zeros_like(squared),
         "contact": contacts > 0,
-        "near_wall": squared > (wall.NEAR * radius) ** 2,
+        "near_wall": wall.is_near(radius, squared),
         "squared_distance": squared,
         "squared_jump": np.sum(np.diff(offsets, axis=1, prepend=0) ** 2, axis=-1),
     }

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pp_bounded._ensemble.centring import smallest
+from pp_bounded._ensemble.centring import shared
 from pp_bounded._ensemble.lockstep import NUMPY, Batched
 from pp_bounded._ensemble.metric import next_metric
 from pp_bounded._placement.descent import lbfgs
@@ -27,7 +27,6 @@ _MOST_OTHERS = 8
 _MOST_CURVED = 2000
 """The most parameters whose Hessian takes less time than giving a basin its chains."""
 
-_MOST_SHARED = 24
 _BUDGETS = (30, 60, 100)
 _ALONG = np.array([1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 15 / 16])
 
@@ -243,7 +242,7 @@ def _without_stalls(
     L-BFGS stalls so in a hierarchy's neck, where the scale alone is free to fall further.
     """
     resting = descents.converged.copy()
-    for place in smallest(density.shapes, _MOST_SHARED)[:_MOST_SHARED]:
+    for place in shared(density.shapes):
         promised = np.abs(gradient[:, place]) * steps[place]
         if (rows := np.flatnonzero(resting & (promised > 0.1))).size:
             moved = descents.paths[-1, rows]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pp_bounded._ensemble.chains import Block, Chains, near_wall
+from pp_bounded._ensemble.chains import Block, Chains
 from pp_bounded._io.groups import (
     Summary,
     draw_groups,
@@ -21,6 +21,7 @@ from pp_bounded._io.inference_data import DRAWS, Groups, with_weights
 from pp_bounded._io.simulated import simulator_of
 from pp_bounded._mixture import weights as weighing
 from pp_bounded._mixture.cells import holds
+from pp_bounded._sampler import wall
 from pp_bounded._sampler.state import FIELD_TYPES, FIELDS, MEANS, Averages
 from pp_bounded.evaluation._mixing import Mixing, mixing_of_columns, watched
 
@@ -56,7 +57,7 @@ def rows_of(chains: Chains, block: Block, temperature: float) -> tuple[np.ndarra
         "distance": np.minimum(np.sqrt(last["squared_distance"]) / region.radius, 1),
     }
     rows = np.dstack([positions, *(fields[name] for name in FIELDS)])
-    near = near_wall(region, reports["squared_distance"])
+    near = wall.is_near(region.radius, reports["squared_distance"])
     summed = reports | {"contact": reports["contacts"] > 0, "near_wall": near}
     totals = [np.full(width, len(near)), *(summed[name].sum(axis=0) for name in MEANS)]
     if np.isfinite(region.radius):

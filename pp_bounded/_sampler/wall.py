@@ -38,6 +38,10 @@ def moved_out(xp: Namespace, radius: Array, reached: Array, warming: Array) -> A
     return xp.where(warming, wider, xp.where(reached > radius, xp.inf, radius))
 
 
+def is_near(radius: Array, squared_distance: np.ndarray) -> np.ndarray:
+    return squared_distance > (NEAR * radius) ** 2
+
+
 def binds(near_wall: np.ndarray, contact: np.ndarray) -> np.ndarray:
     """Whether the wall binds, from the shares of draws near it and of proposals that met it.
 
