@@ -10,7 +10,30 @@ from .lockstep import Batched
 MOST_ROUNDING = 0.25
 """Past this error in the log density, a Metropolis test is mostly noise."""
 
-_FAR = 1e4
+_FAR, _SHORT = 1e4, 2**-7
+
+
+class TooCoarse(Exception):
+    """Chains have met rounding errors that a wider type of number would mend."""
+
+
+def _errors(
+    density: Batched,
+    positions: np.ndarray,
+    scale: Scale,
+    generator: np.random.Generator,
+    length: float,
+) -> np.ndarray:
+    """Of the change in the potential over a move from each, beside the integral of its gradient.
+
+    A smooth density differs from that only by the quadrature's error, which is taken off.
+    """
+    directions = generator.normal(size=positions.shape)
+    moves = scale.times(directions / np.linalg.norm(directions, axis=1, keepdims=True)) * length
+    ends = [density.at(positions + share * moves) for share in (0, 0.5, 1)]
+    first, middle, last = (np.sum(gradient * moves, axis=1) for _, gradient in ends)
+    simpson, trapezoid = (first + 4 * middle + last) / 6, (first + 2 * middle + last) / 4
+    return np.abs(ends[2][0] - ends[0][0] - simpson) - 3 * np.abs(simpson - trapezoid)
 
 
 def rounding(
@@ -20,19 +43,11 @@ def rounding(
     generator: np.random.Generator,
     length: float = 0.5,
 ) -> float:
-    """The typical error of a change in the potential, beside the integral of its gradient.
-
-    A smooth density differs from that only by the quadrature's error, which is taken off.
-    """
-    positions = np.resize(positions, (max(len(positions), 16), positions.shape[1]))
-    directions = generator.normal(size=positions.shape)
-    moves = scale.times(directions / np.linalg.norm(directions, axis=1, keepdims=True)) * length
+    """The typical error of a change in the potential, over a move of so many sds."""
     if (np.spacing(np.abs(positions[0]).astype(density.dtype)) > scale.sd(np)).any():
         return np.inf
-    ends = [density.at(positions + share * moves) for share in (0, 0.5, 1)]
-    first, middle, last = (np.sum(gradient * moves, axis=1) for _, gradient in ends)
-    simpson, trapezoid = (first + 4 * middle + last) / 6, (first + 2 * middle + last) / 4
-    errors = np.abs(ends[2][0] - ends[0][0] - simpson) - 3 * np.abs(simpson - trapezoid)
+    positions = np.resize(positions, (max(len(positions), 16), positions.shape[1]))
+    errors = _errors(density, positions, scale, generator, length)
     errors = errors[np.isfinite(errors)]
     return max(float(np.quantile(errors, 0.7)), 0.0) if errors.size else 0.0
 
@@ -48,7 +63,23 @@ def jumps(
 
     Between those the density follows its gradient. Between rounding's steps it does not.
     """
-    return error > MOST_ROUNDING and rounding(density, positions, scale, generator, 2**-7) < 2**-10
+    return error > MOST_ROUNDING and rounding(density, positions, scale, generator, _SHORT) < 2**-10
+
+
+def check_precision(density: Batched, positions: np.ndarray, scale: Scale) -> None:
+    """Raise ``TooCoarse`` if rounding rules at the worst of these, and the density can be widened.
+
+    That may be so in a tail alone, as where a dispersion grows large. Chains stay on the false
+    peaks there, so it is the worst place that counts. A jump is not met in every direction.
+    """
+    if not density.widens:
+        return
+    generator = np.random.default_rng(0)
+    errors = np.nan_to_num(_errors(density, positions, scale, generator, _SHORT), posinf=0)
+    if errors.max() > MOST_ROUNDING:
+        worst = positions[[errors.argmax()]]
+        if rounding(density, worst, scale, generator, _SHORT) > MOST_ROUNDING:
+            raise TooCoarse
 
 
 def runaway(

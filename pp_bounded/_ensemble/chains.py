@@ -14,7 +14,7 @@ from pp_bounded._sampler.scale import Array, Namespace, Scale
 from pp_bounded._sampler.transition import Dynamics, Info, Pace, Path, Transition
 
 from . import lockstep
-from .causes import MOST_ROUNDING
+from .causes import MOST_ROUNDING, check_precision
 from .centring import Centred, Centring
 from .lockstep import TURN, Batched
 
@@ -99,6 +99,13 @@ class Block(NamedTuple):
         flat = positions.reshape(-1, positions.shape[-1])
         potential = potential + centring.log_volume(flat).reshape(potential.shape)
         return centring.position(np, flat).reshape(positions.shape), potential
+
+    def hardest(self, chains: Chains) -> np.ndarray:
+        """The position of each chain's draw that took the most gradients."""
+        count, width, _ = self.offsets.shape
+        rows = self.reports["num_gradients"].reshape(count, -1, width).sum(axis=1).argmax(axis=0)
+        positions = chains.region.position(self.offsets[rows, np.arange(width)])
+        return positions if chains.centring is None else chains.centring.position(np, positions)
 
 
 class Course(NamedTuple):
@@ -279,7 +286,10 @@ class Walk(NamedTuple):
         named = dict(zip(REPORTS, np.moveaxis(_joined(reports), -1, 0), strict=True))
         offsets, gradients = np.split(_joined(vectors), [size], axis=-1)
         point = _mapped(chains, point, Centring.outward)
-        return chains._replace(point=point, turns=turns / total), Block(offsets, gradients, named)
+        block = Block(offsets, gradients, named)
+        if halved and not hasty:
+            check_precision(self.density, block.hardest(chains), chains.metric)
+        return chains._replace(point=point, turns=turns / total), block
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

@@ -107,7 +107,7 @@ class Batched:
     ``evaluate`` takes their positions, in the host's ``dtype``, and None or a seed for each one's
     mini-batch. Without mini-batches it takes any number, up to the ``widest``. Its results are in
     float64. A host that can compile a whole walk has ``compiled``. If it is ``accelerated``, that
-    runs on a GPU.
+    runs on a GPU. If it ``widens``, a call whose rounding is too coarse begins again in float64.
     """
 
     evaluate: Callable[[np.ndarray, np.ndarray | None], Energy]
@@ -124,6 +124,7 @@ class Batched:
     backend: Any = LOCKSTEP
     compiled: Callable[..., Any] | None = None
     accelerated: bool = False
+    widens: bool = False
 
     @classmethod
     def of(cls, density: Any, shapes: Any, evaluate: Any, multiple: int, cost: float) -> "Batched":

@@ -69,6 +69,8 @@ def window(sampler: Sampler, walk: Walk, chains: Chains, asked: int | None, ess:
         runaway = causes.runaway(walk.density, chains.positions, travel, chains.metric, rounding)
         chains = chains._replace(runaway=runaway)
     chains = chains._replace(rounding=rounding, jumps=jumps, settled=settled or asked is not None)
+    if chains.coarse and chains.warmed >= 10 and walk.density.widens:
+        raise causes.TooCoarse
     lost = chains.coarse and chains.warmed >= 64 and not settled
     if lost or chains.runaway.any():
         return chains._replace(warm=True, pace=chains.pace._replace(duration=chains.pace.step_size))

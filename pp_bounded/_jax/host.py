@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -77,7 +77,22 @@ class Host:
         return [name for name, site in latent.items() if site.constrained]
 
     def setting(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+        return jax.enable_x64() if self.density.layout.dtype == np.float64 else nullcontext()
+
+    def widened(self) -> Self:
+        def wide(leaf: Any) -> Any:
+            is_narrow = isinstance(leaf, jax.Array) and leaf.dtype == np.float32
+            return leaf.astype(float) if is_narrow else leaf
+
+        binder, target = Binder(), self.density.target
+        with jax.enable_x64():
+            if target.structure is None:
+                layout = replace(target.layout, dtype=np.dtype(float))
+                density = replace(self.density, target=replace(target, layout=layout))
+            else:
+                data = jax.tree.map(wide, self.density.arguments.unpack())
+                density = binder.model(target.function, *data, target.temperature, target.forward)
+        return replace(self, binder=binder, density=density)
 
     def generator(self) -> np.random.Generator:
         return np.random.default_rng(np.asarray(jax.random.key_data(self.key)))

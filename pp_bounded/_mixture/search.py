@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pp_bounded._ensemble.causes import MOST_ROUNDING
 from pp_bounded._ensemble.centring import shared
 from pp_bounded._ensemble.lockstep import NUMPY, Batched
 from pp_bounded._ensemble.metric import next_metric
@@ -227,10 +228,12 @@ def _descend(
             rows = [lowest] if potential[middle] < potential[lowest] + 1 else [lowest, middle]
             scale = next(_best_along(density, np.stack(path)[:, rows], generator)).scale
     assert scale is not None
-    # Down a neck, a descent stops where the density becomes too narrow for its numbers.
+    # Down a neck, a descent stops where the density becomes too narrow or rough for its numbers.
     nudge = 16 * np.finfo(density.dtype).eps * path[-1] * generator.normal(size=starts.shape)
-    bend = np.sum(nudge * (density.at(path[-1] + nudge)[1] - descent.energy.gradient), axis=1)
-    found = _Descents(np.stack(path), potential, descent.converged[:, 0] & (bend < 1))
+    nudged, gradient = density.at(path[-1] + nudge)
+    bend = np.sum(nudge * (gradient - descent.energy.gradient), axis=1)
+    smooth = (bend < 1) & (np.abs(nudged - potential) < MOST_ROUNDING)
+    found = _Descents(np.stack(path), potential, descent.converged[:, 0] & smooth)
     return _without_stalls(density, found, descent.energy.gradient, scale.sd(np) / 4), scale
 
 

@@ -75,6 +75,16 @@ def _tamed(xp: Namespace, slope: Array) -> Array:
     return slope / xp.clip(xp.max(xp.abs(slope)) / 1e14, min=1)
 
 
+def _trusted(xp: Namespace, position: Array, shift: Array) -> Array:
+    """The share of a shift in which no parameter much more than doubles.
+
+    On an even slope L-BFGS leaps without limit. Forty units out on a log scale a model's terms
+    cancel to mere rounding, which may be far lower than any true mode.
+    """
+    room = 2 * xp.abs(position) + 2 - xp.sign(shift) * position
+    return 1 / xp.clip(xp.max(xp.abs(shift) / room), min=1)
+
+
 def lbfgs(
     density: Density,
     start: Array,
@@ -95,8 +105,9 @@ def lbfgs(
 
     def advance(state: _State) -> _State:
         best, first = state.best, state.evaluations == 0
-        move = state.stride * state.direction
-        position = best.position + scale.times(move)
+        shift = scale.times(state.direction)
+        stride = state.stride * _trusted(xp, best.position, shift)
+        move, position = stride * state.direction, best.position + stride * shift
         trial = density.energy(position)
         old, new = (_tamed(xp, scale.transpose_times(e.gradient)) for e in (best.energy, trial))
         fall = xp.where(first, 0, xp.sum(best.energy.terms - trial.terms))

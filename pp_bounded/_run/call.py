@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping, Sized
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pp_bounded._arguments import whole
+from pp_bounded._ensemble.lockstep import Batched
 from pp_bounded._host import Host
 from pp_bounded._io.groups import Request
 from pp_bounded._mixture.weights import check_weighting
 from pp_bounded._sampler.options import Options
 from pp_bounded.evaluation._mixing import MAX_R_HAT, MIN_ESS, Mixing
+
+from .fingerprint import probe_point
 
 MAX_SAMPLES = 20_000
 
@@ -182,7 +185,10 @@ def held_out_host(held_out: Any, wanted: Wanted, bind: Callable[..., Host] | Non
 
 
 class Call(NamedTuple):
-    """A model with its data, and all that is to be done with it."""
+    """A model with its data, and all that is to be done with it.
+
+    It is ``final`` if it has been widened, or has been found not to allow that.
+    """
 
     host: Host
     options: Options
@@ -190,3 +196,20 @@ class Call(NamedTuple):
     wanted: Wanted
     request: Request
     held_out: Host | None = None
+    final: bool = False
+
+    def density(self) -> Batched:
+        density = self.host.batched(self.goal.num_chains)
+        return replace(density, widens=density.dtype == np.float32 and not self.final)
+
+    def widened(self) -> "Call":
+        """In float64, if the model can compute in that."""
+        try:
+            host, held_out = self.host.widened(), self.held_out and self.held_out.widened()
+            with host.setting():
+                density = host.batched(self.goal.num_chains)
+                density.at(probe_point(density.size)[None])
+        except (RuntimeError, TypeError, ValueError):
+            # It has run in float32, so it is the type that it refuses.
+            return self._replace(final=True)
+        return self._replace(host=host, held_out=held_out, final=True)

@@ -13,11 +13,12 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from pp_bounded._arguments import PathLike
-from pp_bounded._ensemble.causes import MOST_ROUNDING
+from pp_bounded._ensemble.causes import MOST_ROUNDING, TooCoarse
 from pp_bounded._ensemble.centring import Centring
 from pp_bounded._ensemble.chains import Chains, Walk, expecting
-from pp_bounded._host import Host
+from pp_bounded._ensemble.lockstep import Batched
 from pp_bounded._io import migrations
+from pp_bounded._io.groups import Request
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
 from pp_bounded._mixture.cells import Cell
@@ -61,24 +62,24 @@ class _Job(NamedTuple):
     thinning: int
 
 
-def _check_same(host: Host, multiple: int, positions: np.ndarray, potential: np.ndarray) -> bool:
-    found = host.batched(multiple).at(positions)[0]
-    return bool(np.allclose(found, potential, rtol=1e-4, atol=1e-2))
+def _gives(density: Batched, positions: np.ndarray, potential: np.ndarray) -> bool:
+    return bool(np.allclose(density.at(positions)[0], potential, rtol=1e-4, atol=1e-2))
 
 
-def _drawn(shared: tuple[Host, int, Any], job: _Job) -> tuple[Chains, np.ndarray, np.ndarray]:
-    (host, multiple, tick), chains = shared, job.chains
-    with host.setting(), np.errstate(all="ignore"):
+def _drawn(shared: tuple[Call, Any], job: _Job) -> tuple[Chains, np.ndarray, np.ndarray]:
+    (call, tick), chains = shared, job.chains
+    with call.host.setting(), np.errstate(all="ignore"):
+        density = call.density()
         exact = job.dynamics.correction.sees_all_data and chains.rounding < MOST_ROUNDING
-        if exact and not _check_same(host, multiple, chains.positions, chains.point.terms.sum(1)):
+        if exact and not _gives(density, chains.positions, chains.point.terms.sum(1)):
             raise ValueError(
                 "The model does not give the densities that it gave for these chains before. If "
                 "it runs on a worker, pass as arguments whatever it reads that has changed since "
                 "its module was imported. If it has a checkpoint, give another folder."
             )
-        walk = Walk(host.batched(multiple), job.dynamics, job.generator, job.cell, tick or int)
+        walk = Walk(density, job.dynamics, job.generator, job.cell, tick or int)
         chains, block = walk(chains, job.length, job.thinning)
-        return chains, *rows_of(chains, block, host.density.temperature)
+        return chains, *rows_of(chains, block, density.temperature)
 
 
 class _Run:
@@ -87,8 +88,15 @@ class _Run:
     def __init__(self, call: Call, folder: Checkpoint | None, bar: tqdm) -> None:
         self.call, self.folder, self.bar = call, folder, bar
         self.journal = Journal(folder, _SAVED) if folder else None
+        state = self.journal.read() if self.journal else None
+        if state and state.final and not call.final:
+            raise TooCoarse
+        void = state and call.final and not state.final
         with heartbeat("Looking for modes", shown=not bar.disable):
-            self.modes = Modes(call, self.journal.read() if self.journal else None, bar.update)
+            self.modes = Modes(call, None if void else state, bar.update)
+        # Before the files of the void draws are emptied.
+        if self.journal and void:
+            self.journal.save(self.modes.state)
         self.strata: dict[int, Stratum] = {}
 
     def _stratum(self, number: int) -> Stratum:
@@ -106,15 +114,14 @@ class _Run:
     def _inherit(self) -> None:
         """Put the draws of an earlier release's chains first, in the modes where they lie."""
         assert self.folder is not None
-        host, num_chains = self.call.host, self.call.goal.num_chains
+        host = self.call.host
         for chain, draws, stats in migrations.earlier_chains(self.folder.folder, self.folder.read):
             latent = {name: draws[name][None] for name in host.density.slices}
             free = latent | (dict(host.unconstrain(latent)) if host.constrained else {})
             positions = np.hstack([free[n].reshape(free[n].shape[1], -1) for n in latent])
             energy = stats["potential_energy"][-8:] / host.density.temperature
-            if self.call.options.exact and not _check_same(
-                host, num_chains, positions[-8:], energy
-            ):
+            comparable = self.call.options.exact and not self.call.final
+            if comparable and not _gives(self.modes.density, positions[-8:], energy):
                 raise ValueError(f"The checkpoint {self.folder.folder} is of another model.")
 
             far = {
@@ -180,9 +187,10 @@ class _Run:
 
     def steps(self, executor: Executor | None) -> Iterator[Mixture | None]:
         """Yields None wherever the state can be saved, and in the end the result."""
-        (host, _, goal, *_), bar = self.call, self.bar
+        bar = self.bar
         yield None
-        shared = host, goal.num_chains, bar.update if executor is None else None
+        bare = self.call._replace(request=Request(), held_out=None)
+        shared = bare, bar.update if executor is None else None
         with Workers(executor, shared) as workers:
             while True:
                 yield from self.modes.warm_up()
@@ -266,7 +274,7 @@ def _opened(
     folder: PathLike, call: Call, given: Mapping[str, Any]
 ) -> AbstractContextManager[Checkpoint]:
     """The lengths of ``sample`` are left out, so that its checkpoint can be taken further."""
-    host, options, goal, wanted, request, _ = call
+    host, options, goal, wanted, request, *_ = call
     traced = f"the model, as read under {', '.join(map(' '.join, releases().items()))}"
     settings = {**given, **vars(options), "num_warmup": goal.num_warmup, traced: [host.program()]}
     output = {}
@@ -281,7 +289,7 @@ def run(
     call: Call, *, executor: Any, checkpoint: PathLike | None, progress_bar: bool, **given: Any
 ) -> InferenceData:
     """``given`` has the user's other arguments, to identify the call."""
-    host, _, goal, wanted, request, _ = call
+    host, _, goal, wanted, request, *_ = call
     executor, folder = checked_executor(executor), None
     request.check(host.density.structure, host.density.slices)
     with ExitStack() as exits, late_bars(shown=progress_bar), np.errstate(all="ignore"):
@@ -294,7 +302,14 @@ def run(
             return assemble(kept.read(RESULT).groups)
         _check_room(call, goal.num_samples, kept)
         with tqdm(desc="warm-up", unit=" transitions", disable=not progress_bar) as bar:
-            mixture = _Run(call, folder, bar).finished(executor)
+            try:
+                mixture = _Run(call, folder, bar).finished(executor)
+            except TooCoarse:
+                call = call.widened()
+                exits.enter_context(call.host.setting())
+                _check_room(call, goal.num_samples, kept)
+                bar.set_description("warm-up, in float64")
+                mixture = _Run(call, folder, bar).finished(executor)
         if kept:
             mixture.write(kept)
             groups = kept.read(RESULT).groups

@@ -7,7 +7,7 @@ import numpy as np
 
 from pp_bounded._ensemble import causes, warmup
 from pp_bounded._ensemble.chains import Chains, Walk, widened
-from pp_bounded._ensemble.lockstep import NUMPY, Batched
+from pp_bounded._ensemble.lockstep import NUMPY
 from pp_bounded._mixture.cells import Cell, Landmark
 from pp_bounded._mixture.joining import Home, Trial
 from pp_bounded._mixture.search import Gaussian, log_volume
@@ -33,7 +33,7 @@ class Modes:
 
     def __init__(self, call: Call, state: State | None, tick: Callable[[int], Any]) -> None:
         self.call, self.tick, self.sampler = call, tick, Sampler.of(call.options)
-        self.density: Batched = call.host.batched(call.goal.num_chains)
+        self.density = call.density()
         self._entropy = int(call.host.generator().integers(2**63))
         self._homes: dict[int, Home] = {}
         self.state = state or Surveyor(call, self.density, self.generator()).survey()

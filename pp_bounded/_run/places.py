@@ -52,7 +52,7 @@ class State:
     """All that a run knows. ``searches``, ``unexamined`` and ``last`` are its ``Survey``'s.
 
     The cells have been ``redrawn`` so many times, and still keep a mode's chains from this
-    ``unreached`` share of its mass.
+    ``unreached`` share of its mass. ``final`` is the call's.
     """
 
     places: list[Place] = field(default_factory=list)
@@ -61,6 +61,7 @@ class State:
     last: int = -1
     redrawn: int = 0
     unreached: float = 0.0
+    final: bool = False
 
     @property
     def modes(self) -> list[int]:
@@ -100,6 +101,7 @@ class Surveyor:
 
     def __init__(self, call: Call, density: Batched, generator: np.random.Generator) -> None:
         self.call, self.density, self.generator, self.state = call, density, generator, State()
+        self.state.final = call.final
         self._failures: dict[int, Exception] = {}
 
     def _examine(self, position: np.ndarray) -> None:

@@ -117,7 +117,7 @@ class Stratum:
 
 
 def _score(modes: Modes, stratum: Stratum) -> Any:
-    (host, _, goal, wanted, _, held_out), number = modes.call, stratum.number
+    (host, _, goal, wanted, _, held_out, _), number = modes.call, stratum.number
     gaussian, region = stratum.place.gaussian, stratum.chains.region
     if wanted.weighs_by("mass") and (cell := modes.cell(number)):
         # Only here, because SciPy's optimisers are slow to import.
@@ -234,7 +234,7 @@ class Mixture:
 
     def groups(self, window: slice) -> Groups:
         """The inference data of these draws of each chain."""
-        host, options, _, _, request, _ = self.modes.call
+        host, options, _, _, request, *_ = self.modes.call
         rows, size, labels = self._rows(window), self.modes.density.size, request.labels(host)
         positions, columns = rows[..., :size], np.moveaxis(rows[..., size:], -1, 0)
         flat = host.constrain(positions.reshape(-1, size))

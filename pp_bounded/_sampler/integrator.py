@@ -22,6 +22,10 @@ MAX_HALVINGS = 9
 MAX_PARTS = 2048
 """A trajectory whose steps are cut into more parts than this diverges. So does its reverse."""
 
+_ROUGH = MAX_PARTS / 32
+"""What a leap at the last depth counts for, if it still fails. Few cross jumps, but where there is
+only rounding all fail, and the trajectory should end soon."""
+
 
 class Trajectory(NamedTuple):
     """``num_steps`` steps, which each stand for a time ``step_size``.
@@ -108,7 +112,7 @@ def after_leap(
     """
     xp, fresh = backend.xp, halving.between_steps
     rise = xp.sum(after.energy.terms - before.energy.terms)
-    gain = halving.gain + after.error - before.error + rise
+    gain = halving.gain + (own := after.error - before.error + rise)
     whole = fresh & ((xp.abs(gain) < TOLERANCE) | trajectory.has_fallen(xp, after)) | idle
 
     def halved(both: tuple[Phase, Halving]) -> tuple[Phase, Halving]:
@@ -133,7 +137,9 @@ def after_leap(
         sign = xp.where(turning | checked, -1.0, 1.0)
         at = at._replace(particle=at.particle._replace(velocity=sign * at.particle.velocity))
         extra = extra + xp.where(choosing, parts - 1, 0)
-        at = at._replace(error=xp.where(lost | (extra > MAX_PARTS), xp.inf, at.error))
+        extra = extra + xp.where(finest & (xp.abs(own) > TOLERANCE / 3), _ROUGH, 0)
+        over = over | (lost := lost | (extra > MAX_PARTS))
+        at = at._replace(error=xp.where(lost, xp.inf, at.error))
         chosen = xp.where(over, 0, xp.where(choosing, parts, chosen))
         parts = xp.where(going, parts, xp.where(over | choosing, 1, 2 * parts))
         step = harmonic.fitted(xp, trajectory.step_size / parts, trajectory.frequency)

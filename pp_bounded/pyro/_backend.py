@@ -5,6 +5,7 @@ those costs about a hundred times what it does on a NumPy scalar, and on a GPU a
 loops need their values on the host anyway.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 from array_api_compat.torch import linalg
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pp_bounded._arguments import whole
 from pp_bounded._sampler.backend import Backend
@@ -161,6 +163,26 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, list | tuple):
             found += tensors_in(value)
     return found
+
+
+class Promoting(TorchFunctionMode):
+    """Float32 becomes float64 wherever it meets that, which torch does in some operations only.
+
+    A tensor that is written to stays itself.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def wide(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(wide, value))
+            narrow = isinstance(value, Tensor) and value.dtype == torch.float32
+            return value.double() if narrow else value
+
+        name, kwargs = func.__name__, kwargs or {}
+        if any(one.dtype == torch.float64 for one in tensors_in([*args, *kwargs.values()])):
+            if name != "__setitem__" and not re.fullmatch(r"__i\w+__|\w*[^_]_", name):
+                args, kwargs = wide(args), {n: wide(value) for n, value in kwargs.items()}
+        return func(*args, **kwargs)
 
 
 def elementary(support: Any) -> Any:

@@ -1,8 +1,10 @@
 """The potential, −log π / T, as a function of one flat vector: on all the data or on a batch."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyro
@@ -60,6 +62,14 @@ class Density:
         pointwise = structure is not None and structure.enumeration is None
         self.num_sums = num_sums(structure.num_terms) if structure and pointwise else 1
         self.num_chunks = math.ceil(self.plate.size / self.plate.batch_size) if self.plate else 1
+
+    def widened(self) -> Self:
+        """With every parameter in float64."""
+        wide, structure = copy.copy(self), self.structure
+        origin = {n: x.double() for n, x in self.layout.unflatten(self.layout.zeros()).items()}
+        structure = structure and replace(structure, origin=origin)
+        Density.__init__(wide, Layout(origin), self.temperature, structure)
+        return wide
 
     def stored_bytes(self) -> int:
         """The size of one kept draw."""

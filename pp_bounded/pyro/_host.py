@@ -1,8 +1,8 @@
 """Pyro as a ``Host``."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from pp_bounded._run.fingerprint import probe_point
 from pp_bounded._sampler.options import Options
 
 from . import _checks, _lockstep, _simulation, _start
-from ._backend import new_seed, seeded, to_numpy
+from ._backend import Promoting, new_seed, seeded, to_numpy
 from ._density import Density, ModelDensity, PotentialDensity
 from ._sites import Call
 
@@ -38,7 +38,7 @@ class Host:
     """See ``pp_bounded._host.Host``. Torch's global generator is left as it was.
 
     ``strategy`` is an ``init_strategy``. ``transforms`` take a potential's parameters to their own
-    space.
+    space. A ``wide`` host computes in float64, though its model was written for float32.
     """
 
     density: Density
@@ -48,6 +48,7 @@ class Host:
     # A model reads these from its process, so a worker must be given the caller's.
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     params: Any = field(default_factory=lambda: pyro.get_param_store().get_state())
+    wide: bool = False
 
     @classmethod
     def of(
@@ -91,10 +92,19 @@ class Host:
         params: Any = {"params": values, "constraints": dict(self.params["constraints"])}
         torch.set_default_dtype(self.default_dtype)
         try:
-            with store.scope(params), pyro.validation_enabled(False), seeded(self.seed):
+            with (
+                store.scope(params),
+                pyro.validation_enabled(False),
+                seeded(self.seed),
+                Promoting() if self.wide else nullcontext(),
+            ):
                 yield
         finally:
             torch.set_default_dtype(before)
+
+    def widened(self) -> Self:
+        density = self.density.widened()
+        return replace(self, density=density, default_dtype=torch.float64, wide=True)
 
     def generator(self) -> np.random.Generator:
         return np.random.default_rng(self.seed)
