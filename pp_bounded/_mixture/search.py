@@ -6,7 +6,7 @@ gives the highest lower bound on the evidence.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from pp_bounded._ensemble.lockstep import NUMPY, Batched
 from pp_bounded._ensemble.metric import next_metric
 from pp_bounded._placement.descent import lbfgs
 from pp_bounded._placement.placement import DENSE_METRIC
+from pp_bounded._sampler.backend import Energy
 from pp_bounded._sampler.scale import Scale, as_dense
 
 from .weights import alike_in_width
@@ -147,6 +148,35 @@ def _correlated(density: Batched, gaussian: Gaussian, generator: np.random.Gener
     scale = as_dense(NUMPY.xp, gaussian.scale, gaussian.center)
     full = fitted(density, gaussian.center, scale, generator)
     return full if full.evidence > gaussian.evidence - 1 else gaussian._replace(scale=scale)
+
+
+class _Bound(NamedTuple):
+    """Minus a Gaussian's bound on fixed ``noise``, as a density of its centre and its log sds."""
+
+    density: Batched
+    noise: np.ndarray
+    backend: Any = NUMPY
+    num_sums: int = 1
+
+    def energy(self, both: np.ndarray) -> Energy:
+        center, logs = np.split(both, 2)
+        potential, gradient = self.density.at(center + (spread := np.exp(logs) * self.noise))
+        slopes = gradient.mean(axis=0), np.mean(gradient * spread, axis=0) - 1
+        return Energy(np.array([potential.mean() - logs.sum()]), np.concatenate(slopes))
+
+
+def _raised(density: Batched, gaussian: Gaussian, generator: np.random.Generator) -> Gaussian:
+    """Moved to where its bound is highest, if a descent gave it only a place on its way down.
+
+    That may be in a neck, which the centre and the widths together leave far sooner than chains.
+    """
+    noise = generator.normal(size=(max(density.width // 2, 4), density.size))
+    bound: Any = _Bound(density, np.vstack([noise, -noise]) / np.sqrt(np.mean(noise**2, axis=0)))
+    sd = gaussian.scale.sd(np)
+    start, frame = np.append(gaussian.center, np.log(sd)), Scale(np.append(sd, 0 * sd + 0.5))
+    center, logs = np.split(lbfgs(bound, start, frame, _BUDGETS[1], tolerance=1e-2).position, 2)
+    new = _correlated(density, fitted(density, center, Scale(np.exp(logs)), generator), generator)
+    return max(gaussian, new, key=lambda one: one.evidence)
 
 
 def _laplace(density: Batched, basin: Basin) -> float:
@@ -324,6 +354,8 @@ def find_basins(
         # Where the lowest has slid on, others may have passed closer to the mass.
         rows = [head] if converged[head] or every else left[:: max(left.size // 4, 1)][:3]
         gaussian = next(rivals := _best_along(density, paths[:, rows], generator))
+        if not (converged[head] or every):
+            gaussian = _raised(density, gaussian, generator.spawn(1)[0])
         # Round a pole of the density, ends that no chain could tell apart have ridges between them.
         apart = gaussian._replace(center=paths[-1, head]).distance(paths[-1, left])
         joined = _joined(density, descents, head, left) | (apart < 1e-3)

@@ -9,7 +9,7 @@ from posteriors import assert_agrees, from_grid
 from scipy import special, stats
 from targets import assert_mean
 
-from pp_bounded import diagnose, sample
+from pp_bounded import SamplingWarning, diagnose, sample
 from pp_bounded._mixture import mass
 from pp_bounded._run import places
 
@@ -123,3 +123,39 @@ def test_the_necks_of_a_hierarchy_are_not_taken_for_modes(centred_on):
     idata = sample(model, **QUIET)
     assert idata.region.attrs["searches"] <= 128
     assert "mode" not in idata.sample_stats
+
+
+def test_rounding_in_a_neck_is_not_taken_for_modes():
+    data = np.random.default_rng(0)
+    trials = data.integers(10, 50, 30)
+    successes = data.binomial(trials, data.beta(3, 15, 30))
+
+    def model():
+        mean, k = numpyro.sample("mean", dist.Uniform()), numpyro.sample("k", dist.Pareto(1, 1.5))
+        rates = numpyro.sample("rates", dist.Beta(mean * k, (1 - mean) * k).expand([30]))
+        numpyro.sample("y", dist.Binomial(trials, rates), obs=successes)
+
+    assert sample(model, **QUIET).region.attrs["searches"] <= 128
+
+
+def test_chains_begin_among_the_mass_when_every_descent_ends_in_a_neck():
+    """A level that drifts has a neck for each of its two scales."""
+    data = np.random.default_rng(0)
+    y = np.cumsum(0.3 * data.normal(size=40)) + 0.5 * data.normal(size=40)
+
+    def model():
+        drift, noise = (numpyro.sample(name, dist.HalfNormal()) for name in ("drift", "noise"))
+        level = numpyro.sample("level", dist.GaussianRandomWalk(drift, 40))
+        numpyro.sample("y", dist.Normal(level, noise), obs=y)
+
+    grid, steps = np.linspace(0.01, 1.5, 50), np.minimum.outer(*[np.arange(1, 41)] * 2)
+    variances, axes = np.linalg.eigh(steps)
+    sds = np.sqrt(grid[:, None, None] ** 2 * variances + grid[:, None] ** 2)
+    fit = stats.norm.logpdf(y @ axes, 0, sds).sum(axis=2)
+    exact = special.softmax(fit - (grid[:, None] ** 2 + grid**2) / 2)
+    short = {"num_warmup": 0, "num_samples": 16, "max_samples": 16, "progress_bar": False}
+    for seed in range(4):
+        with pytest.warns(SamplingWarning, match="not mixed"):
+            center = sample(model, seed=seed, **short).center
+        for axis, name in enumerate(["noise", "drift"]):
+            assert 0.05 < exact.sum(axis)[grid < float(center[name][0])].sum() < 0.95
