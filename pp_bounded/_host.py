@@ -47,8 +47,8 @@ class Host(Protocol):
     def setting(self) -> AbstractContextManager[Any]:
         """Whatever of the library's global state a job needs, wherever it runs."""
 
-    def widened(self) -> "Host":
-        """The same in float64. It raises, now or when it is run, if the model cannot have that."""
+    def widened(self) -> AbstractContextManager["Host"]:
+        """The same in float64, within its setting. A model that refuses may do so only when run."""
 
     def generator(self) -> np.random.Generator:
         """For work that NumPy does."""

@@ -47,6 +47,20 @@ def only_plate(plates: Sequence[Plate]) -> Plate | None:
     return plates[0] if plates else None
 
 
+def undrawn(draws: Mapping[str, Callable[[], Any]]) -> str | None:
+    """Why one of these sites cannot be simulated, though it has a density; None if all can."""
+    for name, draw in draws.items():
+        try:
+            draw()
+        except (NotImplementedError, RuntimeError, TypeError, ValueError) as error:
+            return (
+                f"The distribution of {name!r} cannot be drawn from, which predictive draws need. "
+                "A total_count must have an integer type, and NumPyro's Multinomial may need its "
+                f"total_count_max. It raised {error!r}."
+            )
+    return None
+
+
 def latent_in_plate(site: str, plate: Plate) -> str:
     return (
         f"The latent site {site!r} lies in the subsampled plate {plate.name!r}. Sample it outside, "

@@ -203,10 +203,11 @@ def _default_groups(problem: Problem, method: str, options: Mapping[str, Any]) -
     """All that the model can give. ArviZ's power-scaling and ``loo`` read the log densities."""
     summed = problem.structure.enumeration
     local = summed is None or summed.observed is not None
+    drawn = local and not problem.structure.undrawn
     densities = method != "vi" and not problem.net and local
     return {
-        "prior_predictive": local,
-        "posterior_predictive": local and options.get("keep_weights", True),
+        "prior_predictive": drawn,
+        "posterior_predictive": drawn and options.get("keep_weights", True),
         "log_likelihood": densities,
         "log_prior": densities,
     }

@@ -95,7 +95,7 @@ def runaway(
     positions, travel = positions[rows], travel[rows]
     potential, gradient = density.at(positions)
     if noise > MOST_ROUNDING / 10:
-        return positions.std(axis=0) * gradient.std(axis=0) > 10 * _FAR
+        return np.isfinite(noise) & (positions.std(axis=0) * gradient.std(axis=0) > 10 * _FAR)
     end = lbfgs(density, positions + _FAR * travel, scale, 100)
     level = np.quantile(potential, 0.75) + np.log(_FAR)
     far = np.abs(end.position - positions) > _FAR / 3 * np.sqrt(np.mean(travel**2, axis=0)) + 1

@@ -120,7 +120,7 @@ class Batched:
     plate: Plate | None
     num_chunks: int
     num_sums: int
-    simulable: bool
+    structure: Any
     backend: Any = LOCKSTEP
     compiled: Callable[..., Any] | None = None
     accelerated: bool = False
@@ -129,7 +129,7 @@ class Batched:
     @classmethod
     def of(cls, density: Any, shapes: Any, evaluate: Any, multiple: int, cost: float) -> "Batched":
         """For a ``multiple`` of so many chains, which each add ``cost`` microseconds to a turn."""
-        shared = ("slices", "temperature", "plate", "num_chunks", "num_sums", "simulable")
+        shared = ("slices", "temperature", "plate", "num_chunks", "num_sums", "structure")
         dtype, width = np.dtype(f"f{density.layout.dtype.itemsize}"), first_width(cost, multiple)
         widest = width if density.plate else max(int(min(4 * TURN / cost, 512)), width)
         return cls(evaluate, width, widest, shapes, dtype, *(getattr(density, n) for n in shared))

@@ -93,6 +93,8 @@ class Request:
             )
         if of_draws and not all(name in kept for name in structure.latent):
             raise ValueError("Densities and predictives need every latent site. Keep them all.")
+        if structure.undrawn and (self.prior_predictive or self.posterior_predictive):
+            raise ValueError(structure.undrawn)
         if structure.enumeration and (of_draws or self.prior_predictive):
             structure.enumeration.check_local()
 

@@ -105,10 +105,6 @@ class Density:
         return self.target.num_sums
 
     @property
-    def simulable(self) -> bool:
-        return self.target.structure is not None and self.target.structure.simulable
-
-    @property
     def plate(self) -> Plate | None:
         return self.target.structure.plate if self.target.structure else None
 

@@ -1,7 +1,8 @@
 """NumPyro as a ``Host``."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -34,6 +35,25 @@ def _without_keys(tree: Any) -> Any:
         return jax.random.key_data(leaf) if is_key else leaf
 
     return jax.tree.map(plain, tree)
+
+
+@contextmanager
+def _in_float64() -> Iterator[None]:
+    """JAX keeps a NumPy array in one precision for as long as any trace that read it lives.
+
+    So the traces go: beforehand for the model's sake, and afterwards for the user's.
+    """
+
+    def forget() -> None:
+        jax.clear_caches()
+        gc.collect()
+
+    forget()
+    try:
+        with jax.enable_x64():
+            yield
+    finally:
+        forget()
 
 
 def given_of(options: Options, density: Density, center: Any) -> Given:
@@ -79,20 +99,23 @@ class Host:
     def setting(self) -> AbstractContextManager[Any]:
         return jax.enable_x64() if self.density.layout.dtype == np.float64 else nullcontext()
 
-    def widened(self) -> Self:
+    @contextmanager
+    def widened(self) -> Iterator[Self]:
         def wide(leaf: Any) -> Any:
             is_narrow = isinstance(leaf, jax.Array) and leaf.dtype == np.float32
             return leaf.astype(float) if is_narrow else leaf
 
         binder, target = Binder(), self.density.target
-        with jax.enable_x64():
+        with _in_float64():
             if target.structure is None:
                 layout = replace(target.layout, dtype=np.dtype(float))
                 density = replace(self.density, target=replace(target, layout=layout))
             else:
-                data = jax.tree.map(wide, self.density.arguments.unpack())
-                density = binder.model(target.function, *data, target.temperature, target.forward)
-        return replace(self, binder=binder, density=density)
+                args, kwargs = jax.tree.map(wide, self.density.arguments.unpack())
+                density = binder.model(
+                    target.function, args, kwargs, target.temperature, target.forward
+                )
+            yield replace(self, binder=binder, density=density)
 
     def generator(self) -> np.random.Generator:
         return np.random.default_rng(np.asarray(jax.random.key_data(self.key)))

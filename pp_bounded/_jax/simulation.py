@@ -132,7 +132,7 @@ def _fill_if_flat(site: Any) -> None:
         return
     parts = sites._wrappers(site["fn"])
     masked = any(getattr(part, "_mask", True) is False for part in parts)
-    if masked or isinstance(parts[-1], dist.ImproperUniform) or not sites._can_simulate(site):
+    if masked or isinstance(parts[-1], dist.ImproperUniform) or sites.why_undrawn({"": site}):
         site["value"] = jnp.full(site["fn"].shape(site["kwargs"]["sample_shape"]), jnp.nan)
 
 

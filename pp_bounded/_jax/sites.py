@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 
 from pp_bounded import _enumeration as enumeration
 from pp_bounded._enumeration import Enumeration, Term
-from pp_bounded._refusals import latent_in_plate, only_plate
+from pp_bounded._refusals import latent_in_plate, only_plate, undrawn
 from pp_bounded._sampler.backend import Plate
 
 from .arguments import Arguments
@@ -48,7 +49,7 @@ class Structure:
     plate: Plate | None
     objection: str | None
     num_terms: int
-    simulable: bool
+    undrawn: str | None
     fixed_weights: tuple[str, ...]
     stateful: bool
     stored_sizes: Mapping[str, int]
@@ -180,12 +181,8 @@ def constrain(model: Model, arguments: Arguments, values: Values) -> Values:
     return constrain_fn(Repeatable(model), args, kwargs, values, return_deterministic=True)
 
 
-def _can_simulate(site: Mapping[str, Any]) -> bool:
-    try:
-        site["fn"].sample(jax.random.key(0))
-    except NotImplementedError:
-        return False
-    return not is_factor(site)
+def why_undrawn(sites: Mapping[str, Any]) -> str | None:
+    return undrawn({n: partial(site["fn"].sample, jax.random.key(0)) for n, site in sites.items()})
 
 
 def _subsampled_plate(trace: Mapping[str, Any]) -> Plate | None:
@@ -315,7 +312,7 @@ def _structure(
         plate=plate,
         objection=objection,
         num_terms=sum(jnp.size(log_prob(site)) for site in samples.values()),
-        simulable=not summed and all(map(_can_simulate, observed.values())),
+        undrawn=why_undrawn(observed),
         fixed_weights=_fixed_weights(trace),
         stateful=drew_key or any(site["type"] == "mutable" for site in trace.values()),
         stored_sizes={n: jnp.size(s["value"]) for n, s in named.items() if n not in observed},

@@ -32,16 +32,21 @@ def is_cheap(density: Density) -> bool:
     return size <= FULL_HESSIAN and size * density.num_chunks <= 20 * FULL_HESSIAN
 
 
+def simulable(structure: Any) -> bool:
+    """Whether all of a model's likelihood is in observations that can be drawn from it."""
+    return bool(structure) and not (structure.factors or structure.enumeration or structure.undrawn)
+
+
 def choose(density: Density, requested: str) -> str:
     """The method that ``requested`` stands for on this model."""
-    if requested == "fisher" and not density.simulable:
+    if requested == "fisher" and not simulable(density.structure):
         raise ValueError(
             'curvature="fisher" simulates the observations, which a potential_fn or a factor '
             'or discrete site does not allow. Use "diagonal" or "auto".'
         )
     if requested != "auto":
         return requested
-    return "full" if is_cheap(density) else "fisher" if density.simulable else "diagonal"
+    return "full" if is_cheap(density) else "fisher" if simulable(density.structure) else "diagonal"
 
 
 def differenced(

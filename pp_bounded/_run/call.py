@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sized
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from pp_bounded._arguments import whole
 from pp_bounded._ensemble.lockstep import Batched
 from pp_bounded._host import Host
 from pp_bounded._io.groups import Request
+from pp_bounded._io.simulated import simulator_of
 from pp_bounded._mixture.weights import check_weighting
 from pp_bounded._sampler.options import Options
 from pp_bounded.evaluation._mixing import MAX_R_HAT, MIN_ESS, Mixing
@@ -202,14 +204,27 @@ class Call(NamedTuple):
         density = self.host.batched(self.goal.num_chains)
         return replace(density, widens=density.dtype == np.float32 and not self.final)
 
-    def widened(self) -> "Call":
-        """In float64, if the model can compute in that."""
-        try:
-            host, held_out = self.host.widened(), self.held_out and self.held_out.widened()
-            with host.setting():
-                density = host.batched(self.goal.num_chains)
-                density.at(probe_point(density.size)[None])
-        except (RuntimeError, TypeError, ValueError):
-            # It has run in float32, so it is the type that it refuses.
-            return self._replace(final=True)
-        return self._replace(host=host, held_out=held_out, final=True)
+    def widened(self, exits: ExitStack) -> "Call":
+        """In float64 until ``exits`` closes, if the model allows that and its data are whole."""
+        # It has run in float32, so any error is a refusal of the type.
+        with suppress(RuntimeError, TypeError, ValueError), ExitStack() as trial:
+            host, held_out = (
+                h and trial.enter_context(h.widened()) for h in (self.host, self.held_out)
+            )
+            assert host is not None
+            density = host.batched(self.goal.num_chains)
+            density.at(probe_point(density.size)[None])
+            observed = simulator_of(host).observations()[0] if density.structure else {}
+            if not any(map(_has_lost_digits, observed.values())):
+                exits.push(trial.pop_all())
+                return self._replace(host=host, held_out=held_out, final=True)
+        return self._replace(final=True)
+
+
+def _has_lost_digits(values: np.ndarray) -> bool:
+    """Whether they were rounded to float32 and hardly differ in it, which nothing can undo."""
+    known = values[np.isfinite(values)].astype(float)
+    narrow = known.astype(np.float32)
+    if not known.size or (narrow != known).any():
+        return False
+    return bool(0 < known.std() < 100 * np.spacing(np.abs(narrow).max()))

@@ -305,10 +305,11 @@ def run(
             try:
                 mixture = _Run(call, folder, bar).finished(executor)
             except TooCoarse:
-                call = call.widened()
-                exits.enter_context(call.host.setting())
+                mixture = None
+            if mixture is None:
+                call = call.widened(exits)
                 _check_room(call, goal.num_samples, kept)
-                bar.set_description("warm-up, in float64")
+                bar.set_description("warm-up, again")
                 mixture = _Run(call, folder, bar).finished(executor)
         if kept:
             mixture.write(kept)

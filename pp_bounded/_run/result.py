@@ -312,7 +312,7 @@ class Mixture:
         return float(np.mean(np.any(others, axis=0)))
 
     def write(self, checkpoint: Checkpoint) -> None:
-        host, _, goal, _, request, _ = self.modes.call
+        host, _, goal, _, request, *_ = self.modes.call
         size = goal.num_chains * (host.density.stored_bytes() + request.derived_bytes(host))
         write_windows(checkpoint, RESULT, self.length, size, self.groups)
 

@@ -114,8 +114,8 @@ class Density(Protocol):
     def num_sums(self) -> int: ...
 
     @property
-    def simulable(self) -> bool:
-        """Whether the observations can be drawn from the model."""
+    def structure(self) -> Any:
+        """What a model is made of, or None for a potential."""
 
     def batch(self, key: Any) -> Any:
         """A mini-batch, or None without a subsampled plate."""

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -226,8 +226,12 @@ class Bound:
         labels = request.labels(self.host)
         for group in (posterior, fit.get("observed_data", xr.Dataset())):
             labels.adopt(group)
-        with late_bars(shown=progress_bar):
-            added = model_groups(self.host, draws, labels, request)
+        # Rounding that was too coarse for the fit would spoil its densities too.
+        wide = fit.get("region", posterior).attrs.get("precision") == "float64"
+        wide &= self.host.density.layout.dtype.itemsize < 8
+        setting = self.host.widened() if wide else nullcontext(self.host)
+        with late_bars(shown=progress_bar), setting as host:
+            added = model_groups(host, draws, labels, request)
         for name in {"log_likelihood", "log_prior", "posterior_predictive"} & set(added):
             added[name] = along(posterior, added[name])
         labels.warn_of_unused()

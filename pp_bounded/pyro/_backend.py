@@ -22,6 +22,7 @@ from pp_bounded._arguments import whole
 from pp_bounded._sampler.backend import Backend
 
 _HOST_TYPES: dict[type, Any] = {float: np.float64, int: np.int64, bool: np.bool_}
+_IN_PLACE = re.compile(r"__setitem__|__i\w+__|\w*[^_]_")
 _CREATE = ("arange", "asarray", "empty", "eye", "full", "linspace", "ones", "zeros")
 
 
@@ -178,10 +179,10 @@ class Promoting(TorchFunctionMode):
             narrow = isinstance(value, Tensor) and value.dtype == torch.float32
             return value.double() if narrow else value
 
-        name, kwargs = func.__name__, kwargs or {}
-        if any(one.dtype == torch.float64 for one in tensors_in([*args, *kwargs.values()])):
-            if name != "__setitem__" and not re.fullmatch(r"__i\w+__|\w*[^_]_", name):
-                args, kwargs = wide(args), {n: wide(value) for n, value in kwargs.items()}
+        kwargs = kwargs or {}
+        meets = any(one.dtype == torch.float64 for one in tensors_in([*args, *kwargs.values()]))
+        if meets and not ("out" in kwargs or _IN_PLACE.fullmatch(func.__name__)):
+            args, kwargs = wide(args), {name: wide(value) for name, value in kwargs.items()}
         return func(*args, **kwargs)
 
 

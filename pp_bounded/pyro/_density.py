@@ -58,7 +58,6 @@ class Density:
         self.layout, self.temperature, self.structure = layout, temperature, structure
         self.slices, self.backend = layout.slices, backend_for(layout.dtype, layout.device)
         self.plate: Plate | None = structure.plate if structure else None
-        self.simulable = structure is not None and structure.simulable
         pointwise = structure is not None and structure.enumeration is None
         self.num_sums = num_sums(structure.num_terms) if structure and pointwise else 1
         self.num_chunks = math.ceil(self.plate.size / self.plate.batch_size) if self.plate else 1

@@ -102,9 +102,11 @@ class Host:
         finally:
             torch.set_default_dtype(before)
 
-    def widened(self) -> Self:
-        density = self.density.widened()
-        return replace(self, density=density, default_dtype=torch.float64, wide=True)
+    @contextmanager
+    def widened(self) -> Iterator[Self]:
+        host = replace(self, density=self.density.widened(), default_dtype=torch.float64, wide=True)
+        with host.setting():
+            yield host
 
     def generator(self) -> np.random.Generator:
         return np.random.default_rng(self.seed)

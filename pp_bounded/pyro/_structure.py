@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from pp_bounded import _enumeration as enumeration
 from pp_bounded._enumeration import Enumeration, Term
 from pp_bounded._placement.placement import ATTEMPTS
-from pp_bounded._refusals import latent_in_plate, only_plate
+from pp_bounded._refusals import latent_in_plate, only_plate, undrawn
 from pp_bounded._sampler.backend import Plate
 
 from . import _sites
@@ -55,7 +55,7 @@ class Structure:
     plate: Plate | None
     objection: str | None
     num_terms: int
-    simulable: bool
+    undrawn: str | None
     fixed_weights: tuple[str, ...]
     dims: Mapping[str, tuple[str | None, ...]]
 
@@ -141,13 +141,6 @@ def _objection(run: Recorder, plate: Plate | None) -> str | None:
             "parameters stay fixed."
         )
     return None
-
-
-def _can_simulate(site: Site) -> bool:
-    try:
-        return not _sites.is_factor(site) and site["fn"].sample() is not None
-    except NotImplementedError:
-        return False
 
 
 def _dims(site: Site) -> tuple[str | None, ...]:
@@ -249,7 +242,7 @@ def inspect(call: Call) -> Structure:
         plate=plate,
         objection=objection,
         num_terms=sum(_num_terms(site, plate) for site in scored.values()),
-        simulable=not summed and all(map(_can_simulate, observed.values())),
+        undrawn=undrawn({name: site["fn"].sample for name, site in observed.items()}),
         fixed_weights=tuple(run.parameters),
         dims={name: _dims(site) for name, site in run.sites.items()},
     )

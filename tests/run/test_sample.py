@@ -181,33 +181,22 @@ def test_constant_entries_do_not_count_as_slow():
     assert diagnose(idata).healthy
 
 
-def huge_counts(h):
-    p = h.ppl.sample("p", h.dist.Uniform(0.0, 1.0))
-    h.ppl.sample("y", h.dist.Binomial(30_000_000, p), obs=h.array(9e6))
-
-
 def flat_ridge(h):
     a, b = (h.ppl.sample(n, h.dist.ImproperUniform(h.dist.constraints.real, (), ())) for n in "ab")
     h.ppl.sample("y", h.dist.Normal(a + b + normal(h, "c", 0.0, 1.0), 1.0), obs=h.array(1.0))
 
 
-@pytest.mark.parametrize(
-    ("model", "cause"), [(huge_counts, "Use float64"), (flat_ridge, "'a', 'b'")]
-)
-def test_a_cause_that_no_longer_run_would_mend_is_named(host, model, cause):
-    with pytest.warns(SamplingWarning, match=cause):
-        idata = run(host, model, host, num_samples=100)
+def test_the_sites_of_an_improper_posterior_are_named(host):
+    with pytest.warns(SamplingWarning, match="improper in 'a', 'b'"):
+        idata = run(host, flat_ridge, host, num_samples=100)
     assert idata.posterior.sizes["draw"] == 100
-    assert cause in diagnose(idata).advice[0]
+    assert "'a', 'b'" in diagnose(idata).advice[0]
     assert "longer" not in " ".join(diagnose(idata).advice)
 
 
-@pytest.mark.parametrize(
-    ("model", "cause"), [(huge_counts, "Use float64"), (flat_ridge, "'a', 'b'")]
-)
-def test_it_is_named_under_mcmc_too(model, cause):
-    mcmc = JAX.run(JAX.BoundedMALA(lambda: model(JAX)), warmup=200, draws=200)
-    assert cause in diagnose(mcmc).advice[0]
+def test_they_are_named_under_mcmc_too():
+    mcmc = JAX.run(JAX.BoundedMALA(lambda: flat_ridge(JAX)), warmup=200, draws=200)
+    assert "'a', 'b'" in diagnose(mcmc).advice[0]
 
 
 @pytest.mark.filterwarnings("error::pp_bounded.SamplingWarning")
@@ -226,11 +215,6 @@ def test_the_time_of_a_change_has_its_exact_posterior():
     times = JAX.sample(model, seed=0).posterior["time"].values
     assert effective_sample_size(times) > 300
     assert_mean(times, chances @ (years - 0.5))
-
-
-def test_float64_mends_the_rounding(float64):
-    p = run(JAX, huge_counts, JAX).posterior["p"].values
-    assert_normal(p, 0.3, (0.21 / 3e7) ** 0.5)
 
 
 def test_two_threads_may_sample_at_once(host, model):

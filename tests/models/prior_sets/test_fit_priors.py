@@ -6,7 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy.stats import chi2, norm
-from targets import assert_normal
+from targets import assert_mean, assert_normal
 
 from pp_bounded import add_groups, with_priors
 from pp_bounded import evaluation as ev
@@ -231,3 +231,17 @@ def test_a_stopped_call_goes_on_in_a_worker_to_the_same_members(credal, tmp_path
         np.testing.assert_array_equal(
             found["posterior"]["slope"], credal[name]["posterior"]["slope"]
         )
+
+
+@pytest.mark.parametrize("kind", ["Binomial", "Multinomial"])
+def test_counts_that_numpyro_cannot_draw_are_fitted_and_lack_only_their_predictives(kind):
+    def model(counts):
+        shares = numpyro.sample("shares", dist.Dirichlet(np.ones(2)))
+        given = (shares, counts) if kind == "Multinomial" else (shares[0], counts[:, 0])
+        numpyro.sample("y", getattr(dist, kind)(counts.sum(axis=1), given[0]), obs=given[1])
+
+    counts = jax.numpy.array([[300.0, 600], [100, 200]])
+    member = fit({"own": model}, counts, model=None)["own"]
+    assert_mean(member["posterior"]["shares"].values[..., 0], 401 / 1202)
+    with pytest.raises(ValueError, match=r"'y' cannot be drawn from.*integer.*total_count_max"):
+        add_groups(model, member, counts, posterior_predictive=True, seed=0)
