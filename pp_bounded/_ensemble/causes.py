@@ -66,19 +66,20 @@ def jumps(
     return error > MOST_ROUNDING and rounding(density, positions, scale, generator, _SHORT) < 2**-10
 
 
-def check_precision(density: Batched, positions: np.ndarray, scale: Scale) -> None:
+def check_precision(density: Batched, positions: np.ndarray, scale: Scale, diverged: bool) -> None:
     """Raise ``TooCoarse`` if rounding rules at the worst of these, and the density can be widened.
 
     That may be so in a tail alone, as where a dispersion grows large. Chains stay on the false
     peaks there, so it is the worst place that counts. A jump is not met in every direction.
+    Trajectories that ``diverged`` may have met far more rounding than there is at any draw.
     """
     if not density.widens:
         return
-    generator = np.random.default_rng(0)
+    generator, most = np.random.default_rng(0), MOST_ROUNDING / (16 if diverged else 1)
     errors = np.nan_to_num(_errors(density, positions, scale, generator, _SHORT), posinf=0)
-    if errors.max() > MOST_ROUNDING:
+    if errors.max() > most:
         worst = positions[[errors.argmax()]]
-        if rounding(density, worst, scale, generator, _SHORT) > MOST_ROUNDING:
+        if rounding(density, worst, scale, generator, _SHORT) > most:
             raise TooCoarse
 
 

@@ -6,28 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pp_bounded._sampler.backend import Energy, Noise
+from pp_bounded._sampler.backend import Noise
 from pp_bounded._sampler.correction import Point
-from pp_bounded._sampler.low_rank import LowRank
 from pp_bounded._sampler.region import Fit, Region
 from pp_bounded._sampler.scale import Array, Namespace, Scale
 from pp_bounded._sampler.transition import Dynamics, Info, Pace, Path, Transition
 
-from . import lockstep
-from .causes import MOST_ROUNDING, check_precision
+from .causes import MOST_ROUNDING
 from .centring import Centred, Centring
-from .lockstep import TURN, Batched
 
 REPORTS = (
     "potential", "kinetic_energy", "acceptance", "diverging", "num_gradients",
     "contacts", "halved", "squared_distance", "squared_jump",
 )  # fmt: skip
 """What is noted of each transition. ``halved`` is the share of its steps that were."""
-
-_COMPILING = 2.5e6
-"""About the microseconds that it takes to compile a walk."""
-
-_LANE, _PARTING = 48, 5
 
 
 class Chains(NamedTuple):
@@ -38,7 +30,7 @@ class Chains(NamedTuple):
         settled: Whether they forgot their starts within a window of the warm-up.
         thinning: The transitions for each draw.
         turns: The turns that their last walk took for each transition.
-        compiled: Whether the host runs their walks whole, if it can.
+        spent: About the microseconds of Python's time that a compiled walk would have saved.
         rounding: The size of the potential's rounding errors, or of its ``jumps`` if it has any.
         centring: The coordinates of the metric, if they are not the model's own.
         runaway: For each parameter, whether the density fails to fall along it.
@@ -56,7 +48,7 @@ class Chains(NamedTuple):
     settled: bool = False
     thinning: int = 1
     turns: float = 1.0
-    compiled: bool = False
+    spent: float = 0.0
     centring: Centring | None = None
     jumps: bool = False
 
@@ -131,6 +123,7 @@ class _Progress(NamedTuple):
     path: Path
     moving: Array
     done: Array
+    length: Array
     rows: Array
     turn: Array
 
@@ -143,12 +136,14 @@ def together(
     rows: Array,
     inside: Callable[[Array], Array] | None = None,
     tick: Callable[[Array], Any] | None = None,
-) -> tuple[Point, Array, Array]:
-    """The chains' last points, their ``rows`` filled in, and the number of turns that it took.
+    most_turns: float | None = None,
+) -> tuple[Point, Array, Array, Array]:
+    """The chains' last points, their ``rows`` filled in, how many each made, and the turns taken.
 
     In a turn every chain takes one gradient, wherever it is in its trajectory. Those that have
     ended theirs wait until they are a quarter of the unfinished, and are then tested together. A
-    row has the offset, the gradient if there is room for it, and the ``REPORTS``.
+    row has the offset, the gradient if there is room for it, and the ``REPORTS``. After
+    ``most_turns`` no chain begins another trajectory.
     """
     region, metric, pace, first, count, falling, patience, centring = course
     backend, width = density.backend, first.offset.shape[0]
@@ -171,7 +166,7 @@ def together(
         return backend.for_each(transition.begin(trajectory, point, noise), point.slack)
 
     def running(so_far: _Progress) -> Array:
-        return transition.running(so_far.path) & (so_far.done < count)
+        return transition.running(so_far.path) & (so_far.done < so_far.length)
 
     def leap(so_far: _Progress) -> _Progress:
         old, moving = so_far.path, so_far.moving
@@ -186,9 +181,9 @@ def together(
         return so_far._replace(moving=running(so_far))
 
     def test(so_far: _Progress) -> _Progress:
-        (path, moving, done, rows, turn), own = so_far, noise.repeat(so_far.turn)
+        (path, moving, done, length, rows, turn), own = so_far, noise.repeat(so_far.turn)
         point, info = transition.finish(path, own)
-        kept = ~moving & (done < count)
+        kept = ~moving & (done < length)
         vectors = [point.offset]
         if rows.shape[2] > first.offset.shape[1] + len(REPORTS):
             vectors.append(point.gradient if falling is None else gradient_at(point))
@@ -201,11 +196,14 @@ def together(
             # Between steps their ends mean nothing, and they are many numbers to copy.
             halving = new.halving._replace(start=path.halving.start, origin=path.halving.origin)
             new = new._replace(halving=halving)
-        so_far = _Progress(backend.select(kept, new, path), moving, done + kept, rows, turn + 1)
+        if most_turns is not None and turn > most_turns:
+            length = xp.where(kept, done + 1, length)
+        path = backend.select(kept, new, path)
+        so_far = _Progress(path, moving, done + kept, length, rows, turn + 1)
         return so_far._replace(moving=running(so_far))
 
     def advance(so_far: _Progress) -> _Progress:
-        unfinished = xp.count_nonzero(so_far.done < count)
+        unfinished = xp.count_nonzero(so_far.done < so_far.length)
 
         def many_run(so_far: _Progress) -> Array:
             return 4 * xp.count_nonzero(so_far.moving) > 3 * unfinished
@@ -214,9 +212,11 @@ def together(
 
     none = xp.zeros((width, 1), dtype=xp.int32)
     path = begin(first, noise.repeat(none[0, 0]))
-    start = _Progress(path, transition.running(path), none, rows, none[0, 0] + 1)
-    end = shared.while_loop(lambda so_far: so_far.done.min() < count, advance, start)
-    return end.path.start, end.rows, end.turn
+    start = _Progress(
+        path, transition.running(path) & (count > 0), none, count, rows, none[0, 0] + 1
+    )
+    end = shared.while_loop(lambda so_far: (so_far.done < so_far.length).any(), advance, start)
+    return end.path.start, end.rows, end.done, end.turn
 
 
 def _reports(xp: Namespace, path: Path, point: Point, info: Info) -> list[Array]:
@@ -232,97 +232,3 @@ def _reports(xp: Namespace, path: Path, point: Point, info: Info) -> list[Array]
         xp.sum(point.offset**2),
         xp.sum((point.offset - path.start.offset) ** 2),
     ]
-
-
-class Walk(NamedTuple):
-    """What moves chains. ``inside`` confines them, and ``tick`` counts their transitions."""
-
-    density: Batched
-    dynamics: Dynamics
-    generator: np.random.Generator
-    inside: Callable[[np.ndarray], np.ndarray] | None
-    tick: Callable[[int], Any]
-
-    def settled(self, region: Region, offsets: np.ndarray) -> Point:
-        """The chains at these offsets."""
-        key = lockstep.Noise(self.generator, offsets.shape).batch_key(0)
-        return self.dynamics.correction.settle(self.density, region, offsets, key)
-
-    def __call__(
-        self, chains: Chains, count: int, thinning: int = 1, *, hasty: bool = False
-    ) -> tuple[Chains, Block]:
-        """Make ``count`` draws in each chain. A ``hasty`` walk gives up slow trajectories."""
-        density, (width, size) = self.density, chains.point.offset.shape
-        # No halving would mend what is only rounding.
-        halved = self.dynamics.halved and chains.rounding < MOST_ROUNDING
-        dynamics, columns = self.dynamics._replace(halved=halved), size if chains.warm else 2 * size
-        falling = None if chains.warm else dynamics.fitted
-        compiled = density.compiled if halved and self.inside is None and chains.compiled else None
-        # One compiled walk serves both the warm-up and the draws.
-        length = (2 * size if compiled else columns) + len(REPORTS)
-        room, total = int(np.clip(density.room // (width * length), 1, 512)), count * thinning
-        metric = chains.metric
-        if compiled is None:
-            density = density.remembering()
-            metric = metric.trimmed() if isinstance(metric, LowRank) else metric
-        vectors, reports, turns, point = [], [], 0, _mapped(chains, chains.point, Centring.inward)
-        for begin in range(0, total, room):
-            some = min(room, total - begin)
-            course = Course(
-                chains.region, metric, chains.pace, point, some, falling,
-                4 if hasty else None, chains.centring,
-            )  # fmt: skip
-            if compiled is None:
-                noise = lockstep.Noise(self.generator, (width, size))
-                rows = np.empty((some + 1, width, length))
-                found = together(dynamics, density, course, noise, rows, self.inside, self.tick)
-            else:
-                found = compiled(dynamics, course, self.generator, (room + 1, width, length))
-                self.tick(some * width)
-            point, rows, turns = found[0], found[1][:some], turns + found[2]
-            kept = rows[(-begin - 1) % thinning :: thinning, :, :columns]
-            vectors.append(kept.copy() if thinning > 1 else kept)
-            reports.append(rows[..., -len(REPORTS) :].copy())
-        named = dict(zip(REPORTS, np.moveaxis(_joined(reports), -1, 0), strict=True))
-        offsets, gradients = np.split(_joined(vectors), [size], axis=-1)
-        point = _mapped(chains, point, Centring.outward)
-        block = Block(offsets, gradients, named)
-        if halved and not hasty:
-            check_precision(self.density, block.hardest(chains), chains.metric)
-        return chains._replace(point=point, turns=turns / total), block
-
-
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    return np.asarray(parts[0] if len(parts) == 1 else np.concatenate(parts), float)
-
-
-def _mapped(chains: Chains, point: Point, change: Callable[..., tuple[Array, Energy]]) -> Point:
-    if chains.centring is None:
-        return point
-    region, energy = chains.region, Energy(point.terms, point.gradient)
-    position, energy = change(chains.centring, region.position(point.offset), energy)
-    return Point(region.offset(position), point.slack, *energy)
-
-
-def expecting(chains: Chains, density: Batched, transitions: float) -> Chains:
-    """Have the walk compiled from here on, if so many more transitions repay that.
-
-    Counts decide it and no clock, so that a key always gives the same draws. On a GPU, no step of
-    warm chains waits for the host.
-    """
-    saved = chains.turns * transitions * (TURN + chains.point.offset.size / 15) / 2
-    wanted = saved > _COMPILING or (density.accelerated and chains.warm)
-    return chains._replace(compiled=chains.compiled or (wanted and density.compiled is not None))
-
-
-def widened(walk: Walk, chains: Chains, draws: float) -> Chains:
-    """With copies of each, so that more chains share Python's time for so many ``draws``.
-
-    Copies lie side by side, so an ESS sees whatever they still have in common after they part.
-    """
-    density = walk.density
-    copies = int(min(density.widest, draws / _LANE) / chains.width)
-    if copies < 2 or (chains.compiled and not density.accelerated):
-        return chains
-    chains = chains.rows(np.repeat(np.arange(chains.width), copies))
-    return walk(expecting(chains, density, 0), 1, _PARTING * chains.thinning)[0]

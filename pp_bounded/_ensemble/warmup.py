@@ -17,9 +17,10 @@ from pp_bounded._sampler.scale import Scale
 from pp_bounded._sampler.transition import MAX_STEPS, Pace
 
 from . import causes
-from .chains import Block, Chains, Walk, expecting
+from .chains import Block, Chains
 from .lockstep import NUMPY
 from .metric import next_metric, recentred, widest, with_arrow, within_spread
+from .walk import Walk, expecting
 
 LONGEST = 1000
 """The most transitions of a warm-up whose length is not given."""

@@ -85,11 +85,16 @@ def _walking(dynamics: Any, forward: bool, shape: tuple[int, ...]) -> Callable[.
         each = jax.vmap(gradient_of(sums, forward, has_aux=True))
         density: Any = _Traced(lambda positions, _: Energy(*each(positions)[::-1]))
 
-        def walk(course: Course, words: jax.Array) -> Any:
+        def walk(course: Course, cell: Any, words: jax.Array) -> Any:
+            def inside(positions: jax.Array) -> jax.Array:
+                heights = jax.vmap(lambda peak: peak.height(jnp, positions))(cell[0])
+                return cell[1][heights.argmax(axis=0)] > 0
+
             offsets = course.point.offset
             course = course._replace(falling=jnp.asarray(course.falling, bool))
             noise: Any = SharedNoise(words, np.uint32(0), offsets)
-            return together(dynamics, density, course, noise, jnp.zeros(shape, offsets.dtype))
+            rows = jnp.zeros(shape, offsets.dtype)
+            return together(dynamics, density, course, noise, rows, cell and inside)
 
         return walk
 
@@ -138,15 +143,16 @@ def batched(density: Density, multiple: int) -> Batched:
         return found
     walks: dict[Any, Callable[..., Any]] = {}
 
-    def compiled(dynamics: Any, course: Course, generator: Any, shape: tuple[int, ...]) -> Any:
+    def compiled(dynamics: Any, course: Course, cell: Any, generator: Any, shape: Any) -> Any:
         course = course._replace(falling=bool(course.falling), patience=course.patience or np.inf)
-        course = jax.tree.map(lambda leaf: np.asarray(leaf, density.layout.dtype), course)
-        inputs = course, generator.integers(2**32, size=2, dtype=np.uint32)
-        if (key := (dynamics, shape, str(jax.tree.map(np.shape, course)))) not in walks:
+        cell = cell and jax.tree.map(lambda *leaves: np.stack(leaves), *cell.peaks())
+        given = jax.tree.map(lambda leaf: np.asarray(leaf, density.layout.dtype), (course, cell))
+        inputs = *given, generator.integers(2**32, size=2, dtype=np.uint32)
+        if (key := (dynamics, shape, str(jax.tree.map(np.shape, given)))) not in walks:
             transform = _walking(dynamics, density.target.forward, shape)
             with full_precision():
                 walks[key] = program.compiled(*inputs, transform=transform)
-        point, rows, turns = jax.device_get(walks[key](*inputs))
+        point, rows, _, turns = jax.device_get(walks[key](*inputs))
         return Point(*(part.astype(float) for part in point)), rows, int(turns)
 
     if on_cpu():

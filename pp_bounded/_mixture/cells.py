@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pp_bounded._sampler.region import Region
-from pp_bounded._sampler.scale import Scale
+from pp_bounded._sampler.scale import Array, Namespace, Scale, as_dense
 
 from .search import Gaussian, log_volume
 
@@ -34,6 +34,18 @@ def holds(region: Region, positions: np.ndarray) -> np.ndarray:
     return np.linalg.norm(region.offset(positions), axis=-1) <= region.radius * (1 + 1e-5)
 
 
+class Peak(NamedTuple):
+    """A Student's t, whose log density is ``top`` at its centre."""
+
+    center: Array
+    scale: Scale
+    top: Array
+
+    def height(self, xp: Namespace, positions: Array) -> Array:
+        squared = xp.sum(self.scale.solve(positions - self.center) ** 2, axis=1)
+        return self.top - (_DEGREES + self.center.size) / 2 * xp.log1p(squared / _DEGREES)
+
+
 class Landmark(NamedTuple):
     """A Gaussian with a Student's tails, raised by its ``evidence``, and inside any ``wall``."""
 
@@ -42,13 +54,15 @@ class Landmark(NamedTuple):
     wall: Region | None
 
     def height(self, positions: np.ndarray) -> np.ndarray:
-        center, scale, lift = self.gaussian
-        squared = np.sum(scale.solve(positions - center) ** 2, axis=1)
-        height = lift - (_DEGREES + center.size) / 2 * np.log1p(squared / _DEGREES)
-        height -= log_volume(scale)
+        height = self.peak.height(np, positions)
         if self.wall is not None:
             height[~holds(self.wall, positions)] = -np.inf
         return height
+
+    @property
+    def peak(self) -> Peak:
+        center, scale, lift = self.gaussian
+        return Peak(center, scale, lift - log_volume(scale))
 
 
 class Visits(NamedTuple):
@@ -94,13 +108,25 @@ def highest(landmarks: Sequence[Landmark], positions: np.ndarray) -> tuple[np.nd
 
 @dataclass(frozen=True)
 class Cell:
-    """The points where one of the ``owner``'s landmarks stands highest."""
+    """The points where one of the ``owner``'s landmarks stands highest, or for None all."""
 
     landmarks: Sequence[Landmark]
-    owner: int
+    owner: int | None
 
     def __call__(self, positions: np.ndarray) -> np.ndarray:
+        if self.owner is None:
+            return np.ones(len(positions), bool)
         return highest(self.landmarks, positions)[0] == self.owner
+
+    def peaks(self) -> list[tuple[Peak, bool]]:
+        """For compiled code, all of one form and as many as a power of two, and which are its own.
+
+        No walk within a wall is compiled.
+        """
+        found = [(one.peak, self.owner in (one.owner, None)) for one in self.landmarks]
+        if any(peak.scale.dense for peak, _ in found):
+            found = [(p._replace(scale=as_dense(np, p.scale, p.center)), own) for p, own in found]
+        return (2 * found)[: 2 ** (len(found) - 1).bit_length()]
 
 
 def further(

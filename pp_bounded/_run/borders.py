@@ -46,7 +46,7 @@ def redrawn(mixture: Mixture) -> bool:
     free, settled, generator = {}, {}, modes.generator(12)
     for one, weight in zip(mixture.strata, mixture.weights, strict=True):
         some = one.chains.rows(np.arange(width) * (one.chains.width // width))
-        free[one.number] = some._replace(thinning=one.thinning, compiled=False)
+        free[one.number] = some._replace(thinning=one.thinning)
         draws = one.witnesses(modes.call.goal.num_chains)
         settled[one.number] = Visits.of(one.number, weight, draws)
     fit = partial(fitted, modes.density, generator=generator)

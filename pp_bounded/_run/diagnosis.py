@@ -236,8 +236,8 @@ def _mixture_notes(notes: _Notes, groups: Groups, modes: list[np.ndarray]) -> No
         notes.add(
             "The modes are relabellings of each other, so they predict alike, and a mean over "
             "them says little of any one label. To select one, take "
-            'idata.posterior.where(idata.sample_stats["mode"] == 0), or order the labels in the '
-            "model."
+            f'idata.posterior["{site}"].where(idata.sample_stats["mode"] == 0), or order the '
+            "labels in the model."
         )
     if "overlap" in region and (overlap := float(region["overlap"] @ region["chain_weight"])) > 0:
         notes.add(

@@ -15,8 +15,9 @@ from tqdm.auto import tqdm
 from pp_bounded._arguments import PathLike
 from pp_bounded._ensemble.causes import MOST_ROUNDING, TooCoarse
 from pp_bounded._ensemble.centring import Centring
-from pp_bounded._ensemble.chains import Chains, Walk, expecting
+from pp_bounded._ensemble.chains import Chains
 from pp_bounded._ensemble.lockstep import Batched
+from pp_bounded._ensemble.walk import Walk, expecting
 from pp_bounded._io import migrations
 from pp_bounded._io.groups import Request
 from pp_bounded._io.inference_data import InferenceData, assemble

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from pp_bounded._ensemble import causes, warmup
-from pp_bounded._ensemble.chains import Chains, Walk, widened
+from pp_bounded._ensemble.chains import Chains
 from pp_bounded._ensemble.lockstep import NUMPY
-from pp_bounded._mixture.cells import Cell, Landmark
+from pp_bounded._ensemble.walk import Walk, widened
+from pp_bounded._mixture.cells import Cell, Landmark, highest
 from pp_bounded._mixture.joining import Home, Trial
 from pp_bounded._mixture.search import Gaussian, log_volume
 from pp_bounded._mixture.weights import lightest
@@ -47,7 +48,7 @@ class Modes:
         """Whether each mode is kept to a cell. Only a fixed wall would keep it from the rest."""
         return self.call.wanted.weighs_by("mass") or not self.sampler.bounded
 
-    def cell(self, number: int) -> Cell | None:
+    def cell(self, number: int | None) -> Cell | None:
         if len(self.state.modes) == 1 or not self.partitioned:
             return None
         return Cell(self.landmarks(), number)
@@ -65,8 +66,15 @@ class Modes:
         return self.sampler.dynamics(self.density, self.state.places[number].placement)
 
     def walk(self, number: int, cell: Cell | None, *stream: int) -> Walk:
-        generator = self.generator(number, *stream)
+        """Without a ``cell`` the chains go free, but in one with no owner, to share its code."""
+        generator, cell = self.generator(number, *stream), cell or self.cell(None)
         return Walk(self.density, self.dynamics(number), generator, cell, self.tick)
+
+    def _share_time(self) -> None:
+        """All the modes' chains would gain by one compiled walk, so their time counts together."""
+        places = [(place, place.chains) for place in self.state.places if place.chains]
+        for place, chains in places:
+            place.chains = chains._replace(spent=max(own.spent for _, own in places))
 
     @property
     def _joining(self) -> bool:
@@ -118,6 +126,7 @@ class Modes:
             place.chains = warmup.window(
                 self.sampler, walk, place.chains, goal.num_warmup, goal.ess or 0
             )
+            self._share_time()
             yield
 
     def _trial(self, number: int, guests: list[int], length: int) -> Trial:
@@ -187,7 +196,7 @@ class Modes:
         return bool(narrower < size * np.log(20) and own.distance(guest.center) < 100 * size**0.5)
 
     def _confined(self, number: int) -> bool:
-        """Bring this mode's chains into its cell. If none is there, give it to another mode."""
+        """Bring this mode's chains into its cell. If none is there, it joins whichever has them."""
         place, cell = self.state.places[number], self.cell(number)
         assert place.chains is not None
         inside = np.ones(place.chains.width, bool) if cell is None else cell(place.chains.positions)
@@ -197,7 +206,9 @@ class Modes:
             )
             place.chains = place.chains.rows(rows)
         if not inside.any():
-            self.state.hand_over(number, next(mode for mode in self.state.modes if mode != number))
+            owners = highest(self.landmarks(), place.chains.positions)[0].tolist()
+            others = (mode for mode in self.state.modes if mode != number)
+            self.state.hand_over(number, max(others, key=owners.count))
         return bool(inside.any())
 
     def warm_up(self) -> Iterator[None]:
@@ -206,7 +217,9 @@ class Modes:
         for number, place in enumerate(state.places):
             if place.owner != number:
                 continue
-            place.chains = place.chains or self._first_chains(number)
+            if place.chains is None:
+                place.chains = self._first_chains(number)
+                self._share_time()
             if joining and goal.num_warmup is None and not place.chains.warmed:
                 shares = np.array([state.places[mode].share for mode in state.modes])
                 place.light = bool(lightest(shares, goal.slight)[state.modes.index(number)])

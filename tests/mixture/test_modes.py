@@ -103,7 +103,7 @@ def test_modes_that_are_relabellings_are_called_so():
     idata = sample(model, **QUIET)
     assert diagnose(idata).healthy
     assert "relabellings" in str(diagnose(idata))
-    one = idata.posterior.where(idata.sample_stats["mode"] == 0)["means"].mean(["chain", "draw"])
+    one = idata.posterior["means"].where(idata.sample_stats["mode"] == 0).mean(["chain", "draw"])
     np.testing.assert_allclose(np.sort(one), [y[:30].mean(), y[30:].mean()], atol=0.05)
 
 

@@ -70,7 +70,7 @@ def test_a_hierarchy_in_the_wrong_form_is_exact_and_cheap(host, error, sd, centr
 
 @pytest.mark.parametrize("compiling", [np.inf, 0], ids=["in NumPy", "compiled"])
 def test_draws_and_their_log_density_are_the_models_own(compiling, monkeypatch, tmp_path):
-    monkeypatch.setattr("pp_bounded._ensemble.chains._COMPILING", compiling)
+    monkeypatch.setattr("pp_bounded._ensemble.walk._COMPILING", compiling)
 
     def model():
         normal(JAX, "x", 3.0, jnp.exp(normal(JAX, "y", 0.0, 3.0) / 2), 9)

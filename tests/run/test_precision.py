@@ -48,6 +48,7 @@ def test_such_a_run_has_the_same_draws_on_workers_and_from_its_checkpoint(host, 
     assert (tmp_path / "mode-1.draws").read_bytes().startswith(made)
 
 
+@pytest.mark.filterwarnings("error::pp_bounded.SamplingWarning")
 def test_a_dispersion_without_overdispersion_has_its_tail_and_no_false_peak(host):
     """Its terms cancel to noise as it grows, and a long step of a descent would land there."""
     counts = np.random.default_rng(5).poisson(30, 100).astype(float)

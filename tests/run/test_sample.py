@@ -18,6 +18,7 @@ from scipy import special, stats
 from targets import assert_mean, assert_normal
 
 from pp_bounded import SamplingWarning, diagnose
+from pp_bounded._ensemble import walk
 from pp_bounded._run import store
 
 SHORT = {"num_chains": 2, "num_samples": 200, "ess": 20}
@@ -158,11 +159,56 @@ def test_a_pyro_model_that_branches_on_a_value_is_sampled_chain_by_chain():
 
 
 def test_a_compiled_walk_is_exact(monkeypatch, optimised):
-    monkeypatch.setattr("pp_bounded._ensemble.chains._COMPILING", 0)
+    monkeypatch.setattr("pp_bounded._ensemble.walk._COMPILING", 0)
     model, exact = POSTERIORS["banana"](JAX)
     idata = run(JAX, model, ess=5000)
     for site, truth in exact.items():
         assert_agrees(idata.posterior[site].values, truth, min_ess=4000)
+
+
+def test_a_walk_that_is_compiled_midway_goes_on_with_each_chain_where_it_was(monkeypatch):
+    monkeypatch.setattr("pp_bounded._ensemble.walk._COMPILING", 1e6)
+    made = []
+
+    def noted(*args):
+        made.append((found := together(*args))[2])
+        return found
+
+    def checked(self, chains, count, thinning=1, **options):
+        if chains.warm:
+            chains = chains._replace(spent=1e6 - 10 * walk.TURN)
+        end, block = call(self, chains, count, thinning, **options)
+        if chains.warm and thinning == 1 and chains.centring is None:
+            path = np.concatenate([chains.point.offset[None], block.offsets])
+            jumps = np.sum(np.diff(path, axis=0) ** 2, axis=-1)
+            np.testing.assert_allclose(block.reports["squared_jump"], jumps, rtol=1e-3, atol=1e-5)
+            np.testing.assert_allclose(end.point.offset, path[-1])
+            uneven.append(np.ptp(made[-1]))
+        return end, block
+
+    together, call, uneven = walk.together, walk.Walk.__call__, []
+    monkeypatch.setattr(walk, "together", noted)
+    monkeypatch.setattr(walk.Walk, "__call__", checked)
+    x = run(JAX, lambda: JAX.ppl.sample("x", dist.Gamma(0.3))).posterior["x"].values
+    assert max(uneven) > 0
+    assert_mean(x, 0.3)
+
+
+def test_a_compiled_walk_keeps_each_modes_chains_in_their_cell(monkeypatch, optimised):
+    """Chains that were free would pass from the narrow hump into the wide one that it overlaps."""
+    monkeypatch.setattr("pp_bounded._ensemble.walk._COMPILING", 0)
+    masses, means, sds = np.array([[0.3, 0.5, 0.2], [-2.0, 0, 3], [0.3, 1, 0.5]])
+
+    def model():
+        numpyro.sample(
+            "x", dist.MixtureSameFamily(dist.Categorical(masses), dist.Normal(means, sds))
+        )
+
+    centers = [{"x": mean} for mean in means]
+    idata = JAX.sample_mixture(JAX.BoundedMALA(model), modes=centers, seed=0, progress_bar=False)
+    x, mode = idata.posterior["x"].values, idata.sample_stats["mode"].values
+    assert x[mode == 0].max() < x[mode == 2].min()
+    assert_mean(x, masses @ means)
 
 
 def test_where_the_density_is_zero_chains_turn_round_at_little_cost(host):
