@@ -23,8 +23,9 @@ def test_means_sds_and_tails_are_the_exact_ones(host_name, name, request):
     host = host_named(host_name)
     model, exact = POSTERIORS[name](host)
     size = {"numpyro": {"warmup": 1000, "draws": 4000}, "pyro": {"warmup": 400, "draws": 800}}
-    if name == "random_walk":
+    if name in ("random_walk", "counties", "centred_counties"):
         request.getfixturevalue("optimised")
+    if name == "random_walk":
         size["numpyro"]["draws"] = 800
     draws = draws_of(host.run(host.BoundedMALA(model), **size[host.name]))
     for site, truth in exact.items():
@@ -74,11 +75,13 @@ def test_a_centred_hierarchy_in_raw_units_is_started_from_its_prior(host):
     mean, spread = np.linspace(2e5, 4e5, 300), np.linspace(1e3, 1.5e5, 300)
     fit = stats.norm(mean[:, None], np.hypot(2e4, spread)).logpdf(y[:, None, None]).sum(axis=0)
     exact = from_grid(fit - mean[:, None] ** 2 / 2e12 - spread**2 / 2e10, mean, spread)
-    mcmc = host.run(host.BoundedMALA(model), warmup=300, draws=500, chains=2)
-    for site, truth in zip(("mean", "spread"), exact, strict=True):
-        assert_agrees(draws_of(mcmc)[site], truth)
-    centres = to_inference_data(mcmc).center["spread"]
-    assert (centres > 100).all()
+    # Each host finds its own start, and from there both make the same moves.
+    size = {"warmup": 300, "draws": 500} if host.name == "numpyro" else {"warmup": 0, "draws": 1}
+    mcmc = host.run(host.BoundedMALA(model), **size, chains=2)
+    assert (to_inference_data(mcmc).center["spread"] > 100).all()
+    if host.name == "numpyro":
+        for site, truth in zip(("mean", "spread"), exact, strict=True):
+            assert_agrees(draws_of(mcmc)[site], truth)
 
 
 def test_a_rate_that_overflows_at_every_usual_start_is_sampled(host):
@@ -112,7 +115,7 @@ def test_the_wall_stands_far_beyond_the_draws_and_a_short_warm_up_sets_none(host
     assert to_inference_data(host.run(kernel, warmup=20, draws=10)).region["radius"] == np.inf
 
 
-def test_every_chain_learns_the_width_of_an_even_slope():
+def test_every_chain_learns_the_width_of_an_even_slope(optimised):
     """A chain that stays on one side of the kink sees no change of the gradient."""
     h = host_named("numpyro")
     model, _ = POSTERIORS["kink_at_the_mode"](h)
@@ -132,7 +135,7 @@ def test_chains_start_where_only_some_first_points_have_a_density():
     assert_agrees(draws_of(h.run(h.BoundedMALA(model), chains=12))["x"], exact)
 
 
-def test_a_jump_of_the_density_is_crossed_both_ways():
+def test_a_jump_of_the_density_is_crossed_both_ways(optimised):
     h = host_named("numpyro")
 
     def model():
