@@ -9,12 +9,12 @@ from ._jax.model import as_model as as_model
 from ._net.mode import Mode as Mode
 from ._net.priors import ConflictingPrior as ConflictingPrior
 from ._net.priors import GaussianPrior as GaussianPrior
-from ._pipeline.calibration import best_draws as best_draws
 from ._pipeline.distillation import distill as distill
 from ._pipeline.sampling import sample_net as sample_net
 from ._pipeline.selection import NoGainWarning as NoGainWarning
 from ._pipeline.training import fine_tune as fine_tune
 from ._pipeline.training import train as train
+from ._pipeline.tuning import best_draws as best_draws
 from ._pipeline.tuning import choose_settings as choose_settings
 from ._prior_sets.fit_priors import fit_priors as fit_priors
 from ._prior_sets.refits import refit_conflict as refit_conflict

@@ -27,7 +27,7 @@ class NetPredictor(Predictor):
     _contents: Contents
 
     def __call__(self, *args: Any, **kwargs: Any) -> Prediction:
-        return Prediction(**self._model._jit(_fields)(self, self._inputs(args, kwargs)))
+        return Prediction._of(self._model._jit(_fields)(self, self._inputs(args, kwargs)))
 
     def export(self, *args: Any, **kwargs: Any) -> jax.export.Exported:
         """For any number of rows like these arguments. It gives the fields as a dict."""

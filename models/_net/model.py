@@ -444,6 +444,13 @@ class BaseModel(ABC, Generic[AnyNet]):
     def _num_weights(self) -> int:
         return sum(math.prod(value.shape) for value in self.weights.values())
 
+    def _lacks_noise(self, mode: Mode) -> bool:
+        """A checkpoint comes without any, and so holds the prior's first value."""
+        if not self._learns_noise:
+            return False
+        first = likelihoods.initial_noise(self._library, self.sigma)
+        return np.allclose(self._library.numpy(mode.weights[NOISE_SITE]), first, 1e-6, 0)
+
     def _is_sampled(self, name: str) -> bool:
         return name in self._moments or (name == NOISE_SITE and self._learns_noise)
 

@@ -1,26 +1,22 @@
-"""Scoring draws on rows, one temperature for all the draws, and the draws that predict best.
+"""Scoring draws on rows, and one temperature for all the draws.
 
 The temperature divides a classifier's logits, and multiplies a regression's noise.
 """
 
-import math
 import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from tqdm.auto import tqdm
 
-from pp_bounded._arguments import whole
-from pp_bounded._io.inference_data import DRAWS, Groups, InferenceData, assemble
+from pp_bounded._io.inference_data import DRAWS, Groups
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.models._net.data import Data, windows
-from pp_bounded.models._net.labelled import held_out_rows
 from pp_bounded.models._net.likelihoods import summarize, tempered
 from pp_bounded.models._net.mode import CALIBRATION, OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
-from pp_bounded.models._serving.draws import DIGEST, NetDraws, draw_coords, groups_of_chains
+from pp_bounded.models._serving.draws import draw_coords
 from pp_bounded.models._serving.features import above_frozen_layers, in_order
 
 from .selection import NoGainWarning, best, mixture_losses
@@ -140,7 +136,7 @@ def calibrated(groups: Groups) -> Groups:
         groups = {n: g.isel(draw=slice(1), missing_dims="ignore") for n, g in groups.items()}
     temperature = float(TEMPERATURES[fit.at])
     record |= {"nll": fit.nll, CALIBRATION: temperature}
-    groups = groups | {"held_out": _held_out(scores[:, :, fit.at], groups["held_out"], record)}
+    groups = groups | {"held_out": held_out_group(scores[:, :, fit.at], groups["held_out"], record)}
     if "posterior" in groups:
         groups["posterior"] = groups["posterior"].assign_attrs({CALIBRATION: temperature})
     if "predictions" in groups and temperature != 1:
@@ -148,7 +144,7 @@ def calibrated(groups: Groups) -> Groups:
     return groups
 
 
-def _held_out(scores: np.ndarray, like: xr.Dataset, record: dict[str, Any]) -> xr.Dataset:
+def held_out_group(scores: np.ndarray, like: xr.Dataset, record: dict[str, Any]) -> xr.Dataset:
     return xr.Dataset({OBSERVED_SITE: ([*DRAWS, "input"], scores)}, draw_coords(like), record)
 
 
@@ -158,68 +154,3 @@ def _warmer(predictions: xr.Dataset, temperature: float) -> xr.Dataset:
         return predictions.assign(sigma=predictions["sigma"] * temperature)
     powers = predictions["probs"] ** (1 / temperature)
     return predictions.assign(probs=powers / powers.sum("class"))
-
-
-def best_draws(
-    model: BaseModel[Any], draws: Any, held_out: Any, *, count: int, progress_bar: bool = True
-) -> InferenceData:
-    """Keep the few draws whose mixture predicts held-out data best, and calibrate it anew.
-
-    Serving costs a forward pass for each draw. Starting from none, this adds the draw that lowers
-    the negative log likelihood (NLL) most, until it has ``count``.
-
-    Args:
-        model: From ``as_model``, in either back end.
-        draws: As for ``predict``, from any sampler.
-        held_out: Validation data, as for ``sample_net``.
-        count: How many draws to keep.
-        progress_bar: Whether to show one.
-
-    Returns:
-        Inference data with one chain, whose draws count equally and come in the order chosen. In
-        its group ``held_out``, ``nll`` is that of the first draw, of the first two, and so on.
-    """
-    given = NetDraws.of(model, draws)
-    if whole("count", count) > math.prod(given.shape):
-        raise ValueError(f"count is {count}, but there are only {math.prod(given.shape)} draws.")
-    data = held_out_rows(model, held_out)
-
-    modes, scores = [], []
-    with tqdm(total=math.prod(given.shape), desc="score", disable=not progress_bar) as bar:
-        for indices in given.sharing_frozen():
-            frozen = {n: v for n, v in given.frozen_at(indices[0]).items() if n != CALIBRATION}
-            placed, frozen = model._like_own(frozen), model._library.on_host(frozen)
-            scorer = Scorer.of(model, placed, data)
-            for index in indices:
-                modes.append((index, frozen))
-                weights = model._like_own(_weights_at(given, index))
-                scores.append(scorer.tempered(Mode(weights, placed)))
-                bar.update()
-
-    chosen, fits = _greedily(np.stack(scores), count)
-    kept = [Mode(_weights_at(given, modes[number][0]), modes[number][1]) for number in chosen]
-    groups, fit = groups_of_chains([kept]), fits[-1]
-    record = {"nll": fit.nll, CALIBRATION: float(TEMPERATURES[fit.at])}
-    groups["posterior"].attrs |= {n: v for n, v in given.posterior.attrs.items() if n != DIGEST} | {
-        "exact": 0,
-        CALIBRATION: record[CALIBRATION],
-    }
-    held_out = _held_out(np.stack(scores)[None, chosen, fit.at], groups["posterior"], record)
-    return assemble(groups | {"held_out": held_out.assign(nll=("draw", [f.nll for f in fits]))})
-
-
-def _weights_at(draws: NetDraws, index: tuple[int, int]) -> Arrays:
-    return {name: value[0] for name, value in draws.weights_at([index]).items()}
-
-
-def _greedily(scores: np.ndarray, count: int) -> tuple[list[int], list[Fit]]:
-    chosen, fits, mixed = list[int](), [], scores[0]
-    for size in range(count):
-        others = [number for number in range(len(scores)) if number not in chosen]
-        shares = [size / (size + 1), 1 / (size + 1)]
-        trials = [Fit.of([mixed, scores[number]], shares) for number in others]
-        at = best([trial.losses for trial in trials])
-        chosen.append(others[at])
-        fits.append(trials[at])
-        mixed = -mixture_losses(scores[chosen])
-    return chosen, fits

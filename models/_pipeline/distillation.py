@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from pp_bounded._io.inference_data import InferenceData, assemble
-from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.models._net.data import Data, Inputs
 from pp_bounded.models._net.labelled import for_targets
 from pp_bounded.models._net.mode import NOISE_SITE, Mode
 from pp_bounded.models._net.model import BaseModel
-from pp_bounded.models._serving.draws import NetDraws, groups_of_chains
+from pp_bounded.models._serving.draws import NOISE_UNKNOWN, NetDraws, groups_of_chains
 from pp_bounded.models._serving.prediction import BATCH_SIZE, inputs_to_predict, streamed
 from pp_bounded.models._serving.predictor import mixed
 
@@ -55,7 +54,10 @@ def distill(
     with model._seeded(key, seed) as (entropy, _):
         inputs, generator = inputs_to_predict(model, x).in_memory(), np.random.default_rng(entropy)
         mode = _distilled(given, inputs, Training(epochs, progress_bar=progress_bar), generator)
-    return assemble(groups_of_chains([[Mode(*map(model._library.on_host, mode))]]))
+    groups = groups_of_chains([[Mode(*map(model._library.on_host, mode))]])
+    if given.lacks_noise:
+        groups["posterior"].attrs[NOISE_UNKNOWN] = 1
+    return assemble(groups)
 
 
 def _distilled(
@@ -71,7 +73,7 @@ def _distilled(
     inputs = _with_blends(model, inputs, generator)
     results = streamed(draws, None, inputs, BATCH_SIZE, training.progress_bar)[0]
     flat = {name: values.reshape(-1, *values.shape[2:]) for name, values in results.items()}
-    mixture = mixed(np, draw_weights(draws.posterior).ravel(), flat)
+    mixture = mixed(np, draws.shares.ravel(), flat)
     y = mixture["mean"][..., 1] if model.likelihood == "bernoulli" else mixture["mean"]
     if "mu" in results:
         # A Gaussian's mean loss on these two targets is its expected loss under the mixture.

@@ -11,7 +11,7 @@ from scipy import special
 
 from pp_bounded._arguments import whole
 from pp_bounded.models._net.data import Data
-from pp_bounded.models._net.likelihoods import initial_noise, summarize
+from pp_bounded.models._net.likelihoods import summarize
 from pp_bounded.models._net.mode import NOISE_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 
@@ -22,6 +22,8 @@ from .training import LEARNING_RATE, Training, some_rows
 _MOST_ROWS, _MOST_VALUES = 2048, 2**22
 _TRIAL_STEPS = 50
 _LEAST_NOISE_SHARE = 1 / 3
+# Of the targets' sd. Small nets that fitted closer were 20 times further off on new rows, or more.
+_BY_HEART = 0.02
 
 
 class Modes(NamedTuple):
@@ -146,12 +148,22 @@ def _beats_a_constant(model: BaseModel[Any], data: Data) -> bool:
 
 
 def with_noise(model: BaseModel[Any], mode: Mode, data: Data) -> Mode:
-    """A checkpoint comes without any, and so holds the prior's first value. It gets its own."""
-    if not model._learns_noise:
-        return mode
-    library, sigma = model._library, mode.weights[NOISE_SITE]
-    lacks = np.allclose(library.numpy(sigma), initial_noise(library, model.sigma), 1e-6, 0)
-    return with_fitted_noise(model, mode, data) if lacks else mode
+    """A mode that has none gets that of its residuals."""
+    return with_fitted_noise(model, mode, data) if model._lacks_noise(mode) else mode
+
+
+def check_not_by_heart(model: BaseModel[Any], mode: Mode, data: Data) -> None:
+    """A net with a weight for each target can fit their noise too, and then shows none."""
+    if model.likelihood != "gaussian" or not model._learns_noise:
+        return
+    sigma, y = map(model._library.numpy, (mode.weights[NOISE_SITE], data.y))
+    weights = sum(math.prod(site.shape) for site in model._network.sites.values())
+    if weights >= y.size and (sigma < _BY_HEART * y.std(axis=0)).any():
+        raise ValueError(
+            f"The net may have learned its {data.size:,} rows by heart: its {weights:,} weights "
+            f"fit them to within {sigma.min():.2g}, which says nothing of the noise on new rows. "
+            "Give held_out under the default preset, or give as_model the noise's sd as sigma."
+        )
 
 
 def with_fitted_noise(

@@ -29,7 +29,7 @@ from .calibration import TEMPERATURES, Scorer, calibrated
 from .chain import Chain, Job, Preset, beta_of
 from .cycles import Cycles
 from .markov import Paper, Steady
-from .modes import Modes, with_noise
+from .modes import Modes, check_not_by_heart, with_noise
 from .training import Training, default_epochs
 
 PRESETS: dict[str, type[Preset]] = {preset.name: preset for preset in (Cycles, Steady, Paper)}
@@ -117,6 +117,7 @@ def sample_net(
 
     Raises:
         MemoryError: At the start, if what is to be kept cannot fit in memory.
+        ValueError: If a regression fits its rows all but exactly, and nothing else shows its noise.
     """
     check_model(model)
     one_of("preset", preset, tuple(PRESETS))
@@ -145,7 +146,9 @@ def sample_net(
             warnings.warn(
                 "Without held_out the draws stay close to the checkpoint, and understate how "
                 "unsure it is: give held_out for the gain and the true spread, or beta=1 if these "
-                "are all the rows that it was trained on.",
+                "are all the rows that it was trained on."
+                + " The noise is that of the training rows, and new ones have more."
+                * model._learns_noise,
                 stacklevel=2,
             )
         run = _Run(job, wanted, _training(job, epochs, shown), chains, shown)
@@ -235,7 +238,10 @@ class _Run:
             mode = self.wanted.trained(model, data, self.training, job.generator(number))
             if folder:
                 folder.write_arrays(_TRAINED, Mode(*map(model._library.on_host, mode))._asdict())
-        return with_noise(model, mode, job.data)
+        mode = with_noise(model, mode, job.data)
+        if job.validation is None or not job.preset.calibrates:
+            check_not_by_heart(model, mode, job.data)
+        return mode
 
     def _chain(
         self, mode: Mode, numbers: tuple[int, int], folder: Checkpoint | None

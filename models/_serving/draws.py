@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from pp_bounded._io.inference_data import DRAWS, Groups, Labels, groups_of, with_weights
+from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode, check_arrays
 from pp_bounded.models._net.model import BaseModel, check_model
 
@@ -19,6 +20,13 @@ Index = tuple[int, int]
 
 DIGEST = "frozen_digest"
 """An attribute of a posterior that comes without the frozen arrays that its model supplies."""
+NOISE_UNKNOWN = "noise_unknown"
+"""An attribute of a posterior of checkpoints, whose ``sigma`` only holds its place."""
+NO_NOISE = (
+    "A checkpoint has no noise of its own, so it predicts means but no sigma or total variance. "
+    "Fit one with best_draws(model, model.mode, held_out, count=1) or sample_net, or give as_model "
+    "the noise's sd as sigma."
+)
 
 
 def frozen_group(chains: Sequence[Sequence[Arrays]]) -> xr.Dataset:
@@ -66,8 +74,10 @@ class NetDraws:
                 raise ValueError("draws is an empty list. Give at least one mode.")
             modes = [draws] if isinstance(draws, Mode) else draws
             modes = [model._checked_mode(mode, "A mode") for mode in modes]
-            on_host = [[Mode(*map(model._library.on_host, mode))] for mode in modes]
-            return cls(model, groups_of_chains(on_host))
+            groups = groups_of_chains([[Mode(*map(model._library.on_host, m))] for m in modes])
+            if any(map(model._lacks_noise, modes)):
+                groups["posterior"].attrs[NOISE_UNKNOWN] = 1
+            return cls(model, groups)
         if not (isinstance(draws, xr.DataTree) or callable(getattr(draws, "groups", None))):
             raise TypeError(
                 "draws must be inference data, a Mode or a list of them, not "
@@ -107,6 +117,15 @@ class NetDraws:
     @property
     def shape(self) -> tuple[int, int]:
         return self.posterior.sizes["chain"], self.posterior.sizes["draw"]
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each draw's in the mixture, (chain, draw)."""
+        return draw_weights(self.posterior)
+
+    @property
+    def lacks_noise(self) -> bool:
+        return NOISE_UNKNOWN in self.posterior.attrs
 
     def weights_at(self, indices: Sequence[Index], frozen: Collection[str] = ()) -> Arrays:
         """These draws' weights and the named frozen arrays, along a first axis.

@@ -1,5 +1,6 @@
 """Each draw by itself: its predictions, which stream over draws and inputs, or its net."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +10,13 @@ from tqdm.auto import tqdm
 from pp_bounded._arguments import whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded._memory import check_fits
-from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.evaluation._uncertainty import NOVELTY_GROUP
 from pp_bounded.models._net.data import Inputs, windows
 from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel
 
 from .detector import Detector
-from .draws import NetDraws, predictions_group
+from .draws import NO_NOISE, NetDraws, predictions_group
 from .features import in_order
 from .predictor import blocks_of, mixed, run_block, shared_frozen
 
@@ -48,6 +48,7 @@ def predict(
     Returns:
         New inference data: the given groups, and ``predictions`` with a classifier's ``probs``
         (chain, draw, input, class) or a regression's ``mu`` and ``sigma`` (chain, draw, input).
+        A checkpoint has no ``sigma`` until :func:`best_draws` or :func:`sample_net` fits one.
         After :func:`fit_novelty` it also has ``novelty``, which ``evaluation.novelty`` reads.
 
     Raises:
@@ -64,6 +65,8 @@ def predict(
     batch_size, given = whole("batch_size", batch_size), NetDraws.of(model, draws)
     inputs, detector = inputs_to_predict(model, x), Detector.read(model, given.groups)
     results, scores = streamed(given, detector, inputs, batch_size, progress_bar)
+    if given.lacks_noise and results.pop("sigma", None) is not None:
+        warnings.warn(NO_NOISE, stacklevel=2)
     groups = {name: group for name, group in given.groups.items() if name != NOVELTY_GROUP}
     if detector is not None:
         on_host = detector._replace(tables=model._library.on_host(detector.tables))
@@ -104,7 +107,7 @@ def streamed(
     if layers is None:
         return results, []
     detector, parts = Detector(layers, tuple(watched), tables), []
-    shares = draw_weights(draws.posterior).ravel()
+    shares = draws.shares.ravel()
     for (rows, new), by_watcher in zip(batches, seen, strict=True):
         flat = {name: np.concatenate(values[:, :, rows]) for name, values in results.items()}
         fields = model._reals(mixed(np, shares, flat))
@@ -163,7 +166,7 @@ class Nets(Sequence[Any]):
 
     def __init__(self, draws: NetDraws) -> None:
         self._draws, self._indices = draws, list[Any](np.ndindex(draws.shape))
-        self.shares = draw_weights(draws.posterior).ravel()
+        self.shares = draws.shares.ravel()
         self.temperature = float(draws.posterior.attrs.get(CALIBRATION, 1))
 
     def __len__(self) -> int:

@@ -2,35 +2,37 @@
 
 import importlib
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xarray as xr
 
 from pp_bounded._arguments import one_of
 from pp_bounded._io.inference_data import Groups, InferenceData
 from pp_bounded._memory import check_fits
 from pp_bounded.evaluation._conformal import Conformal
-from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.evaluation._ood import SCORES, Threshold
 from pp_bounded.models._net.data import Inputs, inputs_of, is_array, windows
 from pp_bounded.models._net.mode import Arrays, Mode, check_finite
 from pp_bounded.models._net.model import BaseModel
 
 from .detector import GROUP, Detector, Layers, Watcher
-from .draws import Index, NetDraws
+from .draws import NO_NOISE, NOISE_UNKNOWN, Index, NetDraws
 
 _NO_DETECTOR = (
     "These draws cannot score novelty. Give what fit_novelty(model, idata, x_train) returns."
 )
+_NEED_NOISE = ("total", "aleatoric")
 
 
 @dataclass(frozen=True)
 class Prediction:
     """The mixture's prediction, with a row for each input. It unpacks as its first five fields.
 
-    A field is None if the predictor lacks the threshold, the novelty or the rule that it needs.
+    A field is None if the predictor lacks the noise, threshold, novelty or rule that it needs.
 
     Attributes:
         mean: The class probabilities, or a regression's mean.
@@ -53,6 +55,10 @@ class Prediction:
     label_sets: Any = None
     lower: Any = None
     upper: Any = None
+
+    @classmethod
+    def _of(cls, fields: Arrays) -> "Prediction":
+        return cls(**dict.fromkeys(_NEED_NOISE) | fields)
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.mean, self.total, self.aleatoric, self.epistemic, self.flagged))
@@ -154,6 +160,7 @@ class Rules(NamedTuple):
     threshold: Threshold | None = None
     score: str | None = None
     conformal: Conformal | None = None
+    lacks_noise: bool = False
 
     @classmethod
     def of(cls, threshold: Any, score: str | None, conformal: Any) -> "Rules":
@@ -189,6 +196,9 @@ class Rules(NamedTuple):
     def check(self, groups: Groups) -> None:
         if self.score == "novelty" and GROUP not in groups:
             raise ValueError(f"The threshold is one of novelty. {_NO_DETECTOR}")
+        needs_noise = self.conformal is not None or self.score in _NEED_NOISE
+        if needs_noise and NOISE_UNKNOWN in groups.get("posterior", xr.Dataset()).attrs:
+            raise ValueError(f"The threshold or the conformal rule needs the noise. {NO_NOISE}")
 
 
 class Contents(NamedTuple):
@@ -213,6 +223,9 @@ class Predictor:
     def of(draws: NetDraws, rules: Rules) -> Any:
         """With the draws in the back end's arrays."""
         rules.check(draws.groups)
+        if draws.lacks_noise:
+            warnings.warn(NO_NOISE, stacklevel=3)
+            rules = rules._replace(lacks_noise=True)
         model, count = draws.model, math.prod(draws.shape)
         size = count * sum(value.nbytes for value in model.weights.values())
         size += sum(model.frozen[name].nbytes for name in draws.differing) * count
@@ -221,7 +234,7 @@ class Predictor:
         check_fits(2 * size, "A copy of the draws", remedy)
         check_fits(size, "A copy of the draws", remedy, device=model._like.device)
         layers, watchers, tables = Detector.read(model, draws.groups) or (None, (), {})
-        weights, blocks, shares = draw_weights(draws.posterior), [], []
+        weights, blocks, shares = draws.shares, [], []
         for indices, block in blocks_of(draws, watchers, count):
             check_finite(model._library, block.draws | block.frozen, model._network.sites, "A draw")
             blocks.append(block)
@@ -280,7 +293,8 @@ class Predictor:
 
     def _fields(self, inputs: Inputs) -> Arrays:
         """Those of the prediction that are not None."""
-        model, xp, (threshold, score, rule) = self._model, self._model._library.xp, self._rules
+        model, xp = self._model, self._model._library.xp
+        threshold, score, rule, lacks_noise = self._rules
         blocks, frozen, tables, shares, limit = self._contents
         parts = [run_block(model, self._layers, block, frozen, inputs) for block in blocks]
         outputs = {name: xp.concat([part[name] for part, _ in parts]) for name in parts[0][0]}
@@ -301,7 +315,9 @@ class Predictor:
         elif rule is not None:
             rule._check_task("regression")
             fields["lower"], fields["upper"] = rule._ends(fields["mean"], xp.sqrt(fields["total"]))
-        return fields
+        return {
+            name: one for name, one in fields.items() if not (lacks_noise and name in _NEED_NOISE)
+        }
 
 
 def back_end(is_torch: bool) -> Any:

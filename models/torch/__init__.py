@@ -5,11 +5,10 @@ Only ``as_model`` and its model are torch's own. The functions are those of ``pp
 
 # First, because without the extra this is what says so.
 import pp_bounded.pyro  # noqa: F401
-from pp_bounded.models._pipeline.calibration import best_draws
 from pp_bounded.models._pipeline.distillation import distill
 from pp_bounded.models._pipeline.sampling import sample_net
 from pp_bounded.models._pipeline.training import fine_tune, train
-from pp_bounded.models._pipeline.tuning import choose_settings
+from pp_bounded.models._pipeline.tuning import best_draws, choose_settings
 from pp_bounded.models._serving.novelty import fit_novelty
 from pp_bounded.models._serving.prediction import as_nets, predict
 from pp_bounded.models._serving.predictor import as_predictor

@@ -49,7 +49,7 @@ class NetPredictor(nn.Module, Predictor):
         run = torch.compiler.disable(self._fields) if compiling else self._fields
         fields = run(self._inputs(args, kwargs))
         # An exported program must not need our types.
-        return fields if torch.compiler.is_exporting() else Prediction(**fields)
+        return fields if torch.compiler.is_exporting() else Prediction._of(fields)
 
     @torch.no_grad()
     def export(self, *args: Any, **kwargs: Any) -> torch.export.ExportedProgram:

@@ -102,3 +102,56 @@ def test_an_array_that_does_not_move_the_output_is_refused_by_name(nets):
     model = nets.model(lambda p, x: x @ p["used"] + nets.stop_gradient(p["stopped"]), params)
     with pytest.raises(ValueError, match=r"do not move the net's output.*: spare, stopped\."):
         nets.sample(model, X, NOISY)
+
+
+def priced(nets):
+    """A checkpoint for two targets in large units, its means, and two sets of targets."""
+    w, sds = np.array([[3e4, 1e4], [-2e4, 1e4]]), np.array([2e4, 1e3])
+    y, new_y = X @ w + sds * np.random.default_rng(1).normal(size=(2, 600, 2))
+    return nets.model(lambda w, x: x @ w, w, likelihood="gaussian"), X @ w, y, new_y
+
+
+def test_a_checkpoint_predicts_its_means_and_no_made_up_noise(nets, tmp_path):
+    model, means, y, _ = priced(nets)
+    with pytest.warns(UserWarning, match="no noise of its own"):
+        found = nets.predict(model, model.mode, X)
+    np.testing.assert_allclose(found.predictions["mu"][0, 0], means, atol=0.1)
+    with pytest.raises(ValueError, match="noise sd is missing"):
+        ev.regression_metrics(found, y)
+
+    models.save(found, tmp_path / "run.nc", model=model)
+    for serve in (
+        lambda: nets.api.as_predictor(model, model.mode),
+        lambda: models.load_predictor(tmp_path / "run.nc", model),
+    ):
+        with pytest.warns(UserWarning, match="no noise of its own"):
+            prediction = serve()(X)
+        np.testing.assert_allclose(prediction.mean, means, atol=0.1)
+        assert prediction.total is prediction.aleatoric is None
+    rule = ev.conformal(found, y, sigma=1e4)
+    with pytest.raises(ValueError, match="needs the noise"):
+        nets.api.as_predictor(model, model.mode, conformal=rule)
+
+
+def test_held_out_rows_give_a_checkpoint_its_noise(nets):
+    model, _, y, new_y = priced(nets)
+    calibrated = nets.api.best_draws(model, model.mode, (X, y), count=1, progress_bar=False)
+    found = nets.predict(model, calibrated, X).predictions.isel(chain=0, draw=0)
+    covered = abs(found["mu"] - new_y) < 1.645 * found["sigma"]
+    np.testing.assert_allclose(covered.mean("input"), 0.9, atol=4 * np.sqrt(2 * 0.09 / 600))
+
+
+def test_rows_that_are_learned_by_heart_are_not_taken_to_show_the_noise(nets):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(20, 30)).astype("f4"), rng.normal(size=20).astype("f4")
+    model = nets.model(lambda w, x: x @ w, np.linalg.lstsq(x, y)[0], likelihood="gaussian")
+    with pytest.raises(ValueError, match=r"learned its 20 rows by heart.*held_out"):
+        nets.sample_briefly(model, x, y)
+
+
+def test_a_close_fit_by_few_weights_does_show_the_noise(nets):
+    y = X @ [3.0, -2.0] + 0.01 * np.random.default_rng(1).normal(size=600)
+    model = nets.model(lambda w, x: x @ w, np.array([3.0, -2.0]), likelihood="gaussian")
+    with warnings.catch_warnings(action="ignore", category=models.NoGainWarning):
+        sigma = nets.sample_briefly(model, X, y).posterior["sigma"][0, 0]
+    np.testing.assert_allclose(sigma, 0.01, rtol=4 / np.sqrt(2 * 600))
