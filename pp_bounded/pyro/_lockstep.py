@@ -3,10 +3,13 @@
 import hashlib
 import json
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 import torch
+from pyro.ops.einsum import torch_log
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -24,6 +27,9 @@ _MICROSECONDS = 2e-3
 
 _PYTHON = 6
 """Python's share of a step is so many times what it is beside a compiled gradient."""
+
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
+_BLANKS = (torch.zeros, torch.ones, torch.empty, torch.full)
 
 
 class _Record(TorchFunctionMode):
@@ -62,12 +68,55 @@ def recorded(density: Density, *, digested: bool = True) -> _Record:
     return record
 
 
+class _Mappable(TorchFunctionMode):
+    """Gives three idioms that ``vmap`` refuses an equal form that it takes.
+
+    Pyro's enumeration reads ``data``, a multinomial assigns through a mask, and an ordered logistic
+    fills in a tensor of zeros, which must therefore be each chain's own.
+    """
+
+    def __init__(self, position: Tensor) -> None:
+        super().__init__()
+        self._position = position
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _DATA:
+            return args[0].detach()
+        if func is Tensor.__setitem__ and isinstance(args[2], int | float):
+            target, index, value = args
+            if getattr(index, "dtype", None) == torch.bool and index.shape == target.shape:
+                return target.masked_fill_(index, value)
+        result = func(*args, **(kwargs or {}))
+        if func in _BLANKS and result.is_floating_point():
+            return result + self._position.new_zeros((), dtype=result.dtype, device=result.device)
+        return result
+
+
+def _log(x: Tensor) -> Tensor:
+    return torch.where(x == 0, -torch.inf, torch.where(x == 0, 1, x).log())
+
+
+@contextmanager
+def _mappable(position: Tensor) -> Iterator[None]:
+    """Pyro sums out discrete sites with a logarithm of its own, which ``vmap`` cannot take."""
+    own, torch_log.safe_log = torch_log.safe_log, _log
+    try:
+        with _Mappable(position):
+            yield
+    finally:
+        torch_log.safe_log = own
+
+
 @torch.enable_grad()
-def _together(density: Density, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _together(density: Density, mode: Any, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def sums(position: Tensor) -> tuple[Tensor, Tensor]:
+        with mode(position):
+            return density.sums(position, None, "all")
+
     positions.requires_grad_()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        totals, terms = torch.vmap(lambda position: density.sums(position, None, "all"))(positions)
+        totals, terms = torch.vmap(sums)(positions)
     return terms, gradient_of(totals.sum(), positions)
 
 
@@ -79,18 +128,21 @@ def _in_turn(density: Density, positions: Tensor, seeds: np.ndarray | None) -> t
     return tuple(map(torch.stack, zip(*energies, strict=True)))
 
 
+def _mode_for(density: Density) -> Any:
+    """The quickest under which the model can be mapped, or None."""
+    for mode in () if density.plate else (nullcontext, _mappable):
+        # Any other fault shows again when the chains take turns.
+        with suppress(RuntimeError, ValueError):
+            _together(density, mode, density.layout.zeros().expand(2, -1) + 0.1)
+            return mode
+    return None
+
+
 @preparing()
 def batched(density: Density, multiple: int) -> Batched:
     """Under ``vmap`` if the model allows it, which one that branches on a value does not."""
-    layout, mapped = density.layout, density.plate is None
-    if mapped:
-        try:
-            _together(density, layout.zeros().expand(2, -1) + 0.1)
-        except (RuntimeError, ValueError):
-            # Any other fault shows again when the chains take turns.
-            mapped = False
-    cost = np.inf
-    if mapped:
+    layout, mode, cost = density.layout, _mode_for(density), np.inf
+    if mode:
         cost = _MICROSECONDS * recorded(density, digested=False).numbers + layout.size / 20
         cost /= _PYTHON if layout.device.type == "cpu" else 100
 
@@ -98,7 +150,7 @@ def batched(density: Density, multiple: int) -> Batched:
     def evaluate(positions: np.ndarray, seeds: np.ndarray | None) -> Energy:
         rows = torch.from_numpy(positions).to(layout.device)
         with precision_for(density, exact=True):
-            found: Any = _together(density, rows) if mapped else None
+            found: Any = _together(density, mode, rows) if mode else None
             # Where torch raises for one chain, it gives nothing for the others.
             if found is None or found[0].isnan().all():
                 found = _in_turn(density, rows.detach(), seeds)

@@ -63,10 +63,8 @@ def test_chains_go_on_until_they_are_healthy(host, model, capsys):
 @pytest.mark.parametrize("name", POSTERIORS)
 def test_means_sds_and_tails_are_the_exact_ones(host, name, optimised):
     model, exact = POSTERIORS[name](host)
-    # Pyro takes these a chain at a time, and the walk has hundreds of steps to a draw.
-    slow = name == "random_walk" or (
-        host.name == "pyro" and name in ("simplex", "discrete_mixture")
-    )
+    # The walk has hundreds of steps to a draw.
+    slow = name == "random_walk"
     idata = run(host, model, **({"num_samples": 200, "max_samples": 200} if slow else {}))
     assert "mode" not in idata.sample_stats
     assert slow or diagnose(idata).healthy
