@@ -4,6 +4,7 @@ The estimators are those of ArviZ, and are tested against it. They are written o
 importing ArviZ 1.x imports JAX, and because predictions need them for 10⁵ quantities at once.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -12,16 +13,8 @@ import xarray as xr
 from scipy import fft
 from scipy.special import ndtri
 
-from ._draws import (
-    as_draws,
-    chain_modes,
-    draw_weights,
-    groups_of,
-    labelled,
-    read_draws,
-    template_of,
-    weighted_variance,
-)
+from ._draws import chain_modes, draw_weights, labelled, read_draws, template_of, weighted_variance
+from ._predictions import predicted_name
 
 DRIFTING = 1.3
 """The R-hat of one chain's predictions, between its halves, past which it still drifts."""
@@ -46,19 +39,13 @@ def convergence(
     >>> bool(convergence(draws).r_hat.max() < 1.01)
     True
     """
-    groups = groups_of(predictions)
-    held = predictions if groups is None else groups.get(group or "predictions")
-    if var_name is None and isinstance(held, xr.Dataset | xr.DataTree):
-        var_name = next((name for name in ("probs", "mu") if name in held), None)
-    draws = read_draws(predictions, var_name, group)
+    draws = read_draws(predictions, var_name or predicted_name(predictions, group), group)
     _check_length(draws)
     modes, inputs = chain_modes(draws), template_of(draws)
     values = draws.values.reshape(*draws.shape[:2], -1)
-    step = max(1, 2**20 // (draws.shape[0] * draws.shape[1]))
     per_mode = []
     for mode in np.unique(modes):
-        blocks = (values[modes == mode, :, at : at + step] for at in range(0, inputs.size, step))
-        r_hat, ess = np.concatenate([rank_diagnostics(block) for block in blocks], axis=1)
+        r_hat, ess = diagnostics(values[modes == mode], quantiles=())
         figures = xr.Dataset({"r_hat": labelled(r_hat, inputs), "ess": labelled(ess, inputs)})
         per_mode.append(figures.expand_dims(mode=[mode]))
     return xr.concat(per_mode, "mode")
@@ -66,7 +53,6 @@ def convergence(
 
 def mean_error(draws: xr.DataArray) -> np.ndarray:
     """The Monte Carlo standard error of the weighted mean; modes are independent strata."""
-    draws = as_draws(draws)
     _check_length(draws)
     weights, modes = draw_weights(draws), chain_modes(draws)
     values = draws.values.reshape(*weights.shape, -1).astype(float)
@@ -80,7 +66,7 @@ def mean_error(draws: xr.DataArray) -> np.ndarray:
 
 def effective_size(values: np.ndarray) -> np.ndarray:
     """The ESS of the mean of each column of (chain, draw, column)."""
-    return _ess(_split(values))
+    return np.concatenate([_ess(halves) for halves in _split(values)])
 
 
 def _check_length(draws: xr.DataArray) -> None:
@@ -91,37 +77,30 @@ def _check_length(draws: xr.DataArray) -> None:
         )
 
 
-def _split(values: np.ndarray) -> np.ndarray:
-    """From (chain, draw, column) to (column, half chain, draw), for fast sorts and FFTs."""
-    half, values = values.shape[1] // 2, np.moveaxis(values, -1, 0)
-    return np.ascontiguousarray(np.concatenate([values[..., :half], values[..., -half:]], axis=1))
+def _split(values: np.ndarray) -> Iterator[np.ndarray]:
+    """From (chain, draw, column) to (column, half chain, draw), for fast sorts and FFTs.
 
-
-def rank_diagnostics(values: np.ndarray) -> np.ndarray:
-    """The R-hat and the bulk ESS of each column of (chain, draw, column)."""
-    return _ranked(_split(values))[0]
-
-
-def diagnostics(values: np.ndarray) -> np.ndarray:
-    """With a third row: the smaller ESS of each column's 5% and 95% quantiles."""
-    step, found = max(2**16 // values[..., 0].size, 1), []
-    # A few columns at a time stay in the processor's cache.
+    A few columns at a time stay in the processor's cache.
+    """
+    half, step = values.shape[1] // 2, max(2**16 // values[..., 0].size, 1)
     for begin in range(0, values.shape[-1], step):
-        halves = _split(values[..., begin : begin + step])
-        both, ordered = _ranked(halves)
-        ends = (ordered[:, int(q * (ordered.shape[1] - 1)), None, None] for q in (0.05, 0.95))
+        some = np.moveaxis(values[..., begin : begin + step], -1, 0)
+        yield np.ascontiguousarray(np.concatenate([some[..., :half], some[..., -half:]], axis=1))
+
+
+def diagnostics(values: np.ndarray, quantiles: tuple[float, ...] = (0.05, 0.95)) -> np.ndarray:
+    """For each column of (chain, draw, column): R-hat, bulk ESS, and the quantiles' least ESS."""
+    found = []
+    for halves in _split(values):
+        bulk, ordered = _normal_scores(halves)
+        last = ordered.shape[1] - 1
+        median = (ordered[:, last // 2] + ordered[:, (last + 1) // 2]) / 2
+        folded, _ = _normal_scores(np.abs(halves - median[:, None, None]))
+        r_hat = np.maximum(_r_hat(bulk, if_constant=np.inf), _r_hat(folded, if_constant=0.0))
+        ends = (ordered[:, int(q * last), None, None] for q in quantiles)
         tails = [_ess((halves <= end).astype(np.float32)) for end in ends]
-        found.append(np.vstack([both, np.minimum(*tails)]))
+        found.append([r_hat, _ess(bulk), np.min(tails, 0)] if tails else [r_hat, _ess(bulk)])
     return np.hstack(found)
-
-
-def _ranked(halves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The R-hat and bulk ESS, and each column in order."""
-    bulk, ordered = _normal_scores(halves)
-    median = (ordered[:, (ordered.shape[1] - 1) // 2] + ordered[:, ordered.shape[1] // 2]) / 2
-    tails, _ = _normal_scores(np.abs(halves - median[:, None, None]))
-    r_hat = np.maximum(_r_hat(bulk, if_constant=np.inf), _r_hat(tails, if_constant=0.0))
-    return np.array([r_hat, _ess(bulk)]), ordered
 
 
 @lru_cache(maxsize=1)

@@ -107,6 +107,9 @@ def as_array(data: Any) -> np.ndarray:
         data = data.detach().cpu()
         data = data.float() if _is_bfloat16(data) else data
     values = np.asarray(data)
+    if isinstance(data, pd.DataFrame) and all(map(pd.api.types.is_numeric_dtype, data.dtypes)):
+        # Columns of unlike types, such as floats and booleans, would make an array of objects.
+        values = data.to_numpy(float) if values.dtype == object else values
     return values.astype(np.float32) if _is_bfloat16(values) else values
 
 
@@ -138,11 +141,9 @@ def as_numbers(data: Any, what: str) -> np.ndarray:
 def draw_weights(draws: xr.DataArray | xr.Dataset) -> np.ndarray:
     """Each draw's share, shaped (chain, draw) and summing to one."""
     shape = (draws.sizes["chain"], draws.sizes["draw"])
-    if "chain_weight" not in draws.coords or not set(draws["chain_weight"].dims) <= set(
-        SAMPLE_DIMS
-    ):
+    if (given := sample_coords(draws).get("chain_weight")) is None:
         return np.full(shape, 1 / (shape[0] * shape[1]))
-    spread = draws["chain_weight"].variable.set_dims(dict(zip(SAMPLE_DIMS, shape, strict=True)))
+    spread = given.set_dims(dict(zip(SAMPLE_DIMS, shape, strict=True)))
     weights = as_numbers(spread.values, "chain_weight").astype(float)
     if weights.min() < 0 or weights.sum() == 0:
         raise ValueError("Weights must be non-negative, and at least one must be positive.")
@@ -167,6 +168,12 @@ def template_of(draws: xr.DataArray, without: Sequence[Hashable] = ()) -> xr.Dat
         and (coord.dims or name not in {*gone, "mode", "chain_weight"})
     }
     return xr.DataArray(np.zeros([draws.sizes[dim] for dim in dims]), dims=dims, coords=coords)
+
+
+def sample_coords(draws: xr.DataArray | xr.Dataset) -> dict[Hashable, xr.Variable]:
+    """The coordinates along chain and draw alone, such as the modes and their weights."""
+    coords = draws.coords.variables
+    return {name: c for name, c in coords.items() if c.dims and set(c.dims) <= set(SAMPLE_DIMS)}
 
 
 def element_names(draws: xr.DataArray) -> list[str]:
@@ -234,19 +241,28 @@ def counted(y: Any, template: xr.DataArray) -> np.ndarray:
     return per_input(y.copy(data=counts) if isinstance(y, xr.DataArray) else counts, template, "y")
 
 
+def in_order_of(model: Any, values: Any) -> Any:
+    """`values`, with the dimensions and labels that it shares with `model` in that one's order."""
+    if not (isinstance(model, xr.DataArray) and isinstance(values, xr.DataArray)):
+        return values
+    for dim in set(values.dims) & set(values.indexes) & set(model.indexes) - set(SAMPLE_DIMS):
+        have, want = values.indexes[dim], model.indexes[dim]
+        if len(have) == len(want) and have.is_unique and not have.equals(want):
+            values = values.sel({dim: want}) if want.isin(have).all() else values
+    return values.transpose(*model.dims) if set(values.dims) == set(model.dims) else values
+
+
 def per_input(values: Any, template: xr.DataArray, what: str) -> np.ndarray:
     """One finite value for each input, matched by label where both sides have labels."""
-    if isinstance(values, xr.DataArray) and set(values.dims) == set(template.dims):
-        values = values.transpose(*template.dims)
+    values = in_order_of(template, values)
+    if isinstance(values, xr.DataArray) and values.dims == template.dims:
         for dim in set(values.indexes) & set(template.indexes):
             have, want = values.indexes[dim], template.indexes[dim]
             if len(have) == len(want) and not have.equals(want):
-                if not (have.is_unique and want.isin(have).all()):
-                    raise ValueError(
-                        f"{what} and the predictions have different {dim!r} labels. "
-                        "Supply values for the same inputs, or a plain array in their order."
-                    )
-                values = values.sel({dim: want})
+                raise ValueError(
+                    f"{what} and the predictions have different {dim!r} labels. "
+                    "Supply values for the same inputs, or a plain array in their order."
+                )
     array = as_numbers(values, what)
     if array.shape not in (template.shape, (*template.shape, 1)):
         raise ValueError(

@@ -14,6 +14,7 @@ from ._draws import (
     draw_weights,
     find_variable,
     groups_of,
+    in_order_of,
     table_of_rows,
     weighted_mean,
     weighted_variance,
@@ -103,8 +104,10 @@ def choose_sites(sources: Sequence[Source], var_name: str | Sequence[str] | None
     return next((sites for sites in named + drawn if sites), [UNNAMED])
 
 
-def site_draws(source: xr.Dataset, site: str) -> xr.DataArray:
-    draws = as_draws(find_variable(source, site))
+def site_draws(source: xr.Dataset, site: str, first: Source) -> xr.DataArray:
+    """With the elements in the order of the `first` source's."""
+    model = first.get(site) if isinstance(first, xr.Dataset) else None
+    draws = as_draws(in_order_of(model, find_variable(source, site)))
     if np.count_nonzero(draw_weights(draws)) < 2:
         raise ValueError(f"Too few draws of {site!r} for a variance; supply at least two.")
     return draws
@@ -119,7 +122,7 @@ def moments(sources: Sequence[Source], site: str) -> list[np.ndarray]:
             mean, sd = source._at(site)
             parts += [mean, sd**2]
             continue
-        draws = site_draws(source, site)
+        draws = site_draws(source, site, sources[0])
         weights = draw_weights(draws)
         unbiased = weighted_variance(draws.values, weights) / (1 - np.sum(weights**2))
         moves = np.ptp(draws.values.astype(float, copy=False), axis=(0, 1)) > 0

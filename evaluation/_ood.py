@@ -11,15 +11,14 @@ import numpy as np
 import xarray as xr
 
 from ._conformal import conformal_quantile, least_scores
-from ._draws import as_numbers, check_share, find_group, groups_of
+from ._draws import as_numbers, check_share, find_group, groups_of, in_order_of
 from ._uncertainty import NOVELTY_GROUP, entropy, novelty, variance
 
 SCORES = ("total", "aleatoric", "epistemic", "novelty")
 
 
 def read_scores(scores: Any, what: str) -> np.ndarray:
-    """One score per input. Inference data is scored by its total entropy or variance."""
-    scores = _by_input(_part(scores, "total") if groups_of(scores) is not None else scores)
+    scores = _by_input(scores)
     if isinstance(scores, xr.Dataset | xr.DataTree):
         raise TypeError(f"{what} holds {list(scores.data_vars)}; pass one of them as the score.")
     values = as_numbers(scores, what)
@@ -56,7 +55,8 @@ def _output_dims(scores: Any) -> list[Any]:
 
 
 def _by_input(scores: Any) -> Any:
-    """An input with several labels or outputs is scored by their sum."""
+    """Inference data gives its total entropy or variance. An input's outputs are summed."""
+    scores = scores if groups_of(scores) is None else _part(scores, "total")
     dims = _output_dims(scores)
     return scores.sum(dims, skipna=False) if dims else scores
 
@@ -238,7 +238,8 @@ def risk_coverage(scores: Any, loss: Any) -> xr.Dataset:
     >>> risk_coverage([0.1, 0.2, 0.3, 0.9], [0, 0, 0, 1]).risk.values.tolist()
     [0.0, 0.0, 0.0, 0.25]
     """
-    values, losses = read_scores(scores, "scores"), as_numbers(loss, "loss")
+    scores = _by_input(scores)
+    values, losses = read_scores(scores, "scores"), as_numbers(in_order_of(scores, loss), "loss")
     if losses.shape != values.shape:
         raise ValueError(
             f"loss has shape {losses.shape} but scores {values.shape}; supply one loss per score."

@@ -3,21 +3,34 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ._draws import (
+    as_array,
     as_dataset,
     as_draws,
     as_numbers,
     draw_weights,
     epsilon_of,
     find_variable,
+    groups_of,
+    in_order_of,
     labelled,
     per_input,
     template_of,
     unmasked,
     weighted_mean,
 )
+
+
+def predicted_name(data: Any, group: str | None) -> str | None:
+    """Which of `probs` and `mu` the predictions hold, if they hold either."""
+    if (groups := groups_of(data)) is not None:
+        held = groups.get(group or "predictions", ())
+    else:
+        held = data if isinstance(data, xr.Dataset | xr.DataTree) and not group else ()
+    return next((name for name in ("probs", "mu") if name in held), None)
 
 
 def read_probs(data: Any) -> xr.DataArray:
@@ -67,15 +80,13 @@ def class_positions(y: Any, classes: xr.DataArray) -> np.ndarray:
     """Each input's label as a position along the last dimension of `classes`."""
     inputs = template_of(classes, without=["class"])
     index, y = classes.get_index("class"), unmasked(y)[0]
-    if np.asarray(y).dtype.kind in "OUS":
-        found = index.get_indexer(np.ravel(y)).reshape(np.shape(y))
-        positions = per_input(
-            y.copy(data=found) if isinstance(y, xr.DataArray) else found, inputs, "y"
-        )
-    else:
-        labels = per_input(y, inputs, "y").astype(float)
-        known = index if index.dtype.kind in "iuf" else type(index)(np.arange(len(index)))
-        positions = known.get_indexer(labels.ravel()).reshape(labels.shape)
+    labels, known = as_array(y), index
+    if labels.dtype.kind not in "OUS":
+        # Numbers are matched to classes that are numbers too, and are otherwise positions.
+        labels = as_numbers(labels, "y").astype(float)
+        known = index.astype(float) if index.dtype.kind in "biuf" else pd.RangeIndex(len(index))
+    found = known.get_indexer(labels.ravel()).reshape(labels.shape)
+    positions = per_input(y.copy(data=found) if isinstance(y, xr.DataArray) else found, inputs, "y")
     if positions.min() < 0:
         raise ValueError(
             f"y holds {np.count_nonzero(positions < 0)} labels out of range. "
@@ -97,7 +108,7 @@ def read_gaussians(data: Any, sigma: Any = None) -> tuple[xr.DataArray, np.ndarr
     if isinstance(sigma, xr.DataArray) and isinstance(data, xr.DataArray):
         if not set(sigma.dims) <= set(data.dims):
             raise ValueError(f"sigma's dimensions {sigma.dims} must be among mu's, {data.dims}.")
-        aligned = xr.align(sigma, data, join="exact")[0].broadcast_like(data)
+        aligned = xr.align(in_order_of(data, sigma), data, join="exact")[0].broadcast_like(data)
         sigma = as_draws(aligned, "sigma").transpose(*mu.dims).values
     sd = as_numbers(sigma, "sigma")
     if sd.ndim:

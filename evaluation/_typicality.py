@@ -17,6 +17,7 @@ from ._draws import (
     draw_weights,
     find_variable,
     groups_of,
+    sample_coords,
     weighted_mean,
     weighted_variance,
 )
@@ -154,18 +155,13 @@ def _sums(idata: Any, reference: Gaussian | None) -> tuple[xr.Dataset, int]:
         parts.append(_site_sums(draws, center, scale))
         dimension += draws[0, 0].size
     squared, whitened, variance, log_scale = (sum(part) for part in zip(*parts, strict=True))
-    coords = {
-        name: coord.variable
-        for name, coord in draws.coords.items()
-        if coord.dims and set(coord.dims) <= set(SAMPLE_DIMS)
-    }
     sums = {
         "squared": (SAMPLE_DIMS, squared),
         "whitened": (SAMPLE_DIMS, whitened),
         "variance": ("chain", variance),
         "log_scale": ("chain", log_scale),
     }
-    return xr.Dataset(sums, coords=coords), dimension
+    return xr.Dataset(sums, coords=sample_coords(draws)), dimension
 
 
 def _given(reference: Gaussian, site: str, draws: xr.DataArray) -> list[np.ndarray]:

@@ -61,9 +61,8 @@ def divergence(
             )
     mean, variance, prior_mean, prior_variance = np.concatenate(per_site, axis=1)
     if dense:
-        ratio, basis = _whiten(
-            _covariance(sources[0], sites, variance), _covariance(sources[1], sites, prior_variance)
-        )
+        pairs = zip(sources, (variance, prior_variance), strict=True)
+        ratio, basis = eigh(*(_covariance(one, sites, own, sources[0]) for one, own in pairs))
         shift = basis.T @ (mean - prior_mean)
     else:
         ratio, shift = variance / prior_variance, (mean - prior_mean) / np.sqrt(prior_variance)
@@ -77,10 +76,12 @@ def divergence(
     return float(0.5 * terms.sum())
 
 
-def _covariance(source: Source, sites: list[str], variance: np.ndarray) -> np.ndarray:
+def _covariance(
+    source: Source, sites: list[str], variance: np.ndarray, first: Source
+) -> np.ndarray:
     if isinstance(source, Gaussian):
         return np.diag(variance)
-    arrays = [site_draws(source, site) for site in sites]
+    arrays = [site_draws(source, site, first) for site in sites]
     weights = draw_weights(arrays[0]).ravel()
     if len(weights) <= len(variance) + 1:
         raise ValueError(
@@ -88,17 +89,12 @@ def _covariance(source: Source, sites: list[str], variance: np.ndarray) -> np.nd
             "Supply more, or use dense=False."
         )
     flat = np.hstack([array.values.reshape(len(weights), -1) for array in arrays])
-    return np.atleast_2d(np.cov(flat.T, aweights=weights))
-
-
-def _whiten(covariance: np.ndarray, prior: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    for matrix in (covariance, prior):
-        sd = np.sqrt(np.diag(matrix))
-        if np.linalg.eigvalsh(matrix / np.outer(sd, sd))[0] < 1e-10:
-            raise ValueError(
-                "The draws' covariance is singular. Leave deterministic sites out with var_name."
-            )
-    return eigh(covariance, prior)
+    covariance = np.atleast_2d(np.cov(flat.T, aweights=weights))
+    if np.linalg.eigvalsh(covariance / np.outer(variance**0.5, variance**0.5))[0] < 1e-10:
+        raise ValueError(
+            "The draws' covariance is singular. Leave deterministic sites out with var_name."
+        )
+    return covariance
 
 
 def divergence_conflict(

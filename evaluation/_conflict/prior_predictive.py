@@ -22,6 +22,7 @@ from pp_bounded.evaluation._draws import (
     find_group,
     find_variable,
     groups_of,
+    in_order_of,
     read_draws,
     template_of,
     unmasked,
@@ -226,11 +227,8 @@ def _of_statistics(
         rows = counts.reshape(len(np.atleast_1d(real)), -1).sum(1) > 0
         if not rows.all():
             sets, counts = sets[:, rows], counts[rows]
-        inputs, is_classifier = (
-            _read_inputs(x, groups, rows),
-            "probs" in groups.get("predictions", ()),
-        )
-        found = summarise(sets, counts, inputs, statistic, is_classifier)
+        inputs = _read_inputs(x, groups, draws, rows)
+        found = summarise(sets, counts, inputs, statistic, "probs" in groups.get("predictions", ()))
         prefix = f"{site}: " if len(sites) > 1 else ""
         statistics += [one._replace(name=prefix + one.name) for one in found]
 
@@ -274,9 +272,7 @@ def _read_observed(idata: Any, y: Any, var_name: str | None) -> dict[str, _Obser
     sites = {}
     for name, (draws, data) in pairs.items():
         one = template_of(draws)
-        if isinstance(data, xr.DataArray) and set(data.dims) == set(one.dims):
-            data = data.transpose(*one.dims)
-        data, counts = unmasked(data)
+        data, counts = unmasked(in_order_of(one, data))
         scales = getattr(data, "coords", {}).get(weights_name(str(draws.name)), 1.0)
         observed = as_numbers(data, f"The observed {name!r}")
         # ArviZ stores a scalar observation with shape (1,).
@@ -291,13 +287,16 @@ def _read_observed(idata: Any, y: Any, var_name: str | None) -> dict[str, _Obser
 
 def _unhidden(simulated: xr.DataArray, real: xr.DataArray) -> xr.DataArray:
     """Under a mask the simulated values may be NaN too."""
+    real = in_order_of(template_of(simulated), real)
     if real.isnull().any() and all(simulated.sizes.get(dim) == n for dim, n in real.sizes.items()):
         return simulated.where(real.notnull().variable, 0)
     return simulated
 
 
-def _read_inputs(x: Any, groups: dict[str, xr.Dataset], rows: np.ndarray) -> np.ndarray | None:
-    """(row, feature) for the rows that are not masked."""
+def _read_inputs(
+    x: Any, groups: dict[str, xr.Dataset], draws: xr.DataArray, rows: np.ndarray
+) -> np.ndarray | None:
+    """(row, feature) for the rows that are not masked, in the order of the simulated `draws`."""
     num_rows = len(rows)
     if x is not None:
         if np.shape(x)[:1] != (num_rows,):
@@ -305,11 +304,12 @@ def _read_inputs(x: Any, groups: dict[str, xr.Dataset], rows: np.ndarray) -> np.
         columns = [x] if as_array(x).size else []
     else:
         columns = [
-            array.values
+            array
             for array in groups.get("constant_data", xr.Dataset()).values()
             if array.shape[:1] == (num_rows,) and array.size and array.dtype.kind in "biuf"
         ]
-    flat = [as_numbers(as_array(column)[rows], "x").reshape(rows.sum(), -1) for column in columns]
+    columns = [as_array(in_order_of(draws, column))[rows] for column in columns]
+    flat = [as_numbers(column, "x").reshape(rows.sum(), -1) for column in columns]
     return np.hstack(flat, dtype=float) if flat else None
 
 

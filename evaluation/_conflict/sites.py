@@ -20,6 +20,7 @@ from pp_bounded.evaluation._draws import (
     draw_weights,
     element_names,
     find_group,
+    in_order_of,
     table_of_rows,
 )
 
@@ -76,6 +77,7 @@ class _Site:
     size: int
     scores: list[_Score]
     hierarchy: Mapping[str, str]
+    scatter: np.ndarray  # the range of its elements, in each draw from the prior
 
     @property
     def worst(self) -> _Score:
@@ -212,7 +214,8 @@ def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
             )
     sites, weights = [], np.empty(0)
     for name, arrays in members.items():
-        before, after = ([as_draws(group[a]) for a in arrays] for group in (prior, posterior))
+        after = [as_draws(posterior[array]) for array in arrays]
+        before = [as_draws(in_order_of(posterior[array], prior[array])) for array in arrays]
         weights, is_layer = draw_weights(after[0]), arrays != [name]
         first, second = (
             np.concatenate([one.values.reshape(*one.shape[:2], -1) for one in part], -1)
@@ -239,7 +242,7 @@ def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
             scores = [_score(one, weights, len(varies), exact=exact) for one in quantities]
             roles = {role: prior[arrays[0]].attrs.get(role) for role in (SCALE, LOCATION)}
             hierarchy = {role: site for role, site in roles.items() if site in members}
-            sites.append(_Site(name, len(varies), scores, hierarchy))
+            sites.append(_Site(name, len(varies), scores, hierarchy, np.ptp(first, axis=1)))
     sites.sort(key=lambda site: (site.p_value, -abs(site.worst.z)))
     return SiteChecks(sites, weights.ravel()) if sites else None
 
@@ -299,8 +302,8 @@ def _is_parent(a: _Site, b: _Site) -> bool:
         return False
     if a.name in b.hierarchy.values():
         return True
-    cause, effect = a.worst.prior, b.worst.prior
-    strength = max(abs(np.corrcoef(cause, part)[0, 1]) for part in (effect, np.abs(effect)))
+    cause, effects = a.worst.prior, (b.worst.prior, b.scatter.argsort().argsort())
+    strength = max(abs(np.corrcoef(cause, effect)[0, 1]) for effect in effects)
     return bool(strength > -ndtri(1e-5) / np.sqrt(len(cause)))
 
 

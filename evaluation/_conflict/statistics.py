@@ -164,6 +164,6 @@ def _count_labels(sets: np.ndarray) -> int:
 
 
 def _looks_like_labels(sets: np.ndarray, num_labels: int) -> bool:
-    """Counts thin out towards their largest value; labels use their first and last freely."""
+    """Counts thin out towards their largest value, or have more values than a data set can show."""
     rarest_end = min(np.mean(sets == 0), np.mean(sets == num_labels - 1))
-    return num_labels == 2 or bool(rarest_end * num_labels > 0.2)
+    return num_labels == 2 or bool(rarest_end * num_labels > 0.2 and num_labels <= sets[0].size)

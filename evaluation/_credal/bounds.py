@@ -22,6 +22,7 @@ from pp_bounded.evaluation._draws import (
     groups_of,
     labelled,
     read_draws,
+    sample_coords,
     template_of,
     weighted_mean,
 )
@@ -102,10 +103,7 @@ def _apply(
             f"The function must keep the (chain, draw) dimensions, but gave shape {values.shape}."
         )
     # A function that returns a NumPy array has dropped the weights.
-    marks = {
-        name: source[name].variable for name in ("mode", "chain_weight") if name in source.coords
-    }
-    return values.assign_coords({name: mark for name, mark in marks.items() if mark.ndim})
+    return values.assign_coords(sample_coords(source))
 
 
 def member_probs(members: Any) -> tuple[np.ndarray, xr.DataArray]:

@@ -5,12 +5,19 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.special import chdtrc, ndtri
+from scipy.special import chdtrc, ndtr
 
 from pp_bounded.evaluation._convergence import mean_error
-from pp_bounded.evaluation._draws import check_share, draw_weights, weighted_mean, weighted_variance
+from pp_bounded.evaluation._draws import (
+    SAMPLE_DIMS,
+    check_share,
+    draw_weights,
+    sample_coords,
+    weighted_mean,
+)
 from pp_bounded.evaluation._hdr.density import is_distribution
 from pp_bounded.evaluation._hdr.dispatch import hdr, read_values
+from pp_bounded.evaluation._hdr.intervals import covered
 from pp_bounded.evaluation._hdr.regions import HDR, LabelSet
 from pp_bounded.evaluation._predictions import read_probs
 
@@ -19,6 +26,7 @@ from .credal_set import check_same_inputs, members_of
 _FALSE_ALARM = 0.001
 # Fewer values than this are taken as given, like a mixture's components, and not as a sample.
 _LEAST_DRAWS = 20
+_MOST_INTERVALS = 4  # whose tails are tested
 
 
 def ihdr(members: Any, prob: float = 0.95, **options: Any) -> Any:
@@ -63,17 +71,17 @@ def ihdr(members: Any, prob: float = 0.95, **options: Any) -> Any:
     joined = HDR._union(regions)
     if len(sampled) < len(regions):
         return joined
-    count, width = np.asarray(joined.count), np.asarray(joined.width)
-    gap = np.minimum(count * _chance_gap(sampled, width / count, prob), width / 2)
-    return joined._agreeing(np.asarray(joined.disagreement) * width < gap)
+    common = covered([region._batch for region in regions.values()], times=len(regions))
+    return joined._agreeing(_values_agree(sampled, common))
+
+
+def _is_sample(draws: xr.DataArray) -> bool:
+    return draws.shape[1] >= 4 and draws.shape[0] * draws.shape[1] >= _LEAST_DRAWS
 
 
 def mean_and_error(draws: xr.DataArray) -> tuple[np.ndarray, np.ndarray]:
     mean = weighted_mean(draws.values, draw_weights(draws))
-    sampled = (
-        draws.sizes["draw"] >= 4 and draws.sizes["chain"] * draws.sizes["draw"] >= _LEAST_DRAWS
-    )
-    return mean, mean_error(draws) if sampled else np.zeros_like(mean)
+    return mean, mean_error(draws) if _is_sample(draws) else np.zeros_like(mean)
 
 
 def means_differ(mean: np.ndarray, error: np.ndarray, num_tests: int = 1) -> np.ndarray:
@@ -92,35 +100,48 @@ def _labels_agree(members: Sequence[xr.DataArray]) -> np.ndarray:
     return np.asarray(~means_differ(mean, error, mean.shape[-1]).any(-1))
 
 
-def _chance_gap(
-    members: Sequence[tuple[xr.DataArray, np.ndarray | None]], width: np.ndarray, prob: float
+def _values_agree(
+    members: Sequence[tuple[xr.DataArray, np.ndarray | None]], common: np.ndarray
 ) -> np.ndarray:
-    """The length of an interval that chance alone could leave out of some member's.
+    """For each input, whether the members could share their mean and their masses in the tails.
 
-    Each member is its draws and, if they are the means of Gaussians, their sds. `width` is that
-    of one interval. The result is zero at inputs where the members' means differ.
+    Each member is its draws and, if they are the means of Gaussians, their sds. The tails are those
+    of the regions' `common` intervals. Unlike that of an end, a mass's error is free of the shape.
     """
-    tail = (1 - prob) / 2
-    z = -ndtri(tail)
-    figures = []
-    whole: np.ndarray | bool = True
-    for draws, sd in members:
-        mean, error = mean_and_error(draws)
-        if sd is not None:
-            at_end, whole = 1.3 * np.hypot(error, z * mean_and_error(draws.copy(data=sd))[1]), False
-        else:
-            # A Gaussian's quantile, with no credit for draws that are better than independent.
-            weights = draw_weights(draws)
-            variance = np.maximum(weighted_variance(draws.values, weights), 1e-300)
-            share = np.maximum(error**2 / variance, np.sum(weights**2))
-            density = np.exp(-0.5 * z**2) / np.sqrt(2 * np.pi) * 2 * z / np.maximum(width, 1e-300)
-            at_end = np.sqrt(tail * (1 - tail) * share) / density
-            whole = whole & np.all(draws.values == np.rint(draws.values), axis=(0, 1))
-        figures.append((mean, error, at_end))
-    means, errors, at_ends = np.array(figures).swapaxes(0, 1)
-    # At each of the two ends the members span a range; allow for its mean and three of its sds.
-    count = len(members)
-    ranges = 4 * ndtri((count - 0.375) / (count + 0.25)) + 3.7
-    # An end of a region of counts moves by whole steps.
-    gap = ranges * np.max(at_ends, axis=0) + 2 * np.asarray(whole)
-    return np.where(means_differ(means, errors), 0.0, gap)
+    mean, error = np.array([mean_and_error(draws) for draws, _ in members]).swapaxes(0, 1)
+    agree = np.isfinite(common[:, 0, 0]) & ~means_differ(mean, error).ravel()
+    for ends in common[:, :_MOST_INTERVALS].swapaxes(0, 1):
+        if (at := np.flatnonzero(agree & np.isfinite(ends[:, 0]))).size:
+            masses = [_masses(draws, sd, at, ends[at]) for draws, sd in members]
+            agree[at] = ~_masses_differ(masses).reshape(3, -1).any(0)
+    return agree
+
+
+def _masses(
+    draws: xr.DataArray, sd: np.ndarray | None, at: np.ndarray, ends: np.ndarray
+) -> xr.DataArray:
+    """Each draw's mass below, above and outside an interval, at some of the flattened inputs."""
+    shape, (lower, upper) = (*draws.shape[:2], -1), ends.T
+    values = draws.values.reshape(shape).take(at, -1)
+    if sd is None:
+        below, above = values < lower, values > upper
+    else:
+        sd = sd.reshape(shape).take(at, -1)
+        below, above = ndtr((lower - values) / sd), ndtr((values - upper) / sd)
+    masses = np.concatenate([below, above, below + above], -1)
+    return xr.DataArray(masses, sample_coords(draws), (*SAMPLE_DIMS, "mass"))
+
+
+def _masses_differ(members: Sequence[xr.DataArray]) -> np.ndarray:
+    """A member may have no draw in a tail, so errors are at least those of the pooled variance."""
+    weighed = [(one.values, draw_weights(one)) for one in members]
+    mass = np.array([weighted_mean(values, weights) for values, weights in weighed])
+    squares = [np.einsum("cd,cdi,cdi->i", weights, values, values) for values, weights in weighed]
+    variance = np.mean(squares - mass**2, axis=0).clip(0)
+    shares = [np.sum(draw_weights(one) ** 2) * _is_sample(one) for one in members]
+    error = np.sqrt(np.outer(shares, variance))
+    # Autocorrelation is costly to measure, and can only acquit.
+    if (suspect := means_differ(mass, error)).any():
+        measured = [mean_and_error(one[..., suspect])[1] for one in members]
+        error[:, suspect] = np.maximum(error[:, suspect], measured)
+    return means_differ(mass, error)

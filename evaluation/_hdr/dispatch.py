@@ -1,5 +1,6 @@
 """Highest density regions: choose the method that fits the input."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,19 @@ from pp_bounded.evaluation._draws import (
     as_numbers,
     check_share,
     draw_weights,
-    groups_of,
+    epsilon_of,
     read_draws,
     template_of,
 )
-from pp_bounded.evaluation._predictions import least_mass, mean_probs, read_gaussians
+from pp_bounded.evaluation._predictions import (
+    least_mass,
+    mean_probs,
+    predicted_name,
+    read_gaussians,
+)
 
 from .density import distribution_hdr, gaussian_mixture_hdr, is_distribution
-from .draws import are_counts, continuous_hdr, integer_hdr
+from .draws import continuous_hdr, grid_steps, integer_hdr
 from .intervals import join
 from .regions import HDR, LabelSet
 
@@ -72,7 +78,7 @@ def hdr(
         sds = sd.reshape(len(share), -1).T[:, used]
         batch = gaussian_mixture_hdr(rows, sds, share[used], prob, support)
     else:
-        batch = _from_draws(rows, share[used], prob, support)
+        batch = _from_draws(rows, share[used], prob, support, epsilon_of(array))
     return HDR._from_batch(batch, template_of(array), prob)
 
 
@@ -130,18 +136,17 @@ def read_values(
     group: str | None = None,
 ) -> tuple[xr.DataArray, np.ndarray | None]:
     """The draws and, if they are the means of Gaussians, their sds."""
-    groups = groups_of(draws)
-    predictions = as_dataset(draws, "") if groups is None else groups.get(group or "predictions")
-    predictions = None if groups is None and group else predictions
-    if predictions is not None and var_name is None and "probs" in predictions:
-        var_name = "probs"
-    if predictions is not None and var_name is None and "mu" in predictions:
-        array, sd = read_gaussians(predictions, sigma)
-    elif sigma is not None:
-        plain = var_name is None and group is None and predictions is None and not groups
-        array, sd = read_gaussians(draws if plain else read_draws(draws, var_name, group), sigma)
+    held = None if var_name else predicted_name(draws, group)
+    if held == "mu":
+        array, sd = read_gaussians(as_dataset(draws, group or "predictions"), sigma)
+    elif sigma is None:
+        array, sd = read_draws(draws, var_name or held, group), None
     else:
-        array, sd = read_draws(draws, var_name, group), None
+        # A sigma is laid out like the means as they were given.
+        plain = not (var_name or group) and not isinstance(draws, Mapping)
+        array, sd = read_gaussians(
+            draws if plain else read_draws(draws, var_name or held, group), sigma
+        )
     return _with_weights(array, weights), sd
 
 
@@ -168,7 +173,7 @@ def _with_weights(draws: xr.DataArray, weights: Any) -> xr.DataArray:
 
 
 def _from_draws(
-    rows: np.ndarray, weights: np.ndarray, prob: float, bounds: tuple[float, float]
+    rows: np.ndarray, weights: np.ndarray, prob: float, bounds: tuple[float, float], epsilon: float
 ) -> np.ndarray:
     have, need = 1 / np.sum(weights**2), max(20, 1 / min(prob, 1 - prob))
     if have < need - 1e-6:
@@ -182,11 +187,11 @@ def _from_draws(
             f"The draws run from {rows.min():.4g} to {rows.max():.4g}, outside bounds={bounds}. "
             "Widen the bounds."
         )
-    counts = are_counts(rows)
-    if counts.all():
-        return integer_hdr(rows, weights, prob)
-    batch = continuous_hdr(rows, weights, prob, bounds)
-    if not counts.any():
-        return batch
-    source = np.where(counts, len(rows) + counts.cumsum() - 1, np.arange(len(rows)))
-    return join([batch, integer_hdr(rows[counts], weights, prob)])[source]
+    steps = grid_steps(rows, epsilon)
+    if not (on_grid := steps > 0).any():
+        return continuous_hdr(rows, weights, prob, bounds)
+    step = steps[on_grid, None]
+    parts = [integer_hdr(rows[on_grid] / step, weights, prob) * step[..., None]]
+    if not on_grid.all():
+        parts.append(continuous_hdr(rows[~on_grid], weights, prob, bounds))
+    return join(parts)[np.argsort(~on_grid, kind="stable").argsort()]

@@ -8,11 +8,13 @@ The estimate only ranks the draws: the level is set so that a share `prob` of th
 from typing import NamedTuple
 
 import numpy as np
+from scipy.constants import golden
 from scipy.special import ndtri
 
 from .intervals import above, covered, join, pack
 
 _NODES = 96
+_FEW_VALUES = 10
 _BANDWIDTH = 1.2  # times the basin's scale and its number of draws to the power -1/9
 _VALLEY = 5.5  # standard errors of a block's log width that a valley must be deep
 
@@ -40,28 +42,44 @@ def continuous_hdr(
     return covered([join(batches)])
 
 
-def are_counts(draws: np.ndarray) -> np.ndarray:
-    """Which rows hold whole numbers, although their type could have held fractions."""
+def grid_steps(draws: np.ndarray, epsilon: float) -> np.ndarray:
+    """The step between each row's possible values, or 0 where it is too fine to matter.
+
+    It is 1 for whole numbers, whatever their type, or else the spacing of a type that is coarse.
+    """
     if draws.dtype.kind != "f":
-        return np.ones(len(draws), bool)
+        return np.ones(len(draws))
     whole = np.all(draws[:, :8] == np.rint(draws[:, :8]), axis=1)
-    rows = draws[whole]
-    fine = np.spacing(np.median(np.abs(rows), axis=1)) < 1
-    whole[whole] = np.all(rows == np.rint(rows), axis=1) & fine
-    return whole
+    whole[whole] = np.all(draws[whole] == np.rint(draws[whole]), axis=1)
+    low, high = draws.min(1).astype(float), draws.max(1).astype(float)
+    nearest = np.maximum(low, -high).clip(0)
+    spacing = np.ldexp(epsilon * (nearest > 0), np.frexp(nearest)[1] - 1)
+    return np.maximum(whole, spacing * (high - low < 1000 * spacing))
 
 
 def integer_hdr(draws: np.ndarray, weights: np.ndarray, prob: float) -> np.ndarray:
-    """The fewest values that hold `prob` of each row, as runs of consecutive integers."""
-    unions = []
-    for row in draws.astype(np.int64):
+    """The fewest values that hold `prob` of each row, as runs of consecutive integers.
+
+    Among more values than the root of the number of draws, the commonest are so by chance, and
+    hold too little of new draws. There the draws are spread over their steps, and smoothed.
+    """
+    num_draws, unions, wide = 1 / np.sum(weights**2), {}, []
+    for at, row in enumerate(draws):
         values, position = np.unique(row, return_inverse=True)
+        if len(values) > max(np.sqrt(num_draws), _FEW_VALUES):
+            wide.append(at)
+            continue
         mass = np.bincount(position, weights)
         order = np.argsort(-mass, kind="stable")
-        kept = np.sort(values[order[: np.searchsorted(mass[order].cumsum(), prob - 1e-12) + 1]])
-        jump = np.diff(kept) > 1
-        unions.append(np.stack([kept[np.append(True, jump)], kept[np.append(jump, True)]], -1))
-    return join([union[None] for union in unions])
+        kept = values[order[: np.searchsorted(mass[order].cumsum(), prob - 1e-12) + 1]]
+        unions[at] = np.stack([kept, kept], -1)
+    if wide:
+        # Multiples of the golden ratio fill a step evenly, with no need of a seed.
+        spread = draws[wide] + (np.arange(1, len(weights) + 1) * golden % 1 - 0.5)
+        smoothed = continuous_hdr(spread, weights, prob, (-np.inf, np.inf))
+        unions.update(zip(wide, np.rint(smoothed), strict=True))
+    half = np.array([-0.5, 0.5])
+    return covered([join([unions[at][None] for at in range(len(draws))]) + half]) - half
 
 
 def _quantiles(draws: np.ndarray, weights: np.ndarray, size: int) -> np.ndarray:

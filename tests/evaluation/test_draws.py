@@ -57,3 +57,37 @@ def test_an_array_without_a_draw_dimension_is_refused():
 def test_negative_weights_are_refused(rng):
     with pytest.raises(ValueError, match="non-negative"):
         ev.hdr(rng.normal(size=(2, 50)), weights=[2, -1])
+
+
+def _conflict(draws, order):
+    y = 3 * draws.isel(chain=0, draw=0, drop=True)
+    return ev.prior_conflict(draws, y=y[order], x=(y**2)[order]).table["observed"]
+
+
+def _sites(draws, order):
+    groups = {"prior": draws[..., order], "posterior": 0.5 * draws}
+    idata = xr.DataTree.from_dict({name: xr.Dataset({"a": one}) for name, one in groups.items()})
+    return ev.prior_conflict(idata, "sites").site_table["z"]
+
+
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda draws, order: ev.risk_coverage(draws[0, 0], draws[0, 1, order]).risk,
+        lambda draws, order: ev.variance(draws, sigma=abs(draws[..., order])).total,
+        lambda draws, order: ev.divergence(2 * draws, draws[..., order], dense=True),
+        lambda draws, order: ev.layer_summary(2 * draws, draws[..., order]).mean_shift,
+        _conflict,
+        _sites,
+    ],
+)
+def test_labelled_arguments_are_matched_by_label_and_not_by_position(rng, score):
+    draws = xr.DataArray(rng.normal([0, 3, 9, 5], 1, (1, 100, 4)), dims=["chain", "draw", "row"])
+    draws["row"] = list("abcd")
+    np.testing.assert_allclose(score(draws, [2, 0, 3, 1]), score(draws, [0, 1, 2, 3]))
+
+
+def test_boolean_classes_are_matched_by_label():
+    probs = xr.DataArray([[[0.8, 0.2], [0.3, 0.7]]], dims=["draw", "input", "class"])
+    probs["class"] = [True, False]
+    assert ev.classification_metrics(probs, [True, False]).accuracy == 1

@@ -104,6 +104,14 @@ def test_groups_are_not_blamed_for_their_misplaced_mean(make_idata, rng):
     assert check(make_idata, prior, posterior).sites == ("mean",)
 
 
+def test_groups_are_not_blamed_for_their_misplaced_scale(make_idata, rng):
+    mean, scale = rng.normal(0, 2, (1, 1000)), abs(rng.normal(0, 0.05, (1, 1000)))
+    groups = rng.normal(mean[..., None], scale[..., None], (1, 1000, 8))
+    after = rng.normal([0, 0, 0, 0, 0, 0, 0, 9], 0.1, (2, 500, 8))
+    posterior = {"scale": rng.normal(0.3, 0.02, (2, 500)), "group": after}
+    assert check(make_idata, {"scale": scale, "group": groups}, posterior).sites == ("scale",)
+
+
 def test_a_nets_layer_is_named_for_weights_that_are_too_large_but_not_too_small(make_idata, rng):
     shapes = {"first.kernel": (20, 30), "first.bias": (30,), "last.kernel": (30, 2)}
     prior = {name: rng.normal(size=(1, 1000, *shape)) for name, shape in shapes.items()}

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -62,3 +63,17 @@ def test_a_users_statistic_finds_what_the_defaults_miss(rng):
 def test_a_statistic_that_cannot_be_computed_is_refused(rng, statistic, message):
     with pytest.raises(ValueError, match=message):
         ev.prior_conflict(rng.normal(size=(1, 30, 5)), statistic, y=np.zeros(5))
+
+
+def test_a_few_counts_of_successes_are_not_taken_for_labels(rng):
+    simulated = rng.binomial(50, rng.random((1, 999, 1)), (1, 999, 10))
+    check = ev.prior_conflict(simulated, y=np.arange(5, 45, 4))
+    assert check.table["statistic"].values.tolist() == ["mean", "spread"]
+    assert (check.verdict, check.statistic) == ("misplaced", "spread")
+
+
+def test_inputs_may_be_a_frame_of_numbers_and_flags(rng):
+    frame = pd.DataFrame({"dose": np.arange(20.0), "treated": np.arange(20) % 2 == 0})
+    simulated, y = rng.normal(size=(1, 99, 20)), rng.normal(size=20)
+    checks = [ev.prior_conflict(simulated, y=y, x=x) for x in (frame, frame.to_numpy(float))]
+    assert checks[0].table.equals(checks[1].table)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import stats
 
 from pp_bounded import evaluation as ev
 
@@ -54,3 +55,16 @@ def test_a_label_at_the_border_by_chance_is_no_disagreement(rng, make_idata):
     assert (union.members["0"].width != union.members["1"].width).any()
     assert np.mean(union.disagreement > 0) <= 0.03
     assert (ev.ihdr([member(0.95), member(0.8)], 0.9).disagreement == 0.5).all()
+
+
+@pytest.mark.parametrize("truth", [stats.cauchy(), stats.uniform(), stats.bernoulli(0.05)])
+def test_draws_of_one_distribution_agree_whatever_its_shape(rng, truth):
+    members = list(truth.rvs((3, 2, 300, 100), random_state=rng))
+    assert np.mean(ev.ihdr(members).disagreement > 0) <= 0.03
+
+
+def test_members_with_one_mean_disagree_by_their_width_skew_or_gap(rng):
+    normal, skewed = rng.normal(size=(2, 4000)), rng.exponential(size=(2, 4000)) - 1
+    split = 0.3 * normal[1] + rng.choice([-1.4, 1.4], 4000)
+    for pair in ([normal[0], 1.2 * normal[1]], [skewed[0], -skewed[1]], [normal[0], split]):
+        assert ev.ihdr(pair).disagreement > 0

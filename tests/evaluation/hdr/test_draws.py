@@ -90,3 +90,22 @@ def test_rounded_draws_are_still_covered(rng):
 def test_integer_draws_give_the_fewest_values():
     draws = np.repeat([0, 1, 2, 3, 7], [30, 25, 2, 3, 40])
     assert ev.hdr(draws, 0.95).intervals.tolist() == [[0, 1], [7, 7]]
+
+
+@pytest.mark.parametrize("truth", [stats.poisson(1e5), stats.nbinom(2, 0.01), stats.poisson(300)])
+def test_widely_spread_counts_give_one_run_that_holds_prob_of_new_ones(rng, truth):
+    ((lower, upper),) = ev.hdr(truth.rvs((4, 1000), random_state=rng)).intervals
+    assert lower % 1 == upper % 1 == 0
+    assert truth.cdf(upper) - truth.cdf(lower - 1) == pytest.approx(0.95, abs=4 * MASS_ERROR)
+
+
+def test_wide_counts_keep_their_excess_of_zeros_apart(rng):
+    region = ev.hdr(rng.poisson(1000, 4000) * (rng.random(4000) < 0.7))
+    assert region.contains([0, 500, 1000]).tolist() == [True, False, True]
+    assert region.count == 2
+
+
+def test_draws_that_their_type_rounds_coarsely_give_one_interval(rng):
+    draws = rng.normal([1e4, 0, 1e4], [0.01, 0.01, 0.004], (4, 1000, 3)).astype(np.float32)
+    expected = [[1e4 - 0.0196, 1e4 + 0.0196], [-0.0196, 0.0196], [1e4 - 0.0078, 1e4 + 0.0078]]
+    assert_allclose(ev.hdr(draws).intervals, np.array(expected)[:, None], rtol=0, atol=0.002)
