@@ -14,11 +14,10 @@ from ._draws import (
     draw_weights,
     labelled,
     per_input,
-    template_of,
     unmasked,
     weighted_mean,
 )
-from ._predictions import class_positions, mean_probs, read_gaussians
+from ._predictions import against_labels, mean_probs, read_gaussians
 from ._uncertainty import variance
 
 
@@ -105,9 +104,8 @@ def conformal(
         scores = scores[counted(y, mean)]
         return Conformal("regression", _limits({"there are": scores}, prob)[0], prob, len(scores))
     mean = mean_probs(predictions)
-    counts = counted(y, template_of(mean, without=["class"]))
-    labels = class_positions(y, mean)[counts]
-    scores = 1 - mean.values[counts][np.arange(len(labels)), labels]
+    probs, labels = against_labels(mean, y)
+    scores = 1 - probs[np.arange(len(labels)), labels]
     classes = enumerate(mean.get_index("class"))
     parts = {f"class {name} has": scores[labels == at] for at, name in classes}
     limit = _limits(parts, prob) if by_class else _limits({"there are": scores}, prob)[0]

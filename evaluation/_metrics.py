@@ -17,7 +17,7 @@ from ._draws import (
     unmasked,
     weighted_mean,
 )
-from ._predictions import class_positions, mean_probs, read_gaussians
+from ._predictions import against_labels, mean_probs, read_gaussians
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def classification_metrics(probs: Any, y: Any, *, num_bins: int = 15) -> Classif
     >>> classification_metrics([[[[0.8, 0.2], [0.6, 0.4]]]], [0, 1])
     ClassificationMetrics(accuracy=0.5, nll=0.5697, brier=0.4, ece=0.4)
     """
-    mean, labels = _against_labels(probs, y)
+    mean, labels = against_labels(mean_probs(probs), y)
     of_truth = mean[np.arange(len(labels)), labels]
     table = _bin(mean, labels, num_bins)
     with np.errstate(divide="ignore"):
@@ -77,13 +77,7 @@ def reliability(probs: Any, y: Any, *, num_bins: int = 15) -> xr.Dataset:
     >>> reliability([[[[0.9, 0.1], [0.9, 0.1]]]], [0, 1]).accuracy.values.tolist()
     [0.5]
     """
-    return _bin(*_against_labels(probs, y), num_bins)
-
-
-def _against_labels(probs: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-    mean = mean_probs(probs)
-    labels, counts = class_positions(y, mean), counted(y, template_of(mean, without=["class"]))
-    return mean.values[counts], labels[counts]
+    return _bin(*against_labels(mean_probs(probs), y), num_bins)
 
 
 def _bin(mean: np.ndarray, labels: np.ndarray, num_bins: int) -> xr.Dataset:

@@ -54,6 +54,10 @@ def _output_dims(scores: Any) -> list[Any]:
     return [dim for dim in scores.dims if str(dim).startswith("output")] if several else []
 
 
+def _num_outputs(scores: Any) -> int:
+    return math.prod(scores.sizes[dim] for dim in _output_dims(scores))
+
+
 def _by_input(scores: Any) -> Any:
     """Inference data gives its total entropy or variance. An input's outputs are summed."""
     scores = scores if groups_of(scores) is None else _part(scores, "total")
@@ -185,8 +189,8 @@ class Threshold:
                     f"The threshold was set on the {self.score} score, but this is the {name}. "
                     "Give it that score, or the inference data."
                 )
-            if dims := _output_dims(scores):
-                self._check_outputs(math.prod(scores.sizes[dim] for dim in dims))
+            if _output_dims(scores):
+                self._check_outputs(_num_outputs(scores))
         scores = _by_input(scores)
         flagged = read_scores(scores, "scores").reshape(np.shape(scores)) > self.value
         return scores.copy(data=flagged) if isinstance(scores, xr.DataArray) else flagged
@@ -221,8 +225,7 @@ def ood_threshold(inside: Any, false_alarm: float = 0.05) -> Threshold:
             f"{len(scores)}. Supply more, or allow more false alarms."
         )
     name = _name_of(inside)
-    summed = name not in (None, "novelty")
-    outputs = math.prod(inside.sizes[dim] for dim in _output_dims(inside)) if summed else None
+    outputs = None if name in (None, "novelty") else _num_outputs(inside)
     return Threshold(conformal_quantile(scores, false_alarm), false_alarm, name, outputs)
 
 

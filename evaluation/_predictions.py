@@ -11,6 +11,7 @@ from ._draws import (
     as_dataset,
     as_draws,
     as_numbers,
+    counted,
     draw_weights,
     epsilon_of,
     find_variable,
@@ -27,9 +28,8 @@ from ._draws import (
 def predicted_name(data: Any, group: str | None) -> str | None:
     """Which of `probs` and `mu` the predictions hold, if they hold either."""
     if (groups := groups_of(data)) is not None:
-        held = groups.get(group or "predictions", ())
-    else:
-        held = data if isinstance(data, xr.Dataset | xr.DataTree) and not group else ()
+        data = groups.get(group or "predictions")
+    held = data if isinstance(data, xr.Dataset | xr.DataTree) else ()
     return next((name for name in ("probs", "mu") if name in held), None)
 
 
@@ -93,6 +93,12 @@ def class_positions(y: Any, classes: xr.DataArray) -> np.ndarray:
             f"Each must be one of the {len(index)} classes, {index[0]} to {index[-1]}."
         )
     return positions
+
+
+def against_labels(mean: xr.DataArray, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The (input, class) probabilities and the labels' positions, where `y` is not masked."""
+    labels, counts = class_positions(y, mean), counted(y, template_of(mean, without=["class"]))
+    return mean.values[counts], labels[counts]
 
 
 def read_gaussians(data: Any, sigma: Any = None) -> tuple[xr.DataArray, np.ndarray]:

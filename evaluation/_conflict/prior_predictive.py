@@ -137,10 +137,8 @@ def _finite_sets(groups: dict[str, xr.Dataset]) -> xr.DataArray:
     if prior.sizes.get("draw") == simulated.sizes["draw"]:
         arrays += [v for v in prior.values() if not v.attrs.get(DETERMINISTIC)]
     finite = xr.ones_like(simulated["draw"], bool)
-    for array in arrays:
-        bound = (
-            min(_LARGEST, float(np.finfo(array.dtype).max)) if array.dtype.kind == "f" else np.inf
-        )
+    for array in (array for array in arrays if array.dtype.kind == "f"):
+        bound = min(_LARGEST, float(np.finfo(array.dtype).max))
         finite &= (abs(array) <= bound).all(set(array.dims) - {"draw"})
     return finite
 

@@ -209,9 +209,8 @@ def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
     for name in map(str, posterior):
         if _is_continuous(posterior[name]) and name not in skipped:
             layer, _, array = name.rpartition(".")
-            members.setdefault(layer if layer and array in _ARRAYS_OF_A_LAYER else name, []).append(
-                name
-            )
+            site = layer if layer and array in _ARRAYS_OF_A_LAYER else name
+            members.setdefault(site, []).append(name)
     sites, weights = [], np.empty(0)
     for name, arrays in members.items():
         after = [as_draws(posterior[array]) for array in arrays]
@@ -227,12 +226,10 @@ def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
         # A net's weights can trade places, so that one of them alone means nothing.
         if len(varies) == 1 or (not is_layer and len(varies) <= _MOST_ELEMENTS):
             names = [label for one in after for label in element_names(one)]
-            stored = groups.get(SCORES_GROUP, xr.Dataset())
-            known = (
-                stored[name].values.reshape(3, -1)
-                if name in stored
-                else np.full((3, len(names)), np.nan)
+            stored = groups.get(SCORES_GROUP, xr.Dataset()).get(
+                name, np.full(3 * len(names), np.nan)
             )
+            known = np.asarray(stored).reshape(3, -1)
             for at in varies:
                 given = tuple(known[:, at])
                 quantities.append(_Quantity(names[at], first[:, at], second[..., at], known=given))
@@ -241,7 +238,7 @@ def check_sites(groups: dict[str, xr.Dataset]) -> SiteChecks | None:
             exact = bool(posterior.attrs.get("exact", 1))
             scores = [_score(one, weights, len(varies), exact=exact) for one in quantities]
             roles = {role: prior[arrays[0]].attrs.get(role) for role in (SCALE, LOCATION)}
-            hierarchy = {role: site for role, site in roles.items() if site in members}
+            hierarchy = {role: other for role, other in roles.items() if other in members}
             sites.append(_Site(name, len(varies), scores, hierarchy, np.ptp(first, axis=1)))
     sites.sort(key=lambda site: (site.p_value, -abs(site.worst.z)))
     return SiteChecks(sites, weights.ravel()) if sites else None

@@ -57,9 +57,7 @@ def _surprise(values: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.nda
     position = (t - t.min()) / cell
     left = np.minimum(position.astype(int), _BINS - 2)
     part = position - left
-    binned = np.bincount(left, share * (1 - part), _BINS) + np.bincount(
-        left + 1, share * part, _BINS
-    )
+    binned = np.bincount(np.append(left, left + 1), np.append(share * (1 - part), share * part))
     # Near a mode the ranking rests on the density's slope, whose best bandwidth goes as n^(-1/7).
     bandwidth = max(t.std() * len(t) ** (-1 / 7) / cell, 1)
     reach = int(5 * bandwidth)

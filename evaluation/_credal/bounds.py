@@ -20,6 +20,7 @@ from pp_bounded.evaluation._draws import (
     draw_weights,
     epsilon_of,
     groups_of,
+    in_order_of,
     labelled,
     read_draws,
     sample_coords,
@@ -130,11 +131,10 @@ def credal_decision(members: Any, loss: Any) -> xr.Dataset:
     """
     probs, classes = member_probs(members)
     if isinstance(loss, xr.DataArray) and set(loss.dims) == {"action", "class"}:
-        loss = loss.transpose("action", "class")
-        if "class" in loss.indexes and "class" in classes.indexes:
-            if set(loss.indexes["class"]) != set(classes.indexes["class"]):
-                raise ValueError(f"loss must have the classes {classes['class'].values.tolist()}.")
-            loss = loss.sel({"class": classes["class"].values})
+        loss = in_order_of(classes, loss).transpose("action", "class")
+        have, want = loss.indexes.get("class"), classes.indexes.get("class")
+        if have is not None and want is not None and not have.equals(want):
+            raise ValueError(f"loss must have the classes {want.tolist()}.")
     matrix = as_numbers(loss, "loss")
     if matrix.ndim != 2 or matrix.shape[1] != probs.shape[-1]:
         raise ValueError(

@@ -60,9 +60,8 @@ def compared(
     for by_prior in variables:
         union, quantities = ihdr(by_prior, prob), element_names(next(iter(by_prior.values())))
         means = {prior: np.reshape(mean_and_error(d), (2, -1)) for prior, d in by_prior.items()}
-        differ = np.ravel(union.disagreement) > 0
         for at, quantity in enumerate(quantities):
-            verdicts[UNION] = "priors differ" if differ[at] else "priors agree"
+            verdicts[UNION] = "priors agree" if union._agree.values.flat[at] else "priors differ"
             for prior, region in {**union.members, UNION: union}.items():
                 ends = region._batch[at][np.isfinite(region._batch[at, :, 0])]
                 mean, error = means[prior][:, at] if prior in means else (np.nan, np.nan)

@@ -27,6 +27,8 @@ _FALSE_ALARM = 0.001
 # Fewer values than this are taken as given, like a mixture's components, and not as a sample.
 _LEAST_DRAWS = 20
 _MOST_INTERVALS = 4  # whose tails are tested
+# Each member's draws and, if they are the means of Gaussians, their sds.
+_Members = Sequence[tuple[xr.DataArray, np.ndarray | None]]
 
 
 def ihdr(members: Any, prob: float = 0.95, **options: Any) -> Any:
@@ -59,20 +61,15 @@ def ihdr(members: Any, prob: float = 0.95, **options: Any) -> Any:
                 "Pass that prob and no other option, or pass its draws."
             )
         regions[name] = member
+    all_sampled = len(sampled) == len(regions)
     if all(isinstance(region, LabelSet) for region in regions.values()):
         check_same_inputs({name: region.included for name, region in regions.items()})
-        union = LabelSet._union(regions)
-        if len(sampled) < len(regions):
-            return union
-        return union._agreeing(_labels_agree([read_probs(draws) for draws, _ in sampled]))
+        return LabelSet._union(regions, all_sampled and _labels_agree(sampled))
     if any(isinstance(region, LabelSet) for region in regions.values()):
         raise ValueError("Some members give labels and others intervals; supply one kind.")
     check_same_inputs({name: region._inputs for name, region in regions.items()})
-    joined = HDR._union(regions)
-    if len(sampled) < len(regions):
-        return joined
     common = covered([region._batch for region in regions.values()], times=len(regions))
-    return joined._agreeing(_values_agree(sampled, common))
+    return HDR._union(regions, all_sampled and _values_agree(sampled, common))
 
 
 def _is_sample(draws: xr.DataArray) -> bool:
@@ -94,21 +91,19 @@ def means_differ(mean: np.ndarray, error: np.ndarray, num_tests: int = 1) -> np.
     return np.asarray(chdtrc(len(mean) - 1, misfit) < _FALSE_ALARM / num_tests)
 
 
-def _labels_agree(members: Sequence[xr.DataArray]) -> np.ndarray:
+def _labels_agree(members: _Members) -> np.ndarray:
     """For each input, whether draws of class probabilities could share their mean."""
-    mean, error = np.array([mean_and_error(draws) for draws in members]).swapaxes(0, 1)
+    mean, error = np.stack([mean_and_error(read_probs(draws)) for draws, _ in members], 1)
     return np.asarray(~means_differ(mean, error, mean.shape[-1]).any(-1))
 
 
-def _values_agree(
-    members: Sequence[tuple[xr.DataArray, np.ndarray | None]], common: np.ndarray
-) -> np.ndarray:
+def _values_agree(members: _Members, common: np.ndarray) -> np.ndarray:
     """For each input, whether the members could share their mean and their masses in the tails.
 
-    Each member is its draws and, if they are the means of Gaussians, their sds. The tails are those
-    of the regions' `common` intervals. Unlike that of an end, a mass's error is free of the shape.
+    The tails are those of the regions' `common` intervals. Unlike that of an end, the error of a
+    mass is free of the distribution's shape.
     """
-    mean, error = np.array([mean_and_error(draws) for draws, _ in members]).swapaxes(0, 1)
+    mean, error = np.stack([mean_and_error(draws) for draws, _ in members], 1)
     agree = np.isfinite(common[:, 0, 0]) & ~means_differ(mean, error).ravel()
     for ends in common[:, :_MOST_INTERVALS].swapaxes(0, 1):
         if (at := np.flatnonzero(agree & np.isfinite(ends[:, 0]))).size:

@@ -14,6 +14,7 @@ from pp_bounded.evaluation._draws import (
     check_share,
     draw_weights,
     epsilon_of,
+    groups_of,
     read_draws,
     template_of,
 )
@@ -137,7 +138,7 @@ def read_values(
 ) -> tuple[xr.DataArray, np.ndarray | None]:
     """The draws and, if they are the means of Gaussians, their sds."""
     held = None if var_name else predicted_name(draws, group)
-    if held == "mu":
+    if held == "mu" and (group is None or groups_of(draws)):
         array, sd = read_gaussians(as_dataset(draws, group or "predictions"), sigma)
     elif sigma is None:
         array, sd = read_draws(draws, var_name or held, group), None

@@ -58,13 +58,12 @@ class HDR:
         return cls(limits.assign_coords(bound=["lower", "upper"]), prob)
 
     @classmethod
-    def _union(cls, members: Mapping[str, "HDR"]) -> "HDR":
+    def _union(cls, members: Mapping[str, "HDR"], agree: np.ndarray | bool) -> "HDR":
         first = next(iter(members.values()))
         batch = covered([member._batch for member in members.values()])
-        return replace(cls._from_batch(batch, first._inputs, first.prob), members=dict(members))
-
-    def _agreeing(self, where: np.ndarray) -> "HDR":
-        return replace(self, _agree=labelled(where, self._inputs))
+        union, inputs = cls._from_batch(batch, first._inputs, first.prob), first._inputs
+        where = labelled(np.broadcast_to(agree, inputs.size), inputs)
+        return replace(union, members=dict(members), _agree=where)
 
     @property
     def _inputs(self) -> xr.DataArray:
@@ -106,10 +105,8 @@ class HDR:
     def contains(self, y: Any) -> Any:
         """Whether `y`, a number or one per input, lies inside. One quantity takes any array."""
         inputs, ends = self._inputs, self._limits.values
-        if inputs.ndim and np.ndim(y):
-            values = per_input(y, inputs, "y")[..., None]
-        else:
-            values = as_numbers(y, "y")[..., None]
+        each = per_input(y, inputs, "y") if inputs.ndim and np.ndim(y) else as_numbers(y, "y")
+        values = each[..., None]
         inside = np.any((ends[..., 0] <= values) & (values <= ends[..., 1]), axis=-1)
         if inputs.ndim or not np.ndim(y):
             return _per_region(inside, inputs)
@@ -172,15 +169,12 @@ class LabelSet:
         return cls(included, mass, prob, {}, proved, probs)
 
     @classmethod
-    def _union(cls, members: Mapping[str, "LabelSet"]) -> "LabelSet":
+    def _union(cls, members: Mapping[str, "LabelSet"], agree: np.ndarray | bool) -> "LabelSet":
         sets = list(members.values())
         mask = np.asarray(np.any([member.included.values for member in sets], axis=0))
         probs = np.concatenate([np.asarray(member._probs) for member in sets])
         union = cls._from_mask(mask, probs, sets[0].included, sets[0].prob)
-        return replace(union, members=dict(members), smallest=None)
-
-    def _agreeing(self, where: np.ndarray) -> "LabelSet":
-        return replace(self, _agree=where)
+        return replace(union, members=dict(members), smallest=None, _agree=agree)
 
     @property
     def labels(self) -> list[Any]:

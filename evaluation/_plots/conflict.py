@@ -15,7 +15,7 @@ from pp_bounded.evaluation._conflict.check import SITE_PREFIX, ConflictCheck
 from pp_bounded.evaluation._credal.comparison import UNION, compared
 from pp_bounded.evaluation._credal.credal_set import CredalSet
 from pp_bounded.evaluation._credal.union import ihdr
-from pp_bounded.evaluation._draws import as_numbers, draw_weights, groups_of
+from pp_bounded.evaluation._draws import as_array, as_numbers, draw_weights, groups_of
 from pp_bounded.evaluation._gaussian import Gaussian, layer_moments, read_source
 from pp_bounded.evaluation._hdr.dispatch import hdr, read_values
 from pp_bounded.evaluation._hdr.intervals import join
@@ -163,7 +163,7 @@ def _places(region: Any, x: Any) -> tuple[np.ndarray, str]:
         )
     if x is None:
         x = inputs[inputs.dims[0]] if inputs.ndim else 0.0
-    places = as_numbers(x, "x").astype(float).ravel()
+    places = as_array(x).ravel()
     if len(places) != inputs.size:
         raise ValueError(f"x has shape {np.shape(x)}; supply {inputs.size} numbers, one per input.")
     return places, str(getattr(x, "name", None) or "x")
@@ -175,6 +175,8 @@ def _fill(ax: Axes, region: HDR, places: np.ndarray, **style: Any) -> None:
     An interval leans towards its counterpart at the next input only where both inputs have the
     same number of intervals. Where a region splits or joins there is a step, not a bridge.
     """
+    ax.xaxis.update_units(places)  # they may be dates or names
+    places = as_numbers(ax.convert_xunits(places), "x").astype(float)
     order = np.argsort(places, kind="stable")
     x, batch = places[order], _without_streaks(region._batch[order])
     count = np.isfinite(batch[..., 0]).sum(-1)

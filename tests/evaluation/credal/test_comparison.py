@@ -68,3 +68,9 @@ def test_members_with_one_mean_disagree_by_their_width_skew_or_gap(rng):
     split = 0.3 * normal[1] + rng.choice([-1.4, 1.4], 4000)
     for pair in ([normal[0], 1.2 * normal[1]], [skewed[0], -skewed[1]], [normal[0], split]):
         assert ev.ihdr(pair).disagreement > 0
+
+
+def test_priors_differ_in_a_probability_although_their_regions_are_the_same(rng):
+    table = ev.compare_priors([rng.random((4, 500)) < chance for chance in (0.3, 0.6)])
+    assert table["region"].tolist() == ["[0, 1]"] * 3
+    assert table.loc[("draws", "union"), "verdict"] == "priors differ"

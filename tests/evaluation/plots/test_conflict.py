@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import xarray as xr
 
 from pp_bounded import evaluation as ev
 
@@ -89,3 +90,11 @@ def test_a_sites_plot_shows_what_the_data_say_with_its_doubt(rng, make_idata):
     band = ax.patches[-1]
     assert ax.get_xlabel() == "slope"
     assert (band.get_x(), band.get_width()) == pytest.approx((5, 2), abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("labels", "ends"), [(np.array([10, 11, 13], "datetime64[D]"), (10, 13)), (list("cab"), (0, 2))]
+)
+def test_bands_lie_along_dates_or_names(rng, labels, ends):
+    draws = xr.DataArray(rng.normal(size=(100, 3)), {"day": labels}, ["draw", "day"])
+    assert tuple(ev.plot_bands(draws).dataLim.intervalx) == ends
