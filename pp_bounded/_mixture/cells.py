@@ -14,7 +14,7 @@ import numpy as np
 from pp_bounded._sampler.region import Region
 from pp_bounded._sampler.scale import Array, Namespace, Scale, as_dense
 
-from .search import Gaussian, log_volume
+from .gaussians import Gaussian, log_volume
 
 MOST_UNREACHED = 0.03
 """The share of a mode's mass that its cell may leave out, which is near the error of that mass."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .search import Gaussian
+from .gaussians import Gaussian
 
 _AXES = 3
 

@@ -16,7 +16,7 @@ from pp_bounded._ensemble.lockstep import Batched
 from pp_bounded._sampler.scale import Scale
 from pp_bounded.evaluation._convergence import effective_size
 
-from .search import Gaussian, log_volume
+from .gaussians import Gaussian, log_volume
 
 WANTED_ERROR = 0.02
 """Of a log mass. A mode's weight is then uncertain by 0.007 at most."""

@@ -1,25 +1,17 @@
-"""The search for modes: descents from many starts, and a Gaussian for each basin that they find.
-
-A descent may run on into a funnel's neck, where the density is high and there is no mass. So, as
-in Pathfinder (Zhang et al., 2022), a basin's Gaussian stands at whichever point of the descent
-gives the highest lower bound on the evidence.
-"""
+"""The search for modes: descents from many starts, and a Gaussian for each basin that they find."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from pp_bounded._ensemble.causes import MOST_ROUNDING
 from pp_bounded._ensemble.centring import shared
-from pp_bounded._ensemble.lockstep import NUMPY, Batched
-from pp_bounded._ensemble.metric import next_metric
+from pp_bounded._ensemble.lockstep import Batched
 from pp_bounded._placement.descent import lbfgs
-from pp_bounded._placement.placement import DENSE_METRIC
-from pp_bounded._sampler.backend import Energy
-from pp_bounded._sampler.scale import Scale, as_dense
+from pp_bounded._sampler.scale import Scale
 
-from .weights import alike_in_width
+from .gaussians import Gaussian, best_along, log_volume, raised, reach, span
 
 MOST_BASINS = 32
 """How many basins get a Gaussian, the highest first. A few more do if their heights are new."""
@@ -31,18 +23,6 @@ _MOST_CURVED = 2000
 
 _BUDGETS = (30, 60, 100)
 _ALONG = np.array([1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 15 / 16])
-
-
-class Gaussian(NamedTuple):
-    """``evidence`` is the lower bound that it gives, less a constant."""
-
-    center: np.ndarray
-    scale: Scale
-    evidence: float
-
-    def distance(self, positions: np.ndarray) -> np.ndarray:
-        """In standard deviations."""
-        return np.linalg.norm(self.scale.solve(positions - self.center), axis=-1)
 
 
 class Basin(NamedTuple):
@@ -73,110 +53,6 @@ class Survey(NamedTuple):
     searches: int
     unexamined: int
     last: int
-
-
-def log_volume(scale: Scale) -> float:
-    return np.linalg.slogdet(scale.factor)[1] if scale.dense else np.log(scale.factor).sum()
-
-
-def fitted(
-    density: Batched, center: np.ndarray, scale: Scale, generator: np.random.Generator
-) -> Gaussian:
-    """Match the scale to the gradients at its own draws. A Gaussian target needs one round."""
-    best, size = Gaussian(center, scale, -np.inf), center.size
-    count = max(density.width, 2 * size + 8 if scale.dense else 16)
-    for _ in range(8):
-        draws = center + scale.times(generator.normal(size=(count, size)))
-        potential, gradient = density.at(draws)
-        usable = np.isfinite(potential)
-        if usable.mean() < 0.2 or usable.sum() < 4:
-            scale = Scale(scale.factor / 30, None if scale.inverse is None else scale.inverse * 30)
-            continue
-        evidence = log_volume(scale) + np.log(usable.mean()) - potential[usable].mean()
-        new = next_metric(scale, draws[usable], gradient[usable], None)
-        # Draws that round to the centre pay nothing for their distance, and so bound nothing.
-        if (scale.sd(np) < np.spacing(np.abs(center).astype(density.dtype))).any():
-            evidence = -np.inf
-        if evidence >= best.evidence:
-            best = Gaussian(center, scale, evidence)
-        change = np.log(np.linalg.norm(scale.solve(new.factor.T), axis=-1)) if scale.dense else None
-        change = np.log(new.factor / scale.factor) if change is None else change
-        if np.sqrt(np.mean(change**2)) < 0.15 + count**-0.5:
-            break
-        scale = new
-    return best
-
-
-def _span(density: Batched) -> float:
-    """How far above another a basin can lie and matter. None is e⁷ times as wide all round."""
-    return 30 + 7 * density.size
-
-
-def _reach(density: Batched, gaussian: Gaussian) -> float:
-    return log_volume(gaussian.scale) - gaussian.evidence + _span(density)
-
-
-def _best_along(
-    density: Batched, paths: np.ndarray, generator: np.random.Generator
-) -> Iterator[Gaussian]:
-    """The best Gaussian at any point of some descents, which are (point, descent, parameter).
-
-    A second follows if it is nearly as good and of quite another width, as where a peak stands on
-    a wide base. Chains may be unable to pass between those, though no ridge parts them.
-    """
-    size, centers = density.size, paths[::-1].swapaxes(0, 1).reshape(-1, density.size)
-    found = [best := fitted(density, centers[0], Scale(np.full(size, 0.1)), generator)]
-    for center, potential in zip(centers, density.at(centers)[0], strict=True):
-        if found[-1].distance(center) > size**0.5 and potential < _reach(density, best):
-            found.append(fitted(density, center, found[-1].scale, generator))
-            best = max(best, found[-1], key=lambda one: one.evidence)
-    yield _correlated(density, best, generator)
-
-    def unlike(one: Gaussian) -> bool:
-        return not alike_in_width(one.scale.factor, best.scale.factor)
-
-    # A descent passes a base at its edge, where a Gaussian's bound is poor.
-    if unlike(widest := max(found, key=lambda one: log_volume(one.scale))):
-        found.append(fitted(density, best.center, widest.scale, generator.spawn(1)[0]))
-    if rivals := [one for one in found if unlike(one) and one.evidence > best.evidence - 7]:
-        yield _correlated(density, max(rivals, key=lambda one: one.evidence), generator)
-
-
-def _correlated(density: Batched, gaussian: Gaussian, generator: np.random.Generator) -> Gaussian:
-    if not 1 < density.size <= DENSE_METRIC:
-        return gaussian
-    scale = as_dense(NUMPY.xp, gaussian.scale, gaussian.center)
-    full = fitted(density, gaussian.center, scale, generator)
-    return full if full.evidence > gaussian.evidence - 1 else gaussian._replace(scale=scale)
-
-
-class _Bound(NamedTuple):
-    """Minus a Gaussian's bound on fixed ``noise``, as a density of its centre and its log sds."""
-
-    density: Batched
-    noise: np.ndarray
-    backend: Any = NUMPY
-    num_sums: int = 1
-
-    def energy(self, both: np.ndarray) -> Energy:
-        center, logs = np.split(both, 2)
-        potential, gradient = self.density.at(center + (spread := np.exp(logs) * self.noise))
-        slopes = gradient.mean(axis=0), np.mean(gradient * spread, axis=0) - 1
-        return Energy(np.array([potential.mean() - logs.sum()]), np.concatenate(slopes))
-
-
-def _raised(density: Batched, gaussian: Gaussian, generator: np.random.Generator) -> Gaussian:
-    """Moved to where its bound is highest, if a descent gave it only a place on its way down.
-
-    That may be in a neck, which the centre and the widths together leave far sooner than chains.
-    """
-    noise = generator.normal(size=(max(density.width // 2, 4), density.size))
-    bound: Any = _Bound(density, np.vstack([noise, -noise]) / np.sqrt(np.mean(noise**2, axis=0)))
-    sd = gaussian.scale.sd(np)
-    start, frame = np.append(gaussian.center, np.log(sd)), Scale(np.append(sd, 0 * sd + 0.5))
-    center, logs = np.split(lbfgs(bound, start, frame, _BUDGETS[1], tolerance=1e-2).position, 2)
-    new = _correlated(density, fitted(density, center, Scale(np.exp(logs)), generator), generator)
-    return max(gaussian, new, key=lambda one: one.evidence)
 
 
 def _laplace(density: Batched, basin: Basin) -> float:
@@ -256,7 +132,7 @@ def _descend(
             # The lowest may have leapt into a neck, whose widths would hold all descents still.
             lowest, middle = np.argsort(potential)[[0, np.isfinite(potential).sum() // 2]]
             rows = [lowest] if potential[middle] < potential[lowest] + 1 else [lowest, middle]
-            scale = next(_best_along(density, np.stack(path)[:, rows], generator)).scale
+            scale = next(best_along(density, np.stack(path)[:, rows], generator)).scale
     assert scale is not None
     # Down a neck, a descent stops where the density becomes too narrow or rough for its numbers.
     nudge = 16 * np.finfo(density.dtype).eps * path[-1] * generator.normal(size=starts.shape)
@@ -317,7 +193,7 @@ def _explored(
         levels, counts = np.unique(heights, return_counts=True)
         # Rounding can stop a descent high up a narrow valley, so in time those cease to count.
         highest = (
-            min(one.potential.min() for one in rounds) + _span(density)
+            min(one.potential.min() for one in rounds) + span(density)
             if len(rounds) > 3
             else np.inf
         )
@@ -353,9 +229,9 @@ def find_basins(
         last = last if full else head
         # Where the lowest has slid on, others may have passed closer to the mass.
         rows = [head] if converged[head] or every else left[:: max(left.size // 4, 1)][:3]
-        gaussian = next(rivals := _best_along(density, paths[:, rows], generator))
+        gaussian = next(rivals := best_along(density, paths[:, rows], generator))
         if not (converged[head] or every):
-            gaussian = _raised(density, gaussian, generator.spawn(1)[0])
+            gaussian = raised(density, gaussian, generator.spawn(1)[0])
         # Round a pole of the density, ends that no chain could tell apart have ridges between them.
         apart = gaussian._replace(center=paths[-1, head]).distance(paths[-1, left])
         joined = _joined(density, descents, head, left) | (apart < 1e-3)
@@ -365,7 +241,7 @@ def find_basins(
             if converged[head] and count is None:
                 basins[-1:-1] = [Basin(one, paths[-1, head], True, [], []) for one in rivals]
             slides += left[~converged[left]].tolist()
-            left = left[converged[left] & (potential[left] < _reach(density, gaussian))]
+            left = left[converged[left] & (potential[left] < reach(density, gaussian))]
     basins.sort(key=lambda basin: -basin.gaussian.evidence)
     if basins and not every:
         basins = list(_weighed(density, basins))

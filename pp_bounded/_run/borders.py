@@ -9,7 +9,7 @@ import numpy as np
 
 from pp_bounded._ensemble.chains import Chains
 from pp_bounded._mixture.cells import MOST_UNREACHED, Cell, Visits, further, regained
-from pp_bounded._mixture.search import fitted
+from pp_bounded._mixture.gaussians import fitted
 
 from .modes import Modes
 from .result import Mixture

@@ -10,8 +10,8 @@ from pp_bounded._ensemble.chains import Chains
 from pp_bounded._ensemble.lockstep import NUMPY
 from pp_bounded._ensemble.walk import Walk, widened
 from pp_bounded._mixture.cells import Cell, Landmark, highest
+from pp_bounded._mixture.gaussians import Gaussian, log_volume
 from pp_bounded._mixture.joining import Home, Trial
-from pp_bounded._mixture.search import Gaussian, log_volume
 from pp_bounded._mixture.weights import lightest
 from pp_bounded._placement.faults import StartError
 from pp_bounded._sampler.correction import Point

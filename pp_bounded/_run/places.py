@@ -10,7 +10,8 @@ import numpy as np
 
 from pp_bounded._ensemble.chains import Chains
 from pp_bounded._ensemble.lockstep import NUMPY, Batched
-from pp_bounded._mixture.search import MOST_BASINS, Basin, Gaussian, find_basins
+from pp_bounded._mixture.gaussians import Gaussian
+from pp_bounded._mixture.search import MOST_BASINS, Basin, find_basins
 from pp_bounded._mixture.starts import drawn_starts
 from pp_bounded._mixture.weights import ModeWarning, coincide
 from pp_bounded._placement.faults import Curvature, Search, StartError, check_region, refuse

@@ -10,7 +10,7 @@ from scipy import stats
 
 from pp_bounded import diagnose
 from pp_bounded._ensemble.centring import Centring
-from pp_bounded._mixture.search import fitted
+from pp_bounded._mixture.gaussians import fitted
 from pp_bounded._sampler.backend import Energy
 from pp_bounded._sampler.scale import Scale
 
