@@ -16,7 +16,7 @@ from pp_bounded.models._jax.layer_inputs import visit_layers
 from pp_bounded.models._jax.model import NetModel
 from pp_bounded.models._jax.network import SEED
 from pp_bounded.models._net.data import Inputs
-from pp_bounded.models._net.mode import Arrays, Mode, belongs, check_layers
+from pp_bounded.models._net.mode import Arrays, Mode, belongs, checked_layers
 from pp_bounded.models._pipeline.training import Training
 
 from .task import Task, mixture
@@ -80,9 +80,7 @@ def _kernels(model: NetModel, x: Inputs, layers: str | Sequence[str] | None) -> 
         first = next(iter(used), None)
         chosen = [name for name in kernels if len(sites[name].shape) == 2 and name != first]
     else:
-        layers = [layers] if isinstance(layers, str) else list(layers)
-        for layer in layers:
-            check_layers([layer], kernels, "layers")
+        layers = checked_layers(layers, kernels, "layers")
         chosen = [name for name in kernels if any(belongs(name, layer) for layer in layers)]
     if not chosen:
         raise ValueError(

@@ -13,7 +13,7 @@ from pp_bounded.models._net.mode import Arrays
 from pp_bounded.models._serving.detector import Layers
 from pp_bounded.models._serving.layer_inputs import LayerInput, Visit, Window
 
-from .network import Network
+from .network import Network, values_in
 
 jax.tree_util.register_static(Layers)
 
@@ -36,13 +36,6 @@ def visit_layers(network: Network, arrays: Arrays, inputs: Inputs, visit: Visit)
     return found
 
 
-def _evaluate(program: Any, arguments: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
-    """The values of some of a program's variables. The compiler drops what they do not need."""
-    jaxpr = getattr(program, "jaxpr", program)
-    part = jaxpr.replace(outvars=list(wanted), debug_info=jaxpr.debug_info.with_unknown_names())
-    return jax.core.eval_jaxpr(part, getattr(program, "consts", ()), *arguments)
-
-
 def _layers_in(program: Any, arguments: Sequence[Any], origins: Sequence[Any]) -> Found:
     jaxpr = getattr(program, "jaxpr", program)
     known, chosen = dict(zip(map(id, jaxpr.invars), origins, strict=True)), []
@@ -53,7 +46,7 @@ def _layers_in(program: Any, arguments: Sequence[Any], origins: Sequence[Any]) -
         if weights and _DATA in sources:
             chosen.append((equation, sources))
     wanted = [v for equation, _ in chosen for v in equation.invars if not isinstance(v, Literal)]
-    values = dict(zip(map(id, wanted), _evaluate(program, arguments, wanted), strict=True))
+    values = dict(zip(map(id, wanted), values_in(program, arguments, wanted), strict=True))
 
     found, seen = [], set()
     for equation, sources in chosen:
@@ -113,7 +106,7 @@ def _layers_in_loop(
     def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
         arguments = [*operands[:start], *carry, *slices]
         layers[:] = _layers_in(program, arguments, origins)
-        carry = _evaluate(program, arguments, body.outvars[: stop - start])
+        carry = values_in(program, arguments, body.outvars[: stop - start])
         return carry, [layer.values for _, layer in layers]
 
     options = {name: equation.params[name] for name in ("length", "reverse")}

@@ -1,9 +1,9 @@
-"""A JAX net, a prior and a likelihood as an ordinary NumPyro model."""
+"""A JAX net, a prior and a likelihood as a NumPyro model, and its draws as one function."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,13 +17,13 @@ from pp_bounded._arguments import jax_key
 from pp_bounded._jax.backend import compiler_sharded
 from pp_bounded._memory import check_fits
 from pp_bounded.models._net.data import Data, Fresh, Inputs, from_arrays
-from pp_bounded.models._net.likelihoods import initial_noise
-from pp_bounded.models._net.mode import NOISE_SITE, Arrays
-from pp_bounded.models._net.mode import Mode as Mode
+from pp_bounded.models._net.mode import Arrays, Mode
 from pp_bounded.models._net.model import BaseModel, Seed
 from pp_bounded.models._net.network import Cut
 from pp_bounded.models._net.outputs import outline, probe_inputs
 from pp_bounded.models._net.priors import Prior
+from pp_bounded.models._serving.detector import Layers
+from pp_bounded.models._serving.predictor import Contents, Prediction, Predictor, Rules
 
 from .cutting import cut, each_draw
 from .layer_inputs import visit_layers
@@ -39,7 +39,7 @@ class NetModel(BaseModel[Network]):
     Each sampled array is a site, and the targets are the site ``y`` in the plate ``data``.
     """
 
-    _library, _learns_statistics = JAX, True
+    _library, _descent, _learns_statistics = JAX, OptaxDescent, True
 
     @staticmethod
     def _cast(value: Any, like: Any) -> jax.Array:
@@ -95,9 +95,7 @@ class NetModel(BaseModel[Network]):
 
     def _jit(self, function: Callable[..., Any], **options: Any) -> Any:
         """Compiled once, and freed with the model."""
-        if function not in self._compiled:
-            self._compiled[function] = jax.jit(partial(function, self), **options)
-        return self._compiled[function]
+        return self._once(function, lambda: jax.jit(partial(function, self), **options))
 
     def _dry_run(self, function: Callable[[], Any]) -> Any:
         return jax.eval_shape(function)
@@ -139,27 +137,17 @@ class NetModel(BaseModel[Network]):
 
     def _cut(self, frozen: Arrays, batch: Inputs) -> Cut | None:
         key = "cut", tuple((array.shape[1:], array.dtype) for array in batch.arrays)
-        if key not in self._compiled:
-            self._compiled[key] = cut(self._output, self.mode, self._network.sites, batch)
-        return self._compiled[key]
+        return self._once(key, lambda: cut(self._output, self.mode, self._network.sites, batch))
 
     def _fresh_weights(self, generator: np.random.Generator) -> Arrays:
         """Every layer, sampled or not."""
-        weights = self._jit(_initial_weights)(generator.integers(2**31), self._values)
-        if self._learns_noise:
-            weights[NOISE_SITE] = jnp.asarray(initial_noise(JAX, self.sigma), float)
-        return weights
+        return self._jit(_initial_weights)(generator.integers(2**31), self._values)
 
     def _in_training(self, data: Data, *, dropout: bool, normalize: bool) -> "NetModel":
         if self._head or self._network.train is None or not (dropout or normalize):
             return self
-        if (key := ("training", dropout, normalize)) not in self._compiled:
-            network = replace(self._network, dropout=dropout, normalize=normalize)
-            self._compiled[key] = replace(self, _network=network)
-        return self._compiled[key]
-
-    def _descent(self, *arguments: Any) -> OptaxDescent:
-        return OptaxDescent(self, *arguments)
+        network = replace(self._network, dropout=dropout, normalize=normalize)
+        return self._once(("training", dropout, normalize), lambda: replace(self, _network=network))
 
     def _mcmc(
         self, data: Data, mode: Mode, seed: int, kernel: Arrays, lengths: Arrays, shown: bool
@@ -183,6 +171,41 @@ def _average_statistics(model: NetModel, values: Arrays, inputs: Inputs, rows: j
         lambda part: model._network.batch_statistics(values, inputs.take(part)), rows
     )
     return {name: value.mean(axis=0) for name, value in found.items()}
+
+
+jax.tree_util.register_dataclass(Prediction)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(eq=False, repr=False)
+class NetPredictor(Predictor):
+    """It is a pytree. Passed to a jitted function as an argument, its draws are not compiled in."""
+
+    _model: NetModel = field(metadata={"static": True})
+    _layers: Layers | None = field(metadata={"static": True})
+    _rules: Rules = field(metadata={"static": True})
+    _contents: Contents
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Prediction:
+        return Prediction._of(self._model._jit(_fields)(self, self._inputs(args, kwargs)))
+
+    def export(self, *args: Any, **kwargs: Any) -> jax.export.Exported:
+        """For any number of rows like these arguments. It gives the fields as a dict."""
+        self(*args, **kwargs)
+        (rows,) = jax.export.symbolic_shape("rows")
+        shapes = Inputs(args, kwargs).map(
+            lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), jax.typeof(x).dtype)
+        )
+        fields = jax.jit(lambda *args, **kwargs: self._fields(self._inputs(args, kwargs)))
+        try:
+            return jax.export.export(fields)(*shapes.args, **shapes.kwargs)
+        except TypeError as error:
+            error.add_note("The number of rows is a symbol here: write x.shape[0] for len(x).")
+            raise
+
+
+def _fields(model: NetModel, predictor: NetPredictor, inputs: Inputs) -> Arrays:
+    return predictor._fields(inputs)
 
 
 def as_model(

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -226,13 +226,16 @@ def _signature_after_params(apply_fn: Any) -> inspect.Signature:
         return inspect.signature(lambda x: x)
 
 
+def values_in(program: Any, arguments: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
+    """The values of some of a program's variables. The compiler drops what they do not need."""
+    jaxpr = getattr(program, "jaxpr", program)
+    part = jaxpr.replace(outvars=list(wanted), debug_info=jaxpr.debug_info.with_unknown_names())
+    return jax.core.eval_jaxpr(part, getattr(program, "consts", ()), *arguments)
+
+
 def _before_exponential(program: Any, arguments: list[Any], output: int) -> Any:
     """The argument of the ``exp`` or ``logistic`` from which a traced program's output comes."""
-    jaxpr = program.jaxpr
-
-    def values(variables: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(jaxpr.replace(outvars=variables), program.consts, *arguments)
-
+    jaxpr, values = program.jaxpr, partial(values_in, program, arguments)
     variable = jaxpr.outvars[output]
     for equation in reversed(jaxpr.eqns):
         if not (places := [i for i, made in enumerate(equation.outvars) if made is variable]):

@@ -1,7 +1,5 @@
 """The trainer's steps in JAX, with optax."""
 
-from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,49 +9,37 @@ import optax
 
 from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import Arrays
-from pp_bounded.models._pipeline.training import SGD, SQUARES_DECAY, STRETCH, Objective
+from pp_bounded.models._pipeline.training import SGD, SQUARES_DECAY, STRETCH, Descent, Objective
 
 from .network import SEED
 
 
-class OptaxDescent:
-    """See ``Descent``. Rates, lengths and data are arguments, and so compile nothing anew."""
+class OptaxDescent(Descent):
+    """Rates, lengths and data are arguments, and so compile nothing anew."""
 
-    def __init__(
-        self,
-        model: Any,
-        objective: Objective,
-        trained: Arrays,
-        fixed: Arrays,
-        data: Data,
-        optimizer: Any,
-        rates: Mapping[str, float],
-        generator: np.random.Generator,
-    ) -> None:
-        if not isinstance(optimizer, optax.GradientTransformation | SGD | None):
-            raise TypeError(f"optimizer must be like optax.sgd(1e-3), not {optimizer!r}.")
-        optimizer = optimizer._replace(rate=1.0) if isinstance(optimizer, SGD) else optimizer
+    def begin(self, trained: Arrays, fixed: Arrays) -> None:
+        if not isinstance(self.optimizer, optax.GradientTransformation | SGD | None):
+            raise TypeError(f"optimizer must be like optax.sgd(1e-3), not {self.optimizer!r}.")
+        if isinstance(self.optimizer, SGD):
+            self.optimizer = self.optimizer._replace(rate=1.0)
         self.trained, self.fixed, self._moments = trained, fixed, None
-        self._data, self._rates, self._generator = data, dict(rates), generator
-        self._begin = partial(model._jit(_begin, static_argnames="optimizer"), optimizer=optimizer)
-        options = {"static_argnames": ("objective", "optimizer"), "donate_argnums": 0}
-        compiled = model._jit(_take_steps, **options)
-        self._take_steps = partial(compiled, objective=objective, optimizer=optimizer)
 
     def advance(self, batches: list[Any], shares: np.ndarray) -> np.ndarray:
         if self._moments is None:
-            self.trained, self._moments = self._begin(self.trained)
+            begin = self.model._jit(_begin, static_argnums=0)
+            self.trained, self._moments = begin(self.optimizer, self.trained)
         # The number of steps is a value, not a shape, so that a short last call compiles nothing.
         filled = (batches * STRETCH)[:STRETCH]
         if isinstance(batches[0], Data):
             data = joined(filled)
             rows = np.arange(data.size).reshape(STRETCH, -1)
         else:
-            data, rows = self._data, np.stack(filled)
-        steps = rows, np.resize(shares, STRETCH), self._generator.integers(2**31, size=STRETCH)
-        (self.trained, self._moments), losses = self._take_steps(
-            (self.trained, self._moments), self.fixed, data, steps, len(batches), self._rates,
-            self._data.size,
+            data, rows = self.data, np.stack(filled)
+        steps = rows, np.resize(shares, STRETCH), self.generator.integers(2**31, size=STRETCH)
+        take_steps = self.model._jit(_take_steps, static_argnums=(0, 1), donate_argnums=2)
+        (self.trained, self._moments), losses = take_steps(
+            self.objective, self.optimizer, (self.trained, self._moments), self.fixed, data, steps,
+            len(batches), dict(self.rates), self.data.size,
         )  # fmt: skip
         return np.asarray(losses)[: len(batches)]
 
@@ -72,13 +58,15 @@ def _built(optimizer: Any) -> optax.GradientTransformation:
     return optimizer or optax.adam(1.0, b2=SQUARES_DECAY)
 
 
-def _begin(model: Any, trained: Arrays, *, optimizer: Any) -> Any:
+def _begin(model: Any, optimizer: Any, trained: Arrays) -> Any:
     """The steps overwrite their state, so each of its arrays needs memory of its own."""
     return jax.tree.map(jnp.copy, (trained, _built(optimizer).init(trained)))
 
 
 def _take_steps(
     model: Any,
+    objective: Objective,
+    optimizer: Any,
     state: Any,
     fixed: Arrays,
     data: Data,
@@ -86,9 +74,6 @@ def _take_steps(
     count: int,
     rates: dict[str, float],
     size: int,
-    *,
-    objective: Objective,
-    optimizer: Any,
 ) -> tuple[Any, jax.Array]:
     update = optax.with_extra_args_support(_built(optimizer)).update
 

@@ -88,7 +88,7 @@ class Data(NamedTuple):
 
     def take(self, rows: Any) -> "Data":
         if self.fresh and self.reread:
-            (batch,) = self.fresh([np.arange(self.size)[rows]], None)
+            (batch,) = self.fresh.read([np.arange(self.size)[rows]], None)
             return batch
         return self._with_inputs(self.inputs.take(rows), rows)
 
@@ -99,7 +99,8 @@ class Data(NamedTuple):
         part, fresh = self._with_inputs(Part(self.inputs, rows), rows), self.fresh
         if fresh is None:
             return part
-        return part._replace(fresh=Fresh(lambda asked, rng: fresh([rows[r] for r in asked], rng)))
+        own = Fresh(lambda asked, generator: fresh.read([rows[r] for r in asked], generator))
+        return part._replace(fresh=own)
 
     def settled(self) -> "Data":
         """With one reading for good, as a density needs."""
@@ -119,9 +120,6 @@ class Fresh:
 
     read: Callable[[list[np.ndarray], Any], Iterator[Data]]
     in_order: bool = False
-
-    def __call__(self, rows: list[np.ndarray], generator: Any) -> Iterator[Data]:
-        return self.read(rows, generator)
 
     def then(self, change: Callable[[Data], Data]) -> "Fresh":
         return Fresh(lambda *asked: map(change, self.read(*asked)), self.in_order)
@@ -165,7 +163,7 @@ def with_row_weights(library: Library, data: Data, sample_weight: Any) -> Data:
         )
 
     def read(asked: list[np.ndarray], generator: Any) -> Iterator[Data]:
-        for rows, batch in zip(asked, fresh(asked, generator), strict=True):
+        for rows, batch in zip(asked, fresh.read(asked, generator), strict=True):
             yield batch._replace(weights=weights[rows])
 
     return data._replace(weights=weights, fresh=Fresh(read, in_order=True))

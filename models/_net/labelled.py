@@ -44,11 +44,9 @@ def for_targets(model: Model, data: Data) -> Model:
     shared = model._learns_noise and not model.sigma.shape()
     if not (shared and model.likelihood == "gaussian" and len(shape) == 1):
         return model
-    if shape not in model._compiled:
-        noise = model._values[NOISE_SITE]
-        values = model._values | {NOISE_SITE: noise * model._cast(np.ones(shape), noise)}
-        model._compiled[shape] = dataclasses.replace(model, _values=values)
-    return model._compiled[shape]
+    noise = model._values[NOISE_SITE]
+    values = model._values | {NOISE_SITE: noise * model._cast(np.ones(shape), noise)}
+    return model._once(shape, lambda: dataclasses.replace(model, _values=values))
 
 
 def _read(model: BaseModel[Any], x: Any, y: Any, sample_weight: Any) -> tuple[Data, Data]:

@@ -79,12 +79,13 @@ def belongs(site: str, layer: str) -> bool:
     return site == layer or site.startswith(layer + ".")
 
 
-def check_layers(layers: Iterable[str], sites: Iterable[str], argument: str) -> None:
-    """Refuse a name that selects nothing, which would otherwise be ignored in silence."""
-    sites = list(sites)
+def checked_layers(names: Iterable[str], sites: Collection[str], argument: str) -> tuple[str, ...]:
+    """From one name or several. One that selects nothing would otherwise be ignored in silence."""
+    layers = (names,) if isinstance(names, str) else tuple(names)
     for layer in layers:
         if not (isinstance(layer, str) and any(belongs(site, layer) for site in sites)):
             known = dict.fromkeys(site.rpartition(".")[0] or site for site in sites)
             raise ValueError(
                 f"{argument} names the unknown layer {layer!r}. Choose from: {', '.join(known)}."
             )
+    return layers

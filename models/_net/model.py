@@ -27,7 +27,7 @@ from .mode import (
     belongs,
     check_arrays,
     check_finite,
-    check_layers,
+    checked_layers,
     count_of,
 )
 from .network import Cut, Net
@@ -54,6 +54,7 @@ class BaseModel(ABC, Generic[AnyNet]):
     """
 
     _library: ClassVar[Library]
+    _descent: ClassVar[Any]
     _learns_statistics: ClassVar[bool]
     """Whether ``train`` updates BatchNorm when it goes on from a mode."""
 
@@ -106,10 +107,8 @@ class BaseModel(ABC, Generic[AnyNet]):
                 raise ValueError(f"class_axis must be such as 1 or -1, not {self.class_axis!r}.")
         network, chosen = self._network, set(self._network.default_sites)
         if self.layers is not None:
-            layers = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
-            if not layers:
+            if not (layers := checked_layers(self.layers, network.aliases, "layers")):
                 raise ValueError("layers is empty. Name a layer, or leave it out to sample all.")
-            check_layers(layers, network.aliases, "layers")
             chosen = {s for n, s in network.aliases.items() if any(belongs(n, k) for k in layers)}
             object.__setattr__(self, "layers", layers)
         sites = {name: site for name, site in network.sites.items() if name in chosen}
@@ -240,15 +239,11 @@ class BaseModel(ABC, Generic[AnyNet]):
 
     @abstractmethod
     def _fresh_weights(self, generator: np.random.Generator) -> Arrays:
-        """All that a training from scratch trains, newly initialised."""
+        """The net's arrays that a training from scratch trains, newly initialised."""
 
     @abstractmethod
     def _in_training(self, data: Data, *, dropout: bool, normalize: bool) -> Self:
         """This model with its dropout on, and with BatchNorm on each batch's own statistics."""
-
-    @abstractmethod
-    def _descent(self, *arguments: Any) -> Any:
-        """The trainer's ``Descent``."""
 
     @abstractmethod
     def _mcmc(
@@ -410,8 +405,11 @@ class BaseModel(ABC, Generic[AnyNet]):
 
     def _with(self, **changes: Any) -> Self:
         """As ``replace``, but the same object each time, which keeps what is compiled for it."""
-        if (key := ("with", *changes.items())) not in self._compiled:
-            self._compiled[key] = self.replace(**changes)
+        return self._once(("with", *changes.items()), lambda: self.replace(**changes))
+
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._compiled:
+            self._compiled[key] = make()
         return self._compiled[key]
 
     def _like_own(self, arrays: Mapping[str, Any]) -> Arrays:
@@ -446,10 +444,14 @@ class BaseModel(ABC, Generic[AnyNet]):
 
     def _lacks_noise(self, mode: Mode) -> bool:
         """A checkpoint comes without any, and so holds the prior's first value."""
-        if not self._learns_noise:
-            return False
-        first = likelihoods.initial_noise(self._library, self.sigma)
-        return np.allclose(self._library.numpy(mode.weights[NOISE_SITE]), first, 1e-6, 0)
+        own = mode.weights.get(NOISE_SITE)
+        return self._learns_noise and np.allclose(
+            self._library.numpy(own), self._first_noise, 1e-6, 0
+        )
+
+    @property
+    def _first_noise(self) -> np.ndarray:
+        return likelihoods.initial_noise(self._library, self.sigma)
 
     def _is_sampled(self, name: str) -> bool:
         return name in self._moments or (name == NOISE_SITE and self._learns_noise)

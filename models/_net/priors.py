@@ -14,7 +14,7 @@ import numpy as np
 from pp_bounded._arguments import positive
 
 from .library import Library
-from .mode import Arrays, belongs, check_finite, check_layers
+from .mode import Arrays, belongs, check_finite, checked_layers
 
 
 class Site(NamedTuple):
@@ -78,7 +78,7 @@ class GaussianPrior:
     def _moments(self, sites: Mapping[str, Site]) -> dict[str, Moments]:
         """The mean and sd of each of the sampled ``sites``."""
         if isinstance(self.scale, Mapping):
-            check_layers(self.scale, sites, "The prior's scale")
+            checked_layers(self.scale, sites, "The prior's scale")
         return {
             name: Moments(self._mean(name, site), self._sd(name, site))
             for name, site in sites.items()

@@ -8,10 +8,11 @@ import itertools
 import math
 import sys
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -92,19 +93,27 @@ class Objective(NamedTuple):
         return value
 
 
-class Descent(Protocol):
+@dataclass(eq=False)
+class Descent(ABC):
     """An optimiser at work on the ``trained`` arrays, which a caller may also set.
 
-    ``BaseModel._descent`` begins one. Adam and ``SGD`` have a rate of one, and each array's steps
-    are multiplied by its entry in ``rates``.
+    Adam and ``SGD`` have a rate of one, and each array's steps are multiplied by its entry in
+    ``rates``. ``fixed`` has the net's other arrays, the very ones given unless it changed them.
     """
 
-    trained: Arrays
+    model: Any
+    objective: Objective
+    data: Data
+    optimizer: Any
+    rates: Mapping[str, float]
+    generator: np.random.Generator
+    trained: Arrays = field(init=False)
+    fixed: Arrays = field(init=False)
 
-    @property
-    def fixed(self) -> Arrays:
-        """The net's other arrays. Those that training has not changed are the ones given."""
+    @abstractmethod
+    def begin(self, trained: Arrays, fixed: Arrays) -> None: ...
 
+    @abstractmethod
     def advance(self, batches: list[Batch], shares: np.ndarray) -> np.ndarray:
         """Take a step on each batch, at that share of the rate, and give the loss before each.
 
@@ -160,6 +169,8 @@ class Training:
         return_freed_memory()
         if start is None:
             trained = model._fresh_weights(generator)
+            if model._learns_noise:
+                trained[NOISE_SITE] = model._cast(model._first_noise, model._like)
             fixed = {name: value for name, value in model.frozen.items() if name not in trained}
         else:
             trained, fixed = model._checked_mode(start, "start")
@@ -171,8 +182,8 @@ class Training:
             moving, rows = self.above_frozen_layers(moving, fixed, data, size)
 
         objective, rates = Objective(self.loss, self.prior), self._rates(trained)
-        trained = unconstrained(model, trained)
-        descent = moving._descent(objective, trained, fixed, rows, self.optimizer, rates, generator)
+        descent = moving._descent(moving, objective, rows, self.optimizer, rates, generator)
+        descent.begin(trained := unconstrained(model, trained), fixed)
         # The start is as large as the net, so it is held only where it will be compared.
         origin = trained if self.epochs is self.learning_rate is self.optimizer is None else None
         del trained
@@ -216,7 +227,7 @@ class Training:
             chances /= chances.sum()
             rows = (generator.choice(data.size, size, p=chances) for _ in itertools.count())
         while data.fresh:
-            epoch = data.fresh(list(itertools.islice(rows, data.size // size)), generator)
+            epoch = data.fresh.read(list(itertools.islice(rows, data.size // size)), generator)
             if (first := next(epoch, None)) is None:
                 raise ValueError("A later epoch gave no batches. Give data that can be read again.")
             yield from itertools.chain([first], epoch)
@@ -421,10 +432,8 @@ def _diverged(first_loss: float, loss: float, step: int) -> FloatingPointError:
 def _warn_if_still_moving(model: BaseModel[Any], start: Arrays, end: Arrays, reach: float) -> None:
     """Adam moves a weight by about the rate at each step, and less when batches disagree."""
     for name, value in end.items():
-        if (
-            np.abs(model._library.numpy(value) - model._library.numpy(start[name])).max()
-            > 0.6 * reach
-        ):
+        moves = model._library.numpy(value) - model._library.numpy(start[name])
+        if np.abs(moves).max() > 0.6 * reach:
             warnings.warn(
                 f"Training may have stopped short of the mode: {name!r} moved about as far as the "
                 "default settings allow. Standardise x and y, or raise learning_rate or epochs.",

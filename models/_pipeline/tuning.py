@@ -15,7 +15,7 @@ from pp_bounded._arguments import positive, whole
 from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded.evaluation._draws import draw_weights
 from pp_bounded.models._net.labelled import for_targets, held_out_rows
-from pp_bounded.models._net.mode import CALIBRATION, Arrays, Mode
+from pp_bounded.models._net.mode import CALIBRATION, Mode
 from pp_bounded.models._net.model import BaseModel, check_model
 from pp_bounded.models._net.priors import GaussianPrior
 from pp_bounded.models._serving.draws import DIGEST, NetDraws, groups_of_chains
@@ -133,12 +133,12 @@ def best_draws(
             scorer = Scorer.of(model, placed, data)
             for index in indices:
                 modes.append((index, frozen))
-                weights = model._like_own(_weights_at(given, index))
+                weights = model._like_own(given.draw_at(index))
                 scores.append(scorer.tempered(Mode(weights, placed)))
                 bar.update()
 
     chosen, fits = _greedily(np.stack(scores), count)
-    kept = [Mode(_weights_at(given, modes[number][0]), modes[number][1]) for number in chosen]
+    kept = [Mode(given.draw_at(modes[number][0]), modes[number][1]) for number in chosen]
     groups, fit = groups_of_chains([kept]), fits[-1]
     record = {"nll": fit.nll, CALIBRATION: float(TEMPERATURES[fit.at])}
     groups["posterior"].attrs |= {n: v for n, v in given.posterior.attrs.items() if n != DIGEST} | {
@@ -147,10 +147,6 @@ def best_draws(
     }
     held_out = held_out_group(np.stack(scores)[None, chosen, fit.at], groups["posterior"], record)
     return assemble(groups | {"held_out": held_out.assign(nll=("draw", [f.nll for f in fits]))})
-
-
-def _weights_at(draws: NetDraws, index: tuple[int, int]) -> Arrays:
-    return {name: value[0] for name, value in draws.weights_at([index]).items()}
 
 
 def _greedily(scores: np.ndarray, count: int) -> tuple[list[int], list[Fit]]:

@@ -151,8 +151,11 @@ class NetDraws:
             found = self.model.frozen | found
         return found | ({CALIBRATION: np.array(attrs[CALIBRATION])} if CALIBRATION in attrs else {})
 
+    def draw_at(self, index: Index) -> Arrays:
+        return _read(self.posterior, self.model.weights, *index)
+
     def mode_at(self, index: Index) -> Mode:
-        return Mode(_read(self.posterior, self.model.weights, *index), self.frozen_at(index))
+        return Mode(self.draw_at(index), self.frozen_at(index))
 
     @property
     def _frozen(self) -> xr.Dataset:

@@ -69,25 +69,20 @@ def by_input(values: Any, rows: int, batch_first: bool) -> Any:
 
 def real_tokens(model: BaseModel[Any], inputs: Inputs, like: Any) -> Any:
     """1 at the positions of a batch of sequences that are not padding; None if nothing says so."""
-    tokens = _not_padding(model, inputs)
-    return None if tokens is None else model._cast(tokens, like)
-
-
-def _not_padding(model: BaseModel[Any], inputs: Inputs) -> Any:
     positional = dict(zip(model._network.signature.parameters, inputs.args, strict=False))
     tables = [(name, a) for name, a in Inputs((), positional | inputs.kwargs).named if a.ndim == 2]
     for name, values in tables:
         if name == "attention_mask":
-            return values != 0
+            return model._cast(values != 0, like)
         if name.endswith("padding_mask"):
-            return values == 0
+            return model._cast(values == 0, like)
         if name.endswith("mask"):
             # Such a mask may mark either kind of token, but the padding comes last.
-            return values == values[:, :1]
+            return model._cast(values == values[:, :1], like)
     for index, _ in getattr(model._network, "padding", {}).values():
         for _, values in tables:
             if model._library.xp.isdtype(values.dtype, "integral"):
-                return values != index
+                return model._cast(values != index, like)
     return None
 
 

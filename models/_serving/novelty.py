@@ -12,7 +12,7 @@ from pp_bounded._io.inference_data import InferenceData, assemble
 from pp_bounded.evaluation._draws import chain_modes
 from pp_bounded.evaluation._uncertainty import NOVELTY_GROUP
 from pp_bounded.models._net.data import Inputs, Part, windows
-from pp_bounded.models._net.mode import Arrays, Mode, belongs, check_layers
+from pp_bounded.models._net.mode import Arrays, Mode, belongs, checked_layers
 from pp_bounded.models._net.model import BaseModel
 
 from .detector import GROUP, Detector, Layers, Watcher, powers_of, without_trend
@@ -81,8 +81,7 @@ def fit_novelty(
         [False, True]
     """
     batch_size, given = whole("batch_size", batch_size), NetDraws.of(model, draws)
-    chosen = [layers] if isinstance(layers, str) else layers
-    check_layers(chosen or (), model._network.aliases, "layers")
+    chosen = None if layers is None else [*checked_layers(layers, model._network.aliases, "layers")]
     training, order, ordinary = _split(model, x, held_out)
     count = min(len(order) // 2, _SKETCH_ROWS)
     spans = slice(count), slice(count, 2 * count), slice(-_TYPICAL_ROWS, None)

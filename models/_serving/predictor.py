@@ -322,7 +322,7 @@ class Predictor:
 
 def back_end(is_torch: bool) -> Any:
     """Its module for prediction, imported on use so that neither needs the other."""
-    name = "torch._prediction" if is_torch else "_jax.prediction"
+    name = "torch._prediction" if is_torch else "_jax.model"
     return importlib.import_module(f"pp_bounded.models.{name}")
 
 

@@ -11,27 +11,29 @@ import numpy as np
 import pyro.infer
 import torch
 from torch import Tensor, nn
+from torch.distributions import biject_to
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 from pp_bounded import to_inference_data
 from pp_bounded._arguments import random_source
 from pp_bounded.models._net.data import BATCH_SIZE, Data, Inputs, windows
 from pp_bounded.models._net.labelled import training_rows
-from pp_bounded.models._net.likelihoods import IGNORED, initial_noise
-from pp_bounded.models._net.mode import NOISE_SITE, Arrays, Mode
+from pp_bounded.models._net.likelihoods import IGNORED
+from pp_bounded.models._net.mode import NOISE_SITE, OBSERVED_SITE, Arrays, Mode
 from pp_bounded.models._net.model import BaseModel, Seed
 from pp_bounded.models._net.network import Cut
 from pp_bounded.models._net.priors import Prior
 from pp_bounded.pyro import BoundedMALA
 from pp_bounded.pyro._backend import seeded
+from pp_bounded.pyro._density import GaussianPriorDensity, Rows, Terms
 
 from ._copying import unwrapped
 from ._cutting import best_way, cut, each_draw
-from ._density import NetDensity
 from ._layer_inputs import Watching
 from ._library import TORCH
 from ._loaders import read
-from ._network import Network
+from ._network import Network, tracked
 from ._training import TorchDescent
 
 
@@ -43,7 +45,7 @@ class NetModel(BaseModel[Network]):
     Wherever it takes a mode, a module or its ``state_dict`` will do.
     """
 
-    _library, _learns_statistics = TORCH, False
+    _library, _descent, _learns_statistics = TORCH, TorchDescent, False
 
     @staticmethod
     def _cast(value: Any, like: Tensor) -> Tensor:
@@ -139,19 +141,13 @@ class NetModel(BaseModel[Network]):
     def _unused_sites(self, data: Data) -> list[str]:
         """A layer may serve only some rows, so a suspect gets up to a thousand."""
         unused = list(self._moments)
-        for rows in [
-            slice(2),
-            *(rows for rows, _ in windows(min(data.size, 1024), 64, overlap=False)),
-        ]:
+        later = (rows for rows, _ in windows(min(data.size, 1024), 64, overlap=False))
+        for rows in (slice(2), *later):
             with _tracking({name: self._values[name] for name in unused}) as leaves:
                 output = self._network(self._values | leaves, data.inputs.take(rows))
-                parts = pytree.tree_leaves(getattr(output, "__dict__", None) or output)
-                sums = [part.sum() for part in parts if getattr(part, "requires_grad", False)]
-                gradients = (
-                    torch.autograd.grad(sums, [*leaves.values()], allow_unused=True)
-                    if sums
-                    else [None] * len(unused)
-                )  # type: ignore[arg-type]
+                if not (sums := [part.sum() for part in tracked(output)]):
+                    continue
+                gradients = torch.autograd.grad(sums, [*leaves.values()], allow_unused=True)
             if not (unused := [n for n, g in zip(unused, gradients, strict=True) if g is None]):
                 break
         return unused
@@ -164,9 +160,7 @@ class NetModel(BaseModel[Network]):
         """Only the sampled layers, so that a pretrained backbone is safe."""
         torch.manual_seed(generator.integers(2**62))
         values = self._network.fresh_values()
-        if self._learns_noise:
-            values[NOISE_SITE] = initial_noise(TORCH, self.sigma)
-        return self._like_own({name: values[name] for name in self.weights})
+        return self._like_own({name: values[name] for name in self.weights if name in values})
 
     def _in_training(self, data: Data, *, dropout: bool, normalize: bool) -> "NetModel":
         """Frozen layers below the sampled ones stay in evaluation mode, to be run but once."""
@@ -181,9 +175,6 @@ class NetModel(BaseModel[Network]):
             network = self._network.in_training(layers, normalize=normalize)
             self._compiled[key] = replace(self, _network=network)
         return self._compiled[key]
-
-    def _descent(self, *arguments: Any) -> TorchDescent:
-        return TorchDescent(self, *arguments)
 
     def _mcmc(
         self, data: Data, mode: Mode, seed: int, kernel: Arrays, lengths: Arrays, shown: bool
@@ -220,7 +211,7 @@ class NetModel(BaseModel[Network]):
         *,
         sample_weight: Any = None,
         frozen: Arrays | None = None,
-    ) -> NetDensity:
+    ) -> "NetDensity":
         """What ``BoundedMALA`` samples: this model's density, without the cost of Pyro."""
         data = training_rows(self, x, y, sample_weight).settled()
         self._check_net(data)
@@ -238,6 +229,51 @@ class NetModel(BaseModel[Network]):
                 values |= self._network.padding_rows(values)
                 mode = Mode(*({name: values[name] for name in part} for part in self.mode))
         return super()._checked_mode(mode, what)
+
+
+class NetDensity(GaussianPriorDensity):
+    """The density of ``model._run``. Through Pyro, a small net's prior costs as much as the net."""
+
+    rows_are_checked = True
+
+    def __init__(self, model: NetModel, data: Data, frozen: Arrays, temperature: float) -> None:
+        super().__init__(model._run, (data, frozen, model.batch_size), {}, temperature)
+        if extra := sorted(set(self.structure.latent) - set(model.weights)):
+            raise ValueError(
+                f"The net declares the sites {extra}. Give the model that has "
+                "them to BoundedMALA itself, or learn a scale with sigma=<its prior>."
+            )
+        self.model, self.data, self.frozen = model, data, frozen
+        self.set_prior(
+            {n: (model._like_own({n: mean})[n], sd) for n, (mean, sd) in model._moments.items()}
+        )
+
+    def other_terms(self, position: Tensor, rows: Rows | None, part: str) -> Terms:
+        model, weights, terms = self.model, self.layout.unflatten(position), Terms()
+        if model._learns_noise:
+            transform, free = biject_to(model.sigma.support), weights[NOISE_SITE]
+            weights[NOISE_SITE] = sigma = transform(free)
+            if part != "rows":
+                jacobian = transform.log_abs_det_jacobian(free, sigma).sum()
+                terms[NOISE_SITE] = model.sigma.log_prob(sigma) + jacobian, 1
+        if part not in ("prior", "shared"):
+            batch = self.data.take(slice(None) if rows is None else rows.indices)
+            predicted = model._targets(weights, self.frozen, batch.inputs)
+            values = model._likelihood.of_rows(predicted, batch.y, batch.weights)
+            given = None if rows is None else rows.weights
+            terms[OBSERVED_SITE] = values, self.data.size / len(values) if given is None else given
+        return terms
+
+    def potential(self, position: Tensor, rows: Rows | None, part: str = "all") -> Tensor:
+        """For second derivatives, which fused attention and cuDNN's recurrent layers lack."""
+        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+            return super().potential(position, rows, part)
+
+    def constrain(self, position: Tensor) -> Arrays:
+        weights = self.layout.unflatten(position)
+        if self.model._learns_noise:
+            weights[NOISE_SITE] = biject_to(self.model.sigma.support)(weights[NOISE_SITE])
+        return self.model._network.with_padding(weights, self.frozen)
 
 
 class _Thinned(BoundedMALA):

@@ -273,8 +273,7 @@ class Network:
         found = []
 
         def note(layer: nn.Module, _: Any, output: Any) -> None:
-            parts = pytree.tree_leaves(getattr(output, "__dict__", None) or output)
-            if any(getattr(part, "requires_grad", False) for part in parts):
+            if tracked(output):
                 found.append(layer)
 
         with IN_USE, ExitStack() as hooks:
@@ -287,6 +286,12 @@ class Network:
         other = copy.copy(self)
         other._switches, other._original = switches, self._original
         return other
+
+
+def tracked(output: Any) -> list[Tensor]:
+    """Those tensors of an output, in any form, that require gradients."""
+    parts = pytree.tree_leaves(getattr(output, "__dict__", None) or output)
+    return [part for part in parts if getattr(part, "requires_grad", False)]
 
 
 class _LastActivation(TorchFunctionMode):

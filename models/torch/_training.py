@@ -11,35 +11,24 @@ from torch.optim import Optimizer
 
 from pp_bounded.models._net.data import Data
 from pp_bounded.models._net.mode import Arrays
-from pp_bounded.models._pipeline.training import SGD, SQUARES_DECAY, Batch, Objective
+from pp_bounded.models._pipeline.training import SGD, SQUARES_DECAY, Batch, Descent
 
 
-class TorchDescent:
-    """See ``Descent``. Dropout and augmentation draw from the global generator, which it seeds."""
+class TorchDescent(Descent):
+    """Dropout and augmentation draw from the global generator, which it seeds."""
 
     @torch.inference_mode(False)
-    def __init__(
-        self,
-        model: Any,
-        objective: Objective,
-        trained: Arrays,
-        fixed: Arrays,
-        data: Data,
-        optimizer: Any,
-        rates: Mapping[str, float],
-        generator: np.random.Generator,
-    ) -> None:
-        torch.manual_seed(generator.integers(2**62))
-        self._model, self._objective, self._data, self._given = model, objective, data, fixed
-        padding, sites = model._network.padding, model._network.sites
+    def begin(self, trained: Arrays, fixed: Arrays) -> None:
+        torch.manual_seed(self.generator.integers(2**62))
+        self._given, padding, sites = fixed, self.model._network.padding, self.model._network.sites
         self._padding = {name: padding[name] for name in trained if name in padding}
         # Given those rows, the whole net would copy each embedding at every step to put them back.
-        rows = () if model._head else [row for _, row in self._padding.values()]
+        rows = () if self.model._head else [row for _, row in self._padding.values()]
         self._fixed = {name: value for name, value in fixed.items() if name not in rows}
         self._leaves = {name: value.clone().requires_grad_() for name, value in trained.items()}
         # Copies, because a layer in training mode may write into its buffers.
         self._buffers = {n: v.clone() for n, v in self._fixed.items() if n not in sites}
-        self._optimizer = _built(optimizer, self._leaves, rates)
+        self._optimizer = _built(self.optimizer, self._leaves, self.rates)
         self._peaks = [group["lr"] for group in self._optimizer.param_groups]
         self._restore_padding()
 
@@ -58,7 +47,7 @@ class TorchDescent:
             self._leaves[site].detach()[index] = self._given[row]
 
     @property
-    def fixed(self) -> Arrays:
+    def fixed(self) -> Arrays:  # type: ignore[override]
         given = self._given
         return given | {n: value for n, value in self._buffers.items() if not value.equal(given[n])}
 
@@ -81,13 +70,13 @@ class TorchDescent:
         return loss.detach()
 
     def _loss(self, batch: Batch) -> Tensor:
-        rows = batch if isinstance(batch, Data) else self._data.take(torch.from_numpy(batch))
-        if self._objective.loss is not None:
-            like = self._model._like
+        rows = batch if isinstance(batch, Data) else self.data.take(torch.from_numpy(batch))
+        if self.objective.loss is not None:
+            like = self.model._like
             y = torch.as_tensor(rows.y, device=like.device)
             rows = rows._replace(y=y.to(like.dtype) if y.is_floating_point() else y)
         fixed = self._fixed | self._buffers
-        return self._objective(self._model, self._leaves, fixed, rows, self._data.size)
+        return self.objective(self.model, self._leaves, fixed, rows, self.data.size)
 
 
 def _built(optimizer: Any, leaves: Arrays, rates: Mapping[str, float]) -> Optimizer:
