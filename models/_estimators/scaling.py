@@ -18,6 +18,8 @@ _ROWS_FOR_WARP = 2000
 _MOST_BIAS = 0.1
 # More far targets than this share are a second group, whose mean a compression would misplace.
 _MOST_IN_TAILS = 0.2
+# In nats a row. The rows that are tried may hold no far target, and then only rounding differs.
+_LEAST_GAIN = 0.001
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(16)
 
 
@@ -210,7 +212,11 @@ class TargetScaling:
 
     @classmethod
     def learn(cls, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray) -> Self:
-        """A few far targets count, but are compressed, or the others would all look alike."""
+        """A few far targets count, but are compressed, or the others would all look alike.
+
+        They stay as they are if a linear model prefers that, as it does where an input explains
+        them. Undoing the compression would magnify every error in their predictions.
+        """
         warp = cls.warp_for(y, inputs, weights)
         warped = replace(warp, mean=0, scale=1)(y)
         mean, scale, low, high = Bulk.of(warped, weights)
@@ -218,15 +224,16 @@ class TargetScaling:
         if not 0 < shares.sum() < _MOST_IN_TAILS:
             return warp
         reach = np.arcsinh(np.array([mean - warped.min(), warped.max() - mean]) / scale)
-        return cls(mean, scale, warp.knee, warp.shift, *(np.floor(reach) * (shares > 0)).tolist())
+        tails = (np.floor(reach) * (shares > 0)).tolist()
+        tailed = cls(mean, scale, warp.knee, warp.shift, *tails)
+        without, with_tails = _linear_fits([warp, tailed], y, inputs, weights)[0]
+        return warp if without > with_tails + _LEAST_GAIN else tailed
 
     @classmethod
     def warp_for(
         cls, y: np.ndarray, inputs: np.ndarray, weights: np.ndarray, rounded: Any = _rounded
     ) -> Self:
         """A skewed target that is never negative gets the knee that suits a linear model best."""
-        from sklearn.linear_model import RidgeCV
-
         if y.min() < 0 or len(np.unique(y)) < 3 or Moments.of(y, weights).skewness < _SKEWED_TARGET:
             return cls(*_mean_and_sd(y, weights))
         above = y > 0
@@ -239,17 +246,8 @@ class TargetScaling:
             cls(*_mean_and_sd(cls(0, 1, knee, shift)(y), weights), knee, shift)
             for knee in map(rounded, knees)
         ]
-        rows = np.random.default_rng(0).permutation(len(y))[:_ROWS_FOR_WARP]
-        y, inputs, weights = y[rows], inputs[rows].astype(float), weights[rows]
-        warped = np.column_stack([candidate(y) for candidate in candidates])
-        fitted = RidgeCV(np.geomspace(0.1, 1e3, 5)).fit(inputs, warped, weights).predict(inputs)
-        variances = np.average((warped - fitted) ** 2, axis=0, weights=weights)
-        log_slopes = [np.average(np.log(c.slope(y)), weights=weights) for c in candidates]
-        likelihoods = log_slopes - np.log(variances + 1e-12) / 2
+        likelihoods, bias = _linear_fits(candidates, y, inputs, weights)
         # A warp under which the noise is far from Gaussian, as with many zeros, misplaces the mean.
-        fits = zip(candidates, fitted.T, np.sqrt(variances), strict=True)
-        totals = np.array([c.moments(mean, sd)[0] @ weights for c, mean, sd in fits])
-        bias = np.abs(totals / (y @ weights) - 1)
         allowed = bias <= max(_MOST_BIAS, bias.min())
         return candidates[np.argmax(np.where(allowed, likelihoods, -np.inf))]
 
@@ -324,3 +322,20 @@ class TargetScaling:
             first, second = first + weight * offset, second + weight * offset**2
         spread = np.sqrt(np.maximum(second - first**2, 1e-300))
         return np.maximum(center + unit * first, self.least), unit * spread
+
+
+def _linear_fits(
+    warps: list[TargetScaling], y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A linear model's mean log likelihood under each warp, and its total's relative error."""
+    from sklearn.linear_model import RidgeCV
+
+    rows = np.random.default_rng(0).permutation(len(y))[:_ROWS_FOR_WARP]
+    y, inputs, weights = y[rows], inputs[rows].astype(float), weights[rows]
+    warped = np.column_stack([warp(y) for warp in warps])
+    fitted = RidgeCV(np.geomspace(0.1, 1e3, 5)).fit(inputs, warped, weights).predict(inputs)
+    variances = np.average((warped - fitted) ** 2, axis=0, weights=weights)
+    log_slopes = [np.average(np.log(warp.slope(y)), weights=weights) for warp in warps]
+    fits = zip(warps, fitted.T, np.sqrt(variances), strict=True)
+    totals = np.array([warp.moments(mean, sd)[0] @ weights for warp, mean, sd in fits])
+    return log_slopes - np.log(variances + 1e-12) / 2, np.abs(totals / (y @ weights or 1) - 1)
