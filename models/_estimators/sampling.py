@@ -48,6 +48,8 @@ _DRAWS_FILE = "draws.nc"
 _FOLDS, _TRUSTED_HELD_OUT, _ENOUGH_HELD_OUT = 4, 500, 2000
 # A trial chain is this many times shorter than a real one.
 _TRIAL_DIVISOR = 5
+# XLA_FLAGS may ask for JAX 0.10's older code generator, whose steps take up to twice as long.
+_FASTEST = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else None
 
 
 class Rows(NamedTuple):
@@ -153,7 +155,7 @@ def descend(
     return position, moments.nu
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=0, compiler_options=_FASTEST)
 def advance(
     net: TableNet,
     problem: Problem,

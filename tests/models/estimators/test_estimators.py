@@ -35,6 +35,8 @@ pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWa
 SAVED = Path(__file__).parent / "saved"
 SHORT = {"modes": 1, "epochs": 50, "num_warmup": 3, "num_samples": 2}
 MEDIUM = {"modes": 1, "num_warmup": 15, "num_samples": 25, "random_state": 0}
+# With the default epochs, whose program is compiled already.
+BRIEF = MEDIUM | {"num_warmup": 3, "num_samples": 2}
 
 
 def curve(rows, seed):
@@ -52,6 +54,12 @@ def species(rows, seed):
     log_probs = log_softmax(2 * np.column_stack([x, 0 * x[:, 0]]), axis=1)
     codes = (log_probs + generator.gumbel(size=log_probs.shape)).argmax(axis=1)
     return x, np.array(["ant", "bée", "cat"])[codes], np.exp(log_probs)
+
+
+@pytest.fixture(autouse=True)
+def _one_batch_size(monkeypatch):
+    """A small table's batch is then filled up with rows of no weight, and needs no compiling."""
+    monkeypatch.setattr("pp_bounded.models._estimators.sampling._BATCH_SIZES", (256,))
 
 
 @pytest.fixture(scope="module")
@@ -199,6 +207,16 @@ def test_a_few_real_inputs_and_targets_a_thousand_times_the_rest_count():
     assert fit.hdr(x[~is_large], 0.9).width.median() < 0.45
 
 
+def test_far_targets_that_a_rare_category_explains_are_predicted_as_well_as_the_others():
+    generator = np.random.default_rng(0)
+    x = np.column_stack([generator.normal(size=(600, 3)), np.arange(600) % 20 == 0])
+    mean = x[:, 0] + 100 * x[:, 3]
+    fit = BoundedRegressor(**MEDIUM).fit(x[:300], mean[:300] + 0.3 * generator.normal(size=300))
+    # Fifteen rows give the category's effect to 0.08.
+    assert rmse(fit, x[300::20], mean[300::20]) < 0.3
+    assert fit.predict(x[300::20], return_std=True)[1].mean() < 0.5
+
+
 def test_far_targets_that_no_input_explains_give_no_mean_beyond_them():
     generator = np.random.default_rng(0)
     x = generator.normal(size=(900, 2))
@@ -334,7 +352,7 @@ def test_the_inference_data_serves_the_evaluation_and_the_diagnosis(regressor):
 
 
 def test_a_narrow_wall_is_met_at_its_stated_radius_whatever_the_padding():
-    fit = BoundedClassifier(**SHORT | {"num_samples": 7}, beta=0.05, random_state=0)
+    fit = BoundedClassifier(**BRIEF | {"num_samples": 7}, beta=0.05)
     idata = fit.fit(*species(300, 0)[:2]).to_inference_data()
     offsets = [
         ((idata["posterior"][name] - idata["center"][name]) / sd).values.reshape(7, -1)
@@ -348,9 +366,7 @@ def test_a_narrow_wall_is_met_at_its_stated_radius_whatever_the_padding():
 
 
 def test_a_grid_search_in_a_pipeline_compiles_nothing_more(classifier, caplog):
-    pipeline = make_pipeline(
-        FunctionTransformer(), BoundedClassifier(**MEDIUM | {"num_samples": 2})
-    )
+    pipeline = make_pipeline(FunctionTransformer(), BoundedClassifier(**BRIEF))
     grid = {"boundedclassifier__prior_scale": [1e-4, 1], "boundedclassifier__beta": [1]}
     with jax.log_compiles():
         search = GridSearchCV(pipeline, grid, cv=2, scoring="neg_log_loss", refit=False)
@@ -363,7 +379,7 @@ def test_only_a_prior_that_forbids_the_trend_is_in_conflict(classifier, regresso
     x, y, _ = species(300, 0)
     assert classifier.prior_conflict(x, y).verdict != "misplaced"
     assert regressor.prior_conflict(*curve(300, 0)[:2]).verdict != "misplaced"
-    check = BoundedClassifier(**SHORT, prior_scale=1e-4).fit(x, y).prior_conflict(x, y)
+    check = BoundedClassifier(**BRIEF, prior_scale=1e-4).fit(x, y).prior_conflict(x, y)
     assert check.verdict == "misplaced"
     assert check.statistic.startswith("association")
 
