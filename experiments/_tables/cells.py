@@ -29,7 +29,9 @@ _PADDED = re.compile(r"0\d+")
 _WRITTEN = re.compile(
     r"(?P<sign>[+-]?) ?(?P<before>[A-Z]{0,2}[$€£¥₹]|[A-Z]{3} )? ?(?P<inner>-?)"
     r"(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?\.?)(?P<power>[eE][+-]?\d+)?"
-    r"(?P<trailing>-?) ?(?P<after>[%$€£¥₹]|°? ?[^\W\d_]{1,8}[23]?(?:/[^\W\d_]{1,4}[23]?)?)?"
+    # The Q2 of 2024Q2 is a quarter, and no square.
+    r"(?P<trailing>-?) ?(?P<after>[%$€£¥₹]|°? ?(?![HQ]\d)[^\W\d_]{1,8}[23]?"
+    r"(?:/[^\W\d_]{1,4}[23]?)?)?"
 )
 # With a decimal point. Groups of two are India's.
 _GROUPED = re.compile(r"(\d*|[1-9]\d{0,2}(?:([,' ])(?:\d{2,3}\2)*\d{3}))(\.\d*)?")
@@ -174,6 +176,9 @@ class Cells:
             units = units.where(units != "", unit)
         expected = f"the unit {unit!r}" if unit else "no unit"
         self._refuse(units != unit, place, f"should have {expected}, as its column has. {remedy}")
+        if unit == "hours" and parsed["text"].str.fullmatch(r"\d+:\d+:[\d.]+").any():
+            problem = "may be in hours or in minutes. Write all the column's times as H:MM:SS."
+            self._refuse(parsed["text"].str.fullmatch(r"\d+:\d+"), place, problem)
         return values.reindex(table.cells.index), unit
 
     def dates(self, place: int, remedy: str, last_year: int | None = None) -> pd.Series:

@@ -24,7 +24,7 @@ _TOLERANCE = 0.05
 def score(estimator: Any, x: np.ndarray, y: np.ndarray, training_y: np.ndarray) -> xr.Dataset:
     """Each row's target and prediction, and the ``nll`` of a ``baseline`` that ignores inputs."""
     region = estimator.hdr(x, PROB)
-    rows: dict[str, Any] = {"width": region.width.values}
+    rows: dict[str, Any] = {"width": region.width.values, "covered": region.contains(y).values}
     if hasattr(estimator, "classes_"):
         probs, labels = estimator.predict_proba(x), np.searchsorted(estimator.classes_, y)
         frequencies = np.unique(training_y, return_counts=True)[1] / len(training_y)
@@ -32,7 +32,6 @@ def score(estimator: Any, x: np.ndarray, y: np.ndarray, training_y: np.ndarray) 
             "y": labels,
             "nll": -np.log(probs[np.arange(len(y)), labels]),
             "baseline": -np.log(frequencies[labels]),
-            "covered": region.included.values[np.arange(len(y)), labels],
             "mass": region.mass.values,
         }
         group = xr.Dataset({"probs": (("input", "class"), probs)})
@@ -45,7 +44,6 @@ def score(estimator: Any, x: np.ndarray, y: np.ndarray, training_y: np.ndarray) 
             "y": y,
             "nll": -log_density,
             "baseline": -blind.logpdf(scaling(y)) - np.log(scaling.slope(y)),
-            "covered": region.contains(y).values,
             "mean": mean,
             "sd": sd,
             "lower": region.intervals.values[:, 0, 0],
@@ -106,7 +104,7 @@ def summary(saved: HeldOut, estimator: Any) -> str:
     held_out, about = saved.scores, saved.about
     lines = [f"On {held_out.sizes['input']:,} rows, held out {how_held_out(about)}:"]
     for name, value, comparison in scores_table(held_out, about["false_alarm"]):
-        lines.append(f"  {name:<28}{value.replace('±', '+-'):<18}({comparison})")
+        lines.append(f"  {name:<28}{value.replace('±', '+-'):<17} ({comparison})")
     faults = [*coverage_by_part(held_out)["fault"], mixing_fault(estimator)]
     return "\n".join(filter(None, lines + faults))
 

@@ -26,7 +26,9 @@ def run(args: argparse.Namespace) -> None:
     check_output(out, args.overwrite, args.table, *args.run.glob("*.nc"))
     saved = TableModel.read(args.run)
     table = read_table(args.table, [column.name for column in saved.columns], Reading.of(args))
-    cells = data_rows(Cells(table))
+    cells = data_rows(
+        Cells(table), [word for column in saved.columns for word in column.categories]
+    )
     table = cells.table
     x, novelties = encode(cells, saved.columns)
     print(*(f"- {note}\n" for note in table.notes), sep="", end="", file=sys.stderr)

@@ -1,6 +1,7 @@
 """Rows of a table that are no data: further headers above them, subtotals and summaries."""
 
 import re
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -15,12 +16,12 @@ _STATISTIC = re.compile(r"(average|avg|mean|median|mittelwert|moyenne|min|max)(i
 _LEAST_SUMMED = 10
 
 
-def data_rows(cells: Cells) -> Cells:
-    """What is left out is noted."""
-    notes = cells.table.notes
+def data_rows(cells: Cells, categories: Collection[str] = ()) -> Cells:
+    """What is left out is noted. A fit's ``categories`` are data, however rare they are here."""
+    notes, known = cells.table.notes, set(map(folded, categories))
     for _ in range(_MOST_HEADERS):
         rows = cells.table.cells.index
-        if len(rows) < 3 or not _is_header(cells, rows[0]):
+        if len(rows) < 3 or not _is_header(cells, rows[0], known):
             break
         notes.append(f"Left out as a second header, or a row of units: row {rows[0]}.")
         cells = cells.only(rows[1:])
@@ -30,14 +31,14 @@ def data_rows(cells: Cells) -> Cells:
     rows = cells.table.cells.index
     # Each summary is of the data alone, so the first one settles where those end.
     for end in range(max(len(rows) - _MOST_SUMMARIES, 2), len(rows)):
-        if _is_summary(cells, rows[end]):
-            below = [row for row in rows[end:] if row == rows[end] or _label(cells, row)]
+        if _is_summary(cells, rows[end], known):
+            below = [row for row in rows[end:] if row == rows[end] or _label(cells, row, known)]
             notes += [f"Left out as a summary: row {row}." for row in below]
             return cells.only(rows.difference(below))
     return cells
 
 
-def _is_header(cells: Cells, row: int) -> bool:
+def _is_header(cells: Cells, row: int, known: set[str]) -> bool:
     """Whether some of the row's cells are foreign to their columns, and none is at home there."""
     foreign = False
     for place in cells.table.cells:
@@ -45,7 +46,7 @@ def _is_header(cells: Cells, row: int) -> bool:
         if row not in texts.index:
             continue
         counts = texts.value_counts()
-        if cells.is_plain(row, place) or counts[texts[row]] > 1:
+        if cells.is_plain(row, place) or counts[texts[row]] > 1 or folded(texts[row]) in known:
             return False
         # Where other texts occur only once too, this one says nothing.
         has_few_texts = len(texts) >= 10 and (counts == 1).sum() <= _MOST_HEADERS
@@ -71,21 +72,20 @@ def _subtotals(cells: Cells) -> pd.Index:
     return found if 2 * len(found) >= is_named.sum() else found[:0]
 
 
-def _label(cells: Cells, row: int) -> str:
+def _label(cells: Cells, row: int, known: set[str]) -> str:
     """A word such as "Total" in this row, unless it is one of its column's categories."""
     table = cells.table.cells
     for place, cell in table.loc[row].items():
         word = folded(cell)
-        if (_TOTAL.fullmatch(word) or _STATISTIC.fullmatch(word)) and sum(
-            table[place] == cell
-        ) == 1:
+        is_label = _TOTAL.fullmatch(word) or _STATISTIC.fullmatch(word)
+        if is_label and word not in known and sum(table[place] == cell) == 1:
             return word
     return ""
 
 
-def _is_summary(cells: Cells, row: int) -> bool:
+def _is_summary(cells: Cells, row: int, known: set[str]) -> bool:
     """A word such as "Average" can be a grade, so the numbers must also sum up those above."""
-    label, verdicts, has_gaps = _label(cells, row), [], False
+    label, verdicts, has_gaps = _label(cells, row, known), [], False
     for place in cells.table.cells:
         parsed = cells.parsed(place)
         has_gaps |= row not in parsed.index and len(parsed) > 0

@@ -92,6 +92,12 @@ def test_predictions_keep_the_files_separator_and_decimal_comma(folder, tmp_path
     assert found["prediction_new"][0] == pytest.approx(-50 + 40.5 / 2, abs=2)
 
 
+def test_a_first_row_whose_category_is_rare_among_the_new_rows_is_no_header(folder, tmp_path):
+    (tmp_path / "new.csv").write_text("area,town\n,Köln\n" + "80,Lyon\n" * 12, "utf-8")
+    assert run("predict", folder / "run", tmp_path / "new.csv", "--out", tmp_path / "p.csv") == 0
+    assert pd.read_csv(tmp_path / "p.csv")["town"].tolist() == ["Köln"] + ["Lyon"] * 12
+
+
 def test_a_region_of_two_intervals_names_its_gap(folder, monkeypatch):
     estimator, dims = load(folder / "run/model.nc"), ("chain", "draw", "input")
     draws = xr.Dataset({"mu": (dims, [[[-3.0], [3.0]]]), "sigma": 1.0})

@@ -77,7 +77,8 @@ def read(tmp_path):
         path = tmp_path / "t.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         wanted = [column.name for column in columns] if columns else ["price"]
-        cells = data_rows(Cells(read_table(path, wanted, Reading(**reading))))
+        known = [word for column in columns or () for word in column.categories]
+        cells = data_rows(Cells(read_table(path, wanted, Reading(**reading))), known)
         if columns:
             return encode(cells, columns)
         target = read_target(cells, "price", task, missing, is_text=False)
@@ -179,6 +180,7 @@ REFUSED = {
     "--date-order": dated("04/03/2019", "12/11/2020", "02/01/2021"),
     "'1.234' can be read two ways": "a;price\n1.234;1\n12;2\n",
     "'1,234' can be read two ways": 'a,price\n"1,234",1\n12,2\n',
+    "'58:30' may be in hours or in minutes": "time,price\n58:30,1\n1:02:11,2\n",
     "no column to predict from": "a,price\n1,1\n1,2\n",
 }
 
@@ -283,6 +285,12 @@ def test_a_last_row_is_a_summary_only_if_its_numbers_are(read):
     assert len(read(rows + "3,Average,5\n")[0]) == 13
     assert len(read(rows + "2.5,Average,4\n")[0]) == 12
     assert len(read(rows + "30,,48\n")[0]) == 12
+
+
+@pytest.mark.parametrize("year", ["2023", "2023 "])
+def test_quarters_are_categories_and_no_numbers_with_a_unit(read, year):
+    quarters = [f"{year}Q{number}" for number in (2, 3, 4)]
+    assert read(table_of(quarter=quarters * 2))[2][0].categories == quarters
 
 
 def test_a_surveys_second_header_is_no_class(read):
@@ -401,6 +409,11 @@ def test_a_share_is_not_taken_for_the_percentage_that_was_fitted(read):
 
 def test_a_row_of_units_is_not_predicted(read):
     assert read(CLEAN.replace("price\n", "price\n,,,$\n"), read(CLEAN)[2]).x.tolist() == X
+
+
+def test_a_new_row_with_a_fitted_category_is_no_summary(read):
+    columns = read("a,grade,price\n" + "1,Poor,2\n4,Good,6\n3,Average,3\n" * 4)[2]
+    assert len(read("a,grade\n3,Good\n2,Poor\n3,Average\n", columns).x) == 3
 
 
 def test_names_are_left_out_and_letter_case_keeps_categories_apart(read):
