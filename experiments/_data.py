@@ -118,25 +118,36 @@ def _load(source: _Source, split: str, data_dir: str | os.PathLike[str] | None) 
         )
     if data_dir is None:
         data_dir = os.environ.get(_FOLDER_VARIABLE) or None
-    arrays = []
-    for name in (f"{_PREFIXES[split]}-images-idx3-ubyte", f"{_PREFIXES[split]}-labels-idx1-ubyte"):
-        path = (
-            _downloaded(source, name) if data_dir is None else _find(source, name, Path(data_dir))
+    images = _read(source, f"{_PREFIXES[split]}-images-idx3-ubyte", data_dir)
+    labels = _read(source, f"{_PREFIXES[split]}-labels-idx1-ubyte", data_dir)
+    x = np.divide(images[..., None], 255, dtype=np.float32)
+    return LabeledImages(x, labels.astype("int32"))
+
+
+def _read(source: _Source, name: str, data_dir: str | os.PathLike[str] | None) -> np.ndarray:
+    """An IDX file of bytes: a magic number that ends in the rank, the shape, then the values."""
+    path = _downloaded(source, name) if data_dir is None else _find(source, name, Path(data_dir))
+    # Browsers and proxies decompress without renaming, so the content decides, not the suffix.
+    with path.open("rb") as file:
+        compressed = file.read(2) == b"\x1f\x8b"
+    try:
+        with gzip.open(path) if compressed else path.open("rb") as stream:
+            content = stream.read(_MAX_BYTES)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        fault = f"is cut off or damaged ({error})"
+    else:
+        if (found := hashlib.sha256(content).hexdigest()) == source.checksums[name]:
+            shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
+            return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        fault = (
+            f"is cut off or is another file: its {len(content):,} decompressed bytes have the "
+            f"SHA-256 {found}, not {source.checksums[name]}"
         )
-        try:
-            arrays.append(_parse(_verified(path, source.checksums[name])))
-        except _WrongFile as fault:
-            remedy = "Replace it"
-            if data_dir is None:
-                path.unlink()
-                remedy = "It was deleted, so the next call downloads it again"
-            raise ValueError(
-                f"{path} {fault}. {remedy}; the original is {source.url}{name}.gz"
-            ) from None
-    images, labels = arrays
-    return LabeledImages(
-        np.divide(images[..., None], 255, dtype=np.float32), labels.astype("int32")
-    )
+    remedy = "Replace it"
+    if data_dir is None:
+        path.unlink()
+        remedy = "It was deleted, so the next call downloads it again"
+    raise ValueError(f"{path} {fault}. {remedy}; the original is {source.url}{name}.gz")
 
 
 def _find(source: _Source, name: str, root: Path) -> Path:
@@ -174,32 +185,3 @@ def _downloaded(source: _Source, name: str) -> Path:
             f"folder and name that folder in data_dir or {_FOLDER_VARIABLE}."
         ) from error
     return Path(path)
-
-
-class _WrongFile(Exception):
-    """What is wrong with a file, as the rest of a sentence that starts with its name."""
-
-
-def _verified(path: Path, checksum: str) -> bytes:
-    # Browsers and proxies decompress without renaming, so the content decides, not the suffix.
-    with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    try:
-        with gzip.open(path) if compressed else path.open("rb") as stream:
-            content = stream.read(_MAX_BYTES)
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise _WrongFile(f"is cut off or damaged ({error})") from None
-    found = hashlib.sha256(content).hexdigest()
-    if found != checksum:
-        raise _WrongFile(
-            f"is cut off or is another file: its {len(content):,} decompressed bytes have the "
-            f"SHA-256 {found}, not {checksum}"
-        )
-    return content
-
-
-def _parse(content: bytes) -> np.ndarray:
-    """An IDX file of bytes: a magic number that ends in the rank, the shape, then the values."""
-    rank = content[3]
-    shape = np.frombuffer(content, ">u4", count=rank, offset=4)
-    return np.frombuffer(content, np.uint8, offset=4 + 4 * rank).reshape(shape)
