@@ -92,11 +92,12 @@ class Block(NamedTuple):
         potential = potential + centring.log_volume(flat).reshape(potential.shape)
         return centring.position(np, flat).reshape(positions.shape), potential
 
-    def hardest(self, chains: Chains) -> np.ndarray:
-        """The position of each chain's draw that took the most gradients."""
+    def hardest(self, chains: Chains, most: int) -> np.ndarray:
+        """The positions of the draws that took most gradients, each from another chain."""
         count, width, _ = self.offsets.shape
-        rows = self.reports["num_gradients"].reshape(count, -1, width).sum(axis=1).argmax(axis=0)
-        positions = chains.region.position(self.offsets[rows, np.arange(width)])
+        costs = self.reports["num_gradients"].reshape(count, -1, width).sum(axis=1)
+        some = np.argsort(-costs.max(axis=0), kind="stable")[:most]
+        positions = chains.region.position(self.offsets[costs.argmax(axis=0)[some], some])
         return positions if chains.centring is None else chains.centring.position(np, positions)
 
 

@@ -60,9 +60,10 @@ class Walk(NamedTuple):
         named = dict(zip(REPORTS, np.moveaxis(_joined(reports), -1, 0), strict=True))
         offsets, gradients = np.split(_joined(vectors), [size], axis=-1)
         block = Block(offsets, gradients, named)
-        if halved and not hasty:
+        if halved and not hasty and named["halved"].any():
+            hardest = block.hardest(chains, self.density.width)
             diverged = chains.warm and named["diverging"].any()
-            check_precision(self.density, block.hardest(chains), chains.metric, diverged)
+            check_precision(self.density, hardest, chains.metric, diverged)
         point = _mapped(chains, Centring.outward)
         return chains._replace(point=point, turns=chains.turns / total), block
 
