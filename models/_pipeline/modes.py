@@ -22,8 +22,8 @@ from .training import LEARNING_RATE, Training, some_rows
 _MOST_ROWS, _MOST_VALUES = 2048, 2**22
 _TRIAL_STEPS = 50
 _LEAST_NOISE_SHARE = 1 / 3
-# Of the targets' sd. Small nets that fitted closer were 20 times further off on new rows, or more.
-_BY_HEART = 0.02
+# Of the targets' sd. Small nets that fitted closer were twice and 20 times as far off on new rows.
+_SUSPECT_FIT, _BY_HEART = 0.1, 0.02
 
 
 class Modes(NamedTuple):
@@ -152,18 +152,25 @@ def with_noise(model: BaseModel[Any], mode: Mode, data: Data) -> Mode:
     return with_fitted_noise(model, mode, data) if model._lacks_noise(mode) else mode
 
 
-def check_not_by_heart(model: BaseModel[Any], mode: Mode, data: Data) -> None:
-    """A net with a weight for each target can fit their noise too, and then shows none."""
+def check_not_by_heart(model: BaseModel[Any], mode: Mode, data: Data, *, keeps_noise: bool) -> None:
+    """A net with a weight for each target can fit their noise too, and then shows too little.
+
+    The cycles keep that noise, whereas a Markov chain only starts from it.
+    """
     if model.likelihood != "gaussian" or not model._learns_noise:
         return
     sigma, y = map(model._library.numpy, (mode.weights[NOISE_SITE], data.y))
     weights = sum(math.prod(site.shape) for site in model._network.sites.values())
-    if weights >= y.size and (sigma < _BY_HEART * y.std(axis=0)).any():
-        raise ValueError(
-            f"The net may have learned its {data.size:,} rows by heart: its {weights:,} weights "
-            f"fit them to within {sigma.min():.2g}, which says nothing of the noise on new rows. "
-            "Give held_out under the default preset, or give as_model the noise's sd as sigma."
-        )
+    if weights < y.size or not (sigma < _SUSPECT_FIT * y.std(axis=0)).any():
+        return
+    text = (
+        f"The net may have learned its {data.size:,} rows by heart: its {weights:,} weights fit "
+        f"them to within {sigma.min():.2g}, so its intervals would be too narrow on new rows. Give "
+        "held_out under the default preset, or give as_model the noise's sd as sigma."
+    )
+    if keeps_noise and (sigma < _BY_HEART * y.std(axis=0)).any():
+        raise ValueError(text)
+    warnings.warn(text, stacklevel=2)
 
 
 def with_fitted_noise(

@@ -117,7 +117,8 @@ def sample_net(
 
     Raises:
         MemoryError: At the start, if what is to be kept cannot fit in memory.
-        ValueError: If a regression fits its rows all but exactly, and nothing else shows its noise.
+        ValueError: Under the cycles without ``held_out``, if a regression has learned its rows by
+            heart, so that nothing shows its noise.
     """
     check_model(model)
     one_of("preset", preset, tuple(PRESETS))
@@ -146,9 +147,7 @@ def sample_net(
             warnings.warn(
                 "Without held_out the draws stay close to the checkpoint, and understate how "
                 "unsure it is: give held_out for the gain and the true spread, or beta=1 if these "
-                "are all the rows that it was trained on."
-                + " The noise is that of the training rows, and new ones have more."
-                * model._learns_noise,
+                "are all the rows that it was trained on.",
                 stacklevel=2,
             )
         run = _Run(job, wanted, _training(job, epochs, shown), chains, shown)
@@ -240,7 +239,7 @@ class _Run:
                 folder.write_arrays(_TRAINED, Mode(*map(model._library.on_host, mode))._asdict())
         mode = with_noise(model, mode, job.data)
         if job.validation is None or not job.preset.calibrates:
-            check_not_by_heart(model, mode, job.data)
+            check_not_by_heart(model, mode, job.data, keeps_noise=job.preset.calibrates)
         return mode
 
     def _chain(

@@ -147,6 +147,8 @@ def test_rows_that_are_learned_by_heart_are_not_taken_to_show_the_noise(nets):
     model = nets.model(lambda w, x: x @ w, np.linalg.lstsq(x, y)[0], likelihood="gaussian")
     with pytest.raises(ValueError, match=r"learned its 20 rows by heart.*held_out"):
         nets.sample_briefly(model, x, y)
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="by heart"):
+        nets.sample_briefly(model, x, y + 0.05 * rng.normal(size=20))
 
 
 def test_a_close_fit_by_few_weights_does_show_the_noise(nets):
