@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ class Leaf(NamedTuple):
     is_weight: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Network:
     """A net without its arrays. See ``Net`` for the rest.
 
@@ -66,23 +66,15 @@ class Network:
     treedef: Any
     names: tuple[str | None, ...]
     constants: Mapping[int, Any]
-    sites: Mapping[str, Site]
+    sites: dict[str, Site]
     merge: Callable[[Any], Any] = lambda tree: tree
     in_loops: bool = True
     dropout: bool = False
     normalize: bool = False
 
-    @property
-    def aliases(self) -> Mapping[str, str]:
-        return {name: name for name in self.sites}
-
-    @property
-    def default_sites(self) -> Collection[str]:
-        return self.sites
-
-    @property
-    def optional(self) -> Collection[str]:
-        return {name for i in self.constants if (name := self.names[i])}
+    def __post_init__(self) -> None:
+        self.aliases, self.default_sites = {name: name for name in self.sites}, list(self.sites)
+        self.optional = {name for i in self.constants if (name := self.names[i])}
 
     def net_with(self, arrays: Arrays) -> Any:
         """The user's module, or a function's parameters, with these arrays."""

@@ -1,6 +1,6 @@
 """What a back end makes of a user's net."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import Signature
 from typing import Any, Protocol
@@ -11,30 +11,22 @@ from .priors import Site
 
 
 class Net(Protocol):
-    """A net as a pure function of named arrays."""
+    """A net as a pure function of named arrays.
 
-    @property
-    def sites(self) -> Mapping[str, Site]:
-        """The arrays that are weights."""
+    Attributes:
+        sites: The arrays that are weights.
+        aliases: Each name by which ``layers`` may choose a site → that site.
+        default_sites: Those that are sampled unless ``layers`` says otherwise.
+        optional: Frozen arrays, such as integer buffers, that a mode or a file may lack.
+        has_norms: Whether it has layers, such as BatchNorm, whose statistics training can renew.
+    """
 
-    @property
-    def aliases(self) -> Mapping[str, str]:
-        """Each name by which ``layers`` may choose a site → that site."""
-
-    @property
-    def default_sites(self) -> Collection[str]:
-        """Those that are sampled unless ``layers`` says otherwise."""
-
-    @property
-    def optional(self) -> Collection[str]:
-        """Frozen arrays, such as integer buffers, that a mode or a file may lack."""
-
-    @property
-    def signature(self) -> Signature: ...
-
-    @property
-    def has_norms(self) -> bool:
-        """Whether it has layers, such as BatchNorm, whose statistics training can renew."""
+    sites: dict[str, Site]
+    aliases: dict[str, str]
+    default_sites: list[str]
+    optional: set[str]
+    has_norms: bool
+    signature: Signature
 
     def has_channels_first(self, ndim: int) -> bool:
         """Whether, by its library's custom, an output with so many axes may have them first."""

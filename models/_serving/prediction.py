@@ -88,7 +88,8 @@ def streamed(
     )
     results = {name: np.empty(draws.shape + v.shape, v.dtype) for name, v in layout.items()}
     room = _ABOVE_FROZEN if model._has_frozen_layers else _WEIGHTS_PER_BLOCK
-    size = min(room // model._num_weights, _ABOVE_FROZEN // (batch_size * _width(layout)))
+    width = sum(values[0].size for values in layout.values())
+    size = min(room // model._num_weights, _ABOVE_FROZEN // (batch_size * width))
     batch_size = batch_size if in_order(inputs) else 1
     batches = list(windows(inputs.rows, batch_size, overlap=library.fixed_shapes))
     layers, watchers, tables = detector or (None, (), {})
@@ -123,18 +124,11 @@ def _log_scores(
     return detector.log_scores(model, inputs, fields["mean"], fields["total"], seen)
 
 
-def _width(layout: dict[str, np.ndarray]) -> int:
-    return sum(values[0].size for values in layout.values())
-
-
 def inputs_to_predict(model: BaseModel[Any], x: Any) -> Any:
     inputs = model._read(x, None).inputs
+    layout = {} if isinstance(inputs, Inputs) else layout_of(model, inputs)
     # An output for each token needs all the rows padded to one length.
-    if not isinstance(inputs, Inputs) and any(
-        v.ndim > 2 for v in layout_of(model, inputs).values()
-    ):
-        return inputs.in_memory()
-    return inputs
+    return inputs.in_memory() if any(values.ndim > 2 for values in layout.values()) else inputs
 
 
 def layout_of(model: BaseModel[Any], inputs: Any) -> dict[str, np.ndarray]:

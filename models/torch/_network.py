@@ -43,6 +43,7 @@ class Network:
     Attributes:
         sites: The parameters. One that several layers share has the first of its names.
         padding: An embedding's site → its padding row, and the frozen array that holds that row.
+        norms: The layers that keep running statistics.
         shifts_labels: Whether the net's own loss scores each token on the next label, once known.
     """
 
@@ -77,6 +78,9 @@ class Network:
         self._places = dict(places.values())
         self._own = self._tensors()
         self._attends = any(isinstance(m, nn.MultiheadAttention) for m in module.modules())
+        norms = (layer for layer in module.modules() if isinstance(layer, _NormBase))
+        self.norms: list[nn.Module] = [norm for norm in norms if norm.track_running_stats]
+        self.has_norms = bool(self.norms)
         self._make_layers_differentiable()
         self.optional = {n for n, value in self._own.items() if not value.is_floating_point()}
         self.optional |= {row for _, row in self.padding.values()}
@@ -216,16 +220,6 @@ class Network:
                 "net is random even in evaluation mode, keeps a state from call to call, or has a "
                 "hook that reads another module. Make its output depend on the input alone."
             )
-
-    @property
-    def norms(self) -> list[nn.Module]:
-        """The layers that keep running statistics."""
-        modules = self.module.modules()
-        return [m for m in modules if isinstance(m, _NormBase) and m.track_running_stats]
-
-    @property
-    def has_norms(self) -> bool:
-        return bool(self.norms)
 
     @property
     def spectral_norms(self) -> list[nn.Module]:
