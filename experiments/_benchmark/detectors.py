@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
-from sklearn.covariance import EmpiricalCovariance
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
@@ -94,12 +94,11 @@ def gram(seen: Pass, y: np.ndarray, *, orders: int, image: bool) -> Scorer:
 def mahalanobis(seen: Pass, y: np.ndarray) -> Scorer:
     """To the nearest class's mean, under one covariance for all (Lee et al., 2018)."""
     means = np.array([seen.features[y == label].mean(0) for label in range(len(seen.bias))])
-    within = EmpiricalCovariance(assume_centered=True).fit(seen.features - means[y]).covariance_
+    within = np.cov((seen.features - means[y]).T, bias=True)
     # A unit that never fired in training counts heavily if it fires now.
     variances, axes = np.linalg.eigh(within + 1e-6 / len(y) * np.eye(len(within)))
     whitening = axes / np.sqrt(variances)
-    nearest = NearestNeighbors(n_neighbors=1).fit(means @ whitening)
-    return lambda new: nearest.kneighbors(new.features @ whitening)[0][:, 0] ** 2
+    return lambda new: cdist(new.features @ whitening, means @ whitening).min(axis=1) ** 2
 
 
 def knn(seen: Pass, y: np.ndarray, *, k: int) -> Scorer:

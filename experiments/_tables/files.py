@@ -57,12 +57,14 @@ class Sheet(NamedTuple):
 def read_sheet(path: Path, reading: Reading, judge: Judge, notes: list[str]) -> Sheet:
     """The file's kind is told from its first bytes, whatever its name."""
     with path.open("rb") as file:
-        data = _within_limit(path, file.read(MOST_BYTES + 1))
-    if data.startswith(b"\x1f\x8b"):
+        data = file.read(MOST_BYTES + 1)
+    if data.startswith(b"\x1f\x8b") and len(data) <= MOST_BYTES:
         try:
-            data = _within_limit(path, gzip.GzipFile(fileobj=io.BytesIO(data)).read(MOST_BYTES + 1))
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MOST_BYTES + 1)
         except (OSError, EOFError, zlib.error) as error:
             raise ValueError(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
+    if len(data) > MOST_BYTES:
+        raise _too_large(path)
     is_workbook, is_parquet = data.startswith(b"PK\x03\x04"), data.startswith(b"PAR1\x15")
     if reading.sheet and not is_workbook:
         raise ValueError(f"{path} is no workbook, so it has no sheets. Leave --sheet out.")
@@ -81,12 +83,6 @@ def over_limit(path: Path, limit: str) -> ValueError:
 
 def _too_large(path: Path) -> ValueError:
     return over_limit(path, f"{MOST_BYTES // 10**6} MB, unpacked")
-
-
-def _within_limit(path: Path, data: bytes) -> bytes:
-    if len(data) > MOST_BYTES:
-        raise _too_large(path)
-    return data
 
 
 def _decoded(path: Path, data: bytes, encoding: str | None, notes: list[str]) -> str:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from numpyro.infer import MCMC
+from scipy import ndimage
 
 from pp_bounded import BoundedMALA
 from pp_bounded._io.inference_data import Labels
@@ -52,19 +53,13 @@ def decode(weights: dict[str, Any], code: jax.Array) -> jax.Array:
     channels, side = code.shape[1:3]
     h = code.reshape(channels, -1)
     for layer in weights["layers"]:
-        double = _doubling(side)
+        double = ndimage.zoom(np.eye(side), (2, 1), order=1, mode="nearest", grid_mode=True)
         mixed = (layer["kernel"].T @ h).reshape(channels, side, side)
         h = jax.nn.relu(double @ mixed @ double.T).reshape(channels, -1)
         h = h - h.mean(axis=1, keepdims=True)
         gain = layer["scale"] * jax.lax.rsqrt(jnp.mean(h**2, axis=1) + 1e-6)
         h, side = gain[:, None] * h + layer["bias"][:, None], 2 * side
     return jax.nn.sigmoid(h.T @ weights["output"]["kernel"]).reshape(1, -1)
-
-
-def _doubling(side: int) -> np.ndarray:
-    """The matrix that interpolates linearly between pixels' centres."""
-    centres = np.arange(2 * side) / 2 - 0.25
-    return np.stack([np.interp(centres, np.arange(side), unit) for unit in np.eye(side)], axis=1)
 
 
 def psnr(pictures: Any, clean: Any) -> np.ndarray:

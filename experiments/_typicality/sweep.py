@@ -92,13 +92,9 @@ class Sweep:
         probs = np.maximum(found["predictions"]["probs"].values[:, 0], LEAST_PROB)
         together = ev.classification_metrics(probs[None], y)
         alone = [ev.classification_metrics(one[None, None], y) for one in probs]
-        scores = xr.Dataset({"accuracy": together.accuracy, "nll": together.nll})
-        return scores.assign(
-            {
-                f"draw_{name}": ("draw", [getattr(one, str(name)) for one in alone])
-                for name in scores
-            }
-        )
+        scores = {name: getattr(together, name) for name in ("accuracy", "nll")}
+        each = {f"draw_{name}": ("draw", [getattr(one, name) for one in alone]) for name in scores}
+        return xr.Dataset(scores | each)
 
     def _quiet_step(self, sds: np.ndarray) -> float:
         """The longest step, in Laplace sds, at which the noise of batches does little harm.
