@@ -40,7 +40,7 @@ def resumed(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("benchmark")
     words = ["benchmark", "--out", str(folder)]
     with subprocess.Popen([sys.executable, tiny_benchmark.__file__, *words]) as process:
-        while not (folder / "fit-cnn-0-map.nc").exists() and process.poll() is None:
+        while not (folder / "fit-cnn-0-gram.nc").exists() and process.poll() is None:
             time.sleep(0.01)
         process.kill()
     left = stamps(folder)
@@ -50,7 +50,7 @@ def resumed(tiny, tmp_path_factory):
 
 def test_a_killed_run_keeps_its_results_and_the_next_makes_the_rest(resumed):
     folder, left = resumed
-    assert "fit-cnn-0-map.nc" in left
+    assert "fit-cnn-0-gram.nc" in left
     assert "fit-cnn-0-ink.nc" not in left
     assert left.items() <= stamps(folder).items()
     made = pd.read_csv(folder / "scores.csv").groupby("seed")["method"].agg(set)
@@ -58,14 +58,14 @@ def test_a_killed_run_keeps_its_results_and_the_next_makes_the_rest(resumed):
 
 
 def test_what_the_killed_run_made_is_what_another_makes_through_an_executor(resumed, monkeypatch):
-    file = resumed[0] / "fit-cnn-0-map.nc"
-    before = xr.load_dataset(file, group="map")
+    file = resumed[0] / "fit-cnn-0-gram.nc"
+    before = xr.load_dataset(file, group="gram")
     file.unlink()
     (resumed[0] / "mode-cnn-0-0-of-20-epochs.nc").unlink()
     with ThreadPoolExecutor(1) as executor:
         monkeypatch.setattr(_study, "executor_at", lambda address: nullcontext(executor))
         assert main(["benchmark", "--out", str(resumed[0])]) == 0
-    xr.testing.assert_allclose(before, xr.load_dataset(file, group="map"), rtol=1e-3)
+    xr.testing.assert_allclose(before, xr.load_dataset(file, group="gram"), rtol=1e-3)
 
 
 def test_every_method_learns_the_strokes_and_the_csv_holds_its_figures(resumed):

@@ -13,6 +13,7 @@ SEEN = Pass(RNG.normal(size=(200, 4)) * [5, 4, 3, 0.1] + Y[:, None], KERNEL, BIA
 NEW = SEEN._replace(features=RNG.normal(size=(9, 4)))
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_a_pass_has_the_nets_logits_and_the_row_sums_of_each_layers_gram_matrices():
     net, x = CNN(2, key=jax.random.key(0), input_shape=(8, 8, 2)), RNG.random((70, 8, 8, 2), "f4")
     model = as_model(net)
