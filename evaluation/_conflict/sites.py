@@ -141,6 +141,8 @@ class SiteChecks:
             score = site.worst
             low, high = np.quantile(score.quantity.prior, [0.025, 0.975])
             data, data_sd = _what_the_data_say(score)
+            if _is_held_in(score.quantity.prior, data, data_sd):
+                data = data_sd = np.nan
             rows[site.name] = {
                 "quantity": score.quantity.name,
                 "z": score.z,
@@ -302,6 +304,18 @@ def _is_parent(a: _Site, b: _Site) -> bool:
     cause, effects = a.worst.prior, (b.worst.prior, b.scatter.argsort().argsort())
     strength = max(abs(np.corrcoef(cause, effect)[0, 1]) for effect in effects)
     return bool(strength > -ndtri(1e-5) / np.sqrt(len(cause)))
+
+
+def _is_held_in(prior: np.ndarray, value: float, sd: float) -> bool:
+    """Whether it lies against a sharp end of the prior, beyond which the data may point.
+
+    Zero is a scale's own end, and no choice of its prior's.
+    """
+    for side in (1, -1):
+        end, inner, low, high = np.quantile(side * prior, [0, 0.01, 0.25, 0.75])
+        if inner - end < (high - low) / 10 < abs(end) and side * value < end + 1.5 * sd:
+            return True
+    return False
 
 
 def _what_the_data_say(score: _Score) -> tuple[float, float]:

@@ -210,6 +210,16 @@ def test_what_the_data_say_of_a_scale_is_what_its_likelihood_says():
     assert row["data_sd"].item() == pytest.approx(1.12, rel=0.15)
 
 
+def test_the_end_of_a_priors_range_is_not_passed_off_as_what_the_data_say():
+    def model(y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Uniform(3, 5))), obs=y)
+
+    member = fit({"own": {}}, norm.ppf(np.arange(0.5, 20) / 20), model=model)["own"]
+    check = ev.prior_conflict(member)
+    assert check.sites == ("mean",)
+    assert np.isnan(check.site_table.sel(site="mean")["data"].item())
+
+
 def test_a_stopped_call_goes_on_in_a_worker_to_the_same_members(credal, tmp_path, monkeypatch):
     made, member = [], Fitting._member
 
