@@ -3,12 +3,14 @@
 These constants are saved with a model. So each is rounded or is a mean, and none is a row's value.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xarray as xr
+
+from .net import TableNet
 
 # In spreads from a column's middle. A tail starts at the first if some value is past the second.
 _BULK, _FAR = 3.0, 12.0
@@ -226,8 +228,9 @@ class TargetScaling:
         reach = np.arcsinh(np.array([mean - warped.min(), warped.max() - mean]) / scale)
         tails = (np.floor(reach) * (shares > 0)).tolist()
         tailed = cls(mean, scale, warp.knee, warp.shift, *tails)
-        without, with_tails = _linear_fits([warp, tailed], y, inputs, weights)[0]
-        return warp if without > with_tails + _LEAST_GAIN else tailed
+        # A few rows may need a large coefficient, and the net's noise cannot fall below its floor.
+        fits = _linear_fits([warp, tailed], y, inputs, weights, 1e-3, TableNet.least_noise)[0]
+        return warp if fits[0] > fits[1] + _LEAST_GAIN else tailed
 
     @classmethod
     def warp_for(
@@ -325,7 +328,12 @@ class TargetScaling:
 
 
 def _linear_fits(
-    warps: list[TargetScaling], y: np.ndarray, inputs: np.ndarray, weights: np.ndarray
+    warps: Sequence[TargetScaling],
+    y: np.ndarray,
+    inputs: np.ndarray,
+    weights: np.ndarray,
+    least_penalty: float = 0.1,
+    least_noise: float = 1e-6,
 ) -> tuple[np.ndarray, np.ndarray]:
     """A linear model's mean log likelihood under each warp, and its total's relative error."""
     from sklearn.linear_model import RidgeCV
@@ -333,9 +341,11 @@ def _linear_fits(
     rows = np.random.default_rng(0).permutation(len(y))[:_ROWS_FOR_WARP]
     y, inputs, weights = y[rows], inputs[rows].astype(float), weights[rows]
     warped = np.column_stack([warp(y) for warp in warps])
-    fitted = RidgeCV(np.geomspace(0.1, 1e3, 5)).fit(inputs, warped, weights).predict(inputs)
+    line = RidgeCV(np.geomspace(least_penalty, 1e3, 5)).fit(inputs, warped, weights)
+    fitted = line.predict(inputs)
     variances = np.average((warped - fitted) ** 2, axis=0, weights=weights)
     log_slopes = [np.average(np.log(warp.slope(y)), weights=weights) for warp in warps]
     fits = zip(warps, fitted.T, np.sqrt(variances), strict=True)
     totals = np.array([warp.moments(mean, sd)[0] @ weights for warp, mean, sd in fits])
-    return log_slopes - np.log(variances + 1e-12) / 2, np.abs(totals / (y @ weights or 1) - 1)
+    likelihoods = log_slopes - np.log(variances + least_noise**2) / 2
+    return likelihoods, np.abs(totals / (y @ weights or 1) - 1)

@@ -35,6 +35,16 @@ def test_a_warped_target_has_its_inverse_and_its_slope(y):
     np.testing.assert_allclose(warp.slope(y), (warp(y + 1e-6 * y) - warp(y)) / (1e-6 * y), 1e-4)
 
 
+@pytest.mark.parametrize(("effect", "is_linear"), [(30, True), (1000, True), (10_000, False)])
+def test_explained_far_targets_are_compressed_only_where_the_nets_least_noise_would_hide_the_rest(
+    effect, is_linear
+):
+    x, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    inputs = np.column_stack([x, 2 * (np.arange(2000) % 30 == 0)])
+    y = inputs @ [1, effect / 2] + 0.3 * noise
+    assert TargetScaling.learn(y, inputs, np.ones(2000)).is_linear == is_linear
+
+
 def test_counts_without_a_zero_leave_room_for_one_and_prices_do_not():
     x, ones = ORDINARY[:, None], np.ones(200)
     counts = 1 + np.floor(np.exp(ORDINARY / 4 - 3.5))
