@@ -13,14 +13,15 @@ import numpy as np
 from pp_bounded._ensemble.lockstep import NUMPY, Batched
 from pp_bounded._ensemble.metric import next_metric
 from pp_bounded._placement.descent import lbfgs
+from pp_bounded._placement.faults import StartError
 from pp_bounded._placement.placement import DENSE_METRIC
 from pp_bounded._sampler.backend import Energy
 from pp_bounded._sampler.scale import Scale, as_dense
 
 from .weights import alike_in_width
 
-_RAISING = 60
-"""The most evaluations of the bound while a Gaussian is moved."""
+_ROUNDS, _EVALUATIONS = 12, 60
+"""The most for which a Gaussian is moved, and the most evaluations of its bound in each."""
 
 
 class Gaussian(NamedTuple):
@@ -125,15 +126,31 @@ class _Bound(NamedTuple):
         return Energy(np.array([potential.mean() - logs.sum()]), np.concatenate(slopes))
 
 
-def raised(density: Batched, gaussian: Gaussian, generator: np.random.Generator) -> Gaussian:
-    """Moved to where its bound is highest, if a descent gave it only a place on its way down.
-
-    That may be in a neck, which the centre and the widths together leave far sooner than chains.
-    """
+def _optimum(density: Batched, gaussian: Gaussian, generator: np.random.Generator) -> Gaussian:
     noise = generator.normal(size=(max(density.width // 2, 4), density.size))
     bound: Any = _Bound(density, np.vstack([noise, -noise]) / np.sqrt(np.mean(noise**2, axis=0)))
     sd = gaussian.scale.sd(np)
     start, frame = np.append(gaussian.center, np.log(sd)), Scale(np.append(sd, 0 * sd + 0.5))
-    center, logs = np.split(lbfgs(bound, start, frame, _RAISING, tolerance=1e-2).position, 2)
-    new = _correlated(density, fitted(density, center, Scale(np.exp(logs)), generator), generator)
-    return max(gaussian, new, key=lambda one: one.evidence)
+    center, logs = np.split(lbfgs(bound, start, frame, _EVALUATIONS, tolerance=1e-2).position, 2)
+    return _correlated(density, fitted(density, center, Scale(np.exp(logs)), generator), generator)
+
+
+def raised(density: Batched, gaussian: Gaussian, generator: np.random.Generator) -> Gaussian:
+    """Moved to where its bound is highest, if a descent gave it only a place on its way down.
+
+    That may be in a neck, which the centre and the widths together leave far sooner than chains.
+    If the bound rises until even float64 hardly resolves a width, the mass there has no limit.
+    """
+    for _ in range(_ROUNDS if density.size <= DENSE_METRIC else 1):
+        new = _optimum(density, gaussian, generator)
+        lost = new.scale.sd(np) < 1024 * np.spacing(np.abs(new.center))
+        if sites := [repr(name) for name, at in density.slices.items() if lost[at].any()]:
+            raise StartError(
+                "The posterior is improper: its mass grows without limit as the width of "
+                f"{', '.join(sites)} shrinks to nothing. That happens where a scale can go to zero "
+                "on tied values. Give such a scale a lower bound, or an inverse gamma prior."
+            )
+        if not new.evidence > gaussian.evidence + 3:
+            return max(gaussian, new, key=lambda one: one.evidence)
+        gaussian = new
+    return gaussian

@@ -159,3 +159,17 @@ def test_chains_begin_among_the_mass_when_every_descent_ends_in_a_neck():
             center = sample(model, seed=seed, **short).center
         for axis, name in enumerate(["noise", "drift"]):
             assert 0.05 < exact.sum(axis)[grid < float(center[name][0])].sum() < 0.95
+
+
+def test_a_component_that_can_shrink_onto_tied_values_is_refused_with_a_remedy_that_works():
+    y = np.r_[np.zeros(8) + 1.5, stats.norm.ppf(np.arange(0.5, 40) / 40, 4)]
+
+    def model(prior):
+        mean, sd = numpyro.sample("mean", dist.Normal(0, 3)), numpyro.sample("sd", prior)
+        humps = dist.Normal(jnp.array([mean, 4]), jnp.array([sd, 1]))
+        numpyro.sample("y", dist.MixtureSameFamily(dist.Categorical(np.r_[0.2, 0.8]), humps), obs=y)
+
+    with pytest.raises(ValueError, match=r"improper.*width of 'mean'.*tied values.*inverse gamma"):
+        sample(model, dist.HalfNormal(), **QUIET)
+    means = sample(model, dist.InverseGamma(2, 0.2), **QUIET).posterior["mean"]
+    assert float(means.median()) == pytest.approx(1.5, abs=0.01)
