@@ -24,7 +24,7 @@ _KEPT = 64
 _COMPILED: OrderedDict[Hashable, Any] = OrderedDict()
 _LOCK = threading.Lock()
 
-# JAX 0.10 still has the older code generator, which takes half as long and is no slower.
+# JAX 0.10 still has the older code generator, which compiles in half the time.
 _QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 ONCE = {"xla_backend_optimization_level": 0, **_QUICK}
