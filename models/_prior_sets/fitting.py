@@ -117,9 +117,12 @@ class Fitting:
             if storable(name) not in at_fault or math.prod(site.shape) > _MOST_REFITTED:
                 continue
             flat = replace(problem, model=without_prior(problem.model, name, problem.library))
-            with warnings.catch_warnings(action="ignore"):
-                refit = brief._sampled(flat, key, Request(), None)
-            # It cannot converge if the data leave the site unbounded.
+            # If the data leave the site unbounded, the refit is refused or does not converge.
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    refit = brief._sampled(flat, key, Request(), None)
+            except ValueError:
+                continue
             if judged(flat, refit)["posterior"].attrs["converged"]:
                 draws = refit["posterior"][storable(name)].values
                 moments = np.stack([np.median(draws, (0, 1)), np.std(draws, (0, 1))])

@@ -220,6 +220,15 @@ def test_the_end_of_a_priors_range_is_not_passed_off_as_what_the_data_say():
     assert np.isnan(check.site_table.sel(site="mean")["data"].item())
 
 
+def test_a_fit_stands_though_it_would_be_improper_without_the_prior_at_fault():
+    def model(y):
+        mean = numpyro.sample("mean", dist.Normal(1, 1))
+        numpyro.sample("y", dist.Normal(mean, numpyro.sample("sd", dist.InverseGamma(5, 5))), obs=y)
+
+    member = fit({"own": {}}, np.full(40, 1.5), model=model)["own"]
+    assert ev.prior_conflict(member).sites == ("sd",)
+
+
 def test_a_stopped_call_goes_on_in_a_worker_to_the_same_members(credal, tmp_path, monkeypatch):
     made, member = [], Fitting._member
 
