@@ -121,6 +121,8 @@ def pytest_configure(config):
     # ArviZ 0.23 writes a file at its first import each day, and fails if two workers do at once.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         import arviz  # noqa: F401
+    # ArviZ 1 leaves NumPyro half imported, which breaks it if a test first imports only a part.
+    import numpyro  # noqa: F401
 
 
 def pytest_collection_modifyitems(items):
