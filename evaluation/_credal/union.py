@@ -26,7 +26,6 @@ from .credal_set import check_same_inputs, members_of
 _FALSE_ALARM = 0.001
 # Fewer values than this are taken as given, like a mixture's components, and not as a sample.
 _LEAST_DRAWS = 20
-_MOST_INTERVALS = 4  # whose tails are tested
 # Each member's draws and, if they are the means of Gaussians, their sds.
 _Members = Sequence[tuple[xr.DataArray, np.ndarray | None]]
 
@@ -105,7 +104,7 @@ def _values_agree(members: _Members, common: np.ndarray) -> np.ndarray:
     """
     mean, error = np.stack([mean_and_error(draws) for draws, _ in members], 1)
     agree = np.isfinite(common[:, 0, 0]) & ~means_differ(mean, error).ravel()
-    for ends in common[:, :_MOST_INTERVALS].swapaxes(0, 1):
+    for ends in common.swapaxes(0, 1):
         if (at := np.flatnonzero(agree & np.isfinite(ends[:, 0]))).size:
             masses = [_masses(draws, sd, at, ends[at]) for draws, sd in members]
             agree[at] = ~_masses_differ(masses).reshape(3, -1).any(0)

@@ -74,3 +74,10 @@ def test_priors_differ_in_a_probability_although_their_regions_are_the_same(rng)
     table = ev.compare_priors([rng.random((4, 500)) < chance for chance in (0.3, 0.6)])
     assert table["region"].tolist() == ["[0, 1]"] * 3
     assert table.loc[("draws", "union"), "verdict"] == "priors differ"
+
+
+def test_members_that_differ_only_in_the_last_of_many_peaks_disagree():
+    generator = np.random.default_rng(0)
+    peaks = 30 * generator.integers(6, size=(4, 6000))
+    members = [generator.normal(peaks, np.where(peaks == 150, sd, 1.0)) for sd in (1.0, 3.0)]
+    assert ev.ihdr(members).disagreement > 0
