@@ -70,7 +70,8 @@ def refit_conflict(
     divergence_conflict(0.0, np.zeros(num_refits), false_alarm=false_alarm)
     settings = Settings.of(options or {})
     problem = numpyro_problem(model, model_args, model_kwargs)
-    if not problem.structure.observed or problem.structure.factors:
+    structure = problem.structure
+    if not structure.observed or structure.factors or structure.enumeration:
         raise ValueError(
             "Refits need observed sites that can be drawn from. Pass the observations, and write "
             "the likelihood with numpyro.sample, not numpyro.factor."
