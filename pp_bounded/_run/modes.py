@@ -73,8 +73,9 @@ class Modes:
     def _share_time(self) -> None:
         """All the modes' chains would gain by one compiled walk, so their time counts together."""
         places = [(place, place.chains) for place in self.state.places if place.chains]
+        spent = max(chains.spent for _, chains in places)
         for place, chains in places:
-            place.chains = chains._replace(spent=max(own.spent for _, own in places))
+            place.chains = chains._replace(spent=spent)
 
     @property
     def _joining(self) -> bool:
